@@ -1,0 +1,98 @@
+//! Divides a product among threads and caches, and finishes each part while it is still in cache.
+
+use super::{
+    Output, Values, math,
+    packing::{pack, with_format},
+    pool,
+    product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply},
+    simd::{LANES, vectorised},
+};
+use crate::{Weight, WeightType, linear::Finish};
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+use std::cell::RefCell;
+
+/// A block of rows and a block of a panel stay in the second-level cache together.
+const BLOCK_ROWS: usize = 192;
+const BLOCK_DEPTH: usize = 512;
+/// Up to this many rows, decoding the weights in the inner loop beats expanding them first.
+const FEW_ROWS: usize = 12;
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<Line>> = RefCell::new(bytemuck::zeroed_vec((BLOCK_ROWS + BLOCK_DEPTH) * PANEL / LANES));
+}
+
+pub struct Linear {
+    dtype: WeightType,
+    panels: Vec<Line>,
+    bias: Vec<f32>,
+}
+
+impl Linear {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>) -> Result<Self> {
+        let bias = bias.unwrap_or_else(|| vec![0.0; weight.rows()]);
+        Ok(Self { dtype: weight.dtype(), panels: pack(weight)?, bias })
+    }
+
+    pub fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
+        let (rows, inputs) = x.dims2()?;
+        let x = Values::of(x)?;
+        let residual = if let Finish::Add(residual) = finish { Some(Values::of(residual)?) } else { None };
+        let (outputs, gelu) = (self.bias.len(), matches!(finish, Finish::Gelu));
+        let output = Output::new(rows, outputs);
+        let packed: &[u8] = bytemuck::cast_slice(&self.panels);
+        let (panels, blocks) = (outputs.div_ceil(PANEL), rows.div_ceil(BLOCK_ROWS));
+        let part = |task: usize, scratch: &mut [f32]| {
+            let (block, panel) = (task / panels, task % panels);
+            let (first, end) = (rows * block / blocks, rows * (block + 1) / blocks);
+            let (sums, expanded) = scratch.split_at_mut(BLOCK_ROWS * PANEL);
+            let block = Rows { values: &x[first * inputs..], stride: inputs, count: end - first };
+            let weights = &packed[panel * packed.len() / panels..][..packed.len() / panels];
+            with_format!(self.dtype, F => multiply_blocks::<F>(block, weights, sums, expanded));
+
+            let column = panel * PANEL;
+            let bias = &self.bias[column..outputs.min(column + PANEL)];
+            vectorised(#[inline(always)] || {
+                for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
+                    add(sums, bias);
+                    if gelu {
+                        for sum in &mut *sums {
+                            *sum = math::gelu(*sum);
+                        }
+                    }
+                    if let Some(residual) = &residual {
+                        add(sums, &residual[row * outputs + column..][..bias.len()]);
+                    }
+                    // SAFETY: no other task has this block of this panel.
+                    unsafe { output.part(row, column, &sums[..bias.len()]) }
+                }
+            })
+        };
+        pool().install(|| {
+            let tasks = (0..blocks * panels).into_par_iter();
+            tasks.for_each(|task| SCRATCH.with_borrow_mut(|scratch| part(task, bytemuck::cast_slice_mut(scratch))))
+        });
+        // SAFETY: the tasks cover every block of every panel.
+        unsafe { output.finish() }
+    }
+}
+
+#[inline(always)]
+fn add(sums: &mut [f32], terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
+    }
+}
+
+fn multiply_blocks<F: Format>(rows: Rows, panel: &[u8], sums: &mut [f32], expanded: &mut [f32]) {
+    for (index, block) in panel.chunks(BLOCK_DEPTH / F::DEPTH * F::BYTES).enumerate() {
+        let rows = Rows { values: &rows.values[index * BLOCK_DEPTH..], ..rows };
+        if rows.count <= FEW_ROWS || F::BYTES == F32::BYTES {
+            multiply::<F>(rows, block, sums, PANEL, index == 0);
+        } else {
+            let expanded = &mut expanded[..block.len() / F::BYTES * F::DEPTH * PANEL];
+            expand::<F>(block, expanded);
+            multiply::<F32>(rows, bytemuck::cast_slice(expanded), sums, PANEL, index == 0);
+        }
+    }
+}

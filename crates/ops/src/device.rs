@@ -1,0 +1,75 @@
+//! Where operations run.
+
+use crate::{cpu, gpu::Gpu};
+use candle_core::{DType, Result, Tensor};
+use std::{path::Path, sync::Arc};
+
+/// A kind of device. It is enough to size memory without opening one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Cpu,
+    Cuda,
+}
+
+impl Target {
+    /// The type of encoder activations and of attention caches.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Cpu => DType::F32,
+            Self::Cuda => DType::F16,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) gpu: Option<Arc<Gpu>>,
+}
+
+impl Device {
+    pub fn cpu() -> Self {
+        Self { gpu: None }
+    }
+
+    /// Opens the first visible GPU.
+    pub fn cuda() -> Result<Self> {
+        Ok(Self { gpu: Some(Arc::new(Gpu::open()?)) })
+    }
+
+    /// The CUDA path on the CPU, for tests. `library` is `kernels/emulator.cpp`, built as a shared library.
+    pub fn emulated_cuda(library: &Path) -> Result<Self> {
+        Ok(Self { gpu: Some(Arc::new(Gpu::emulate(library)?)) })
+    }
+
+    pub fn target(&self) -> Target {
+        if self.gpu.is_some() { Target::Cuda } else { Target::Cpu }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.target().dtype()
+    }
+
+    pub fn candle(&self) -> &candle_core::Device {
+        self.gpu.as_ref().map_or(&candle_core::Device::Cpu, |gpu| &gpu.device)
+    }
+
+    pub fn name(&self) -> String {
+        self.gpu.as_ref().map_or_else(cpu::name, |gpu| format!("cuda ({})", gpu.name))
+    }
+
+    /// Free and total bytes as the GPU's driver reports them.
+    pub fn gpu_memory(&self) -> Option<(u64, u64)> {
+        self.gpu.as_ref()?.memory()
+    }
+
+    /// Sends a matrix to the device, in the type of encoder activations.
+    pub fn matrix(&self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        Tensor::from_vec(values, ((), width), self.candle())?.to_dtype(self.dtype())
+    }
+
+    /// Runs a series of operations. On the CPU this is much faster than calling them from
+    /// outside, because the worker threads then stay awake between one and the next.
+    pub fn run<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        if self.gpu.is_some() { work() } else { cpu::pool().install(work) }
+    }
+}

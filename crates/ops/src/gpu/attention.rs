@@ -1,0 +1,61 @@
+//! Launches the kernels of `kernels/attention.cuh`. `KvLayout::check` has passed for every call.
+
+use super::{
+    Argument::{Int, Pointer},
+    Gpu,
+};
+use crate::{Spans, attention::KvLayout};
+use candle_core::{
+    Context,
+    DType::{F16, U32},
+    Result, Tensor,
+};
+
+/// Query rows in a block, and its threads. `kernels/attention.cuh` has the same figures.
+const BLOCK_ROWS: usize = 64;
+const THREADS: u32 = 128;
+
+impl Gpu {
+    pub fn attention(&self, queries: &Tensor, kv: &Tensor, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
+        let (dtype, group) = (queries.dtype(), queries.dim(1)? / layout.head_width / layout.heads);
+        let longest = spans.spans.iter().map(|span| span.queries).max().unwrap_or(0);
+        let grid = [(longest * group).div_ceil(BLOCK_ROWS), layout.heads, spans.spans.len()];
+        // SAFETY: the blocks cover every head of every token, and read only the rows that `spans` names.
+        unsafe {
+            let output = self.output(queries.shape(), dtype)?;
+            let arguments = [
+                Pointer(&output, dtype),
+                Pointer(queries, dtype),
+                Pointer(kv, F16),
+                Pointer(spans.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
+                Int(spans.tokens()),
+                Int(queries.stride()[0]),
+                Int(group),
+                Int(layout.first_key),
+                Int(layout.first_value),
+                Int(layout.head_stride),
+                Int(layout.row_stride),
+                Int(spans.causal.into()),
+            ];
+            self.launch(&format!("attention_{}_{}", layout.head_width, dtype.as_str()), grid, THREADS, &arguments)?;
+            Ok(output)
+        }
+    }
+
+    pub fn append(&self, cache: &Tensor, layout: KvLayout, keys: &Tensor, values: &Tensor, spans: &Spans) -> Result<()> {
+        let arguments = [
+            Pointer(cache, F16),
+            Pointer(keys, keys.dtype()),
+            Pointer(values, keys.dtype()),
+            Pointer(spans.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
+            Int(spans.spans.len()),
+            Int(keys.stride()[0]),
+            Int(layout.heads),
+            Int(layout.head_width),
+            Int(layout.first_value),
+            Int(layout.head_stride),
+        ];
+        // SAFETY: a block for each token writes that token's row, which lies inside the cache.
+        unsafe { self.launch(&format!("append_{}", keys.dtype().as_str()), [spans.tokens(), 1, 1], THREADS, &arguments) }
+    }
+}

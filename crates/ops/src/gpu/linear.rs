@@ -1,0 +1,89 @@
+//! Products on tensor cores, followed by one kernel for bias, GELU and residual.
+
+use super::{
+    Argument::{Int, Optional, Pointer},
+    Gpu,
+    rows::ROW_THREADS,
+};
+use crate::{Weight, linear::Finish};
+use candle_core::{
+    DType, Module, Result, Tensor,
+    quantized::{QMatMul, ggml_file::qtensor_from_ggml},
+};
+use std::sync::Arc;
+
+pub struct Linear {
+    matrix: Matrix,
+    bias: Option<Tensor>,
+    gpu: Arc<Gpu>,
+}
+
+enum Matrix {
+    /// f16, as a view of [inputs, outputs].
+    Dense(Tensor),
+    Quantised(QMatMul),
+}
+
+impl Linear {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, gpu: &Arc<Gpu>) -> Result<Self> {
+        let matrix = if weight.dtype().block_size() == 1 {
+            Matrix::Dense(weight.to_tensor(DType::F16, &gpu.device)?.t()?)
+        } else {
+            let shape = vec![weight.rows(), weight.columns()];
+            Matrix::Quantised(QMatMul::from_qtensor(qtensor_from_ggml(weight.dtype(), weight.bytes(), shape, &gpu.device)?)?)
+        };
+        let bias = bias.map(|bias| Tensor::new(bias, &gpu.device)).transpose()?;
+        Ok(Self { matrix, bias, gpu: gpu.clone() })
+    }
+
+    pub fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
+        let (product, scales) = match (&self.matrix, x.dtype(), finish) {
+            (Matrix::Dense(matrix), DType::F16, _) => (x.matmul(matrix)?, None),
+            (Matrix::Dense(matrix), ..) => {
+                let (x, scales) = self.shrink(x, DType::F16)?;
+                (x.matmul(matrix)?, Some(scales))
+            }
+            // Quantised kernels keep each block's sum in f16, which a large input would overflow.
+            (Matrix::Quantised(matrix), _, Finish::Add(_)) => {
+                let (x, scales) = self.shrink(x, DType::F32)?;
+                (matrix.forward(&x)?, Some(scales))
+            }
+            (Matrix::Quantised(matrix), ..) => (matrix.forward(x)?, None),
+        };
+        if matches!(finish, Finish::Plain) && self.bias.is_none() && scales.is_none() {
+            return Ok(product);
+        }
+        let (rows, width) = product.dims2()?;
+        let kernel = format!("finish_{}_{}", product.dtype().as_str(), x.dtype().as_str());
+        // SAFETY: the kernel writes each element of `output` once, and may do so in place. The caller
+        // checked the residual's shape; there is a scale for each row and a bias for each column.
+        unsafe {
+            let in_place = product.dtype() == x.dtype();
+            let output = if in_place { product.clone() } else { self.gpu.output((rows, width), x.dtype())? };
+            let residual = if let Finish::Add(residual) = finish { Pointer(residual, x.dtype()) } else { Optional(None) };
+            let arguments = [
+                Pointer(&output, x.dtype()),
+                Pointer(&product, product.dtype()),
+                Optional(scales.as_ref()),
+                Optional(self.bias.as_ref()),
+                residual,
+                Int(width),
+                Int(matches!(finish, Finish::Gelu).into()),
+            ];
+            self.gpu.launch(&kernel, [rows, width.div_ceil(4 * ROW_THREADS as usize), 1], ROW_THREADS, &arguments)?;
+            Ok(output)
+        }
+    }
+
+    /// Divides each row of an f32 matrix by a power of two that brings it well inside the range of f16.
+    fn shrink(&self, x: &Tensor, dtype: DType) -> Result<(Tensor, Tensor)> {
+        let (rows, width) = x.dims2()?;
+        // SAFETY: a block for each row writes that row and its scale.
+        unsafe {
+            let (output, scales) = (self.gpu.output((rows, width), dtype)?, self.gpu.output(rows, DType::F32)?);
+            let arguments = [Pointer(&output, dtype), Pointer(&scales, DType::F32), Pointer(x, DType::F32), Int(width)];
+            self.gpu.launch(&format!("shrink_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
+            Ok((output, scales))
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Matrix products with their bias, activation and residual fused in.
+
+use crate::{Device, Target, Weight, WeightType, cpu, gpu};
+use candle_core::{Result, Tensor, bail};
+
+/// What happens to a product before it is stored.
+#[derive(Clone, Copy)]
+pub(crate) enum Finish<'a> {
+    Plain,
+    Gelu,
+    Add(&'a Tensor),
+}
+
+/// `x · weightᵀ + bias`, for dense or quantised weights. The result has the type of `x`.
+pub struct Linear {
+    inputs: usize,
+    outputs: usize,
+    product: Product,
+}
+
+enum Product {
+    Cpu(cpu::Linear),
+    Gpu(gpu::Linear),
+}
+
+impl Linear {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, device: &Device) -> Result<Self> {
+        if bias.as_ref().is_some_and(|bias| bias.len() != weight.rows()) {
+            bail!("a bias does not have one value for each of {} outputs", weight.rows());
+        }
+        let product = match &device.gpu {
+            Some(gpu) => Product::Gpu(gpu::Linear::new(weight, bias, gpu)?),
+            None => Product::Cpu(cpu::Linear::new(weight, bias)?),
+        };
+        Ok(Self { inputs: weight.columns(), outputs: weight.rows(), product })
+    }
+
+    /// The bytes that such a matrix takes on the device.
+    pub fn footprint(dtype: WeightType, [outputs, inputs]: [usize; 2], target: Target) -> usize {
+        match target {
+            Target::Cpu => cpu::packed_bytes(dtype, outputs, inputs),
+            Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
+            Target::Cuda => Weight::stored_bytes(dtype, outputs * inputs),
+        }
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(x, Finish::Plain)
+    }
+
+    pub fn forward_gelu(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(x, Finish::Gelu)
+    }
+
+    /// `residual + forward(x)`. An f32 `x` may pass the range of f16 here.
+    pub fn forward_add(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        if residual.dims() != [x.dim(0)?, self.outputs] || residual.dtype() != x.dtype() {
+            bail!("a residual of {:?} does not fit a product with {} outputs", residual.shape(), self.outputs);
+        }
+        self.apply(x, Finish::Add(&residual.contiguous()?))
+    }
+
+    fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
+        if x.dims2()?.1 != self.inputs {
+            bail!("a product with {} inputs was given {:?}", self.inputs, x.shape());
+        }
+        match &self.product {
+            Product::Cpu(linear) => linear.apply(&x.contiguous()?, finish),
+            Product::Gpu(linear) => linear.apply(&x.contiguous()?, finish),
+        }
+    }
+}
+
+/// `silu(gate) * up`, in f32.
+pub fn swiglu(gate: &Tensor, up: &Tensor, device: &Device) -> Result<Tensor> {
+    if gate.shape() != up.shape() {
+        bail!("a gate of {:?} does not fit {:?}", gate.shape(), up.shape());
+    }
+    let (gate, up) = (gate.contiguous()?, up.contiguous()?);
+    match &device.gpu {
+        Some(gpu) => gpu.swiglu(&gate, &up),
+        None => cpu::swiglu(&gate, &up),
+    }
+}

@@ -1,0 +1,38 @@
+//! Rotary position embedding.
+
+use crate::{Device, Norm, Spans, cpu};
+use candle_core::{Result, Tensor, bail};
+
+/// The angles of one step's tokens, which every layer shares.
+pub struct Rotation {
+    /// [tokens, head width]: cosines, then sines.
+    angles: Tensor,
+    device: Device,
+}
+
+impl Rotation {
+    pub fn new(frequencies: &[f32], spans: &Spans) -> Result<Self> {
+        let mut angles = Vec::with_capacity(spans.tokens() * frequencies.len() * 2);
+        for position in spans.positions() {
+            let turns = frequencies.iter().map(|frequency| position as f32 * frequency);
+            angles.extend(turns.clone().map(f32::cos).chain(turns.map(f32::sin)));
+        }
+        let angles = Tensor::from_vec(angles, (spans.tokens(), frequencies.len() * 2), spans.device.candle())?;
+        Ok(Self { angles, device: spans.device.clone() })
+    }
+
+    /// Turns value `i` of each head of `x` (f32) with value `i + width / 2`, after the head's RMS norm.
+    pub fn apply(&self, x: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+        let (tokens, width) = self.angles.dims2()?;
+        if x.dims2()?.0 != tokens
+            || !x.dim(1)?.is_multiple_of(width)
+            || norm.is_some_and(|norm| norm.scale.elem_count() != width)
+        {
+            bail!("angles of {:?} do not fit {:?}", self.angles.shape(), x.shape());
+        }
+        match &self.device.gpu {
+            Some(gpu) => gpu.rotate(&x.contiguous()?, &self.angles, norm),
+            None => cpu::rotate(&x.contiguous()?, &self.angles, norm),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! How a packed batch divides into sequences, and where each one's keys are.
+
+use crate::Device;
+use candle_core::{Result, Tensor, bail};
+
+/// Tokens in one block of a paged cache. `kernels/attention.cuh` has the same figure.
+pub const BLOCK_TOKENS: usize = 16;
+
+/// The rows of keys and values that a sequence attends to.
+#[derive(Clone, Copy)]
+pub enum Keys<'a> {
+    Rows { first: usize, count: usize },
+    Blocks { table: &'a [u32], count: usize },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub first_query: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// A row, or an index into the block table if `paged`.
+    first_key: usize,
+    paged: bool,
+}
+
+pub struct Spans {
+    pub(crate) spans: Vec<Span>,
+    pub(crate) causal: bool,
+    /// One past the highest key row, so that an operation can check its bounds at once.
+    pub(crate) key_rows: usize,
+    pub(crate) device: Device,
+    /// For kernels: five values a span, each token's cache row, then the block table.
+    pub(crate) uploaded: Option<Tensor>,
+    table: Vec<u32>,
+}
+
+impl Spans {
+    /// Sequences of these lengths, in which every token sees its whole sequence.
+    pub fn packed(lengths: impl IntoIterator<Item = usize>, device: &Device) -> Result<Self> {
+        let mut end = 0;
+        let sequences = lengths.into_iter().map(|count| {
+            end += count;
+            (count, Keys::Rows { first: end - count, count })
+        });
+        Self::full(sequences, device)
+    }
+
+    /// For each sequence, a count of queries and the keys that all of them see.
+    pub fn full<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
+        Self::new(sequences, false, device)
+    }
+
+    /// The same, but the queries are a sequence's last tokens, and none sees a later one.
+    pub fn causal<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
+        Self::new(sequences, true, device)
+    }
+
+    fn new<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, causal: bool, device: &Device) -> Result<Self> {
+        let mut this =
+            Self { spans: Vec::new(), causal, key_rows: 0, device: device.clone(), uploaded: None, table: Vec::new() };
+        for (queries, keys) in sequences {
+            let (count, first_key, paged, end) = match keys {
+                Keys::Rows { first, count } => (count, first, false, first + count),
+                Keys::Blocks { table, count } => {
+                    let Some(used) = table.get(..count.div_ceil(BLOCK_TOKENS)) else {
+                        bail!("{} blocks do not hold {count} tokens", table.len());
+                    };
+                    this.table.extend(used);
+                    let end = used.iter().max().map_or(0, |&block| (block as usize + 1) * BLOCK_TOKENS);
+                    (count, this.table.len() - used.len(), true, end)
+                }
+            };
+            if queries == 0 || count == 0 || (causal && queries > count) {
+                bail!("a sequence has {queries} queries and {count} keys");
+            }
+            this.spans.push(Span { first_query: this.tokens(), queries, keys: count, first_key, paged });
+            this.key_rows = this.key_rows.max(end);
+        }
+        if this.spans.is_empty() {
+            bail!("a batch has no sequences");
+        }
+        if device.gpu.is_some() {
+            let spans = this.spans.iter().flat_map(|s| [s.first_query, s.queries, s.keys, s.first_key, s.paged.into()]);
+            let values = spans.chain(this.new_rows()).map(|value| value as u32).chain(this.table.iter().copied());
+            this.uploaded = Some(Tensor::from_iter(values, device.candle())?);
+        }
+        Ok(this)
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.first_query + span.queries)
+    }
+
+    /// Each query's position, where the queries are their sequence's last tokens.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(Span::positions)
+    }
+
+    /// The cache row of each of those positions.
+    pub(crate) fn new_rows(&self) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(|span| span.positions().map(|position| self.key_row(span, position)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn key_row(&self, span: &Span, position: usize) -> usize {
+        if span.paged {
+            self.table[span.first_key + position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+        } else {
+            span.first_key + position
+        }
+    }
+
+    /// How many keys the span's query number `query` sees.
+    #[inline(always)]
+    pub(crate) fn visible(&self, span: &Span, query: usize) -> usize {
+        if self.causal { span.keys - span.queries + query + 1 } else { span.keys }
+    }
+}
+
+impl Span {
+    fn positions(&self) -> impl Iterator<Item = usize> + use<> {
+        let (first, last) = (self.keys.saturating_sub(self.queries), self.keys - 1);
+        (first..first + self.queries).map(move |position| position.min(last))
+    }
+}
