@@ -2,4 +2,5 @@
 #include "turing.cuh"
 
 #include "attention.cuh"
+#include "low_rank.cuh"
 #include "rows.cuh"

@@ -147,4 +147,5 @@ void load_matrices(uint32_t (&out)[4], const half* row) {
 }
 
 #include "attention.cuh"
+#include "low_rank.cuh"
 #include "rows.cuh"

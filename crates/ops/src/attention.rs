@@ -77,6 +77,20 @@ impl KvCache {
         }
     }
 
+    /// One head's keys in `count` rows from `first` on, as [count, head width].
+    pub fn keys(&self, head: usize, first: usize, count: usize) -> Result<Tensor> {
+        if head >= self.layout.heads || first + count > self.rows {
+            bail!("the cache has no head {head} with {} rows", first + count);
+        }
+        let (start, width) = (self.layout.offset(head, first), self.layout.head_width);
+        match &self.store {
+            Store::Host(store) => {
+                Tensor::from_slice(&store[start..][..count * width], (count, width), &candle_core::Device::Cpu)
+            }
+            Store::Gpu(store) => store.narrow(0, start, count * width)?.reshape((count, width)),
+        }
+    }
+
     /// `queries`: [tokens, query heads * head width]. Neighbouring query heads share a cached head.
     pub fn attend(&self, queries: &Tensor, spans: &Spans) -> Result<Tensor> {
         self.layout.check(queries, spans, self.rows)?;

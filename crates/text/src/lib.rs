@@ -1,0 +1,46 @@
+//! Tokens, chat templates, grammars, tool calls and citations. No tensors.
+//!
+//! It depends on no other vivad crate. No error here quotes a message, a source or an output.
+
+mod chat;
+mod grammar;
+mod passages;
+mod reply;
+mod sampling;
+mod schema;
+mod source;
+mod vocabulary;
+
+pub use chat::{ChatTemplate, Message, Tool, ToolCall};
+pub use grammar::{Compiler, Constraint, Grammar, GrammarLimits, Rules, ToolChoice};
+pub use passages::{Passage, SentenceTokenizer};
+pub use reply::{Finish, Guidance, Outcome, Piece, Reply, ReplyOptions};
+pub use sampling::{Mask, Sampler, Sampling};
+pub use schema::Citation;
+pub use vocabulary::{GgufVocabulary, Vocabulary};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TextError {
+    /// The request is at fault.
+    #[error("{0}")]
+    Invalid(String),
+    /// The model's files are.
+    #[error("{0}")]
+    Model(String),
+}
+
+type Result<T, E = TextError> = std::result::Result<T, E>;
+
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::TextError::Invalid(format!($($message)*))) };
+}
+pub(crate) use refuse;
+
+fn bad_tokenizer(error: impl std::fmt::Display) -> TextError {
+    TextError::Model(format!("the tokenizer cannot be read: {error}"))
+}
+
+/// The tokenizer's own message could quote the text.
+fn cannot_tokenize<E>(_: E) -> TextError {
+    TextError::Invalid("the model's tokenizer cannot read the text".into())
+}

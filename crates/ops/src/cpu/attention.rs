@@ -55,11 +55,14 @@ pub fn attention(queries: &Tensor, kv: &[f32], layout: KvLayout, spans: &Spans) 
         tasks.par_iter().for_each(|task| {
             SCRATCH.with_borrow_mut(|scratch| {
                 let scratch = bytemuck::cast_slice_mut(scratch);
-                vectorised(#[inline(always)] || match layout.head_width {
-                    32 => task.run::<32>(&queries, stride, scratch, &output),
-                    64 => task.run::<64>(&queries, stride, scratch, &output),
-                    _ => task.run::<WIDEST_HEAD>(&queries, stride, scratch, &output),
-                })
+                vectorised(
+                    #[inline(always)]
+                    || match layout.head_width {
+                        32 => task.run::<32>(&queries, stride, scratch, &output),
+                        64 => task.run::<64>(&queries, stride, scratch, &output),
+                        _ => task.run::<WIDEST_HEAD>(&queries, stride, scratch, &output),
+                    },
+                )
             })
         })
     });
@@ -107,7 +110,9 @@ impl Softmax {
 impl Task<'_> {
     #[inline(always)]
     fn run<const WIDTH: usize>(&self, all_queries: &[f32], stride: usize, scratch: &mut [f32], output: &Output) {
-        let place = |row: usize| (self.span.first_query + row / self.group, (self.head * self.group + row % self.group) * WIDTH);
+        let place = |row: usize| {
+            (self.span.first_query + row / self.group, (self.head * self.group + row % self.group) * WIDTH)
+        };
         let visible = |index: usize| self.spans.visible(self.span, (self.rows.start + index) / self.group);
         let (count, padded, scale) = (self.rows.len(), WIDTH.max(PANEL), (WIDTH as f32).powf(-0.5));
         let mut queries = vec![[0.0; WIDTH]; count];
@@ -139,7 +144,13 @@ impl Task<'_> {
                 } else {
                     let queries = Rows { values: queries.as_flattened(), stride: WIDTH, count: rows };
                     for (index, panel) in key_panels.chunks(WIDTH * PANEL).take(keys.div_ceil(PANEL)).enumerate() {
-                        multiply::<F32>(queries, bytemuck::cast_slice(panel), &mut scores[index * PANEL..], TILE_KEYS, true);
+                        multiply::<F32>(
+                            queries,
+                            bytemuck::cast_slice(panel),
+                            &mut scores[index * PANEL..],
+                            TILE_KEYS,
+                            true,
+                        );
                     }
                 }
                 for (row, sums) in sums.chunks_exact_mut(padded).enumerate() {

@@ -52,21 +52,24 @@ impl Linear {
 
             let column = panel * PANEL;
             let bias = &self.bias[column..outputs.min(column + PANEL)];
-            vectorised(#[inline(always)] || {
-                for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
-                    add(sums, bias);
-                    if gelu {
-                        for sum in &mut *sums {
-                            *sum = math::gelu(*sum);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
+                        add(sums, bias);
+                        if gelu {
+                            for sum in &mut *sums {
+                                *sum = math::gelu(*sum);
+                            }
                         }
+                        if let Some(residual) = &residual {
+                            add(sums, &residual[row * outputs + column..][..bias.len()]);
+                        }
+                        // SAFETY: no other task has this block of this panel.
+                        unsafe { output.part(row, column, &sums[..bias.len()]) }
                     }
-                    if let Some(residual) = &residual {
-                        add(sums, &residual[row * outputs + column..][..bias.len()]);
-                    }
-                    // SAFETY: no other task has this block of this panel.
-                    unsafe { output.part(row, column, &sums[..bias.len()]) }
-                }
-            })
+                },
+            )
         };
         pool().install(|| {
             let tasks = (0..blocks * panels).into_par_iter();

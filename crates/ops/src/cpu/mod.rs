@@ -2,6 +2,7 @@
 
 mod attention;
 mod linear;
+mod low_rank;
 mod math;
 mod packing;
 mod product;
@@ -10,6 +11,7 @@ mod simd;
 
 pub(crate) use attention::{append, attention};
 pub(crate) use linear::Linear;
+pub(crate) use low_rank::low_rank;
 pub(crate) use packing::packed_bytes;
 pub(crate) use rows::{norm, rotate, swiglu};
 

@@ -11,12 +11,30 @@ use rayon::prelude::*;
 macro_rules! with_format {
     ($dtype:expr, $format:ident => $body:expr) => {
         match $dtype {
-            WeightType::F16 => { type $format = F16; $body }
-            WeightType::BF16 => { type $format = Bf16; $body }
-            WeightType::Q8_0 | WeightType::Q5_0 => { type $format = Int8<32>; $body }
-            WeightType::Q6K => { type $format = Int8<16>; $body }
-            WeightType::Q4K => { type $format = Int4; $body }
-            _ => { type $format = F32; $body }
+            WeightType::F16 => {
+                type $format = F16;
+                $body
+            }
+            WeightType::BF16 => {
+                type $format = Bf16;
+                $body
+            }
+            WeightType::Q8_0 | WeightType::Q5_0 => {
+                type $format = Int8<32>;
+                $body
+            }
+            WeightType::Q6K => {
+                type $format = Int8<16>;
+                $body
+            }
+            WeightType::Q4K => {
+                type $format = Int4;
+                $body
+            }
+            _ => {
+                type $format = F32;
+                $body
+            }
         }
     };
 }
@@ -96,7 +114,9 @@ impl Column<'_> {
                 for group in 0..8 {
                     let (scale, minimum) = match group {
                         0..4 => (six[group] & 63, six[group + 4] & 63),
-                        _ => (six[group + 4] & 15 | six[group - 4] >> 6 << 4, six[group + 4] >> 4 | six[group] >> 6 << 4),
+                        _ => {
+                            (six[group + 4] & 15 | six[group - 4] >> 6 << 4, six[group + 4] >> 4 | six[group] >> 6 << 4)
+                        }
                     };
                     let value = |i: usize| (block[16 + group / 2 * 32 + i] >> (group % 2 * 4)) & 15;
                     let factors = [half(0) * f32::from(scale), -half(2) * f32::from(minimum)];

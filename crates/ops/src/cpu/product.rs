@@ -80,9 +80,15 @@ pub fn multiply<F: Format>(rows: Rows, panel: &[u8], sums: &mut [f32], stride: u
         use super::simd::x86;
         match isa() {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => x86::with_avx512(#[inline(always)] || job.run::<x86::Avx512, F, 4>()),
+            Isa::Avx512 => x86::with_avx512(
+                #[inline(always)]
+                || job.run::<x86::Avx512, F, 4>(),
+            ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => x86::with_avx2(#[inline(always)] || job.run::<x86::Avx2, F, 1>()),
+            Isa::Avx2 => x86::with_avx2(
+                #[inline(always)]
+                || job.run::<x86::Avx2, F, 1>(),
+            ),
             Isa::Portable => job.run::<[f32; LANES], F, 1>(),
         }
     }

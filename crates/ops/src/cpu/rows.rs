@@ -15,7 +15,12 @@ fn map_rows(x: &Tensor, fill: impl Fn(usize, &[f32], &mut [f32]) + Sync) -> Resu
     let mut output = vec![0.0; x.elem_count()];
     pool().install(|| {
         let rows = output.par_chunks_mut(width).enumerate().with_min_len(TASK_VALUES.div_ceil(width));
-        rows.for_each(|(row, output)| vectorised(#[inline(always)] || fill(row, &input[row * width..][..width], output)))
+        rows.for_each(|(row, output)| {
+            vectorised(
+                #[inline(always)]
+                || fill(row, &input[row * width..][..width], output),
+            )
+        })
     });
     Tensor::from_vec(output, x.shape(), x.device())
 }
@@ -30,41 +35,53 @@ fn rms_scale(values: &mut [f32], scale: &[f32], epsilon: f32) {
 
 pub fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
     let (scale, shift) = (Values::of(&norm.scale)?, norm.shift.as_ref().map(Values::of).transpose()?);
-    map_rows(x, #[inline(always)] |_, input, output| {
-        let mean = if shift.is_some() { math::sum(input) / input.len() as f32 } else { 0.0 };
-        for (output, input) in output.iter_mut().zip(input) {
-            *output = input - mean;
-        }
-        rms_scale(output, &scale, norm.epsilon);
-        for (output, shift) in output.iter_mut().zip(shift.as_deref().unwrap_or_default()) {
-            *output += shift;
-        }
-    })
+    map_rows(
+        x,
+        #[inline(always)]
+        |_, input, output| {
+            let mean = if shift.is_some() { math::sum(input) / input.len() as f32 } else { 0.0 };
+            for (output, input) in output.iter_mut().zip(input) {
+                *output = input - mean;
+            }
+            rms_scale(output, &scale, norm.epsilon);
+            for (output, shift) in output.iter_mut().zip(shift.as_deref().unwrap_or_default()) {
+                *output += shift;
+            }
+        },
+    )
 }
 
 pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let up = Values::of(up)?;
-    map_rows(gate, #[inline(always)] |row, gate, output| {
-        for ((output, gate), up) in output.iter_mut().zip(gate).zip(&up[row * gate.len()..]) {
-            *output = gate / (1.0 + math::exp(-gate)) * up;
-        }
-    })
+    map_rows(
+        gate,
+        #[inline(always)]
+        |row, gate, output| {
+            for ((output, gate), up) in output.iter_mut().zip(gate).zip(&up[row * gate.len()..]) {
+                *output = gate / (1.0 + math::exp(-gate)) * up;
+            }
+        },
+    )
 }
 
 pub fn rotate(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
     let (width, angles) = (angles.dim(1)?, Values::of(angles)?);
     let scale = norm.map(|norm| Values::of(&norm.scale)).transpose()?;
-    map_rows(x, #[inline(always)] |row, input, output| {
-        output.copy_from_slice(input);
-        let (cos, sin) = angles[row * width..][..width].split_at(width / 2);
-        for head in output.chunks_exact_mut(width) {
-            if let Some((norm, scale)) = norm.zip(scale.as_deref()) {
-                rms_scale(head, scale, norm.epsilon);
+    map_rows(
+        x,
+        #[inline(always)]
+        |row, input, output| {
+            output.copy_from_slice(input);
+            let (cos, sin) = angles[row * width..][..width].split_at(width / 2);
+            for head in output.chunks_exact_mut(width) {
+                if let Some((norm, scale)) = norm.zip(scale.as_deref()) {
+                    rms_scale(head, scale, norm.epsilon);
+                }
+                let (first, second) = head.split_at_mut(width / 2);
+                for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
             }
-            let (first, second) = head.split_at_mut(width / 2);
-            for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
-                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-            }
-        }
-    })
+        },
+    )
 }

@@ -139,7 +139,16 @@ pub mod x86 {
     /// Both halves of an [`Avx2`]. A closure would not inherit the instruction set.
     macro_rules! halves {
         ($i:ident => $half:expr) => {
-            [{ let $i = 0; $half }, { let $i = 1; $half }]
+            [
+                {
+                    let $i = 0;
+                    $half
+                },
+                {
+                    let $i = 1;
+                    $half
+                },
+            ]
         };
     }
 

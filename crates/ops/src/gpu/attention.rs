@@ -42,7 +42,14 @@ impl Gpu {
         }
     }
 
-    pub fn append(&self, cache: &Tensor, layout: KvLayout, keys: &Tensor, values: &Tensor, spans: &Spans) -> Result<()> {
+    pub fn append(
+        &self,
+        cache: &Tensor,
+        layout: KvLayout,
+        keys: &Tensor,
+        values: &Tensor,
+        spans: &Spans,
+    ) -> Result<()> {
         let arguments = [
             Pointer(cache, F16),
             Pointer(keys, keys.dtype()),
@@ -56,6 +63,8 @@ impl Gpu {
             Int(layout.head_stride),
         ];
         // SAFETY: a block for each token writes that token's row, which lies inside the cache.
-        unsafe { self.launch(&format!("append_{}", keys.dtype().as_str()), [spans.tokens(), 1, 1], THREADS, &arguments) }
+        unsafe {
+            self.launch(&format!("append_{}", keys.dtype().as_str()), [spans.tokens(), 1, 1], THREADS, &arguments)
+        }
     }
 }

@@ -30,7 +30,12 @@ impl Linear {
             Matrix::Dense(weight.to_tensor(DType::F16, &gpu.device)?.t()?)
         } else {
             let shape = vec![weight.rows(), weight.columns()];
-            Matrix::Quantised(QMatMul::from_qtensor(qtensor_from_ggml(weight.dtype(), weight.bytes(), shape, &gpu.device)?)?)
+            Matrix::Quantised(QMatMul::from_qtensor(qtensor_from_ggml(
+                weight.dtype(),
+                weight.bytes(),
+                shape,
+                &gpu.device,
+            )?)?)
         };
         let bias = bias.map(|bias| Tensor::new(bias, &gpu.device)).transpose()?;
         Ok(Self { matrix, bias, gpu: gpu.clone() })
@@ -60,7 +65,8 @@ impl Linear {
         unsafe {
             let in_place = product.dtype() == x.dtype();
             let output = if in_place { product.clone() } else { self.gpu.output((rows, width), x.dtype())? };
-            let residual = if let Finish::Add(residual) = finish { Pointer(residual, x.dtype()) } else { Optional(None) };
+            let residual =
+                if let Finish::Add(residual) = finish { Pointer(residual, x.dtype()) } else { Optional(None) };
             let arguments = [
                 Pointer(&output, x.dtype()),
                 Pointer(&product, product.dtype()),

@@ -7,6 +7,7 @@ mod attention;
 mod driver;
 mod emulator;
 mod linear;
+mod low_rank;
 mod rows;
 
 pub(crate) use linear::Linear;

@@ -39,7 +39,8 @@ impl Gpu {
         // SAFETY: a warp for each head of each token writes that head.
         unsafe {
             let output = self.output(x.shape(), F32)?;
-            let (scale, epsilon) = (Optional(norm.map(|norm| &norm.scale)), Float(norm.map_or(0.0, |norm| norm.epsilon)));
+            let (scale, epsilon) =
+                (Optional(norm.map(|norm| &norm.scale)), Float(norm.map_or(0.0, |norm| norm.epsilon)));
             let arguments = [Pointer(&output, F32), Pointer(x, F32), Pointer(angles, F32), scale, Int(width), epsilon];
             self.launch("rotate", [tokens, x.dim(1)? / width, 1], 32, &arguments)?;
             Ok(output)

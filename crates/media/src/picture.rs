@@ -1,0 +1,123 @@
+//! An image file to a model's normalised pixels.
+
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer, images::Image};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use std::io::Cursor;
+
+/// In pixels of the upright image.
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub x: u32,
+    pub y: u32,
+    pub width: u32,
+    pub height: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Filter {
+    Bilinear,
+    Bicubic,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PictureError {
+    #[error("the image is not JPEG, PNG or WebP")]
+    UnknownFormat,
+    #[error("the image is damaged or cut off")]
+    Damaged,
+    #[error("the image has {got:.1} megapixels, and `limits.image_megapixels` is {limit}")]
+    TooLarge { got: f64, limit: f64 },
+    #[error("the box holds no pixel of the image, which is {width} by {height}")]
+    EmptyBox { width: u32, height: u32 },
+}
+
+impl From<ImageError> for PictureError {
+    fn from(error: ImageError) -> Self {
+        if matches!(error, ImageError::Unsupported(_)) { Self::UnknownFormat } else { Self::Damaged }
+    }
+}
+
+#[derive(Clone)]
+pub struct Preprocessor {
+    pub size: u32,
+    pub filter: Filter,
+    /// For each channel, a byte's value becomes `value * scale + shift`.
+    pub scale: [f32; 3],
+    pub shift: [f32; 3],
+    pub max_megapixels: f64,
+}
+
+impl Preprocessor {
+    /// The region, or the whole image, as [3, size, size].
+    pub fn pixels(&self, file: &[u8], region: Option<Region>) -> Result<Vec<f32>, PictureError> {
+        let mut image = self.decode(file)?;
+        let (width, height) = (image.width(), image.height());
+        if let Some(region) = region {
+            image = image.crop_imm(region.x, region.y, region.width, region.height);
+        }
+        if image.width() == 0 || image.height() == 0 {
+            return Err(PictureError::EmptyBox { width, height });
+        }
+        let rgb = self.resize(image).ok_or(PictureError::Damaged)?;
+        let channel = |c: usize| rgb[c..].iter().step_by(3).map(move |&v| f32::from(v) * self.scale[c] + self.shift[c]);
+        Ok((0..3).flat_map(channel).collect())
+    }
+
+    fn decode(&self, file: &[u8]) -> Result<DynamicImage, PictureError> {
+        let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
+        // Room for a row of any image within the limit, and for its metadata.
+        let mut limits = Limits::default();
+        limits.max_alloc = Some((64 << 20) + (self.max_megapixels * 8e6) as u64);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder()?;
+        let (width, height) = decoder.dimensions();
+        let megapixels = f64::from(width) * f64::from(height) / 1e6;
+        if megapixels > self.max_megapixels {
+            return Err(PictureError::TooLarge { got: megapixels, limit: self.max_megapixels });
+        }
+        // The JPEG decoder would paint the missing part grey.
+        if file.starts_with(b"\xff\xd8") && !jpeg_is_whole(file) {
+            return Err(PictureError::Damaged);
+        }
+        let orientation = decoder.orientation()?;
+        let mut image = DynamicImage::from_decoder(decoder)?;
+        image.apply_orientation(orientation);
+        Ok(image)
+    }
+
+    fn resize(&self, image: DynamicImage) -> Option<Vec<u8>> {
+        let source = Image::from_vec_u8(image.width(), image.height(), on_white(image), PixelType::U8x3).ok()?;
+        let mut target = Image::new(self.size, self.size, PixelType::U8x3);
+        let filter = match self.filter {
+            Filter::Bilinear => FilterType::Bilinear,
+            Filter::Bicubic => FilterType::CatmullRom,
+        };
+        Resizer::new()
+            .resize(&source, &mut target, &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)))
+            .ok()?;
+        Some(target.into_vec())
+    }
+}
+
+fn on_white(image: DynamicImage) -> Vec<u8> {
+    if !image.color().has_alpha() {
+        return image.into_rgb8().into_raw();
+    }
+    let blend = |value: u8, alpha: u8| 255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8;
+    image.into_rgba8().pixels().flat_map(|pixel| [0, 1, 2].map(|c| blend(pixel[c], pixel[3]))).collect()
+}
+
+/// Whether an end marker follows the first scan. The segments before it are skipped, because a thumbnail has one too.
+fn jpeg_is_whole(file: &[u8]) -> bool {
+    let mut rest = &file[2..];
+    loop {
+        rest = match rest {
+            [0xff, 0xda, scans @ ..] => return scans.windows(2).any(|marker| marker == b"\xff\xd9"),
+            [0xff, marker, high, low, ..] if *marker != 0xff => {
+                rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_, later @ ..] => later,
+            [] => return false,
+        }
+    }
+}

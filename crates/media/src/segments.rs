@@ -1,0 +1,153 @@
+//! Cuts speech at its pauses into segments that Whisper can take one by one.
+//!
+//! Every decision rests on earlier samples alone, so a stream and an upload of the same audio are cut alike.
+
+use crate::{
+    SAMPLE_RATE,
+    voice::{FRAME, Voice},
+};
+use std::ops::Range;
+
+const fn frames(milliseconds: usize) -> usize {
+    milliseconds * SAMPLE_RATE / 1000 / FRAME
+}
+
+/// Shorter sounds are clicks.
+const ONSET: usize = frames(100);
+/// Kept around the speech, because its softest sounds pass for silence.
+const LEAD: usize = frames(2_000);
+const TRAIL: usize = frames(320);
+const PAUSE: usize = frames(512);
+/// Phrases are joined up to this length, because Whisper is more accurate with context.
+const JOINED: usize = frames(20_000);
+/// A silence that ends a segment of any length.
+const BREAK: usize = frames(3_000);
+const LONGEST: usize = frames(28_000);
+/// A cut that the length forces comes no earlier than this.
+const EARLIEST_CUT: usize = frames(14_000);
+
+/// Positions are samples from the start of the stream.
+#[derive(Clone)]
+pub struct Segment {
+    pub start: usize,
+    pub samples: Vec<f32>,
+    /// From the first speech to the last.
+    pub speech: Range<usize>,
+    /// How many samples are speech.
+    pub spoken: usize,
+}
+
+struct Frame {
+    speech: bool,
+    energy: f32,
+}
+
+pub struct Segmenter {
+    voice: Voice,
+    start: usize,
+    samples: Vec<f32>,
+    frames: Vec<Frame>,
+    /// Speech-like frames in a row.
+    run: usize,
+    last_speech: Option<usize>,
+}
+
+impl Default for Segmenter {
+    fn default() -> Self {
+        Self { voice: Voice::new(), start: 0, samples: Vec::new(), frames: Vec::new(), run: 0, last_speech: None }
+    }
+}
+
+impl Segmenter {
+    /// Takes more samples, and gives the segments that they settle.
+    pub fn push(&mut self, samples: &[f32]) -> Vec<Segment> {
+        let mut settled = Vec::new();
+        for piece in samples.chunks(FRAME) {
+            self.samples.extend(piece);
+            if let Some(frame) = self.samples.get(self.frames.len() * FRAME..(self.frames.len() + 1) * FRAME) {
+                let (speech, energy) = self.voice.judge(frame);
+                self.add_frame(speech, energy);
+                settled.extend(self.settle());
+            }
+        }
+        settled
+    }
+
+    /// Settles whatever speech is left.
+    pub fn finish(&mut self) -> Option<Segment> {
+        let tail = self.tail();
+        self.start = self.position();
+        (self.samples, self.frames, self.run, self.last_speech) = (Vec::new(), Vec::new(), 0, None);
+        tail
+    }
+
+    /// What [`Self::finish`] would give now.
+    pub fn tail(&self) -> Option<Segment> {
+        self.segment(self.tail_range()?.end - self.start)
+    }
+
+    /// The samples of that tail. They stay the same for as long as a pause lasts.
+    pub fn tail_range(&self) -> Option<Range<usize>> {
+        let last = self.frames.iter().rposition(|frame| frame.speech)?;
+        Some(self.start..self.start + self.samples.len().min((last + 1 + TRAIL) * FRAME))
+    }
+
+    pub fn position(&self) -> usize {
+        self.start + self.samples.len()
+    }
+
+    /// Samples since the last speech, if there has been any since [`Self::finish`].
+    pub fn silence(&self) -> Option<usize> {
+        self.last_speech.map(|end| self.position() - end)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.silence().is_some_and(|silence| silence >= PAUSE * FRAME)
+    }
+
+    fn add_frame(&mut self, speech: bool, energy: f32) {
+        self.frames.push(Frame { speech: false, energy });
+        self.run = if speech { self.run + 1 } else { 0 };
+        if self.run >= ONSET {
+            self.frames.iter_mut().rev().take(ONSET).for_each(|frame| frame.speech = true);
+            self.last_speech = Some(self.start + self.frames.len() * FRAME);
+        }
+    }
+
+    fn settle(&mut self) -> Option<Segment> {
+        let length = self.frames.len();
+        let cut = match self.frames.iter().rposition(|frame| frame.speech).map(|last| (last + 1, length - last - 1)) {
+            None => length.saturating_sub(LEAD),
+            Some((end, pause)) if pause >= BREAK || (pause >= PAUSE && length >= JOINED) => end + TRAIL,
+            Some(_) if length >= LONGEST => self.quietest(),
+            Some(_) => return None,
+        };
+        let segment = self.segment(cut * FRAME);
+        self.frames.drain(..cut);
+        self.samples.drain(..cut * FRAME);
+        self.start += cut * FRAME;
+        segment
+    }
+
+    /// The middle of the quietest 200 ms.
+    fn quietest(&self) -> usize {
+        const WIDTH: usize = frames(200);
+        let energies = self.frames.windows(WIDTH).map(|frames| frames.iter().map(|frame| frame.energy).sum::<f32>());
+        let quietest = energies.enumerate().skip(EARLIEST_CUT).min_by(|a, b| a.1.total_cmp(&b.1));
+        quietest.map_or(self.frames.len(), |(first, _)| first + WIDTH / 2)
+    }
+
+    fn segment(&self, length: usize) -> Option<Segment> {
+        let speech =
+            || self.frames.iter().take(length / FRAME).enumerate().filter(|frame| frame.1.speech).map(|frame| frame.0);
+        let (first, last) = (speech().next()?, speech().last()?);
+        // Gaps inside a phrase count as speaking.
+        let gaps = speech().zip(speech().skip(1)).map(|(a, b)| b - a - 1);
+        Some(Segment {
+            start: self.start,
+            samples: self.samples[..length].to_vec(),
+            speech: self.start + first * FRAME..self.start + (last + 1) * FRAME,
+            spoken: (last + 1 - first - gaps.filter(|&gap| gap >= TRAIL).sum::<usize>()) * FRAME,
+        })
+    }
+}

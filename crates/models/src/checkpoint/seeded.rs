@@ -1,0 +1,41 @@
+//! Weights made from their names, for checks and benchmarks that need no download.
+
+use anyhow::Result;
+use vivad_ops::{Weight, WeightType};
+
+pub struct Seeded {
+    pub matrices: WeightType,
+    pub layers: usize,
+}
+
+impl Seeded {
+    pub fn dtype(&self, name: &str, [rows, _]: [usize; 2]) -> WeightType {
+        match self.matrices {
+            _ if rows == 1 => WeightType::F32,
+            WeightType::Q4K if self.gets_more_bits(name) => WeightType::Q6K,
+            dtype => dtype,
+        }
+    }
+
+    /// Q4_K_M keeps six bits for the output, and for two projections of the outer and every third layer.
+    fn gets_more_bits(&self, name: &str) -> bool {
+        let eighth = self.layers / 8;
+        match name.split('.').find_map(|part| part.parse::<usize>().ok()) {
+            Some(layer) => {
+                (name.contains("v_proj") || name.contains("down_proj"))
+                    && (layer < eighth || layer >= 7 * self.layers / 8 || (layer - eighth) % 3 == 2)
+            }
+            None => name.starts_with("lm_head"),
+        }
+    }
+
+    pub fn get(&self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+        let seed = name.bytes().fold(17u64, |seed, byte| seed.wrapping_mul(1_000_003).wrapping_add(byte.into()));
+        let (mean, spread) = match shape {
+            [1, _] if name.ends_with("weight") => (1.0, 0.1),
+            [1, _] => (0.0, 0.1),
+            [_, columns] => (0.0, (columns as f32).sqrt().recip()),
+        };
+        Ok(Weight::seeded(seed, self.dtype(name, shape), shape, mean, spread)?)
+    }
+}

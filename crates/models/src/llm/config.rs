@@ -1,0 +1,196 @@
+//! A language model's sizes, from transformers' config or from a GGUF file.
+
+use crate::Gguf;
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+use std::f32::consts::TAU;
+use vivad_ops::{HEAD_WIDTHS, KvCache, LowRank, Target};
+
+/// Architectures that differ from Llama in no more than biases and norms on queries and keys.
+pub const ARCHITECTURES: [&str; 4] = ["qwen3", "qwen2", "llama", "mistral"];
+
+/// A layer's projections, in the order that numbers them.
+pub const PROJECTIONS: [&str; 7] = [
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+];
+
+#[derive(Clone)]
+pub struct Config {
+    pub vocabulary: usize,
+    pub context: usize,
+    pub width: usize,
+    pub inner: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_width: usize,
+    pub(super) epsilon: f32,
+    pub(super) frequencies: Vec<f32>,
+    pub(super) head_norms: bool,
+    pub(super) tied: bool,
+    /// GGUF stores Llama's query and key rows with the two halves of each head interleaved.
+    pub(super) interleaved: bool,
+}
+
+#[derive(Deserialize)]
+struct Transformers {
+    model_type: String,
+    vocab_size: usize,
+    max_position_embeddings: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    hidden_act: Option<String>,
+    rms_norm_eps: f32,
+    #[serde(default)]
+    tie_word_embeddings: bool,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    rope_theta: Option<f32>,
+    rope_scaling: Option<Rope>,
+    rope_parameters: Option<Rope>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Rope {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    rope_theta: Option<f32>,
+    factor: f32,
+    low_freq_factor: f32,
+    high_freq_factor: f32,
+    original_max_position_embeddings: f32,
+}
+
+impl Rope {
+    fn frequencies(&self, theta: Option<f32>, head_width: usize) -> Result<Vec<f32>> {
+        let theta = self.rope_theta.or(theta).unwrap_or(10_000.0);
+        let plain = (0..head_width / 2).map(|i| theta.powf(2.0 * i as f32 / head_width as f32).recip());
+        Ok(match self.rope_type.as_deref().or(self.r#type.as_deref()) {
+            None | Some("default" | "none") => plain.collect(),
+            Some("linear") => plain.map(|frequency| frequency / self.factor).collect(),
+            Some("llama3") => plain.map(|frequency| self.slow_long_waves(frequency)).collect(),
+            Some(other) => bail!("RoPE scaling of the type `{other}` is not supported"),
+        })
+    }
+
+    fn slow_long_waves(&self, frequency: f32) -> f32 {
+        let turns = self.original_max_position_embeddings * frequency / TAU;
+        let kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0.0, 1.0);
+        frequency * (kept + (1.0 - kept) / self.factor)
+    }
+}
+
+impl Config {
+    pub fn from_json(config: &serde_json::Value) -> Result<Self> {
+        let config = Transformers::deserialize(config)?;
+        let activation = config.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(activation == "silu", "the activation `{activation}` is not supported, only `silu`");
+        let head_width = config.head_dim.unwrap_or(config.hidden_size / config.num_attention_heads.max(1));
+        let rope = config.rope_parameters.or(config.rope_scaling).unwrap_or_default();
+        // Within its window, sliding attention is full attention.
+        let window = config.sliding_window.filter(|_| config.use_sliding_window != Some(false));
+        Self {
+            vocabulary: config.vocab_size,
+            context: config.max_position_embeddings.min(window.unwrap_or(usize::MAX)),
+            width: config.hidden_size,
+            inner: config.intermediate_size,
+            layers: config.num_hidden_layers,
+            heads: config.num_attention_heads,
+            kv_heads: config.num_key_value_heads.unwrap_or(config.num_attention_heads),
+            head_width,
+            epsilon: config.rms_norm_eps,
+            frequencies: rope.frequencies(config.rope_theta, head_width)?,
+            head_norms: config.model_type == "qwen3",
+            tied: config.tie_word_embeddings,
+            interleaved: false,
+        }
+        .checked()
+    }
+
+    pub fn from_gguf(file: &Gguf) -> Result<Self> {
+        let architecture: String = file.required("general.architecture")?;
+        ensure!(
+            ARCHITECTURES.contains(&architecture.as_str()),
+            "the file holds a `{architecture}` model, but [llm] takes one of {ARCHITECTURES:?}"
+        );
+        let key = |name: &str| format!("{architecture}.{name}");
+        let (width, heads): (usize, usize) =
+            (file.required(&key("embedding_length"))?, file.required(&key("attention.head_count"))?);
+        let head_width = file.optional(&key("attention.key_length"))?.unwrap_or(width / heads.max(1));
+        let rope = Rope {
+            rope_type: file.optional(&key("rope.scaling.type"))?,
+            factor: file.optional(&key("rope.scaling.factor"))?.unwrap_or(1.0),
+            ..Rope::default()
+        };
+        let mut frequencies = rope.frequencies(file.optional(&key("rope.freq_base"))?, head_width)?;
+        if file.checkpoint.has("rope_freqs.weight") {
+            let divisors = file.checkpoint.get("rope_freqs.weight", [1, head_width / 2])?.values()?;
+            frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        }
+        Self {
+            vocabulary: file.required::<Vec<serde::de::IgnoredAny>>("tokenizer.ggml.tokens")?.len(),
+            context: file.required(&key("context_length"))?,
+            width,
+            inner: file.required(&key("feed_forward_length"))?,
+            layers: file.required(&key("block_count"))?,
+            heads,
+            kv_heads: file.optional(&key("attention.head_count_kv"))?.unwrap_or(heads),
+            head_width,
+            epsilon: file.required(&key("attention.layer_norm_rms_epsilon"))?,
+            frequencies,
+            head_norms: architecture == "qwen3",
+            tied: !file.checkpoint.has("lm_head.weight"),
+            interleaved: architecture == "llama",
+        }
+        .checked()
+    }
+
+    fn checked(self) -> Result<Self> {
+        ensure!(
+            HEAD_WIDTHS.contains(&self.head_width),
+            "attention heads of {} values are not supported, only {HEAD_WIDTHS:?}",
+            self.head_width
+        );
+        Ok(self)
+    }
+
+    /// [outputs, inputs] for each of [`PROJECTIONS`].
+    pub fn shapes(&self) -> [[usize; 2]; 7] {
+        let (width, inner) = (self.width, self.inner);
+        let (queries, keys) = (self.heads * self.head_width, self.kv_heads * self.head_width);
+        [
+            [queries, width],
+            [keys, width],
+            [keys, width],
+            [width, queries],
+            [inner, width],
+            [inner, width],
+            [width, inner],
+        ]
+    }
+
+    pub fn kv_token_bytes(&self, target: Target) -> usize {
+        self.layers * KvCache::row_bytes(self.kv_heads * self.head_width, target)
+    }
+
+    /// An adapter of this rank on every projection.
+    pub fn adapter_bytes(&self, rank: usize, target: Target) -> usize {
+        LowRank::footprint(self.layers * rank * self.shapes().as_flattened().iter().sum::<usize>(), target)
+    }
+
+    /// The activations of a step with this many tokens, and the logits of its sequences.
+    pub fn workspace_bytes(&self, tokens: usize, sequences: usize) -> usize {
+        size_of::<f32>() * (tokens * (8 * self.width + 5 * self.inner) + 2 * sequences * self.vocabulary)
+    }
+}

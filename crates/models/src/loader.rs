@@ -1,0 +1,116 @@
+//! Moves a checkpoint's tensors to a device, and counts the bytes.
+
+use crate::Checkpoint;
+use anyhow::Result;
+use candle_core::Tensor;
+use std::cell::Cell;
+use vivad_ops::{Device, Linear, Norm, Target, Weight, WeightType};
+
+pub struct Loader<'a> {
+    checkpoint: &'a Checkpoint,
+    device: Device,
+    target: Target,
+    measuring: bool,
+    bytes: Cell<usize>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, device: &Device) -> Self {
+        Self { checkpoint, device: device.clone(), target: device.target(), measuring: false, bytes: Cell::new(0) }
+    }
+
+    /// A loader that checks and counts every tensor but reads no matrix. The model that it builds cannot run.
+    /// The memory plan uses it, so that the plan and the load cannot drift apart.
+    pub fn measuring(checkpoint: &'a Checkpoint, target: Target) -> Self {
+        Self { target, measuring: true, ..Self::new(checkpoint, &Device::cpu()) }
+    }
+
+    /// What has been loaded so far takes this much of the device's memory.
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.checkpoint.has(name)
+    }
+
+    /// The prefix under which `name` is stored, which depends on the class that saved the model.
+    pub(crate) fn prefix(&self, prefixes: &[&'static str], name: &str) -> &'static str {
+        prefixes.iter().find(|prefix| self.has(&format!("{prefix}{name}"))).unwrap_or(&prefixes[0])
+    }
+
+    fn count(&self, bytes: usize) {
+        self.bytes.set(self.bytes.get() + bytes);
+    }
+
+    pub(crate) fn values(&self, name: &str, shape: [usize; 2]) -> Result<Vec<f32>> {
+        Ok(self.checkpoint.get(name, shape)?.values()?)
+    }
+
+    pub(crate) fn bias(&self, layer: &str, width: usize) -> Result<Vec<f32>> {
+        self.values(&format!("{layer}.bias"), [1, width])
+    }
+
+    /// Values that are added to activations.
+    pub(crate) fn matrix(&self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        self.count(values.len() * self.target.dtype().size_in_bytes());
+        Ok(self.device.matrix(values, width)?)
+    }
+
+    /// An embedding table. It stays on the host, because a step needs only a few of its rows.
+    pub(crate) fn table(&self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+        let dtype = self.checkpoint.dtype(name, shape)?;
+        if self.target == Target::Cpu {
+            self.count(Weight::stored_bytes(dtype, shape[0] * shape[1]));
+        }
+        // Copied, so that replacing the file cannot fault a running server.
+        if self.measuring { stand_in() } else { Ok(self.checkpoint.get(name, shape)?.select(0..shape[0])) }
+    }
+
+    /// A layer with a bias. `shape` is [outputs, inputs].
+    pub(crate) fn linear(&self, layer: &str, shape: [usize; 2]) -> Result<Linear> {
+        self.product(&[layer], shape, Some(self.bias(layer, shape[0])?), Ok)
+    }
+
+    /// Layers of one shape as a single product, with their joined matrix passed through `arrange`.
+    pub(crate) fn product(
+        &self,
+        layers: &[impl AsRef<str>],
+        shape: [usize; 2],
+        bias: Option<Vec<f32>>,
+        arrange: impl FnOnce(Weight) -> Result<Weight>,
+    ) -> Result<Linear> {
+        let names: Vec<_> = layers.iter().map(|layer| format!("{}.weight", layer.as_ref())).collect();
+        for name in &names {
+            self.count(Linear::footprint(self.checkpoint.dtype(name, shape)?, shape, self.target));
+        }
+        self.count(bias.as_ref().map_or(0, |bias| size_of_val(&bias[..])));
+        if self.measuring {
+            return Ok(Linear::new(&stand_in()?, None, &self.device)?);
+        }
+        let mut parts = names.iter().map(|name| self.checkpoint.get(name, shape)).collect::<Result<Vec<_>>>()?;
+        let weight = if parts.len() == 1 { parts.remove(0) } else { Weight::stack(&parts)? };
+        Ok(Linear::new(&arrange(weight)?, bias, &self.device)?)
+    }
+
+    pub(crate) fn layer_norm(&self, layer: &str, width: usize, epsilon: f32) -> Result<Norm> {
+        self.count(2 * width * size_of::<f32>());
+        // Early BERT checkpoints have TensorFlow's names.
+        let names = if self.has(&format!("{layer}.gamma")) { ["gamma", "beta"] } else { ["weight", "bias"] };
+        let [scale, shift] = names.map(|name| self.values(&format!("{layer}.{name}"), [1, width]));
+        Ok(Norm::layer(&scale?, &shift?, epsilon, &self.device)?)
+    }
+
+    pub(crate) fn rms_norm(&self, layer: &str, width: usize, epsilon: f32) -> Result<Norm> {
+        self.count(width * size_of::<f32>());
+        Ok(Norm::rms(&self.values(&format!("{layer}.weight"), [1, width])?, epsilon, &self.device)?)
+    }
+}
+
+fn stand_in() -> Result<Weight> {
+    Ok(Weight::from_values(vec![0.0], 1, WeightType::F32)?)
+}

@@ -1,0 +1,36 @@
+// LoRA updates for a batch in which each token has its own adapter, or none.
+#pragma once
+#include "rows.cuh"
+
+struct TokenAdapter {
+    const half* values;
+    const uint32_t* index;  // An offset into `values` and a rank, for each projection.
+};
+
+// A block for each token and each row of its `down` factor.
+KERNEL(low_rank_down, float* middle, const float* input, const TokenAdapter* table, int projection, int inputs) {
+    const TokenAdapter adapter = table[blockIdx.x];
+    if (!adapter.values || blockIdx.y >= adapter.index[2 * projection + 1]) return;
+    const half* down = adapter.values + adapter.index[2 * projection] + size_t(blockIdx.y) * inputs;
+    input += size_t(blockIdx.x) * inputs;
+    float sum = 0.0f;
+    for (int i = threadIdx.x; i < inputs; i += ROW_THREADS) sum += float(down[i]) * input[i];
+    sum = block_reduce<false>(sum);
+    if (threadIdx.x == 0) middle[blockIdx.x * gridDim.y + blockIdx.y] = sum;
+}
+
+// A thread for each element of the output.
+KERNEL(low_rank_up, float* output, const float* base, const float* middle, const TokenAdapter* table, int projection,
+       int inputs, int outputs, int max_rank) {
+    const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= outputs) return;
+    const TokenAdapter adapter = table[blockIdx.x];
+    float sum = 0.0f;
+    if (adapter.values) {
+        const int rank = adapter.index[2 * projection + 1];
+        const half* up = adapter.values + adapter.index[2 * projection] + size_t(rank) * inputs + column;
+        for (int r = 0; r < rank; r++) sum += middle[blockIdx.x * max_rank + r] * float(up[size_t(r) * outputs]);
+    }
+    const size_t at = size_t(blockIdx.x) * outputs + column;
+    output[at] = base[at] + sum;
+}

@@ -1,0 +1,101 @@
+//! LoRA updates, left unmerged so that one batch can mix adapters over a quantised base.
+
+use crate::{Device, Target, cpu};
+use candle_core::{Result, Tensor, bail};
+
+/// The update `x · downᵀ · up` of one projection.
+pub struct Factors {
+    pub rank: usize,
+    /// [rank, inputs]
+    pub down: Vec<f32>,
+    /// [rank, outputs], with the adapter's scale in it.
+    pub up: Vec<f32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Entry {
+    /// Where `down` starts among the values. `up` follows it.
+    pub offset: usize,
+    pub rank: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+/// One adapter's factors for all of a model's projections, which the model numbers.
+pub struct LowRank {
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) values: Tensor,
+    /// For kernels: each entry's offset and rank.
+    pub(crate) index: Tensor,
+}
+
+impl LowRank {
+    pub fn new(projections: Vec<Option<Factors>>, device: &Device) -> Result<Self> {
+        let (mut entries, mut values) = (Vec::new(), Vec::new());
+        for factors in projections {
+            let Some(Factors { rank, down, up }) = factors.filter(|factors| factors.rank > 0) else {
+                entries.push(Entry::default());
+                continue;
+            };
+            entries.push(Entry { offset: values.len(), rank, inputs: down.len() / rank, outputs: up.len() / rank });
+            values.extend(down.into_iter().chain(up));
+        }
+        u32::try_from(values.len())?;
+        values.shrink_to_fit();
+        let index = entries.iter().flat_map(|entry| [entry.offset as u32, entry.rank as u32]);
+        let index = Tensor::from_iter(index, device.candle())?;
+        Ok(Self { entries, values: device.matrix(values, 1)?, index })
+    }
+
+    /// The bytes that this many values take on the device.
+    pub fn footprint(values: usize, target: Target) -> usize {
+        values * target.dtype().size_in_bytes()
+    }
+}
+
+/// Which adapter each token of a batch uses.
+pub struct LowRankBatch<'a> {
+    pub(crate) tokens: Vec<Option<&'a LowRank>>,
+    /// For kernels: the addresses of each token's values and index.
+    pub(crate) table: Option<Tensor>,
+    used: Vec<&'a LowRank>,
+    device: &'a Device,
+}
+
+impl<'a> LowRankBatch<'a> {
+    /// For each sequence, its count of tokens and its adapter.
+    pub fn new(sequences: impl IntoIterator<Item = (usize, Option<&'a LowRank>)>, device: &'a Device) -> Result<Self> {
+        let mut this = Self { tokens: Vec::new(), table: None, used: Vec::new(), device };
+        for (count, adapter) in sequences {
+            this.tokens.extend(std::iter::repeat_n(adapter, count));
+            this.used.extend(adapter);
+        }
+        if let Some(gpu) = device.gpu.as_ref().filter(|_| !this.used.is_empty()) {
+            this.table = Some(gpu.low_rank_table(&this.tokens)?);
+        }
+        Ok(this)
+    }
+
+    /// `base` plus each token's update of `projection` for the input `x`, in f32.
+    pub fn add(&self, projection: usize, x: &Tensor, base: Tensor) -> Result<Tensor> {
+        let mut rank = 0;
+        for adapter in &self.used {
+            let Some(entry) = adapter.entries.get(projection) else {
+                bail!("an adapter lacks projection {projection}")
+            };
+            let shapes = ([self.tokens.len(), entry.inputs], [self.tokens.len(), entry.outputs]);
+            if entry.rank > 0 && (x.dims() != shapes.0 || base.dims() != shapes.1) {
+                bail!("an adapter does not fit a projection from {:?} to {:?}", x.shape(), base.shape());
+            }
+            rank = rank.max(entry.rank);
+        }
+        if rank == 0 {
+            return Ok(base);
+        }
+        let (x, base) = (x.contiguous()?, base.contiguous()?);
+        match self.device.gpu.as_ref().zip(self.table.as_ref()) {
+            Some((gpu, table)) => gpu.low_rank(table, projection, rank, &x, &base),
+            None => cpu::low_rank(&self.tokens, projection, &x, &base),
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! A request's constraint and tools, compiled to one grammar.
+
+use crate::{
+    Mask, Result, TextError, Tool, Vocabulary, bad_tokenizer,
+    chat::{CALL_CLOSE, CALL_OPEN},
+    refuse,
+    schema::{Lark, Schema, Sources},
+    source::Source,
+};
+use llguidance::{
+    Matcher, ParserFactory,
+    api::{GrammarWithLexer, TopLevelGrammar},
+    toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
+};
+use sha2::{Digest, Sha256};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+const CACHED_GRAMMARS: usize = 64;
+/// Larger grammars hold a long source, which seldom comes twice.
+const MAX_CACHED_BYTES: usize = 256 << 10;
+/// The compiler recurses as deep as a grammar nests. Only what it touches of this is ever resident.
+const COMPILER_STACK: usize = 256 << 20;
+
+#[derive(Clone)]
+pub enum Constraint {
+    JsonSchema(String),
+    Regex(String),
+    Lark(String),
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+    None,
+}
+
+/// What a reply is held to.
+#[derive(Clone, Default)]
+pub struct Rules {
+    pub constraint: Option<Constraint>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    pub max_tool_calls: Option<usize>,
+    pub sources: HashMap<String, String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct GrammarLimits {
+    pub schema_bytes: usize,
+    pub schema_depth: usize,
+    pub source_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Grammar {
+    pub(crate) matcher: Option<Matcher>,
+    pub(crate) constrained: bool,
+    pub(crate) answer: Option<Schema>,
+    /// The tools that may be called.
+    pub(crate) tools: Vec<(String, Schema)>,
+    pub(crate) sources: Sources,
+}
+
+pub struct Compiler {
+    pub(crate) vocabulary: Arc<Vocabulary>,
+    pub(crate) ends: Vec<u32>,
+    /// Every token of text, and those that end a turn.
+    pub(crate) free: Mask,
+    /// Tokens that start with a digit.
+    pub(crate) digits: SimpleVob,
+    factory: ParserFactory,
+    limits: GrammarLimits,
+    /// The most recently used is last.
+    cache: Mutex<VecDeque<([u8; 32], Matcher)>>,
+}
+
+struct Tokens {
+    trie: TokTrie,
+    vocabulary: Arc<Vocabulary>,
+}
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            // A tokenizer may normalise its text or put a space first, but forced bytes must stay as they are.
+            let exact =
+                |tokens: &Vec<u32>| tokens.iter().flat_map(|&token| self.vocabulary.bytes(token)).eq(text.as_bytes());
+            self.vocabulary
+                .encode(text)
+                .ok()
+                .filter(exact)
+                .unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
+        })
+    }
+}
+
+impl Compiler {
+    /// `ends` are the tokens that end a turn.
+    pub fn new(vocabulary: Arc<Vocabulary>, ends: Vec<u32>, limits: GrammarLimits) -> Result<Self> {
+        let ids = 0..vocabulary.size() as u32;
+        if ends.is_empty() || !ends.iter().all(|end| ids.contains(end)) {
+            return Err(bad_tokenizer("it has no token that ends a turn"));
+        }
+        let word = |id| match vocabulary.bytes(id) {
+            bytes if bytes.is_empty() || (vocabulary.is_text(id) && !ends.contains(&id)) => bytes.to_vec(),
+            markup => [&[TokTrie::SPECIAL_TOKEN_MARKER], markup].concat(),
+        };
+        let words: Vec<_> = ids.clone().map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(ids.end, ends[0]), &words).with_eos_tokens(&ends);
+        let (mut free, mut digits) = (trie.alloc_token_set(), trie.alloc_token_set());
+        for id in ids {
+            free.set(id as usize, vocabulary.is_text(id) || ends.contains(&id));
+            digits.set(id as usize, vocabulary.bytes(id).first().is_some_and(u8::is_ascii_digit));
+        }
+        let tokens: TokEnv = Arc::new(Tokens { trie, vocabulary: vocabulary.clone() });
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(bad_tokenizer)?;
+        let parser = factory.quiet().limits_mut();
+        // Verbose errors quote the output. The fuel lets a source of the largest size compile.
+        parser.verbose_errors = false;
+        parser.initial_lexer_fuel *= 10;
+        Ok(Self { vocabulary, ends, free: Mask(Arc::new(free)), digits, factory, limits, cache: Mutex::default() })
+    }
+
+    /// The tokens that open and close a tool call, where the model has them.
+    pub(crate) fn call_tokens(&self) -> Option<(u32, u32)> {
+        self.vocabulary.markup(CALL_OPEN).zip(self.vocabulary.markup(CALL_CLOSE))
+    }
+
+    pub fn compile(&self, rules: &Rules) -> Result<Grammar> {
+        self.check_sizes(rules)?;
+        let tools = callable(rules)?;
+        if rules.constraint.is_none() && tools.is_empty() {
+            return Ok(Grammar::default());
+        }
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .stack_size(COMPILER_STACK)
+                .spawn_scoped(scope, || self.build(rules, &tools));
+            let built = thread.ok().and_then(|thread| thread.join().ok());
+            built.unwrap_or_else(|| refuse!("the constraint cannot be compiled"))
+        })
+    }
+
+    fn check_sizes(&self, rules: &Rules) -> Result<()> {
+        let GrammarLimits { schema_bytes, source_bytes, .. } = self.limits;
+        let constraint = rules.constraint.as_ref().map_or(0, |constraint| match constraint {
+            Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text.len(),
+        });
+        let tools = rules.tools.iter().map(|tool| tool.name.len() + tool.schema().len()).sum();
+        let sources = rules.sources.iter().map(|(name, text)| name.len() + text.len()).sum();
+        for (what, got, key, limit) in [
+            ("the constraint has", constraint, "schema_size", schema_bytes),
+            ("the tools' schemas have", tools, "schema_size", schema_bytes),
+            ("the sources have", sources, "sources_size", source_bytes),
+        ] {
+            if got > limit {
+                refuse!("{what} {got} bytes, and `limits.{key}` is {limit}");
+            }
+        }
+        Ok(())
+    }
+
+    fn build(&self, rules: &Rules, tools: &[&Tool]) -> Result<Grammar> {
+        let sources: Sources = rules.sources.iter().map(|(name, text)| (name.clone(), Source::new(text))).collect();
+        let mut lark = Lark::default();
+        let mut add = |text: &str| -> Result<(Schema, String)> {
+            let schema = Schema::read(text, &sources, self.limits.schema_depth)?;
+            schema.check(|json| self.matcher(TopLevelGrammar::from_json_schema(json)).err())?;
+            let rule = lark.add(&schema, &sources)?;
+            Ok((schema, rule))
+        };
+        let mut grammar = Grammar { constrained: rules.constraint.is_some(), ..Grammar::default() };
+        let (mut calls, mut own) = (Vec::new(), None);
+        for tool in tools {
+            let added =
+                add(tool.schema()).map_err(|error| TextError::Invalid(format!("tool `{}`: {error}", tool.name)));
+            let (schema, rule) = added?;
+            calls.push(format!("{} {rule}", Lark::literal(&format!("{}, \"arguments\": ", Lark::literal(&tool.name)))));
+            grammar.tools.push((tool.name.clone(), schema));
+        }
+        let answer = match &rules.constraint {
+            None => None,
+            Some(Constraint::JsonSchema(text)) => {
+                let (schema, rule) = add(text)?;
+                grammar.answer = Some(schema);
+                Some(rule)
+            }
+            Some(Constraint::Regex(text)) => {
+                own.insert(GrammarWithLexer::from_regex(text)).name.as_ref().map(|name| format!("@{name}"))
+            }
+            Some(Constraint::Lark(text)) => {
+                let text = text.trim_start_matches('\u{feff}').into();
+                own.insert(GrammarWithLexer::from_lark(text)).name.as_ref().map(|name| format!("@{name}"))
+            }
+        };
+        let mut main = GrammarWithLexer::from_lark(self.start_rules(rules, answer, &calls) + &lark.text);
+        main.name = Some("reply".into());
+        let matcher =
+            self.matcher(TopLevelGrammar { grammars: [main].into_iter().chain(own).collect(), max_tokens: None });
+        grammar.matcher = Some(match matcher {
+            Ok(matcher) => matcher,
+            // The compiler's words could quote a source.
+            Err(_) if !sources.is_empty() => {
+                refuse!("the constraint cannot be compiled, or nothing in the sources satisfies it")
+            }
+            Err(reason) => refuse!("the constraint cannot be compiled: {reason}"),
+        });
+        Ok(Grammar { sources, ..grammar })
+    }
+
+    fn start_rules(&self, rules: &Rules, answer: Option<String>, calls: &[String]) -> String {
+        let (open, close) = match self.call_tokens() {
+            Some((open, close)) => (format!("<[{open}]>"), format!("<[{close}]>")),
+            None => (Lark::literal(CALL_OPEN), Lark::literal(CALL_CLOSE)),
+        };
+        let start = match (&rules.tool_choice, answer) {
+            (_, Some(answer)) if calls.is_empty() => return format!("start: {answer}\n"),
+            (ToolChoice::Auto, Some(answer)) => format!("{answer} | {open} calls"),
+            (ToolChoice::Auto, None) if self.call_tokens().is_some() => format!("TEXT? ({open} calls)?"),
+            (ToolChoice::Auto, None) => format!("TEXT? | opened calls\nopened[lazy]: TEXT? {open}"),
+            _ => format!("{open} calls"),
+        };
+        let more = match rules.max_tool_calls.or(matches!(rules.tool_choice, ToolChoice::Named(_)).then_some(1)) {
+            Some(..=1) => String::new(),
+            Some(most) => format!(r#"("\n" {open} call){{0,{}}}"#, most.min(10_000) - 1),
+            None => format!(r#"("\n" {open} call)*"#),
+        };
+        let call = format!(r#""\n{{\"name\": " ({}) "}}" "\n" {close}"#, calls.join(" | "));
+        format!("start: {start}\nTEXT: /(?s:.+)/\ncalls: call {more}\ncall: {call}\n")
+    }
+
+    /// The compiled grammar, or the first line of the compiler's complaint.
+    fn matcher(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
+        let text = serde_json::to_vec(&grammar).map_err(|error| error.to_string())?;
+        let (digest, lock) =
+            (Sha256::digest(&text).into(), || self.cache.lock().unwrap_or_else(PoisonError::into_inner));
+        let cached = {
+            let mut cache = lock();
+            cache.iter().position(|entry| entry.0 == digest).and_then(|index| cache.remove(index)).map(|entry| {
+                cache.push_back((digest, entry.1.clone()));
+                entry.1
+            })
+        };
+        if let Some(matcher) = cached {
+            return Ok(matcher.deep_clone());
+        }
+        let mut matcher = Matcher::new(self.factory.create_parser(grammar));
+        // A grammar that nothing satisfies shows it at its first mask.
+        if let Err(error) = matcher.compute_mask_or_eos() {
+            return Err(complaint(&matcher.get_error().unwrap_or(error.to_string())));
+        }
+        if let Some(warning) = matcher.grammar_warnings().first() {
+            return Err(complaint(warning));
+        }
+        if text.len() <= MAX_CACHED_BYTES {
+            let (entry, mut cache) = ((digest, matcher.deep_clone()), lock());
+            cache.push_back(entry);
+            if cache.len() > CACHED_GRAMMARS {
+                cache.pop_front();
+            }
+        }
+        Ok(matcher)
+    }
+}
+
+fn complaint(error: &str) -> String {
+    let cause =
+        error.lines().find_map(|line| line.strip_prefix("error: ")).or(error.lines().next()).unwrap_or_default();
+    // Its advice names options that vivad does not offer.
+    cause.split(". Enable").next().unwrap_or(cause).chars().take(200).collect()
+}
+
+fn callable(rules: &Rules) -> Result<Vec<&Tool>> {
+    let mut names = std::collections::HashSet::new();
+    if let Some(index) = rules.tools.iter().position(|tool| tool.name.is_empty() || !names.insert(&tool.name)) {
+        refuse!("tool {index} has no name, or the name of an earlier tool");
+    }
+    Ok(match &rules.tool_choice {
+        ToolChoice::None => Vec::new(),
+        ToolChoice::Required if rules.tools.is_empty() => {
+            refuse!("`tool_choice` requires a call, but `tools` is empty")
+        }
+        ToolChoice::Named(name) if !names.contains(name) => {
+            refuse!("`tool_name` is `{name}`, which is not among `tools`")
+        }
+        ToolChoice::Named(name) => rules.tools.iter().filter(|tool| tool.name == *name).collect(),
+        _ => rules.tools.iter().collect(),
+    })
+}

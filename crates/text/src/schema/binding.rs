@@ -1,0 +1,118 @@
+//! `x-quote-from` and `x-number-from`.
+
+use super::{Node, Sources, names, read::Context, unenforceable};
+use crate::Result;
+use serde_json::{Map, Value};
+use std::{collections::HashSet, ops::Range};
+
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub enum Kind {
+    Quote,
+    Number,
+}
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub struct Binding {
+    pub kind: Kind,
+    pub sources: Vec<String>,
+    /// The schema that declares it. It holds for that schema's branches too.
+    pointer: String,
+}
+
+impl Kind {
+    fn keyword(self) -> &'static str {
+        if self == Self::Quote { "x-quote-from" } else { "x-number-from" }
+    }
+
+    fn types(self) -> &'static [&'static str] {
+        if self == Self::Quote { &["string"] } else { &["number", "integer"] }
+    }
+}
+
+impl Binding {
+    pub fn declared(fields: &Map<String, Value>, pointer: &str, sources: &Sources) -> Result<Option<Self>> {
+        let mut declared =
+            [Kind::Quote, Kind::Number].into_iter().filter_map(|kind| Some((kind, fields.get(kind.keyword())?)));
+        let Some((kind, value)) = declared.next() else { return Ok(None) };
+        let binding = Self { kind, sources: names(value).map(str::to_owned).collect(), pointer: pointer.into() };
+        if declared.next().is_some() {
+            return Err(binding.refusal("a value cannot be both a quote and a number"));
+        }
+        if binding.sources.len() != value.as_array().map_or(1, |names| names.len().max(1)) {
+            return Err(binding.refusal("it takes a source's name or a list of names"));
+        }
+        match binding.sources.iter().find(|name| !sources.contains_key(*name)) {
+            Some(name) => Err(binding.refusal(&format!("the request has no source `{name}`"))),
+            None => Ok(Some(binding)),
+        }
+    }
+
+    pub fn refusal(&self, reason: &str) -> crate::TextError {
+        unenforceable(&self.pointer, self.kind.keyword(), reason)
+    }
+
+    /// The source in which the value stands, and where.
+    pub fn find(&self, value: &Value, sources: &Sources) -> Option<(&str, Range<usize>)> {
+        self.sources.iter().find_map(|name| {
+            let range = match self.kind {
+                Kind::Quote => sources.get(name)?.find_quote(value.as_str()?),
+                Kind::Number => sources.get(name)?.find_number(value.as_f64()?),
+            };
+            Some((name.as_str(), range?))
+        })
+    }
+
+    /// Binds a node that has no branches. Numbers, and quotes from a list, become an `enum`.
+    pub(super) fn apply(node: &mut Node, context: &Context, sources: &Sources) -> Result<()> {
+        let Some(binding) = &context.binding else { return Ok(()) };
+        let types: Vec<_> =
+            node.keywords.get("type").map_or(binding.kind.types()[..1].to_vec(), |types| names(types).collect());
+        if types == ["null"] {
+            return Ok(());
+        }
+        if !types.iter().all(|name| *name == "null" || binding.kind.types().contains(name)) {
+            return Err(binding.refusal(&format!("it needs the type {}", binding.kind.types().join(" or "))));
+        }
+        let (nullable, fractions) = (types.contains(&"null"), types.contains(&"number"));
+        let types = Value::from(types);
+        let listed = node.keywords.remove("enum").and_then(|values| values.as_array().cloned());
+        let listed = node.keywords.remove("const").map(|value| vec![value]).or(listed);
+        let null_listed = listed.as_ref().is_none_or(|values| values.contains(&Value::Null));
+        let offered = match (listed, binding.kind) {
+            (Some(values), _) => {
+                Some(values.into_iter().filter(|value| binding.find(value, sources).is_some()).collect())
+            }
+            (None, Kind::Number) => Some(binding.numerals(sources, fractions)),
+            (None, Kind::Quote) => (!binding.sources.iter().any(|name| sources[name].has_words())).then(Vec::new),
+        };
+        match offered {
+            None if context.merged => return Err(binding.refusal("a quote cannot stand where schemas are merged")),
+            None => {}
+            Some(mut values) => {
+                values.extend((nullable && null_listed).then_some(Value::Null));
+                if values.is_empty() && !context.nullable {
+                    return Err(binding.refusal("its source offers no such value, and the type does not allow null"));
+                }
+                node.never = values.is_empty();
+                node.keywords.insert("enum".into(), values.into());
+            }
+        }
+        node.keywords.insert("type".into(), types);
+        node.binding = Some(binding.clone());
+        Ok(())
+    }
+
+    fn numerals(&self, sources: &Sources, fractions: bool) -> Vec<Value> {
+        let mut seen = HashSet::new();
+        let values = self.sources.iter().flat_map(|name| &sources[name].numerals).map(|numeral| numeral.0);
+        let values = values.filter(|value| (fractions || value.fract() == 0.0) && seen.insert(value.to_bits()));
+        values.map(|value| if value.fract() == 0.0 { (value as i64).into() } else { value.into() }).collect()
+    }
+}
+
+impl Node {
+    /// A quote that only the source's own automaton can hold.
+    pub(super) fn open_quote(&self) -> Option<&Binding> {
+        self.binding.as_ref().filter(|_| !self.keywords.contains_key("enum"))
+    }
+}

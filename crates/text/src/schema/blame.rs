@@ -1,0 +1,51 @@
+//! Finds the keyword that keeps a schema from compiling, since the compiler does not say where it failed.
+
+use super::{Node, Schema, unenforceable};
+use crate::{Result, TextError};
+use serde_json::Value;
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+/// The search compiles parts of the schema again and again, so it settles for the place it has reached by then.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Schema {
+    /// Checks the schema, its open quotes aside, with `compile`, which gives the compiler's complaint.
+    pub fn check(&self, compile: impl Fn(Value) -> Option<String>) -> Result<()> {
+        let complaint = |node: &Node| compile(self.standalone(node));
+        let Some(mut reason) = complaint(&self.nodes[0]) else { return Ok(()) };
+        let (mut node, mut visited, start) = (&self.nodes[0], HashSet::from([0]), Instant::now());
+        // An unsatisfiable part does no harm where it is optional, so only the same complaint leads further in.
+        let same = |a: &str, b: &str| a.contains("nsatisfiable") == b.contains("nsatisfiable");
+        loop {
+            let mut inner = node.successors().filter(|&id| !self.nodes[id].never && visited.insert(id));
+            let failing = inner.find_map(|id| {
+                let found = (start.elapsed() < PATIENCE).then(|| complaint(&self.nodes[id]))??;
+                same(&found, &reason).then_some((id, found))
+            });
+            match failing {
+                Some((id, found)) => (node, reason) = (&self.nodes[id], found),
+                None => break,
+            }
+        }
+        let keywords = node.children.iter().map(|child| child.0).chain(node.keywords.keys().map(String::as_str));
+        let mut keywords: Vec<_> = keywords.chain(node.reference.map(|_| "$ref")).collect();
+        keywords.sort_by_key(|keyword| (!reason.contains(keyword), *keyword == "type"));
+        let culprit = keywords.iter().find(|&&keyword| {
+            let mut without = node.clone();
+            without.keywords.remove(keyword);
+            without.children.retain(|child| child.0 != keyword);
+            without.reference.take_if(|_| keyword == "$ref");
+            start.elapsed() < 2 * PATIENCE && complaint(&without).is_none()
+        });
+        Err(match (culprit.or(keywords.first()), &node.binding) {
+            (_, Some(binding)) if reason.contains("nsatisfiable") => {
+                binding.refusal("no value in its source meets the schema")
+            }
+            (Some(keyword), _) => unenforceable(&node.pointer, keyword, &reason),
+            (None, _) => TextError::Invalid("nothing satisfies the schema".into()),
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! Writes schemas as Lark rules. Each piece of JSON punctuation is a lexeme of its own, because the lexer is greedy.
+
+use super::{Node, Schema, Sources, binding::Binding, unenforceable};
+use crate::{Result, refuse};
+use serde_json::{Value, json};
+use std::collections::{HashMap, HashSet};
+
+const MAX_BYTES: usize = 32 << 20;
+/// One character of a JSON string.
+const CHARACTER: &str = r#"([^"\\]|\\[^u]|\\u[0-9a-f]{4})"#;
+
+/// A grammar being written.
+#[derive(Default)]
+pub struct Lark {
+    pub text: String,
+    /// The rule or terminal that has each body.
+    names: HashMap<String, String>,
+    schemas: usize,
+}
+
+impl Lark {
+    pub fn literal(text: &str) -> String {
+        Value::from(text).to_string()
+    }
+
+    fn define(&mut self, prefix: &str, body: String) -> Result<String> {
+        if self.text.len() > MAX_BYTES {
+            refuse!("the schemas and their sources unfold to a grammar of more than {MAX_BYTES} bytes");
+        }
+        let name = format!("{prefix}{}", self.names.len());
+        let entry = self.names.entry(body).or_insert_with_key(|body| {
+            self.text += &format!("{name}: {body}\n");
+            name
+        });
+        Ok(entry.clone())
+    }
+
+    /// Adds a schema's rules, and gives the name of its first.
+    pub(crate) fn add(&mut self, schema: &Schema, sources: &Sources) -> Result<String> {
+        self.schemas += 1;
+        Writer { quoting: schema.leading_to_quotes(), lark: self, schema, sources, written: HashSet::new() }.rule(0)
+    }
+}
+
+impl Schema {
+    fn leading_to_quotes(&self) -> HashSet<usize> {
+        let mut parents = vec![Vec::new(); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            node.successors().for_each(|child| parents[child].push(id));
+        }
+        let mut open: Vec<_> = (0..self.nodes.len()).filter(|&id| self.nodes[id].open_quote().is_some()).collect();
+        let mut found = HashSet::new();
+        while let Some(id) = open.pop() {
+            if found.insert(id) {
+                open.extend(&parents[id]);
+            }
+        }
+        found
+    }
+}
+
+struct Writer<'a> {
+    lark: &'a mut Lark,
+    schema: &'a Schema,
+    sources: &'a Sources,
+    quoting: HashSet<usize>,
+    written: HashSet<usize>,
+}
+
+impl Writer<'_> {
+    fn rule(&mut self, id: usize) -> Result<String> {
+        let node = &self.schema.nodes[id];
+        if !self.quoting.contains(&id) {
+            return self.lark.define("json", format!("%json {}", self.schema.standalone(node)));
+        }
+        let name = format!("node{}_{id}", self.lark.schemas);
+        if self.written.insert(id) {
+            let body = self.body(node)?;
+            self.lark.text += &format!("{name}: {body}\n");
+        }
+        Ok(name)
+    }
+
+    fn possible(&self, ids: Vec<usize>) -> Vec<usize> {
+        ids.into_iter().filter(|&id| !self.schema.nodes[id].never).collect()
+    }
+
+    fn body(&mut self, node: &Node) -> Result<String> {
+        let branches: Vec<_> =
+            ["anyOf", "oneOf", "allOf"].iter().flat_map(|keyword| node.list(keyword)).chain(node.reference).collect();
+        let (body, handled): (_, &[&str]) = if let Some(binding) = node.open_quote() {
+            (self.quote(node, binding)?, &["type", "minLength", "maxLength"])
+        } else if !branches.is_empty() {
+            let rules = self.possible(branches).into_iter().map(|id| self.rule(id)).collect::<Result<Vec<_>>>()?;
+            return refuse_others(node, &["anyOf", "oneOf", "allOf"]).map(|()| rules.join(" | "));
+        } else if node.allows("array") && node.child("items").or(node.child("prefixItems")).is_some() {
+            (self.array(node)?, &["type", "items", "prefixItems", "minItems", "maxItems"])
+        } else if node.allows("object") {
+            (self.object(node)?, &["type", "properties", "required", "additionalProperties"])
+        } else {
+            (String::new(), &[])
+        };
+        refuse_others(node, handled)?;
+        Ok(if node.keywords.contains_key("type") && node.allows("null") { format!("{body} | \"null\"") } else { body })
+    }
+
+    /// Any run of the source's pieces that neither starts nor ends with a space, and is more than punctuation.
+    fn quote(&mut self, node: &Node, binding: &Binding) -> Result<String> {
+        let mut runs = Vec::new();
+        for source in binding.sources.iter().map(|name| &self.sources[name]).filter(|source| source.has_words()) {
+            let escaped = source.pieces.iter().map(|piece| Lark::literal(&piece.0));
+            let chunks: Vec<_> = escaped.map(|quoted| quoted[1..quoted.len() - 1].to_owned()).collect();
+            runs.push(self.lark.define("SOURCE", format!("%regex {}", json!({"substring_chunks": chunks})))?);
+        }
+        let mut body = format!(r"({}) & /[^ ](.*[^ ])?/ & /.*[^ -\/:-@\[-`{{-~].*/", runs.join(" | "));
+        let (least, most) = (node.count("minLength").unwrap_or(0), node.count("maxLength"));
+        if least > 1 || most.is_some() {
+            body += &format!(" & /{CHARACTER}{{{least},{}}}/", most.map_or(String::new(), |most| most.to_string()));
+        }
+        self.lark.define("QUOTE", format!(r#""\"" ({body}) "\"""#))
+    }
+
+    fn array(&mut self, node: &Node) -> Result<String> {
+        let (first, rest) = match (node.list("prefixItems"), node.child("items")) {
+            (_, Some(tuple @ super::Children::List(_))) => (tuple.ids(), None),
+            (first, _) => (first, self.possible(node.list("items")).pop()),
+        };
+        let (least, most) = (node.count("minItems").unwrap_or(0), node.count("maxItems"));
+        let most = if rest.is_some() { most } else { most.or(Some(u64::MAX)).min(Some(first.len() as u64)) };
+        if most.is_some_and(|most| most < least) {
+            return Err(unenforceable(&node.pointer, "minItems", "beside a quote, every item needs a schema"));
+        }
+        let mut items = first.into_iter().chain(rest).map(|id| self.rule(id)).collect::<Result<Vec<_>>>()?;
+        items.truncate(most.unwrap_or(u64::MAX) as usize);
+        let mut tail = String::new();
+        if let Some(last) = items.last().filter(|_| most != Some(items.len() as u64)) {
+            let more = |count: u64| count.saturating_sub(items.len() as u64).to_string();
+            tail = format!(r#"(", " {last}){{{},{}}}"#, more(least), most.map(more).unwrap_or_default());
+        }
+        for (index, item) in items.iter().enumerate().rev() {
+            let body = format!("{} {item} {tail}", if index > 0 { r#"", ""# } else { "" });
+            tail = self.lark.define("items", body)? + if (index as u64) < least { "" } else { "?" };
+        }
+        Ok(format!(r#""[" {tail} "]""#))
+    }
+
+    fn object(&mut self, node: &Node) -> Result<String> {
+        if !node.required().all(|name| node.properties().iter().any(|property| property.0 == name)) {
+            return Err(unenforceable(
+                &node.pointer,
+                "required",
+                "beside a quote, every required property must be declared",
+            ));
+        }
+        if let ([], [values]) = (node.properties(), &node.list("additionalProperties")[..]) {
+            let key = self
+                .lark
+                .define("json", r#"%json {"type": "string", "x-guidance": {"whitespace_flexible": false}}"#.into())?;
+            let member = format!(r#"{key} ": " {}"#, self.rule(*values)?);
+            return Ok(format!(r#""{{" ({member} (", " {member})*)? "}}""#));
+        }
+        // What may follow `{`, and what may follow a member, if these were all the properties.
+        let (mut opening, mut following) = (r#""}""#.to_owned(), r#""}""#.to_owned());
+        for (name, id) in node.properties().iter().rev().filter(|property| !self.schema.nodes[property.1].never) {
+            let member = format!(r#"{} ": " {} {following}"#, Lark::literal(&Lark::literal(name)), self.rule(*id)?);
+            let optional = !node.required().any(|required| required == name);
+            let or = |skipped: &str| if optional { format!(" | {skipped}") } else { String::new() };
+            opening = self.lark.define("members", format!("{member}{}", or(&opening)))?;
+            following = self.lark.define("members", format!(r#"", " {member}{}"#, or(&following)))?;
+        }
+        Ok(format!(r#""{{" {opening}"#))
+    }
+}
+
+fn refuse_others(node: &Node, handled: &[&str]) -> Result<()> {
+    let mut keywords = node.keywords.keys().map(String::as_str).chain(node.children.iter().map(|child| child.0));
+    match keywords.find(|keyword| !handled.contains(keyword)) {
+        Some(keyword) => Err(unenforceable(&node.pointer, keyword, "it is not supported on or around `x-quote-from`")),
+        None => Ok(()),
+    }
+}

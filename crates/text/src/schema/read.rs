@@ -1,0 +1,237 @@
+//! Reads a schema's text, and refuses every keyword that would not be enforced.
+
+use super::{Binding, Children, Node, Schema, Sources, join, names, references::References, unenforceable};
+use crate::{Result, refuse};
+use serde_json::{Map, Value};
+use std::collections::HashMap;
+
+const PLAIN: [&str; 16] = [
+    "type",
+    "const",
+    "enum",
+    "required",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+    "minLength",
+    "maxLength",
+    "pattern",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+];
+const CHOICES: [&str; 3] = ["anyOf", "oneOf", "allOf"];
+const NAMED: [&str; 2] = ["properties", "patternProperties"];
+const NESTED: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
+/// These compare one part of a value with another, or negate, which no grammar can.
+const UNSUPPORTED: [&str; 16] = [
+    "not",
+    "if",
+    "uniqueItems",
+    "contains",
+    "propertyNames",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "$dynamicRef",
+    "$recursiveRef",
+    "divisibleBy",
+    "disallow",
+    "extends",
+    "x-guidance",
+];
+const FORMATS: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+/// Each of these standard formats is met by the narrower one beside it. Formats that no standard defines are notes.
+const NARROWER_FORMATS: [[&str; 2]; 6] = [
+    ["uri-reference", "uri"],
+    ["iri", "uri"],
+    ["iri-reference", "uri"],
+    ["idn-email", "email"],
+    ["idn-hostname", "hostname"],
+    ["url", "uri"],
+];
+const UNSUPPORTED_FORMATS: [&str; 4] = ["regex", "uri-template", "json-pointer", "relative-json-pointer"];
+
+const MAX_NODES: usize = 100_000;
+
+/// What a subschema inherits.
+#[derive(Clone, Default, Eq, Hash, PartialEq)]
+pub(super) struct Context {
+    /// Other subschemas constrain the same value.
+    pub merged: bool,
+    /// Another branch allows null.
+    pub nullable: bool,
+    pub binding: Option<Binding>,
+}
+
+struct Reader<'a> {
+    references: References<'a>,
+    sources: &'a Sources,
+    max_depth: usize,
+    nodes: Vec<Node>,
+    read: HashMap<(String, Context), usize>,
+    /// The nodes being read, outermost first.
+    open: Vec<usize>,
+}
+
+impl Schema {
+    pub fn read(text: &str, sources: &Sources, max_depth: usize) -> Result<Self> {
+        let root: Value = match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+            Ok(root) => root,
+            Err(error) if error.to_string().starts_with("recursion limit") => {
+                refuse!("the schema's JSON nests over 128 levels, and `limits.schema_depth` is {max_depth}")
+            }
+            Err(error) => refuse!("the schema is not JSON: {error}"),
+        };
+        let references = References::new(&root);
+        let mut reader =
+            Reader { references, sources, max_depth, nodes: Vec::new(), read: HashMap::new(), open: Vec::new() };
+        reader.node(&root, String::new(), Context::default(), 1)?;
+        Ok(Self { nodes: reader.nodes })
+    }
+}
+
+impl Reader<'_> {
+    fn node(&mut self, schema: &Value, pointer: String, context: Context, depth: usize) -> Result<usize> {
+        let (id, key) = (self.nodes.len(), (pointer.clone(), context.clone()));
+        if let Some(&id) = self.read.get(&key) {
+            return Ok(id);
+        }
+        if depth > self.max_depth || self.open.len() > 3 * self.max_depth {
+            refuse!(
+                "the schema nests {} levels at {pointer}, and `limits.schema_depth` is {}",
+                depth.max(self.open.len()),
+                self.max_depth
+            );
+        }
+        if id >= MAX_NODES {
+            refuse!("the schema unfolds to more than {MAX_NODES} parts");
+        }
+        self.read.insert(key, id);
+        self.nodes.push(Node::default());
+        self.open.push(id);
+        self.nodes[id] = match schema {
+            Value::Bool(allowed) => Node { pointer, never: !allowed, ..Node::default() },
+            Value::Object(fields) => self.object(fields, pointer, context, depth)?,
+            _ => refuse!("the schema at `{pointer}` is neither an object nor a boolean"),
+        };
+        self.open.pop();
+        Ok(id)
+    }
+
+    fn object(
+        &mut self,
+        fields: &Map<String, Value>,
+        pointer: String,
+        mut context: Context,
+        depth: usize,
+    ) -> Result<Node> {
+        let mut node = Node { keywords: plain_keywords(fields, &pointer)?, pointer, ..Node::default() };
+        context.binding = Binding::declared(fields, &node.pointer, self.sources)?.or(context.binding);
+        let has = |keyword: &&&str| fields.contains_key(**keyword);
+        let choices = CHOICES.iter().chain(&["$ref"]).filter(has).count();
+        let structured =
+            NAMED.iter().chain(&NESTED).chain(&["required", "minProperties", "enum", "const"]).any(|k| has(&k));
+        let joined = fields.get("allOf").and_then(Value::as_array).is_some_and(|parts| parts.len() > 1);
+        context.merged |= joined || choices + usize::from(structured) > 1;
+        let branches = ["anyOf", "oneOf"].iter().filter_map(|keyword| fields.get(*keyword)?.as_array()).flatten();
+        context.nullable |= branches.flat_map(|branch| names(&branch["type"])).any(|name| name == "null");
+
+        let inner = Context { merged: context.merged, ..Context::default() };
+        for keyword in NAMED.into_iter().chain(NESTED).chain(CHOICES) {
+            let Some(value) = fields.get(keyword) else { continue };
+            let (context, depth) = if CHOICES.contains(&keyword) { (&context, depth) } else { (&inner, depth + 1) };
+            let children = self.children(keyword, value, &node.pointer, context, depth)?;
+            node.children.push((keyword, children));
+        }
+        if let Some(reference) = fields.get("$ref") {
+            let target = reference.as_str().and_then(|reference| self.references.resolve(reference, &node.pointer));
+            let (pointer, target) =
+                target.ok_or_else(|| unenforceable(&node.pointer, "$ref", "it points to nothing in this schema"))?;
+            node.reference = Some(self.node(target, pointer, context.clone(), depth)?);
+        }
+        if choices == 0 {
+            Binding::apply(&mut node, &context, self.sources)?;
+        }
+        self.close(&mut node, &context);
+        Ok(node)
+    }
+
+    fn children(
+        &mut self,
+        keyword: &str,
+        value: &Value,
+        pointer: &str,
+        context: &Context,
+        depth: usize,
+    ) -> Result<Children> {
+        let at = join(pointer, keyword);
+        let mut read = |schema, pointer| -> Result<usize> {
+            let id = self.node(schema, pointer, context.clone(), depth)?;
+            let node = &self.nodes[id];
+            // llguidance sees that the branches of a `oneOf` exclude each other only if they are not references.
+            let bare = keyword == "oneOf" && node.keywords.is_empty() && node.children.is_empty();
+            let id = node.reference.filter(|target| bare && !self.open.contains(target)).unwrap_or(id);
+            if self.open.contains(&id) {
+                self.nodes.push(Node { reference: Some(id), ..Node::default() });
+                return Ok(self.nodes.len() - 1);
+            }
+            Ok(id)
+        };
+        Ok(match (value, NAMED.contains(&keyword), CHOICES.contains(&keyword) || keyword == "prefixItems") {
+            (Value::Object(named), true, _) => {
+                let named = named.iter().map(|(name, schema)| Ok((name.clone(), read(schema, join(&at, name))?)));
+                Children::Named(named.collect::<Result<_>>()?)
+            }
+            (Value::Array(items), false, list) if list || keyword == "items" => Children::List(
+                items.iter().enumerate().map(|(i, schema)| read(schema, join(&at, i))).collect::<Result<_>>()?,
+            ),
+            (_, false, false) => Children::One(read(value, at)?),
+            _ => return Err(unenforceable(pointer, keyword, "its value is of the wrong type")),
+        })
+    }
+
+    /// An object that declares its properties gets no others, where that cannot clash with another constraint.
+    /// The output is valid either way, and a model cannot then invent keys without end.
+    fn close(&mut self, node: &mut Node, context: &Context) {
+        let declared = |name: &str| node.properties().iter().any(|property| property.0 == name);
+        let open = node.child("additionalProperties").or(node.child("patternProperties")).is_some();
+        let bounded = ["minProperties", "enum", "const"].iter().any(|keyword| node.keywords.contains_key(*keyword));
+        if !(context.merged || open || bounded || node.properties().is_empty()) && node.required().all(declared) {
+            node.children.push(("additionalProperties", Children::One(self.nodes.len())));
+            self.nodes.push(Node { never: true, ..Node::default() });
+            node.keywords.entry("type").or_insert("object".into());
+        }
+    }
+}
+
+fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<String, Value>> {
+    let mut keywords = Map::new();
+    for (keyword, value) in fields {
+        match (keyword.as_str(), value) {
+            ("uniqueItems", Value::Bool(false)) | ("unevaluatedItems" | "unevaluatedProperties", Value::Bool(true)) => {
+            }
+            ("uniqueItems", _) if fields.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1) => {}
+            (keyword, _) if UNSUPPORTED.contains(&keyword) => {
+                return Err(unenforceable(pointer, keyword, "it is not supported"));
+            }
+            ("format", Value::String(format)) => {
+                let format =
+                    NARROWER_FORMATS.iter().find(|pair| pair[0] == format).map_or(format.as_str(), |pair| pair[1]);
+                if UNSUPPORTED_FORMATS.contains(&format) {
+                    return Err(unenforceable(pointer, keyword, "this format is not supported"));
+                }
+                keywords.extend(FORMATS.contains(&format).then(|| (keyword.clone(), format.into())));
+            }
+            (keyword, _) if PLAIN.contains(&keyword) => drop(keywords.insert(keyword.into(), value.clone())),
+            _ => {}
+        }
+    }
+    Ok(keywords)
+}
