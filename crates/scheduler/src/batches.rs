@@ -1,0 +1,46 @@
+//! Jobs that take one step each: crops and texts.
+
+use crate::{JobId, Load, Priority, costs::Batch};
+use std::collections::BTreeMap;
+
+pub struct Batches {
+    max_units: usize,
+    /// Ids rise with time, so each queue is in order of arrival.
+    queues: BTreeMap<Priority, BTreeMap<JobId, usize>>,
+}
+
+impl Batches {
+    pub fn new(max_units: usize) -> Self {
+        Self { max_units, queues: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, job: JobId, priority: Priority, units: usize) {
+        self.queues.entry(priority).or_default().insert(job, units);
+    }
+
+    pub fn promote(&mut self, job: JobId) {
+        if let Some(units) = self.remove(job) {
+            self.add(job, Priority::Awaited, units);
+        }
+    }
+
+    pub fn remove(&mut self, job: JobId) -> Option<usize> {
+        self.queues.values_mut().find_map(|queue| queue.remove(&job))
+    }
+
+    pub fn ready(&self) -> impl Iterator<Item = Priority> {
+        self.queues.iter().filter(|(_, queue)| !queue.is_empty()).map(|(priority, _)| *priority)
+    }
+
+    pub fn take(&mut self, priority: Priority, mut batch: Batch) -> Batch {
+        let queue = self.queues.entry(priority).or_default();
+        while let Some(first) = queue.first_entry() {
+            let full = !batch.parts.is_empty() && batch.load.units as usize + first.get() > self.max_units;
+            if full || !batch.offer(*first.key(), 0, Load::units(*first.get())) {
+                break;
+            }
+            first.remove();
+        }
+        batch
+    }
+}

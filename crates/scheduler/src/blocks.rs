@@ -1,0 +1,113 @@
+//! The blocks of the KV cache. Full ones are shared by reference count, and kept after use as a prefix cache.
+
+use std::collections::{BTreeMap, HashMap};
+
+pub const BLOCK_TOKENS: usize = 16;
+
+/// The digest of the adapter that a sequence runs with. Sequences with different ones share no block.
+pub type Salt = [u8; 32];
+
+/// Names everything that precedes a block. Serials are never reused, so no two prefixes have the same name.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub enum Prefix {
+    Start(Salt),
+    After(u64),
+}
+
+type Key = (Prefix, [u32; BLOCK_TOKENS]);
+
+#[derive(Clone, Default)]
+struct Block {
+    users: usize,
+    key: Option<Key>,
+    released: u64,
+}
+
+pub struct Pool {
+    blocks: Vec<Block>,
+    /// A stack, so that the host touches as few pages as it can.
+    empty: Vec<u32>,
+    /// Cached blocks that nobody holds, by when they were released.
+    idle: BTreeMap<u64, u32>,
+    cached: HashMap<Key, (u32, Prefix)>,
+    clock: u64,
+}
+
+/// The cached blocks with which some tokens begin.
+pub struct Hit {
+    pub blocks: Vec<u32>,
+    pub prefix: Prefix,
+}
+
+impl Pool {
+    pub fn new(count: usize) -> Self {
+        let (blocks, empty) = (vec![Block::default(); count], (0..count as u32).rev().collect());
+        Self { blocks, empty, idle: BTreeMap::new(), cached: HashMap::new(), clock: 0 }
+    }
+
+    pub fn size(&self) -> usize {
+        self.blocks.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.empty.len() + self.idle.len()
+    }
+
+    pub fn find(&self, salt: Salt, tokens: &[u32]) -> Hit {
+        let mut hit = Hit { blocks: Vec::new(), prefix: Prefix::Start(salt) };
+        for tokens in tokens.as_chunks().0 {
+            let Some(&(block, prefix)) = self.cached.get(&(hit.prefix, *tokens)) else { break };
+            hit.blocks.push(block);
+            hit.prefix = prefix;
+        }
+        hit
+    }
+
+    /// `count` blocks that begin with the hit's, if that leaves at least `spare` available.
+    pub fn reserve(&mut self, hit: &Hit, count: usize, spare: usize) -> Option<Vec<u32>> {
+        let shared = hit.blocks.iter().filter(|&&block| self.blocks[block as usize].users > 0).count();
+        if count - shared + spare > self.available() {
+            return None;
+        }
+        let mut blocks = hit.blocks.clone();
+        for &block in &blocks {
+            self.idle.remove(&self.blocks[block as usize].released);
+        }
+        while blocks.len() < count {
+            let block = self.empty.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
+            if let Some(key) = self.blocks[block as usize].key.take() {
+                self.cached.remove(&key);
+            }
+            blocks.push(block);
+        }
+        blocks.iter().for_each(|&block| self.blocks[block as usize].users += 1);
+        Some(blocks)
+    }
+
+    /// The block now holds these tokens. Gives the prefix that they end.
+    pub fn publish(&mut self, block: u32, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Prefix {
+        self.clock += 1;
+        let entry = self.cached.entry((prefix, tokens)).or_insert_with(|| {
+            self.blocks[block as usize].key = Some((prefix, tokens));
+            (block, Prefix::After(self.clock))
+        });
+        entry.1
+    }
+
+    /// The last block goes idle first, so that a prefix is evicted from its end.
+    pub fn release(&mut self, blocks: &[u32]) {
+        for &id in blocks.iter().rev() {
+            let block = &mut self.blocks[id as usize];
+            block.users -= 1;
+            self.clock += 1;
+            match (block.users, block.key) {
+                (0, None) => self.empty.push(id),
+                (0, Some(_)) => {
+                    block.released = self.clock;
+                    self.idle.insert(self.clock, id);
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Drives the real scheduler with a virtual clock and a table of step costs.
+
+mod traffic;
+
+use crate::{BLOCK_TOKENS, Costs, FULL_WINDOW_S, JobId, Priority, Scheduler, TOKENS_PER_SECOND, Work, fitted_window_s};
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
+use traffic::Event;
+
+/// A frame that has waited this long is dropped.
+pub const STALE_FRAME_MS: f64 = 3000.0;
+/// The wait from the end of an answer to its transcript that 95% of answers should stay within.
+pub const GOAL_MS: f64 = 600.0;
+
+/// Each generation has a shared prompt, a part of its own, and a reply.
+const SHARED_TOKENS: usize = 5000;
+const OWN_TOKENS: usize = 300;
+const REPLY_TOKENS: usize = 200;
+
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub costs: Costs,
+    pub kv_blocks: usize,
+    pub fitted: bool,
+    pub interviews: usize,
+    pub max_interviews: usize,
+    /// As soon as one ends, the next begins.
+    pub generations: usize,
+    /// All answers end at the same moments.
+    pub in_step: bool,
+    pub seconds: f64,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Report {
+    pub admitted: usize,
+    pub refused: usize,
+    pub answers: usize,
+    /// Answers that ended and never got their transcript.
+    pub unanswered: usize,
+    pub wait_p50_ms: f64,
+    pub wait_p95_ms: f64,
+    pub wait_p99_ms: f64,
+    pub frames: usize,
+    pub frames_dropped: usize,
+    pub llm_tokens_per_second: f64,
+    pub replies: usize,
+    pub longest_step_ms: f64,
+}
+
+enum Job {
+    /// `answer` is `None` for speculation.
+    Speech {
+        answer: Option<usize>,
+        steps: usize,
+    },
+    Frame {
+        answer: usize,
+        arrived_ms: f64,
+    },
+    Generation {
+        left: usize,
+    },
+}
+
+struct Run {
+    scenario: Scenario,
+    scheduler: Scheduler,
+    jobs: BTreeMap<JobId, Job>,
+    next_job: JobId,
+    /// Each answer's speculative tail.
+    speculation: HashMap<usize, JobId>,
+    ended_ms: HashMap<usize, f64>,
+    waits: Vec<f64>,
+    tokens: usize,
+    report: Report,
+}
+
+impl Scenario {
+    pub fn new(costs: Costs, kv_blocks: usize, interviews: usize) -> Self {
+        let max_interviews = interviews;
+        Self {
+            costs,
+            kv_blocks,
+            fitted: false,
+            interviews,
+            max_interviews,
+            generations: 4,
+            in_step: false,
+            seconds: 1200.0,
+            seed: 1,
+        }
+    }
+
+    pub fn run(self) -> Report {
+        let admitted = self.interviews.min(self.max_interviews).min(self.costs.interview_capacity());
+        let mut run = Run {
+            scenario: self,
+            scheduler: Scheduler::new(self.costs, self.kv_blocks),
+            jobs: BTreeMap::new(),
+            next_job: 0,
+            speculation: HashMap::new(),
+            ended_ms: HashMap::new(),
+            waits: Vec::new(),
+            tokens: 0,
+            report: Report { admitted, refused: self.interviews - admitted, ..Report::default() },
+        };
+        run.scheduler.set_open_interviews(admitted);
+        run.play(traffic::events(&self, admitted));
+        run.waits.sort_by(f64::total_cmp);
+        let [wait_p50_ms, wait_p95_ms, wait_p99_ms] = [0.5, 0.95, 0.99].map(|share| percentile(&run.waits, share));
+        let (answers, unanswered, llm_tokens_per_second) =
+            (run.waits.len(), run.ended_ms.len(), run.tokens as f64 / self.seconds);
+        Report { answers, unanswered, wait_p50_ms, wait_p95_ms, wait_p99_ms, llm_tokens_per_second, ..run.report }
+    }
+
+    /// The most interviews, up to `most`, whose waits meet [`GOAL_MS`].
+    pub fn most_interviews(self, most: usize) -> usize {
+        let meets = |&interviews: &usize| {
+            let report = Self { interviews, max_interviews: interviews, ..self }.run();
+            report.refused == 0 && report.wait_p95_ms <= GOAL_MS
+        };
+        (1..=most).collect::<Vec<_>>().partition_point(meets)
+    }
+}
+
+/// By nearest rank, of sorted values.
+pub fn percentile(sorted: &[f64], share: f64) -> f64 {
+    sorted.get(((sorted.len() as f64 * share).ceil() as usize).saturating_sub(1)).copied().unwrap_or(0.0)
+}
+
+impl Run {
+    fn play(&mut self, events: Vec<(f64, usize, Event)>) {
+        let (mut events, mut now, end) = (events.into_iter().peekable(), 0.0, self.scenario.seconds * 1000.0);
+        let generations = if self.scenario.kv_blocks > 0 { self.scenario.generations } else { 0 };
+        (0..generations).for_each(|_| self.start_generation());
+        while now < end || (!self.ended_ms.is_empty() && now < 2.0 * end) || events.peek().is_some() {
+            while let Some((at, answer, event)) = events.next_if(|event| event.0 <= now) {
+                self.arrive(at, answer, event);
+            }
+            self.drop_stale_frames(now);
+            self.deliver(now);
+            let Some(step) = self.scheduler.plan() else {
+                now = events.peek().map_or(2.0 * end, |event| event.0);
+                continue;
+            };
+            let milliseconds = self.scenario.costs.of(step.work).of(step.load);
+            now += milliseconds;
+            self.report.longest_step_ms = self.report.longest_step_ms.max(milliseconds);
+            self.scheduler.commit(&step, milliseconds);
+            step.parts.iter().for_each(|part| self.progress(part.job, step.work, now <= end));
+            self.deliver(now);
+        }
+    }
+
+    fn add(&mut self, job: Job) -> JobId {
+        self.next_job += 1;
+        self.jobs.insert(self.next_job, job);
+        self.next_job
+    }
+
+    fn remove(&mut self, job: JobId) {
+        self.jobs.remove(&job);
+        self.scheduler.remove(job);
+    }
+
+    fn add_speech(&mut self, answer: Option<usize>, seconds: f64) -> JobId {
+        // One step may detect the language, and one writes the end.
+        let job = self.add(Job::Speech { answer, steps: (seconds * TOKENS_PER_SECOND) as usize + 2 });
+        let window = if self.scenario.fitted { fitted_window_s(seconds) } else { FULL_WINDOW_S };
+        self.scheduler.add_speech(job, if answer.is_some() { Priority::Live } else { Priority::Spare }, window);
+        job
+    }
+
+    fn start_generation(&mut self) {
+        let job = self.add(Job::Generation { left: REPLY_TOKENS });
+        let room = (self.scenario.kv_blocks * BLOCK_TOKENS).saturating_sub(OWN_TOKENS + REPLY_TOKENS);
+        let prompt = [vec![0; SHARED_TOKENS.min(room)], vec![job as u32; OWN_TOKENS]].concat();
+        let limit = prompt.len() + REPLY_TOKENS;
+        self.scheduler.add_generation(job, Priority::Normal, [0; 32], prompt, limit);
+    }
+
+    fn arrive(&mut self, at: f64, answer: usize, event: Event) {
+        if !matches!(event, Event::Frame)
+            && let Some(job) = self.speculation.remove(&answer)
+        {
+            self.remove(job);
+        }
+        match event {
+            Event::Frame => {
+                let job = self.add(Job::Frame { answer, arrived_ms: at });
+                self.scheduler.add_crop(job, Priority::Normal);
+            }
+            Event::Pause(seconds) => {
+                let job = self.add_speech(None, seconds);
+                self.speculation.insert(answer, job);
+            }
+            Event::Resume => {}
+            Event::Segment(seconds) => drop(self.add_speech(Some(answer), seconds)),
+            Event::End => {
+                self.ended_ms.insert(answer, at);
+                let jobs: Vec<_> =
+                    self.jobs.iter().filter(|(_, job)| job.answer() == Some(answer)).map(|(&id, _)| id).collect();
+                jobs.into_iter().for_each(|job| self.scheduler.promote(job));
+            }
+        }
+    }
+
+    fn drop_stale_frames(&mut self, now: f64) {
+        let stale = |job: &Job| matches!(job, Job::Frame { arrived_ms, .. } if now - arrived_ms > STALE_FRAME_MS);
+        for job in self.jobs.iter().filter(|(_, job)| stale(job)).map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.report.frames_dropped += 1;
+            self.remove(job);
+        }
+    }
+
+    fn progress(&mut self, id: JobId, work: Work, counted: bool) {
+        match self.jobs.get_mut(&id) {
+            Some(Job::Speech { steps: 1, .. }) if work == Work::Spell => self.remove(id),
+            Some(Job::Speech { steps, .. }) => *steps -= usize::from(work == Work::Spell),
+            Some(Job::Frame { .. }) => {
+                self.report.frames += 1;
+                self.remove(id);
+            }
+            Some(Job::Generation { left })
+                if self.scheduler.generation(id).is_some_and(|g| g.computed == g.tokens.len()) =>
+            {
+                *left -= 1;
+                self.tokens += usize::from(counted);
+                if *left > 0 {
+                    return self.scheduler.extend(id, &[1]);
+                }
+                self.report.replies += 1;
+                self.remove(id);
+                self.start_generation();
+            }
+            _ => {}
+        }
+    }
+
+    fn deliver(&mut self, now: f64) {
+        let done = self.ended_ms.extract_if(|&answer, _| self.jobs.values().all(|job| job.answer() != Some(answer)));
+        self.waits.extend(done.map(|(_, ended)| now - ended));
+    }
+}
+
+impl Job {
+    fn answer(&self) -> Option<usize> {
+        match *self {
+            Self::Speech { answer, .. } => answer,
+            Self::Frame { answer, .. } => Some(answer),
+            Self::Generation { .. } => None,
+        }
+    }
+}

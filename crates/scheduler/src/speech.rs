@@ -1,0 +1,94 @@
+//! Speech jobs wait for a slot, are encoded into it, and are then decoded together.
+
+use crate::{Costs, JobId, Load, MAX_WINDOWS, Priority, Work, costs::Batch};
+use std::collections::BTreeMap;
+
+pub const SPEECH_SLOTS: usize = 8;
+/// The slots that uploads and partials may hold while interviews are open, and those that they leave otherwise.
+const SPARE_SLOTS: usize = 2;
+
+pub const FULL_WINDOW_S: usize = 30;
+/// What Whisper writes for Korean speech.
+pub const TOKENS_PER_SECOND: f64 = 5.0;
+
+/// The shortest window that leaves a second of silence after the audio. Whisper loops in windows under 10 s.
+pub fn fitted_window_s(audio_s: f64) -> usize {
+    [10, 15, 20].into_iter().find(|&window| audio_s + 1.0 <= window as f64).unwrap_or(FULL_WINDOW_S)
+}
+
+struct Job {
+    priority: Priority,
+    window_s: usize,
+    slot: Option<usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Speech {
+    pub has_interviews: bool,
+    jobs: BTreeMap<JobId, Job>,
+}
+
+fn is_live(priority: Priority) -> bool {
+    priority <= Priority::Live
+}
+
+impl Speech {
+    pub fn add(&mut self, job: JobId, priority: Priority, window_s: usize) {
+        self.jobs.insert(job, Job { priority, window_s, slot: None });
+    }
+
+    pub fn promote(&mut self, job: JobId) {
+        self.jobs.entry(job).and_modify(|job| job.priority = Priority::Awaited);
+    }
+
+    pub fn remove(&mut self, job: JobId) {
+        self.jobs.remove(&job);
+    }
+
+    /// The slots that a job of this priority may take.
+    fn free_slots(&self, priority: Priority) -> Vec<usize> {
+        let (mut free, mut spare): (Vec<_>, _) = ((0..SPEECH_SLOTS).collect(), 0);
+        for job in self.jobs.values().filter(|job| job.slot.is_some()) {
+            free.retain(|&slot| Some(slot) != job.slot);
+            spare += usize::from(!is_live(job.priority));
+        }
+        if !is_live(priority) {
+            free.truncate(
+                if self.has_interviews { SPARE_SLOTS } else { SPEECH_SLOTS - SPARE_SLOTS }.saturating_sub(spare),
+            );
+        }
+        free
+    }
+
+    pub fn ready(&self) -> impl Iterator<Item = Priority> {
+        let [other, live] = [Priority::Normal, Priority::Live].map(|priority| !self.free_slots(priority).is_empty());
+        let ready = self
+            .jobs
+            .values()
+            .filter(move |job| job.slot.is_some() || if is_live(job.priority) { live } else { other });
+        ready.map(|job| job.priority)
+    }
+
+    /// Encoding comes first while there are slots, so that more jobs share each decode step.
+    pub fn take(&mut self, priority: Priority, costs: &Costs) -> (Work, Batch) {
+        let (mut batch, slots) = (costs.batch(Work::Listen), self.free_slots(priority));
+        let waiting = self.jobs.iter_mut().filter(|(_, job)| job.priority == priority && job.slot.is_none());
+        for ((&id, job), slot) in waiting.zip(slots).take(MAX_WINDOWS) {
+            if !batch.offer(id, slot, Load::window(job.window_s)) {
+                break;
+            }
+            job.slot = Some(slot);
+        }
+        if !batch.parts.is_empty() {
+            return (Work::Listen, batch);
+        }
+        let mut batch = costs.batch(Work::Spell);
+        let mut decoding: Vec<_> =
+            self.jobs.iter().filter_map(|(&id, job)| Some((job.priority, id, job.slot?))).collect();
+        decoding.sort_by_key(|job| job.0 != priority);
+        for (_, id, slot) in decoding.into_iter().filter(|job| is_live(job.0) == is_live(priority)) {
+            batch.offer(id, slot, Load::units(1));
+        }
+        (Work::Spell, batch)
+    }
+}

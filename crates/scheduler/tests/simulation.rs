@@ -1,0 +1,45 @@
+//! The goal, on estimated T4 costs and a virtual clock. `--nocapture` prints the figures that the docs give.
+
+use vivad_scheduler::{
+    Costs,
+    simulation::{GOAL_MS, Scenario},
+};
+
+fn t4(interviews: usize) -> Scenario {
+    Scenario::new(Costs::T4_ESTIMATE, 2300, interviews)
+}
+
+#[test]
+fn a_t4_answers_32_interviews_in_time_and_starves_nothing() {
+    for (seed, fitted) in [(1, false), (2, false), (3, false), (1, true)] {
+        let report = Scenario { seed, fitted, ..t4(32) }.run();
+        println!("seed {seed}, fitted {fitted}: {report:?}");
+        assert!(report.answers > 1000 && report.wait_p95_ms <= GOAL_MS);
+        assert_eq!((report.refused, report.unanswered), (0, 0));
+        assert!(report.frames_dropped * 1000 < report.frames);
+        assert!(report.replies > 50 && report.longest_step_ms <= Costs::T4_ESTIMATE.step_ms);
+    }
+}
+
+#[test]
+fn twice_the_load_is_refused_and_the_admitted_stay_fast() {
+    let report = Scenario { max_interviews: 32, ..t4(64) }.run();
+    assert_eq!((report.admitted, report.refused, report.unanswered), (32, 32, 0));
+    assert!(report.wait_p95_ms <= GOAL_MS);
+}
+
+#[test]
+fn the_costs_bound_admission_where_the_config_does_not() {
+    let report = t4(500).run();
+    println!("{report:?}");
+    assert!(report.refused > 350 && report.unanswered == 0 && report.replies > 0);
+}
+
+#[test]
+fn answers_that_end_together_are_late_but_all_delivered() {
+    for fitted in [false, true] {
+        let report = Scenario { in_step: true, fitted, ..t4(32) }.run();
+        println!("in step, fitted {fitted}: {report:?}");
+        assert!(report.wait_p95_ms > GOAL_MS && report.wait_p99_ms < 10_000.0 && report.unanswered == 0);
+    }
+}
