@@ -1,1 +1,59 @@
+//! Arguments, terminal output and progress bars. Results go to standard output, and all else to standard error.
+//!
+//! It may depend on any other vivad crate.
 
+mod arguments;
+mod commands;
+mod live;
+mod local;
+mod terminal;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use commands::{bench, clients, demo, doctor, interview, plan, serve};
+use std::{ffi::OsString, io, process::ExitCode};
+
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let Arguments { command, json } = Arguments::parse_from(arguments);
+    terminal::start_logging(matches!(command, Command::Serve { .. }));
+    let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(run(command, terminal::Output { json }));
+        // A download or a load may still be running.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let status = error
+                .downcast_ref::<tonic::Status>()
+                .map(|status| format!("{} ({:?})", status.message(), status.code()));
+            eprintln!("error: {}", status.unwrap_or_else(|| format!("{error:#}")).trim_end());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command, output: terminal::Output) -> anyhow::Result<()> {
+    match command {
+        Command::Demo(arguments) => demo::run(arguments, output).await,
+        Command::Serve { source, grpc } => serve::serve(source.config()?, grpc).await,
+        Command::Init { profile } => terminal::print(profile.text()),
+        Command::Pull { source } => serve::pull(source.config()?, output).await,
+        Command::Plan { source, costs } => plan::run(source.config()?, costs, output).await,
+        Command::Doctor { device } => doctor::run(device, output),
+        Command::Bench(arguments) => bench::run(arguments, output).await,
+        Command::Transcribe(arguments) => clients::transcribe(arguments, output).await,
+        Command::Features(arguments) => clients::features(arguments, output).await,
+        Command::Embed(arguments) => clients::embed(arguments, output).await,
+        Command::Generate(arguments) => clients::generate(arguments, output).await,
+        Command::Interview(arguments) => interview::run(arguments, output).await,
+        Command::Status { server } => clients::status(server, output).await,
+        Command::Reload { server } => clients::reload(server, output).await,
+    }
+}

@@ -1,1 +1,36 @@
+//! The config, the typed async API and the device thread, with one module for each role.
+//!
+//! It depends on `vivad-scheduler`, `-models`, `-text`, `-media` and `-ops`, and knows no wire format.
 
+mod blueprint;
+pub mod config;
+mod device;
+mod embedding;
+mod engine;
+mod error;
+mod files;
+mod interview;
+mod llm;
+mod plan;
+mod role;
+mod speech;
+mod startup;
+mod vision;
+
+pub use blueprint::{Architecture, Blueprint};
+pub use config::{Config, Profile};
+pub use embedding::{Embedded, Embedding, Overflow};
+pub use engine::{Engine, RoleStatus, Status};
+pub use error::{Error, Result};
+pub use files::{Files, Progress, Shapes, read_text};
+pub use interview::{Answer, EndReason, Event, Input, Interview, InterviewOptions};
+pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};
+pub use plan::Plan;
+pub use role::{Done, Provenance, Role, Timing};
+pub use speech::{Segment, SpeechOptions, Transcript, Word};
+pub use startup::{open_device, pull};
+pub use vision::{Crop, Extracted, Summary};
+pub use vivad_media::{AudioFormat, Pcm, Region, SampleType};
+pub use vivad_models::vit::Features;
+pub use vivad_scheduler::{Costs, Priority, simulation};
+pub use vivad_text::{Citation, Constraint, Finish, Message, Piece, Rules, Sampling, Tool, ToolCall, ToolChoice};

@@ -73,11 +73,17 @@ impl Segmenter {
         settled
     }
 
-    /// Settles whatever speech is left.
+    /// Settles whatever speech is left, and forgets that there was any.
     pub fn finish(&mut self) -> Option<Segment> {
+        self.last_speech = None;
+        self.cut()
+    }
+
+    /// Settles the speech so far.
+    pub fn cut(&mut self) -> Option<Segment> {
         let tail = self.tail();
         self.start = self.position();
-        (self.samples, self.frames, self.run, self.last_speech) = (Vec::new(), Vec::new(), 0, None);
+        (self.samples, self.frames, self.run) = (Vec::new(), Vec::new(), 0);
         tail
     }
 

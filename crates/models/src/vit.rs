@@ -93,6 +93,10 @@ impl Vit {
         })
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// Each image is normalised pixels as [3, size, size].
     pub fn forward(&self, images: &[&[f32]]) -> Result<Vec<Features>> {
         let tokens = self.config.tokens();

@@ -30,6 +30,9 @@ impl Seeded {
     }
 
     pub fn get(&self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+        if name.ends_with("encoder.embed_positions.weight") {
+            return sinusoids(shape);
+        }
         let seed = name.bytes().fold(17u64, |seed, byte| seed.wrapping_mul(1_000_003).wrapping_add(byte.into()));
         let (mean, spread) = match shape {
             [1, _] if name.ends_with("weight") => (1.0, 0.1),
@@ -38,4 +41,14 @@ impl Seeded {
         };
         Ok(Weight::seeded(seed, self.dtype(name, shape), shape, mean, spread)?)
     }
+}
+
+/// Whisper's audio positions are not learnt, and some implementations compute them instead of reading them.
+fn sinusoids([rows, columns]: [usize; 2]) -> Result<Weight> {
+    let half = columns / 2;
+    let value = |index: usize| {
+        let angle = (index / columns) as f32 * 10_000f32.powf(-((index % half) as f32) / (half - 1) as f32);
+        if index % columns < half { angle.sin() } else { angle.cos() }
+    };
+    Ok(Weight::from_values((0..rows * columns).map(value).collect(), columns, WeightType::F32)?)
 }

@@ -101,6 +101,10 @@ impl Whisper {
         })
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     pub fn cache(&self, slots: usize) -> Result<Cache> {
         let Stack { width, heads, layers, .. } = self.config.decoder();
         let caches = |rows| -> Result<Vec<_>, _> {
@@ -119,7 +123,9 @@ impl Whisper {
         let audio = self.encode(&windows.iter().map(|window| window.1).collect::<Vec<_>>())?;
         let slots =
             windows.iter().map(|(slot, mel)| (*slot, mel.len() / self.config.num_mel_bins / FRAMES_PER_POSITION));
-        self.decoder.store_audio(cache, &audio, slots)
+        self.decoder.store_audio(cache, &audio, slots)?;
+        // The step must be over when this returns, or its cost would be charged to the next one.
+        Ok(self.device.candle().synchronize()?)
     }
 
     /// The logits that follow each sequence's last token.

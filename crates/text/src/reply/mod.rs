@@ -183,6 +183,11 @@ impl Reply {
         Ok(())
     }
 
+    /// With one, guidance can take long enough to block.
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.matcher.is_some()
+    }
+
     fn in_json(&self) -> bool {
         self.grammar.answer.is_some() || matches!(self.phase, Phase::Calls(_))
     }

@@ -1,0 +1,52 @@
+//! Measurements, each beside a baseline from the same run.
+
+mod generation;
+mod models;
+
+pub use generation::{generation, prefix};
+pub use models::{adapters, against_stock};
+
+use anyhow::Result;
+use serde::Serialize;
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Figure {
+    pub name: String,
+    pub unit: &'static str,
+    pub value: f64,
+    /// What `baseline` is.
+    pub against: &'static str,
+    pub baseline: Option<f64>,
+    /// Above 1 where `value` is the faster.
+    pub speedup: Option<f64>,
+}
+
+impl Figure {
+    /// `convert` turns seconds into the unit. A baseline that cannot run is left out.
+    fn new(
+        name: &str,
+        unit: &'static str,
+        seconds: f64,
+        (against, baseline): (&'static str, Result<f64>),
+        convert: impl Fn(f64) -> f64,
+    ) -> Self {
+        let baseline = baseline.inspect_err(|error| eprintln!("{name}: {against} cannot run: {error:#}")).ok();
+        let speedup = baseline.map(|baseline| baseline / seconds);
+        Self { name: name.into(), unit, value: convert(seconds), against, baseline: baseline.map(convert), speedup }
+    }
+}
+
+/// The fastest run, in seconds, of as many as start within a few seconds. Work that long needs no warming up.
+fn fastest<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
+    let (begun, mut best) = (Instant::now(), f64::INFINITY);
+    for _ in 0..20 {
+        let start = Instant::now();
+        work()?;
+        best = best.min(start.elapsed().as_secs_f64());
+        if begun.elapsed() > Duration::from_secs(5) {
+            break;
+        }
+    }
+    Ok(best)
+}

@@ -1,0 +1,152 @@
+//! Forward passes, beside stock candle-transformers on the same weights and device.
+
+use super::{Figure, fastest};
+use crate::{flat, noise, seeded_adapter, stock::Stock, tokens};
+use anyhow::{Result, bail};
+use candle_core::{DType, Tensor};
+use std::time::Instant;
+use vivad_engine::{Architecture, Blueprint};
+use vivad_models::{Loader, llm, sentence, vit, whisper};
+use vivad_ops::{BLOCK_TOKENS, Device};
+
+const STOCK: &str = "stock candle";
+
+pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+    let loader = Loader::new(blueprint.checkpoint(), device);
+    let stock = Stock { blueprint, device: device.candle(), dtype: device.dtype() };
+    match &blueprint.architecture {
+        // candle's Whisper has its positions and its mask in f32 only.
+        Architecture::Speech(config) => {
+            speech(&whisper::Whisper::load(config, &loader)?, &Stock { dtype: DType::F32, ..stock }, device)
+        }
+        Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &stock, device),
+        Architecture::Embedding(config, pooling) => {
+            embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock, device)
+        }
+        Architecture::Llm(config) => language(llm::Llm::load(config, &loader)?, config, &stock, device),
+    }
+}
+
+fn milliseconds(seconds: f64) -> f64 {
+    seconds * 1000.0
+}
+
+fn speech(model: &whisper::Whisper, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+    const SPEECH_S: f64 = 10.0;
+    let (bins, positions, text) = (model.config().num_mel_bins, model.config().max_source_positions, tokens(0, 50));
+    let (mel, mut cache) = (noise(1, [2 * positions, bins], 1.0)?, model.cache(1)?);
+    let encoder = fastest(|| device.run(|| flat(&model.encode(&[&mel])?.get(0)?)))?;
+    let whole = fastest(|| {
+        device.run(|| {
+            model.listen(&mut cache, &[(0, &mel)])?;
+            let sequence = |past| whisper::Sequence { slot: 0, positions, past, tokens: &text[past..=past] };
+            (0..text.len()).try_for_each(|past| model.decode(&mut cache, &[sequence(past)]).map(drop))
+        })
+    })?;
+    let (mut theirs, input) = (stock.whisper()?, stock.input(&mel, (1, bins, 2 * positions))?);
+    let mut audio = input.clone();
+    let their_encoder = fastest(|| {
+        audio = theirs.encoder.forward(&input, true)?;
+        flat(&audio.narrow(1, 0, 1)?)
+    })?;
+    let their_decoder = fastest(|| {
+        (0..text.len()).try_for_each(|past| {
+            let hidden = theirs.decoder.forward(&stock.ids(&text[..=past])?, &audio, past == 0)?;
+            flat(&theirs.decoder.final_linear(&hidden.narrow(1, past, 1)?)?).map(drop)
+        })
+    });
+    let their_whole = (STOCK, their_decoder.map(|decoder| their_encoder + decoder));
+    Ok(vec![
+        Figure::new("speech: encoder, 30 s window", "ms", encoder, (STOCK, Ok(their_encoder)), milliseconds),
+        Figure::new("speech: 10 s, 50 tokens", "real-time factor", whole, their_whole, |seconds| seconds / SPEECH_S),
+    ])
+}
+
+fn vision(model: &vit::Vit, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+    let (size, theirs) = (model.config().image_size, stock.vit(model.config().labels().len())?);
+    let image = noise(1, [3, size * size], 1.0)?;
+    let batch = |count: usize| {
+        let ours = fastest(|| device.run(|| model.forward(&vec![&image[..]; count])))?;
+        let baseline = fastest(|| flat(&theirs.forward(&stock.input(&image.repeat(count), (count, 3, size, size))?)?));
+        Ok(Figure::new(&format!("vision: batch of {count}"), "ms a crop", ours, (STOCK, baseline), |seconds| {
+            milliseconds(seconds) / count as f64
+        }))
+    };
+    [1, 8].into_iter().map(batch).collect()
+}
+
+fn embedding(model: &sentence::SentenceEncoder, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+    let texts: Vec<_> = (0..64).map(|index| tokens(index, 8 + index * 7 % 41)).collect();
+    let ours = fastest(|| device.run(|| model.forward(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())))?;
+    let padded = texts.iter().flat_map(|text| (0..48).map(|at| text.get(at).copied().unwrap_or(0)));
+    let ids = Tensor::from_iter(padded, stock.device)?.reshape((texts.len(), ()))?;
+    let baseline = stock
+        .bert()
+        .and_then(|theirs| fastest(|| flat(&theirs.forward(&ids, &ids.zeros_like()?, Some(&ids.ne(0u32)?))?.mean(1)?)));
+    Ok(vec![Figure::new("embedding: 64 of 8 to 48 tokens", "sentences/s", ours, (STOCK, baseline), |seconds| {
+        64.0 / seconds
+    })])
+}
+
+fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+    const PROMPT: usize = 128;
+    const REPLY: usize = 16;
+    let (text, blocks): (_, Vec<_>) =
+        (tokens(0, PROMPT + REPLY), (0..((PROMPT + REPLY) / BLOCK_TOKENS) as u32).collect());
+    let time = |forward: &mut dyn FnMut(&[u32], usize) -> Result<()>| {
+        let mut best = [f64::INFINITY; 2];
+        fastest(|| {
+            let start = Instant::now();
+            forward(&text[..PROMPT], 0)?;
+            let prefill = start.elapsed().as_secs_f64();
+            (PROMPT..text.len()).try_for_each(|past| forward(&text[past..=past], past))?;
+            best = [best[0].min(prefill), best[1].min(start.elapsed().as_secs_f64() - prefill)];
+            Ok(())
+        })
+        .map(|_| best)
+    };
+    let mut cache = model.cache(blocks.len())?;
+    let ours = time(&mut |tokens, past| {
+        device.run(|| {
+            model
+                .forward(
+                    &mut cache,
+                    &[llm::Sequence { tokens, past, blocks: &blocks, adapter: None, wants_logits: true }],
+                )
+                .map(drop)
+        })
+    })?;
+    drop((model, cache));
+    let quantised = stock
+        .blueprint
+        .checkpoint()
+        .dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?
+        .block_size()
+        > 1;
+    let mut theirs = if quantised { stock.quantised_qwen3(config) } else { stock.dense_llm() }?;
+    let baseline = time(&mut |tokens, past| flat(&theirs(tokens, past)?).map(drop))?;
+    Ok(vec![
+        Figure::new("llm: prefill of 128", "tokens/s", ours[0], (STOCK, Ok(baseline[0])), |seconds| {
+            PROMPT as f64 / seconds
+        }),
+        Figure::new("llm: decode", "tokens/s", ours[1], (STOCK, Ok(baseline[1])), |seconds| REPLY as f64 / seconds),
+    ])
+}
+
+/// A decode step of 8 sequences over three adapters of rank 16 on all seven projections.
+pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Figure> {
+    let Architecture::Llm(config) = &blueprint.architecture else { bail!("only a language model takes adapters") };
+    let model = llm::Llm::load(config, &Loader::new(blueprint.checkpoint(), device))?;
+    let adapters = (0..3).map(|seed| seeded_adapter(seed, 16, config, device)).collect::<Result<Vec<_>>>()?;
+    let (blocks, mut cache): (Vec<_>, _) = ((0..64).collect(), model.cache(64)?);
+    let mut step = |adapted: bool| {
+        let sequence = |(index, blocks)| {
+            let adapter = adapters.get(index % 3usize).filter(|_| adapted);
+            llm::Sequence { tokens: &[2], past: 8 * BLOCK_TOKENS - 1, blocks, adapter, wants_logits: true }
+        };
+        let sequences: Vec<_> = blocks.chunks(8).enumerate().map(sequence).collect();
+        fastest(|| device.run(|| model.forward(&mut cache, &sequences)))
+    };
+    let (base, adapted) = (step(false), step(true)?);
+    Ok(Figure::new("llm: 8 sequences, 3 adapters", "ms a step", adapted, ("no adapter", base), milliseconds))
+}

@@ -1,0 +1,172 @@
+//! The fused operations, at sizes that leave their tiles partly filled.
+
+use super::{Comparison, Doctor};
+use crate::{factors, flat, noise};
+use anyhow::Result;
+use candle_core::{DType, Device::Cpu, Tensor};
+use vivad_ops::{
+    BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight,
+    WeightType, reference, self_attention, swiglu,
+};
+
+/// Quantised products round their input to 8 bits.
+const QUANTISED: f64 = 2e-2;
+
+pub(super) fn run(doctor: &mut Doctor) {
+    use WeightType::{BF16, F16, F32, Q4_0, Q4K, Q5K, Q6K, Q8_0};
+    let (rounding, own) = (doctor.rounding(), doctor.device.dtype());
+    for dtype in [F32, F16, BF16, Q8_0, Q4_0, Q4K, Q5K, Q6K] {
+        let dense = dtype.block_size() == 1;
+        let tolerance = if dense { rounding } else { QUANTISED };
+        for rows in [1, 5, 67] {
+            doctor.check(format!("product, {dtype:?}, {rows} rows"), tolerance, |device| {
+                product(device, dtype, DType::F32, rows, 1.0)
+            });
+        }
+        doctor.check(format!("product, {dtype:?}, inputs past the range of f16"), tolerance, |device| {
+            product(device, dtype, DType::F32, 9, 2e5)
+        });
+        if dense {
+            doctor.check(format!("product, {dtype:?}, with bias and GELU"), rounding, |device| {
+                gelu_product(device, dtype)
+            });
+            doctor.check(format!("product, {dtype:?}, in an encoder"), rounding, |device| {
+                product(device, dtype, own, 67, 1.0)
+            });
+        }
+    }
+    doctor.check("layer norm", rounding, |device| norm(device, true));
+    doctor.check("RMS norm", rounding, |device| norm(device, false));
+    doctor.check("SwiGLU", rounding, |device| {
+        let (gate, up) = (host(1, [7, 300], 9.0)?, host(2, [7, 300], 1e5)?);
+        compare(
+            &swiglu(&on(device, &gate, DType::F32)?, &on(device, &up, DType::F32)?, device)?,
+            &reference::swiglu(&gate, &up)?,
+        )
+    });
+    doctor.check("mixed adapters", rounding, adapters);
+    for width in HEAD_WIDTHS {
+        doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rotation(device, width));
+        doctor.check(format!("packed attention, heads of {width}"), rounding, |device| packed_attention(device, width));
+        for (name, batch) in [("prefill", &[(0, 70), (37, 21), (5, 1)]), ("decode", &[(700, 1), (0, 1), (63, 1)])] {
+            doctor.check(format!("paged attention, {name}, heads of {width}"), rounding, |device| {
+                paged_attention(device, width, batch)
+            });
+        }
+    }
+}
+
+fn host(seed: u64, shape: [usize; 2], spread: f32) -> Result<Tensor> {
+    Ok(Tensor::from_vec(noise(seed, shape, spread)?, &shape, &Cpu)?)
+}
+
+fn on(device: &Device, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    Ok(tensor.to_dtype(dtype)?.to_device(device.candle())?)
+}
+
+fn compare(got: &Tensor, expected: &Tensor) -> Result<Comparison> {
+    Ok((flat(got)?, flat(expected)?, expected.elem_count() / expected.dim(0)?))
+}
+
+/// A layer on the device, and its weight and bias on the host.
+fn layer(device: &Device, dtype: WeightType, shape: [usize; 2]) -> Result<(Linear, Tensor, Tensor)> {
+    let (weight, bias) = (Weight::seeded(1, dtype, shape, 0.0, 0.1)?, host(2, [1, shape[0]], 1.0)?);
+    Ok((Linear::new(&weight, Some(flat(&bias)?), device)?, weight.to_tensor(DType::F32, &Cpu)?, bias))
+}
+
+fn product(device: &Device, dtype: WeightType, activations: DType, rows: usize, spread: f32) -> Result<Comparison> {
+    let (linear, weight, bias) = layer(device, dtype, [83, 768])?;
+    let (x, residual) = (host(3, [rows, 768], spread)?, host(4, [rows, 83], spread)?);
+    let got = linear.forward_add(&on(device, &x, activations)?, &on(device, &residual, activations)?)?;
+    compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
+}
+
+fn gelu_product(device: &Device, dtype: WeightType) -> Result<Comparison> {
+    let ((linear, weight, bias), x) = (layer(device, dtype, [601, 240])?, host(3, [201, 240], 3.0)?);
+    compare(
+        &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
+        &reference::linear(&x, &weight, &bias)?.gelu_erf()?,
+    )
+}
+
+fn norm(device: &Device, centred: bool) -> Result<Comparison> {
+    let (x, scale, shift) = ((host(1, [9, 300], 40.0)? + 25.0)?, host(2, [1, 300], 2.0)?, host(3, [1, 300], 1.0)?);
+    if centred {
+        let got =
+            Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?.forward(&on(device, &x, device.dtype())?)?;
+        return compare(&got, &reference::layer_norm(&x, &scale, &shift, 1e-5)?);
+    }
+    let x = (x * 1e4)?;
+    compare(
+        &Norm::rms(&flat(&scale)?, 1e-6, device)?.forward(&on(device, &x, DType::F32)?)?,
+        &reference::rms_norm(&x, &scale, 1e-6)?,
+    )
+}
+
+fn rotation(device: &Device, width: usize) -> Result<Comparison> {
+    let frequencies: Vec<_> = (0..width / 2).map(|i| 1e6f32.powf(-2.0 * i as f32 / width as f32)).collect();
+    let spans =
+        Spans::causal([(3, Keys::Rows { first: 0, count: 3 }), (2, Keys::Rows { first: 3, count: 902 })], device)?;
+    let (x, scale) = (host(1, [5, 3 * width], 2.0)?, host(2, [1, width], 2.0)?);
+    let got = Rotation::new(&frequencies, &spans)?
+        .apply(&on(device, &x, DType::F32)?, Some(&Norm::rms(&flat(&scale)?, 1e-6, device)?))?;
+    let positions = Tensor::new(&[0f32, 1.0, 2.0, 900.0, 901.0], &Cpu)?.reshape((5, 1, 1))?;
+    let angles = positions.broadcast_mul(&Tensor::new(frequencies, &Cpu)?)?;
+    compare(&got, &reference::rotate(&reference::rms_norm(&x.reshape((5, 3, width))?, &scale, 1e-6)?, &angles)?)
+}
+
+fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
+    let (lengths, width) = ([197, 1, 30], 2 * head_width);
+    let qkv = host(1, [228, 3 * width], 2.0)?;
+    let got = self_attention(&on(device, &qkv, device.dtype())?, &Spans::packed(lengths, device)?, 2)?;
+    let expected = [0, 197, 198].into_iter().zip(lengths).map(|(start, length)| {
+        let part = |index| qkv.narrow(0, start, length)?.narrow(1, index * width, width)?.contiguous();
+        reference::attention(&part(0)?, &part(1)?, &part(2)?, head_width, false)
+    });
+    compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>, _>>()?, 0)?)
+}
+
+/// Each sequence has so many cached tokens and so many new ones, in blocks that are out of order.
+fn paged_attention(device: &Device, head_width: usize, batch: &[(usize, usize); 3]) -> Result<Comparison> {
+    const BLOCKS: u32 = 48;
+    let mut cache = KvCache::new(3 * BLOCKS as usize * BLOCK_TOKENS, 2, head_width, device)?;
+    let tables = [0, 1, 2].map(|sequence| (0..BLOCKS).rev().map(|block| 3 * block + sequence).collect::<Vec<_>>());
+    let (mut queries, mut expected, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+    for ((&(past, new), table), seed) in batch.iter().zip(&tables).zip([10, 20, 30]) {
+        let (count, width) = (past + new, 2 * head_width);
+        let (own, keys, values) = (
+            host(seed, [new, 3 * width], 2.0)?,
+            host(seed + 1, [count, width], 2.0)?,
+            host(seed + 2, [count, width], 2.0)?,
+        );
+        let whole = Spans::causal([(count, Keys::Blocks { table, count })], device)?;
+        cache.append(&on(device, &keys, DType::F32)?, &on(device, &values, DType::F32)?, &whole)?;
+        expected.push(reference::attention(&own, &keys, &values, head_width, true)?);
+        queries.push(own);
+        spans.push((new, Keys::Blocks { table, count }));
+    }
+    let got = cache.attend(&on(device, &Tensor::cat(&queries, 0)?, DType::F32)?, &Spans::causal(spans, device)?)?;
+    compare(&got, &Tensor::cat(&expected, 0)?)
+}
+
+fn adapters(device: &Device) -> Result<Comparison> {
+    let shape @ [outputs, inputs] = [150, 300];
+    let (x, base) = (host(1, [5, inputs], 2.0)?, host(2, [5, outputs], 0.1)?);
+    let adapter = |rank| -> Result<_> {
+        Ok(LowRank::new(vec![Some(factors(1, 2, shape)?), Some(factors(rank as u64, rank, shape)?)], device)?)
+    };
+    let (low, high, other) =
+        (adapter(3)?, adapter(16)?, LowRank::new(vec![Some(factors(1, 2, shape)?), None], device)?);
+    let batch = LowRankBatch::new([(2, Some(&low)), (1, None), (1, Some(&high)), (1, Some(&other))], device)?;
+    let got = batch.add(1, &on(device, &x, DType::F32)?, on(device, &base, DType::F32)?)?;
+    let expected = [3, 3, 0, 16, 0].into_iter().enumerate().map(|(row, rank)| -> Result<_> {
+        let (x, base) = (x.narrow(0, row, 1)?, base.narrow(0, row, 1)?);
+        let Some(factors) = (rank > 0).then(|| factors(rank as u64, rank, shape)).transpose()? else { return Ok(base) };
+        let (down, up) = (
+            Tensor::from_vec(factors.down, (rank, inputs), &Cpu)?,
+            Tensor::from_vec(factors.up, (rank, outputs), &Cpu)?,
+        );
+        Ok((base + x.matmul(&down.t()?)?.matmul(&up)?)?)
+    });
+    compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>>>()?, 0)?)
+}

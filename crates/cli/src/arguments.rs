@@ -1,0 +1,140 @@
+//! The command line.
+
+use crate::commands::{bench, clients, demo, interview};
+use anyhow::{Context, Result, bail};
+use clap::{
+    Args, Parser, Subcommand,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+use tonic::transport::Endpoint;
+use vivad_engine::{
+    Config, Profile,
+    config::{Address, DeviceKind},
+};
+use vivad_proto::{Admin, Inference};
+
+/// Speech, vision, embedding and language models on one GPU, for live interviews
+#[derive(Parser)]
+#[command(name = "vivad", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Play one interview answer through all four models of the small profile
+    Demo(demo::Arguments),
+    /// Serve the models over gRPC
+    Serve {
+        #[command(flatten)]
+        source: Source,
+        /// The address to listen on, instead of `server.grpc`
+        #[arg(long, value_name = "ADDR")]
+        grpc: Option<Address>,
+    },
+    /// Print a commented config
+    Init {
+        #[arg(long, default_value = "t4", value_parser = profiles())]
+        profile: Profile,
+    },
+    /// Download the models, so that they start without a network
+    Pull {
+        #[command(flatten)]
+        source: Source,
+    },
+    /// Print the memory plan, and how many interviews fit; needs no GPU and no weights
+    Plan {
+        #[command(flatten)]
+        source: Source,
+        /// Simulate with the step costs in this output of `vivad bench --json`
+        #[arg(long, value_name = "FILE")]
+        costs: Option<PathBuf>,
+    },
+    /// Check every fused operation and every model against its reference
+    Doctor {
+        /// auto, cpu or cuda
+        #[arg(long, default_value = "auto", value_parser = device_kind)]
+        device: DeviceKind,
+    },
+    /// Measure speed, beside stock candle-transformers
+    Bench(bench::Arguments),
+    /// Transcribe a recording
+    Transcribe(clients::Transcribe),
+    /// Turn face crops into feature vectors
+    Features(clients::Features),
+    /// Turn sentences into vectors
+    Embed(clients::Embed),
+    /// Answer a prompt
+    Generate(clients::Generate),
+    /// Play a recording as live interviews, in real time, and report the wait for each answer
+    Interview(interview::Arguments),
+    /// Show a server's models, adapters and memory
+    Status {
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Make a server read its config's adapters again
+    Reload {
+        #[command(flatten)]
+        server: Server,
+    },
+}
+
+pub fn profiles() -> impl TypedValueParser<Value = Profile> {
+    PossibleValuesParser::new(["small", "t4"]).map(|name| if name == "t4" { Profile::T4 } else { Profile::Small })
+}
+
+pub fn device_kind(text: &str) -> Result<DeviceKind, String> {
+    text.to_owned().try_into()
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
+pub struct Source {
+    /// A config file [default: ./models.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A built-in config
+    #[arg(long, value_parser = profiles())]
+    profile: Option<Profile>,
+}
+
+impl Source {
+    pub fn config(self) -> Result<Config> {
+        let default = Path::new("models.toml");
+        match (self.profile, self.config) {
+            (Some(profile), _) => Ok(profile.config()),
+            (_, Some(path)) => Config::read(&path),
+            _ if default.exists() => Config::read(default),
+            _ => bail!(
+                "there is no models.toml here; use `--profile small` (any CPU), `--profile t4` (a 16 GB GPU) or `--config FILE`"
+            ),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Server {
+    /// The server's address
+    #[arg(long = "server", value_name = "ADDR", default_value = "127.0.0.1:50051")]
+    pub address: String,
+}
+
+impl Server {
+    pub async fn connect(&self) -> Result<(Inference, Admin)> {
+        let url = if self.address.contains("://") { self.address.clone() } else { format!("http://{}", self.address) };
+        let endpoint =
+            Endpoint::from_shared(url).ok().with_context(|| format!("`{}` is not a host and port", self.address))?;
+        let channel = endpoint.connect_timeout(Duration::from_secs(10)).connect().await.ok();
+        let advice = "start one with `vivad serve`, or name another with `--server`";
+        Ok(vivad_proto::clients(channel.with_context(|| format!("no server answers at {}; {advice}", self.address))?))
+    }
+}

@@ -1,0 +1,173 @@
+//! `vivad bench`, which `cargo bench` runs too.
+
+use crate::{
+    arguments::{device_kind, profiles},
+    live::{self, SAMPLE_AUDIO, SAMPLE_IMAGE, Script},
+    local::Local,
+    terminal::{self, Output},
+};
+use anyhow::Result;
+use bytes::Bytes;
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use serde::Serialize;
+use std::time::{Duration, Instant};
+use tokio::task::block_in_place;
+use vivad_checks::bench::{self, Figure};
+use vivad_engine::{
+    Blueprint, Config, Costs, Profile, Role, Shapes, config::DeviceKind, open_device, simulation::Scenario,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(long, default_value = "small", value_parser = profiles())]
+    profile: Profile,
+    /// Use seeded weights of the profile's shapes, so that nothing is downloaded
+    #[arg(long)]
+    synthetic: bool,
+    /// auto, cpu or cuda
+    #[arg(long, default_value = "auto", value_parser = device_kind)]
+    device: DeviceKind,
+    /// Measure only these [default: all; on a CPU, all but live]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Interviews in the live measurement
+    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=512))]
+    interviews: u16,
+    /// Generations beside them
+    #[arg(long, default_value_t = 4)]
+    generations: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Speech,
+    Vision,
+    Embedding,
+    Llm,
+    Adapters,
+    Generation,
+    Prefix,
+    Live,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    device: String,
+    synthetic: bool,
+    figures: Vec<Figure>,
+    #[serde(flatten)]
+    served: Option<Served>,
+}
+
+#[derive(Serialize)]
+struct Served {
+    start_s: f64,
+    budget_bytes: u64,
+    planned_bytes: u64,
+    peak_bytes: u64,
+    costs: Costs,
+    live: Option<live::Report>,
+    simulated_p95_ms: Option<f64>,
+}
+
+pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
+    let (device, mut config) = (open_device(arguments.device)?, arguments.profile.config());
+    (config.device.kind, config.synthetic) =
+        (arguments.device, arguments.synthetic.then_some(Shapes::Of(arguments.profile)));
+    config.server.max_interviews = arguments.interviews.into();
+    let on_cpu = device.gpu_memory().is_none();
+    if on_cpu {
+        // A host holds the cache in f32, so the GPU's budget does not apply.
+        config.device.memory_budget = None;
+        config.llm.iter_mut().for_each(|llm| llm.context = std::num::NonZero::new(8192));
+    }
+    let wanted =
+        |part| arguments.only.contains(&part) || (arguments.only.is_empty() && !(on_cpu && part == Part::Live));
+    let mut report = Report { device: device.name().into(), synthetic: arguments.synthetic, ..Report::default() };
+    output.show(&format!("{}, {} weights\n", report.device, if arguments.synthetic { "seeded" } else { "real" }))?;
+    let mut add = |figures: Vec<Figure>| {
+        figures.iter().try_for_each(|figure| output.show(&line(figure))).map(|()| report.figures.extend(figures))
+    };
+    // Serving comes first, while the device holds nothing else.
+    let serves = [Part::Generation, Part::Prefix, Part::Live].into_iter().any(wanted);
+    let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
+    let blueprint = |role| Blueprint::read(role, &config, Some(terminal::download_progress()));
+    for (role, part) in Role::ALL.into_iter().zip([Part::Speech, Part::Vision, Part::Embedding, Part::Llm]) {
+        if wanted(part) {
+            add(block_in_place(|| bench::against_stock(&blueprint(role)?, &device))?)?;
+        }
+    }
+    if wanted(Part::Adapters) {
+        add(vec![block_in_place(|| bench::adapters(&blueprint(Role::Llm)?, &device))?])?;
+    }
+    report.served = served;
+    output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())
+}
+
+async fn serve(
+    config: &Config,
+    arguments: &Arguments,
+    wanted: impl Fn(Part) -> bool,
+    add: &mut impl FnMut(Vec<Figure>) -> Result<()>,
+) -> Result<Served> {
+    vivad_engine::pull(config, &terminal::download_progress()).await?;
+    let start = Instant::now();
+    let Local { engine, client, .. } = &Local::start(config.clone()).await?;
+    let (start_s, mut peak_bytes) = (start.elapsed().as_secs_f64(), 0);
+    let measuring = async {
+        if wanted(Part::Generation) {
+            add(bench::generation(engine).await?)?;
+        }
+        if wanted(Part::Prefix) {
+            add(vec![bench::prefix(engine).await?])?;
+        }
+        if !wanted(Part::Live) {
+            return anyhow::Ok(None);
+        }
+        let answer =
+            live::to_pcm(Bytes::from_static(SAMPLE_AUDIO))?.iter().cycle().take(30 * 32_000).copied().collect();
+        let script =
+            Script { pcm: answer, image: Some(Bytes::from_static(SAMPLE_IMAGE)), language: "ko".into(), answers: 2 };
+        script.load(client, arguments.interviews.into(), arguments.generations.into()).await.map(Some)
+    };
+    let watching = async {
+        loop {
+            peak_bytes = peak_bytes.max(engine.status().used_bytes);
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    };
+    let live = tokio::select! { live = measuring => live?, never = watching => never };
+    let (costs, (budget_bytes, planned_bytes, blocks)) = (
+        engine.costs(),
+        engine.plan().map_or((0, 0, 0), |plan| (plan.budget_bytes, plan.total_bytes, plan.kv_blocks())),
+    );
+    let scenario = Scenario {
+        generations: arguments.generations.into(),
+        seconds: 300.0,
+        ..Scenario::new(costs, blocks, arguments.interviews.into())
+    };
+    let simulated_p95_ms = live.as_ref().map(|_| scenario.run().wait_p95_ms);
+    Ok(Served { start_s, budget_bytes, planned_bytes, peak_bytes, costs, live, simulated_p95_ms })
+}
+
+fn line(Figure { name, unit, value, against, baseline, speedup }: &Figure) -> String {
+    let number = |value: f64| format!("{value:.*}", (2 - value.log10().floor() as i32).clamp(0, 6) as usize);
+    let beside = baseline
+        .zip(*speedup)
+        .map(|(baseline, speedup)| format!("{against:>13}: {:>7}  {speedup:>6.2}x", number(baseline)));
+    format!("{name:<32} {:>7} {unit:<16} {}\n", number(*value), beside.unwrap_or_default())
+}
+
+fn summary(served: &Served) -> String {
+    let [peak, planned, budget] = [served.peak_bytes, served.planned_bytes, served.budget_bytes].map(ByteSize);
+    let live = served.live.as_ref().zip(served.simulated_p95_ms);
+    let live = live.map(|(live, simulated)| {
+        format!("{}the simulation, on these costs, predicts a p95 of {simulated:.0} ms", live.summary())
+    });
+    format!(
+        "all four ready in {:.1} s; memory peaked at {peak}, of {planned} planned and a budget of {budget}\n{}",
+        served.start_s,
+        live.unwrap_or_default()
+    )
+}

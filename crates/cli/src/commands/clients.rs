@@ -1,0 +1,237 @@
+//! Commands that make one call to a server. With `--json`, each prints the reply's fields as the proto names them.
+
+use crate::{
+    arguments::Server,
+    terminal::{Output, read},
+};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+use std::path::PathBuf;
+use vivad_engine::read_text;
+use vivad_proto::{self as proto, generate_request::Constraint, generate_stream_response::Event};
+
+#[derive(Args)]
+pub struct Transcribe {
+    file: PathBuf,
+    /// A code such as ko, or auto [default: the server's]
+    #[arg(long)]
+    language: Option<String>,
+    /// Names and terms that the speaker is likely to use
+    #[arg(long)]
+    prompt: Option<String>,
+    /// Give each word's time
+    #[arg(long)]
+    words: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+pub async fn transcribe(
+    Transcribe { file, language, prompt, words, server }: Transcribe,
+    output: Output,
+) -> Result<()> {
+    let options = proto::SpeechOptions {
+        language: language.unwrap_or_default(),
+        prompt: prompt.unwrap_or_default(),
+        word_timestamps: words,
+    };
+    let request = proto::TranscribeRequest { audio: read(&file)?.into(), format: None, options: Some(options) };
+    let reply = server.connect().await?.0.transcribe(request).await?.into_inner();
+    output.report(&reply, || {
+        let transcript = reply.transcript.clone().unwrap_or_default();
+        let timed = transcript.segments.iter().flat_map(|segment| &segment.words);
+        if words {
+            timed.map(|word| format!("{:>7.2} {:>7.2}  {}\n", word.start_s, word.end_s, word.text)).collect()
+        } else {
+            transcript.text
+        }
+    })
+}
+
+#[derive(Args)]
+pub struct Features {
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// The face within each image, in pixels
+    #[arg(long = "box", value_name = "X,Y,WIDTH,HEIGHT", value_parser = region)]
+    region: Option<proto::crop::Box>,
+    #[command(flatten)]
+    server: Server,
+}
+
+fn region(text: &str) -> Result<proto::crop::Box, &'static str> {
+    match text.split(',').map(|number| number.trim().parse().ok()).collect::<Option<Vec<_>>>().as_deref() {
+        Some(&[x, y, width, height]) => Ok(proto::crop::Box { x, y, width, height }),
+        _ => Err("expected four whole numbers"),
+    }
+}
+
+pub async fn features(Features { files, region, server }: Features, output: Output) -> Result<()> {
+    let crops =
+        files.iter().map(|file| Ok(proto::Crop { image: read(file)?.into(), r#box: region })).collect::<Result<_>>()?;
+    let reply = server.connect().await?.0.extract_features(proto::ExtractFeaturesRequest { crops }).await?.into_inner();
+    let labels = reply.summary.as_ref().map_or(&[][..], |summary| &summary.labels);
+    output.report(&reply, || {
+        let describe = |features: &proto::Features| match features.error.as_str() {
+            "" => format!("{}\n  {}", vector(&features.embedding), probabilities(labels, &features.probabilities)),
+            error => error.into(),
+        };
+        files
+            .iter()
+            .zip(&reply.features)
+            .map(|(file, features)| format!("{}: {}\n", file.display(), describe(features)))
+            .collect()
+    })?;
+    let unread = reply.features.iter().filter(|features| !features.error.is_empty()).count();
+    ensure!(unread == 0, "{unread} of {} images could not be read", files.len());
+    Ok(())
+}
+
+fn vector(values: &[f32]) -> String {
+    format!(
+        "{} values: {}…",
+        values.len(),
+        values.iter().take(6).map(|value| format!("{value:.4} ")).collect::<String>()
+    )
+}
+
+/// In the model's own order, never ranked: they are features, not a verdict.
+pub fn probabilities(labels: &[String], values: &[f32]) -> String {
+    if labels.len() > 16 {
+        return format!("{} probabilities (see --json)", labels.len());
+    }
+    labels.iter().zip(values).map(|(label, value)| format!("{label} {value:.3}")).collect::<Vec<_>>().join(", ")
+}
+
+#[derive(Args)]
+pub struct Embed {
+    #[arg(required = true)]
+    texts: Vec<String>,
+    /// What to do with a text that is too long for the model
+    #[arg(long, default_value = "truncate")]
+    overflow: Overflow,
+    #[command(flatten)]
+    server: Server,
+}
+
+/// In the proto's order.
+#[derive(Clone, Copy, ValueEnum)]
+enum Overflow {
+    Truncate,
+    Reject,
+    Average,
+    Split,
+}
+
+pub async fn embed(Embed { texts, overflow, server }: Embed, output: Output) -> Result<()> {
+    let request = proto::EmbedRequest { texts, overflow: overflow as i32, ..Default::default() };
+    let reply = server.connect().await?.0.embed(request).await?.into_inner();
+    output.report(&reply, || {
+        let note = |truncated| if truncated { ", truncated" } else { "" };
+        reply
+            .embeddings
+            .iter()
+            .map(|one| format!("{} ({} tokens{})\n", vector(&one.values), one.tokens, note(one.truncated)))
+            .collect()
+    })
+}
+
+#[derive(Args)]
+pub struct Generate {
+    prompt: String,
+    /// A system message
+    #[arg(long)]
+    system: Option<String>,
+    /// Hold the reply to this JSON Schema
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
+    /// A text that the schema can bind values to; it is not added to the prompt
+    #[arg(long = "source", value_name = "NAME=FILE", value_parser = source)]
+    sources: Vec<(String, PathBuf)>,
+    /// An adapter's name, or "" for the base model [default: the server's]
+    #[arg(long, value_name = "NAME")]
+    adapter: Option<String>,
+    #[arg(long, default_value_t = 1024)]
+    max_tokens: u32,
+    /// 0 is greedy [default: the model's]
+    #[arg(long)]
+    temperature: Option<f32>,
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Let the model reason first; the reasoning goes to standard error
+    #[arg(long)]
+    think: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+fn source(text: &str) -> Result<(String, PathBuf), &'static str> {
+    text.split_once('=').map(|(name, path)| (name.into(), path.into())).ok_or("expected NAME=FILE")
+}
+
+pub fn message(role: &str, content: String) -> proto::ChatMessage {
+    proto::ChatMessage { role: role.into(), content, ..Default::default() }
+}
+
+pub async fn generate(arguments: Generate, output: Output) -> Result<()> {
+    let Generate { prompt, system, schema, sources, adapter, max_tokens, temperature, seed, think, server } = arguments;
+    let request = proto::GenerateRequest {
+        messages: system.map(|system| message("system", system)).into_iter().chain([message("user", prompt)]).collect(),
+        constraint: schema.as_deref().map(read_text).transpose()?.map(Constraint::JsonSchema),
+        sources: sources.into_iter().map(|(name, path)| Ok((name, read_text(&path)?))).collect::<Result<_>>()?,
+        sampling: Some(proto::Sampling { temperature, seed, ..Default::default() }),
+        adapter,
+        max_tokens,
+        think,
+        ..Default::default()
+    };
+    let mut replies = server.connect().await?.0.generate_stream(request).await?.into_inner();
+    let done = loop {
+        match replies.message().await?.context("the reply broke off")?.event {
+            Some(Event::Text(text)) => output.show(&text)?,
+            Some(Event::Reasoning(text)) if !output.json => eprint!("{text}"),
+            Some(Event::Done(done)) => break done,
+            _ => {}
+        }
+    };
+    output.report(&done, String::new)?;
+    if done.finish_reason() == proto::FinishReason::Length {
+        ensure!(schema.is_none(), "the reply was cut off before it met the schema; raise --max-tokens");
+        eprintln!("the reply was cut off at its limit of tokens");
+    }
+    Ok(())
+}
+
+pub async fn status(server: Server, output: Output) -> Result<()> {
+    let status = server.connect().await?.1.get_status(proto::GetStatusRequest {}).await?.into_inner();
+    output.report(&status, || {
+        let (used, budget) = (ByteSize(status.memory_used_bytes), ByteSize(status.memory_budget_bytes));
+        let mut text = format!("vivad {} on {}, using {used} of {budget}\n", status.version, status.device);
+        for model in &status.models {
+            let proto::Provenance { model: name, precision, .. } = model.provenance.clone().unwrap_or_default();
+            let (state, planned) = (if model.ready { "ready" } else { "loading" }, ByteSize(model.memory_bytes));
+            text += &format!(
+                "{:<10} {state:<8} {name} ({precision}), {planned} planned, {} queued\n",
+                model.role, model.queued
+            );
+        }
+        text += &format!(
+            "{} open interviews; {} of {} KV tokens in use\n",
+            status.open_interviews, status.kv_tokens_used, status.kv_tokens_total
+        );
+        text + &adapters(&status.adapters)
+    })
+}
+
+pub async fn reload(server: Server, output: Output) -> Result<()> {
+    let reply = server.connect().await?.1.reload_adapters(proto::ReloadAdaptersRequest {}).await?.into_inner();
+    output.report(&reply, || adapters(&reply.adapters))
+}
+
+fn adapters(adapters: &[proto::Adapter]) -> String {
+    let line = |one: &proto::Adapter| {
+        format!("adapter {} {}{}\n", one.name, one.digest, if one.is_default { " (default)" } else { "" })
+    };
+    if adapters.is_empty() { "no adapters".into() } else { adapters.iter().map(line).collect() }
+}

@@ -1,0 +1,53 @@
+//! `vivad interview`
+
+use crate::{
+    arguments::Server,
+    live::{SAMPLE_IMAGE, Script, to_pcm},
+    terminal::{Output, read},
+};
+use anyhow::Result;
+use bytes::Bytes;
+use clap::value_parser;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The recording of one answer
+    file: PathBuf,
+    /// Interviews at once; their starts are spread over the length of the recording
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024))]
+    streams: u16,
+    /// Answers in each interview
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=1000))]
+    answers: u16,
+    /// Generations to keep running beside the interviews
+    #[arg(long, default_value_t = 0)]
+    generations: u8,
+    /// The frame to send each second [default: a drawn face]
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// A code such as ko, or auto [default: the server's]
+    #[arg(long)]
+    language: Option<String>,
+    #[command(flatten)]
+    server: Server,
+}
+
+pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
+    let script = Script {
+        pcm: to_pcm(read(&arguments.file)?.into())?,
+        image: Some(
+            arguments.image.as_deref().map(read).transpose()?.map_or(Bytes::from_static(SAMPLE_IMAGE), Bytes::from),
+        ),
+        language: arguments.language.unwrap_or_default(),
+        answers: arguments.answers.into(),
+    };
+    let (client, _) = arguments.server.connect().await?;
+    eprintln!("playing {:.1} s in real time", script.duration().as_secs_f32() * f32::from(arguments.answers));
+    let report = script.load(&client, arguments.streams.into(), arguments.generations.into()).await?;
+    output.report(&report, || {
+        let lines =
+            report.answers.iter().map(|line| format!("{:>4} {:>7.0} ms  {}\n", line.stream, line.wait_ms, line.text));
+        lines.chain([report.summary()]).collect()
+    })
+}

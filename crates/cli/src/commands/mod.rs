@@ -1,0 +1,7 @@
+pub mod bench;
+pub mod clients;
+pub mod demo;
+pub mod doctor;
+pub mod interview;
+pub mod plan;
+pub mod serve;

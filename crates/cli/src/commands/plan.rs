@@ -1,0 +1,112 @@
+//! `vivad plan`
+
+use crate::terminal::Output;
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use vivad_engine::{
+    Config, Costs, Plan, Profile, Role,
+    config::Window,
+    read_text,
+    simulation::{GOAL_MS, Report, Scenario},
+};
+
+const MOST_INTERVIEWS: usize = 512;
+
+#[derive(Serialize)]
+struct Planned {
+    #[serde(flatten)]
+    plan: Plan,
+    simulation: Option<Simulated>,
+}
+
+#[derive(Serialize)]
+struct Simulated {
+    costs: String,
+    /// The most interviews whose waits meet the goal.
+    most_interviews: usize,
+    configured: Report,
+}
+
+#[derive(Deserialize)]
+struct Bench {
+    device: String,
+    costs: Costs,
+}
+
+pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Result<()> {
+    let planned = tokio::task::spawn_blocking(move || -> Result<_> {
+        let plan = Plan::predict(&config)?;
+        let costs = match costs {
+            Some(path) => {
+                let bench: Bench = serde_json::from_str(&read_text(&path)?).with_context(|| {
+                    format!("{} is not the output of a `vivad bench --json` that served", path.display())
+                })?;
+                Some((format!("measured on {}", bench.device), bench.costs))
+            }
+            // The estimates are for these very models.
+            None => (plan.device == "cuda" && has_t4_models(&config))
+                .then(|| ("estimated for a T4".to_owned(), Costs::T4_ESTIMATE)),
+        };
+        let simulation = costs.zip(config.speech.as_ref()).map(|((origin, costs), speech)| {
+            let interviews = config.server.max_interviews.min(MOST_INTERVIEWS);
+            let scenario = Scenario {
+                fitted: speech.window == Window::Fitted,
+                ..Scenario::new(costs, plan.kv_blocks(), interviews)
+            };
+            Simulated {
+                costs: origin,
+                most_interviews: scenario.most_interviews(MOST_INTERVIEWS),
+                configured: scenario.run(),
+            }
+        });
+        Ok(Planned { plan, simulation })
+    })
+    .await??;
+    output.report(&planned, || memory(&planned.plan) + &capacity(planned.simulation.as_ref()))
+}
+
+fn has_t4_models(config: &Config) -> bool {
+    let t4 = Profile::T4.config();
+    [Role::Speech, Role::Llm]
+        .iter()
+        .all(|&role| config.location(role).is_none_or(|own| Some(own.model) == t4.location(role).map(|at| at.model)))
+}
+
+fn memory(plan: &Plan) -> String {
+    let line = |role: &str, name: &str, bytes| format!("{role:<10} {name:<14} {:>10}\n", ByteSize(bytes).to_string());
+    let mut text: String =
+        plan.parts.iter().map(|part| line(part.role.map_or("", Role::name), part.name, part.bytes)).collect();
+    text += &format!(
+        "{} of a budget of {} on {}\n",
+        line("", "total", plan.total_bytes).trim_end(),
+        ByteSize(plan.budget_bytes),
+        plan.device
+    );
+    if plan.kv_tokens > 0 {
+        text += &format!("\nThe KV cache holds {} tokens, and one call may use {}.\n", plan.kv_tokens, plan.context);
+        text += &format!(
+            "Each adapter caches a prompt by itself: {} of 5,000 tokens fit, or {} of 14,500.\n",
+            plan.kv_tokens / 5000,
+            plan.kv_tokens / 14_500
+        );
+    }
+    if !plan.estimated.is_empty() {
+        let roles: Vec<_> = plan.estimated.iter().map(|role| role.name()).collect();
+        text += &format!("Not downloaded, so estimated from the profile's known sizes: {}.\n", roles.join(", "));
+    }
+    text
+}
+
+fn capacity(simulated: Option<&Simulated>) -> String {
+    let Some(Simulated { costs, most_interviews, configured }) = simulated else {
+        return "\nTo see how many interviews this can hold, pass `--costs` the output of `vivad bench --json`.".into();
+    };
+    format!(
+        "\nSimulated beside 4 generations, with step costs {costs}:\n\
+         {} interviews wait {:.0} ms for a transcript (p95 {:.0} ms), and leave {:.0} LLM tokens/s.\n\
+         Up to {most_interviews} keep p95 within {GOAL_MS} ms.",
+        configured.admitted, configured.wait_p50_ms, configured.wait_p95_ms, configured.llm_tokens_per_second
+    )
+}

@@ -1,0 +1,210 @@
+//! Plays recordings as live interviews, in real time, the way a browser's backend would send them.
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures::{StreamExt, future::try_join_all, stream};
+use serde::Serialize;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until},
+};
+use tonic::Code;
+use vivad_engine::{AudioFormat, simulation::percentile};
+use vivad_media::{Recording, SAMPLE_RATE};
+use vivad_proto::{
+    self as proto, Inference,
+    stream_interview_request::{self as send, Event as Sent},
+    stream_interview_response::{Answer, Event},
+};
+
+pub const SAMPLE_AUDIO: &[u8] = include_bytes!("../samples/answer.opus");
+pub const SAMPLE_IMAGE: &[u8] = include_bytes!("../samples/face.jpg");
+
+const PIECES_A_SECOND: usize = 20;
+
+#[derive(Clone)]
+pub struct Script {
+    /// 16-bit, 16 kHz.
+    pub pcm: Bytes,
+    pub image: Option<Bytes>,
+    pub language: String,
+    pub answers: usize,
+}
+
+#[derive(Serialize)]
+pub struct Played {
+    /// From the end of the answer to its transcript.
+    pub wait_ms: f64,
+    pub answer: Answer,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub streams: usize,
+    pub refused: usize,
+    pub wait_p50_ms: f64,
+    pub wait_p95_ms: f64,
+    pub wait_worst_ms: f64,
+    pub frames: u32,
+    pub frames_dropped: u32,
+    pub llm_tokens_per_second: f64,
+    pub answers: Vec<Line>,
+}
+
+#[derive(Serialize)]
+pub struct Line {
+    pub stream: usize,
+    pub wait_ms: f64,
+    pub text: String,
+}
+
+pub fn to_pcm(file: Bytes) -> Result<Bytes> {
+    let samples = Recording::open(file, AudioFormat::File, 7200)?.read_all()?;
+    Ok(samples.iter().flat_map(|sample| ((sample * 32768.0).round() as i16).to_le_bytes()).collect())
+}
+
+impl Script {
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.pcm.len() as f64 / (2 * SAMPLE_RATE) as f64)
+    }
+
+    /// Each message, with when it is due.
+    fn messages(&self) -> Vec<(Duration, Sent)> {
+        let format =
+            proto::AudioFormat { encoding: proto::audio_format::Encoding::PcmS16le.into(), ..Default::default() };
+        let options = proto::SpeechOptions { language: self.language.clone(), ..Default::default() };
+        let start =
+            send::Start { format: Some(format), options: Some(options), end_silence_ms: Some(0), ..Default::default() };
+        let (mut messages, mut due) = (vec![(Duration::ZERO, Sent::Start(start))], Duration::ZERO);
+        for answer in 0..self.answers {
+            for (index, piece) in self.pcm.chunks(2 * SAMPLE_RATE / PIECES_A_SECOND).enumerate() {
+                if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
+                    let crop = Some(proto::Crop { image, r#box: None });
+                    messages.push((due, Sent::Frame(send::Frame { crop, time_s: due.as_secs_f32() })));
+                }
+                due += Duration::from_secs(1) / PIECES_A_SECOND as u32;
+                messages.push((due, Sent::Audio(self.pcm.slice_ref(piece))));
+            }
+            messages.push((due, Sent::EndAnswer(send::EndAnswer { id: answer.to_string() })));
+        }
+        messages
+    }
+
+    pub async fn play(&self, mut client: Inference) -> Result<Vec<Played>, tonic::Status> {
+        let (begun, messages) = (Instant::now(), self.messages());
+        // Counted from when the button was due, so that back-pressure cannot hide a wait.
+        let ends: Vec<_> = messages
+            .iter()
+            .filter(|message| matches!(message.1, Sent::EndAnswer(_)))
+            .map(|message| begun + message.0)
+            .collect();
+        let requests = stream::iter(messages).then(move |(due, event)| async move {
+            sleep_until(begun + due).await;
+            proto::StreamInterviewRequest { event: Some(event) }
+        });
+        let (mut replies, mut played) = (client.stream_interview(requests).await?.into_inner(), Vec::new());
+        while let Some(reply) = replies.message().await? {
+            if let (Some(Event::Answer(answer)), Some(end)) = (reply.event, ends.get(played.len())) {
+                played.push(Played { wait_ms: end.elapsed().as_secs_f64() * 1000.0, answer });
+            }
+        }
+        Ok(played)
+    }
+
+    /// The streams start evenly over the length of one answer.
+    pub async fn load(&self, client: &Inference, streams: usize, generations: usize) -> Result<Report> {
+        let (start, tokens, (failed, mut failure)) = (Instant::now(), Arc::new(AtomicU64::new(0)), mpsc::channel(1));
+        let mut generating = tokio::task::JoinSet::new();
+        for index in 0..generations {
+            let (client, tokens, failed) = (client.clone(), tokens.clone(), failed.clone());
+            generating.spawn(async move { failed.send(keep_generating(client, index, &tokens).await).await });
+        }
+        let playing = try_join_all((0..streams).map(async |index| {
+            sleep(self.duration().mul_f64(index as f64 / streams as f64)).await;
+            match self.play(client.clone()).await {
+                Err(status) if status.code() == Code::ResourceExhausted => Ok(None),
+                played => played.map(Some),
+            }
+        }));
+        let played = tokio::select! {
+            played = playing => played?,
+            Some(Err(status)) = failure.recv() => return Err(status.into()),
+        };
+        let refused = played.iter().filter(|played| played.is_none()).count();
+        ensure!(refused < streams, "the server refused every interview; it is full");
+        let answers = || {
+            played.iter().enumerate().flat_map(|(stream, played)| played.iter().flatten().map(move |one| (stream, one)))
+        };
+        let mut waits: Vec<_> = answers().map(|(_, one)| one.wait_ms).collect();
+        waits.sort_by(f64::total_cmp);
+        let [wait_p50_ms, wait_p95_ms, wait_worst_ms] = [0.5, 0.95, 1.0].map(|share| percentile(&waits, share));
+        let text =
+            |one: &Played| one.answer.transcript.as_ref().map_or(String::new(), |transcript| transcript.text.clone());
+        Ok(Report {
+            streams,
+            refused,
+            wait_p50_ms,
+            wait_p95_ms,
+            wait_worst_ms,
+            frames: answers().filter_map(|(_, one)| one.answer.features.as_ref()).map(|features| features.count).sum(),
+            frames_dropped: answers().map(|(_, one)| one.answer.frames_dropped).sum(),
+            llm_tokens_per_second: tokens.load(Relaxed) as f64 / start.elapsed().as_secs_f64(),
+            answers: answers().map(|(stream, one)| Line { stream, wait_ms: one.wait_ms, text: text(one) }).collect(),
+        })
+    }
+}
+
+/// The simulation's generations, with a shorter shared prompt so that a CPU gets to their replies. A digit is a token.
+async fn keep_generating(mut client: Inference, index: usize, tokens: &AtomicU64) -> Result<(), tonic::Status> {
+    for round in 0.. {
+        let content = format!(
+            "{}\n{}\nWrite a long story about the sea.",
+            "0123456789".repeat(100),
+            format!("{index:05}{round:05}").repeat(30)
+        );
+        let messages = vec![proto::ChatMessage { role: "user".into(), content, ..Default::default() }];
+        let mut replies = client
+            .generate_stream(proto::GenerateRequest { messages, max_tokens: 200, ..Default::default() })
+            .await?
+            .into_inner();
+        let mut counted = 0;
+        while let Some(reply) = replies.message().await? {
+            let so_far: u64 = match reply.event {
+                Some(proto::generate_stream_response::Event::Done(done)) => {
+                    done.usage.unwrap_or_default().completion_tokens.into()
+                }
+                _ => counted + 1,
+            };
+            tokens.fetch_add(so_far.saturating_sub(std::mem::replace(&mut counted, so_far)), Relaxed);
+        }
+    }
+    Ok(())
+}
+
+impl Report {
+    pub fn summary(&self) -> String {
+        let Self {
+            streams,
+            refused,
+            wait_p50_ms,
+            wait_p95_ms,
+            wait_worst_ms,
+            frames,
+            frames_dropped,
+            llm_tokens_per_second,
+            ..
+        } = self;
+        format!(
+            "{streams} interviews, {refused} refused, {} answers: wait p50 {wait_p50_ms:.0} ms, p95 {wait_p95_ms:.0} ms, worst {wait_worst_ms:.0} ms\n\
+             {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n",
+            self.answers.len()
+        )
+    }
+}

@@ -1,0 +1,31 @@
+//! A server inside this process, on a free loopback port.
+
+use crate::{arguments, terminal};
+use anyhow::{Result, bail};
+use std::sync::Arc;
+use tokio_util::task::AbortOnDropHandle;
+use vivad_engine::{Config, Engine, config::Address};
+use vivad_proto::Inference;
+use vivad_server::Server;
+
+pub struct Local {
+    pub engine: Arc<Engine>,
+    pub client: Inference,
+    _serving: AbortOnDropHandle<Result<()>>,
+}
+
+impl Local {
+    /// Returns once every role is ready.
+    pub async fn start(mut config: Config) -> Result<Self> {
+        config.server.grpc = Address(([127, 0, 0, 1], 0).into());
+        let (roles, engine) = (config.roles().count(), Engine::new(config, terminal::download_progress())?);
+        let (server, mut readiness) = (Server::bind(engine.clone()).await?, engine.readiness());
+        let (address, mut serving) =
+            (server.address()?.to_string(), AbortOnDropHandle::new(tokio::spawn(server.run())));
+        tokio::select! {
+            ended = &mut serving => bail!(ended?.err().unwrap_or_else(|| anyhow::anyhow!("the server stopped"))),
+            ready = readiness.wait_for(|ready| ready.len() == roles) => drop(ready?),
+        }
+        Ok(Self { client: arguments::Server { address }.connect().await?.0, engine, _serving: serving })
+    }
+}

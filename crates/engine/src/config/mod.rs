@@ -1,0 +1,180 @@
+//! The config file.
+
+mod limits;
+mod values;
+
+pub use limits::Limits;
+pub use values::{Address, DeviceKind, Size, Window};
+
+use crate::{Role, Shapes, read_text};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use std::{
+    collections::BTreeMap,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+};
+use values::ModelEngine;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Profile {
+    Small,
+    T4,
+}
+
+impl Profile {
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::Small => include_str!("../../profiles/small.toml"),
+            Self::T4 => include_str!("../../../../models.toml"),
+        }
+    }
+
+    pub fn config(self) -> Config {
+        Config::parse(self.text()).expect("the built-in profiles are valid")
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: Server,
+    pub device: Device,
+    pub limits: Limits,
+    pub speech: Option<Speech>,
+    pub vision: Option<Encoder>,
+    pub embedding: Option<Encoder>,
+    pub llm: Option<Llm>,
+    /// The file that this was read from.
+    #[serde(skip)]
+    pub path: Option<PathBuf>,
+    /// Seeded weights of these shapes stand in for every model.
+    #[serde(skip)]
+    pub synthetic: Option<Shapes>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Server {
+    pub grpc: Address,
+    pub http: Option<Address>,
+    pub max_interviews: usize,
+    pub drain_seconds: u64,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self { grpc: Address(([127, 0, 0, 1], 50051).into()), http: None, max_interviews: 32, drain_seconds: 30 }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Device {
+    pub kind: DeviceKind,
+    pub memory_budget: Option<Size>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Speech {
+    pub model: String,
+    pub revision: Option<String>,
+    pub language: Option<String>,
+    #[serde(default)]
+    pub window: Window,
+    engine: Option<ModelEngine>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Encoder {
+    pub model: String,
+    pub revision: Option<String>,
+    engine: Option<ModelEngine>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Llm {
+    pub model: String,
+    pub revision: Option<String>,
+    pub file: Option<String>,
+    pub context: Option<NonZeroUsize>,
+    pub default_adapter: Option<String>,
+    #[serde(default = "number::<6>")]
+    pub adapter_slots: usize,
+    #[serde(default = "number::<16>")]
+    pub max_adapter_rank: usize,
+    #[serde(default)]
+    pub adapters: BTreeMap<String, AdapterSource>,
+}
+
+fn number<const N: usize>() -> usize {
+    N
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(untagged, deny_unknown_fields, expecting = "a folder, a hub name, or a table of `model` and `revision`")]
+pub enum AdapterSource {
+    Named(String),
+    Pinned { model: String, revision: Option<String> },
+}
+
+/// A folder or a name on the hub.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Location<'a> {
+    pub model: &'a str,
+    pub revision: Option<&'a str>,
+}
+
+impl AdapterSource {
+    pub fn location(&self) -> Location<'_> {
+        match self {
+            Self::Named(model) => Location { model, revision: None },
+            Self::Pinned { model, revision } => Location { model, revision: revision.as_deref() },
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let config =
+            Self::parse(&read_text(path)?).with_context(|| format!("{} is not a valid config", path.display()))?;
+        // Links stay unresolved, because a Kubernetes ConfigMap is updated by swapping one.
+        Ok(Self { path: Some(std::path::absolute(path)?), ..config })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut config: Self = toml::from_str(text)?;
+        ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
+        if let Some(llm) = &mut config.llm {
+            llm.default_adapter.take_if(|name| name.is_empty());
+            ensure!(!llm.adapters.contains_key(""), "an adapter has no name");
+            ensure!(!llm.adapters.contains_key("base"), "`base` names the model itself; give the adapter another name");
+            if let Some(name) = llm.default_adapter.as_ref().filter(|name| !llm.adapters.contains_key(*name)) {
+                anyhow::bail!("`llm.default_adapter` is `{name}`, which is not in [llm.adapters]");
+            }
+        }
+        Ok(config)
+    }
+
+    /// Where relative paths count from.
+    pub fn folder(&self) -> &Path {
+        self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("."))
+    }
+
+    pub fn roles(&self) -> impl Iterator<Item = Role> {
+        Role::ALL.into_iter().filter(|&role| self.location(role).is_some())
+    }
+
+    pub fn location(&self, role: Role) -> Option<Location<'_>> {
+        let (model, revision) = match role {
+            Role::Speech => self.speech.as_ref().map(|table| (&table.model, &table.revision)),
+            Role::Vision => self.vision.as_ref().map(|table| (&table.model, &table.revision)),
+            Role::Embedding => self.embedding.as_ref().map(|table| (&table.model, &table.revision)),
+            Role::Llm => self.llm.as_ref().map(|table| (&table.model, &table.revision)),
+        }?;
+        Some(Location { model, revision: revision.as_deref() })
+    }
+}

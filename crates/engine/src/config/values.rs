@@ -1,0 +1,99 @@
+//! Config values, read as people type them.
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    str::FromStr,
+};
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|choice| choice.0.eq_ignore_ascii_case(text.trim())).map(|choice| choice.1);
+    found.ok_or_else(|| {
+        format!("`{text}` is not one of {:?}", choices.iter().map(|choice| choice.0).collect::<Vec<_>>())
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum DeviceKind {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl TryFrom<String> for DeviceKind {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("auto", Self::Auto), ("cpu", Self::Cpu), ("cuda", Self::Cuda)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum Window {
+    #[default]
+    Full,
+    Fitted,
+}
+
+impl TryFrom<String> for Window {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("full", Self::Full), ("fitted", Self::Fitted)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub(super) enum ModelEngine {
+    Candle,
+}
+
+impl TryFrom<String> for ModelEngine {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("candle", Self::Candle)])
+    }
+}
+
+/// Bytes, written with a unit.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "toml::Value")]
+pub struct Size(pub u64);
+
+impl TryFrom<toml::Value> for Size {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let text = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
+        let size = text.and_then(|text| ByteSize::from_str(text).ok());
+        size.map(|size| Self(size.0))
+            .ok_or_else(|| "expected a size with its unit, in quotes, such as \"14GiB\"".into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub struct Address(pub SocketAddr);
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = text.trim().to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+        found.map(Self).ok_or_else(|| format!("`{text}` is not a host and port, such as 127.0.0.1:50051"))
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

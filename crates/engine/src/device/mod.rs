@@ -1,0 +1,104 @@
+//! The one thread that owns the device, and the way to it.
+//!
+//! It works in short steps, and never waits on a client, decodes media or compiles a grammar.
+
+mod calibrate;
+mod generation;
+mod jobs;
+mod steps;
+mod thread;
+
+pub use generation::{GenerationJob, Sampled};
+pub use jobs::{Job, Reply, Task};
+pub use steps::Model;
+
+use crate::{Costs, Error, Result};
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, AtomicUsize},
+    },
+    time::Instant,
+};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use vivad_ops::Device;
+
+const INBOX: usize = 256;
+
+enum Message {
+    Install(Box<Model>, oneshot::Sender<anyhow::Result<()>>),
+    Submit(Vec<Job>),
+    /// Something that the thread looks at before each step has changed.
+    Wake,
+}
+
+/// Counters for one role.
+#[derive(Default)]
+pub struct Counts {
+    pub queued: AtomicUsize,
+    pub batches: AtomicU64,
+    pub items: AtomicU64,
+}
+
+/// What the thread and its callers both see.
+#[derive(Default)]
+pub struct Shared {
+    pub counts: [Counts; 4],
+    pub kv_blocks_used: AtomicUsize,
+    pub open_interviews: AtomicUsize,
+    pub costs: Mutex<Costs>,
+    /// Cancelled when the device can no longer be trusted.
+    pub fault: CancellationToken,
+}
+
+/// The thread ends when the last of these is dropped.
+#[derive(Clone)]
+pub struct Inbox(mpsc::Sender<Message>);
+
+/// A job's result. Dropping it cancels the job.
+pub struct Pending<T>(oneshot::Receiver<Result<(T, Range<Instant>)>>);
+
+impl<T> Pending<T> {
+    pub fn new() -> (Reply<T>, Self) {
+        let (sender, receiver) = oneshot::channel();
+        (sender, Self(receiver))
+    }
+
+    /// The result, and when the device worked on it.
+    pub async fn wait(self) -> Result<(T, Range<Instant>)> {
+        self.0.await.map_err(|_| step_failed())?
+    }
+}
+
+pub fn step_failed() -> Error {
+    Error::Internal("the device failed while it ran this request; the server's log says why".into())
+}
+
+impl Inbox {
+    pub fn start(device: Device, kv_blocks: usize, shared: Arc<Shared>) -> anyhow::Result<Self> {
+        let (sender, receiver) = mpsc::channel(INBOX);
+        std::thread::Builder::new()
+            .name("vivad-device".into())
+            .spawn(move || thread::run(device, kv_blocks, shared, receiver))?;
+        Ok(Self(sender))
+    }
+
+    /// Gives the model its caches and measures its steps.
+    pub async fn install(&self, model: Model) -> anyhow::Result<()> {
+        let (sender, installed) = oneshot::channel();
+        self.0.send(Message::Install(Box::new(model), sender)).await.map_err(|_| step_failed())?;
+        installed.await?
+    }
+
+    /// Jobs that are submitted together can share their first step.
+    pub async fn submit(&self, jobs: Vec<Job>) -> Result<()> {
+        self.0.send(Message::Submit(jobs)).await.map_err(|_| step_failed())
+    }
+
+    pub fn wake(&self) {
+        // With a full inbox, the thread is about to look anyway.
+        self.0.try_send(Message::Wake).ok();
+    }
+}

@@ -1,0 +1,161 @@
+//! The loop: admit, plan, run, commit.
+
+use super::{Job, Message, Shared, Task, steps::Models};
+use crate::{Costs, Priority, Role};
+use anyhow::anyhow;
+use std::{
+    collections::BTreeMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+use tokio::sync::mpsc::{Receiver, error::TryRecvError};
+use vivad_ops::{Device, Target};
+use vivad_scheduler::{JobId, Scheduler, Step, Work};
+
+/// A CPU needs longer steps than a GPU for batches to form.
+const CPU_STEP_MS: f64 = 500.0;
+/// One failed step may be its request's fault. This many in a row are the device's.
+const MAX_FAILURES: usize = 3;
+
+pub struct Entry {
+    pub job: Job,
+    /// When its first step began.
+    pub started: Option<Instant>,
+}
+
+struct Thread {
+    device: Device,
+    shared: Arc<Shared>,
+    models: Models,
+    scheduler: Scheduler,
+    jobs: BTreeMap<JobId, Entry>,
+    next_job: JobId,
+    failures: usize,
+}
+
+pub fn run(device: Device, kv_blocks: usize, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
+    // However the thread ends while the server lives, the server must end too.
+    let _fault = shared.fault.clone().drop_guard();
+    let step_ms = if device.target() == Target::Cpu { CPU_STEP_MS } else { Costs::T4_ESTIMATE.step_ms };
+    let scheduler = Scheduler::new(Costs { step_ms, ..Costs::default() }, kv_blocks);
+    let models = Models::new(kv_blocks);
+    let mut thread = Thread { device, shared, models, scheduler, jobs: BTreeMap::new(), next_job: 0, failures: 0 };
+    while thread.failures < MAX_FAILURES {
+        for _ in 0..super::INBOX {
+            match inbox.try_recv() {
+                Ok(message) => thread.admit(message),
+                Err(TryRecvError::Empty) => break,
+                Err(TryRecvError::Disconnected) => return,
+            }
+        }
+        thread.sweep();
+        let step = thread.scheduler.plan();
+        thread.publish();
+        match step {
+            Some(step) => thread.step(&step),
+            None => {
+                let Some(message) = inbox.blocking_recv() else { return };
+                thread.admit(message);
+            }
+        }
+    }
+}
+
+impl Thread {
+    fn admit(&mut self, message: Message) {
+        match message {
+            Message::Install(model, installed) => {
+                let result =
+                    self.device.run(|| self.models.install(*model, self.device.target(), &mut self.scheduler.costs));
+                self.publish();
+                installed.send(result).ok();
+            }
+            Message::Submit(jobs) => jobs.into_iter().for_each(|job| self.add(job)),
+            Message::Wake => {}
+        }
+    }
+
+    fn add(&mut self, mut job: Job) {
+        self.next_job += 1;
+        let (id, priority) = (self.next_job, job.priority);
+        match &mut job.task {
+            Task::Speech { decoding, .. } => self.scheduler.add_speech(id, priority, decoding.window_s),
+            Task::Crop { .. } => self.scheduler.add_crop(id, priority),
+            Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
+            Task::Generation(job) => {
+                let salt = job.adapter.as_ref().map_or([0; 32], |adapter| adapter.digest);
+                self.scheduler.add_generation(id, priority, salt, std::mem::take(&mut job.prompt), job.limit);
+            }
+        }
+        self.jobs.insert(id, Entry { job, started: None });
+    }
+
+    /// Catches up with what callers have done since the last step.
+    fn sweep(&mut self) {
+        self.scheduler.set_open_interviews(self.shared.open_interviews.load(Relaxed));
+        self.jobs.retain(|&id, Entry { job, started }| {
+            if job.task.is_abandoned() {
+                self.scheduler.remove(id);
+                return false;
+            }
+            if job.awaited.take_if(|awaited| awaited.load(Relaxed)).is_some() {
+                job.priority = Priority::Awaited;
+                self.scheduler.promote(id);
+            }
+            if let Task::Generation(generation) = &mut job.task {
+                generation.advance(id, started.unwrap_or_else(Instant::now), &mut self.scheduler);
+            }
+            true
+        });
+    }
+
+    fn publish(&self) {
+        let mut queued = [0; 4];
+        self.jobs
+            .values()
+            .filter(|entry| entry.started.is_none())
+            .for_each(|entry| queued[entry.job.task.role() as usize] += 1);
+        self.shared.counts.iter().zip(queued).for_each(|(counts, queued)| counts.queued.store(queued, Relaxed));
+        self.shared.kv_blocks_used.store(self.scheduler.kv_blocks_used(), Relaxed);
+        *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.costs;
+    }
+
+    fn step(&mut self, step: &Step) {
+        let role = match step.work {
+            Work::Listen | Work::Spell => Role::Speech,
+            Work::Crops => Role::Vision,
+            Work::Texts => Role::Embedding,
+            Work::Prefill | Work::Decode => Role::Llm,
+        };
+        let counts = &self.shared.counts[role as usize];
+        counts.batches.fetch_add(1, Relaxed);
+        counts.items.fetch_add(step.parts.len() as u64, Relaxed);
+
+        let start = Instant::now();
+        let mut entries: Vec<_> = step.parts.iter().filter_map(|part| self.jobs.remove(&part.job)).collect();
+        entries.iter_mut().for_each(|entry| entry.started = entry.started.or(Some(start)));
+        let run = AssertUnwindSafe(|| self.device.run(|| self.models.run(step, entries, &self.scheduler)));
+        let unfinished = match catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
+            Ok(unfinished) => {
+                self.failures = 0;
+                self.scheduler.commit(step, start.elapsed().as_secs_f64() * 1000.0);
+                unfinished
+            }
+            Err(error) => {
+                tracing::error!("a {role} step failed: {error:#}");
+                // An error of CUDA itself shows again in every later call.
+                self.failures =
+                    if self.device.candle().synchronize().is_ok() { self.failures + 1 } else { MAX_FAILURES };
+                Vec::new()
+            }
+        };
+        let mut unfinished = unfinished.into_iter();
+        for part in &step.parts {
+            match unfinished.next().flatten() {
+                Some(entry) => drop(self.jobs.insert(part.job, entry)),
+                None => self.scheduler.remove(part.job),
+            }
+        }
+    }
+}

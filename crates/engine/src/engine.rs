@@ -1,0 +1,246 @@
+//! The calls that a server makes.
+
+use crate::{
+    AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
+    Overflow, Plan, Priority, Progress, Provenance, Result, Role, SpeechOptions, Transcript,
+    device::Shared,
+    embedding::Embedder,
+    llm::{self, Llm},
+    plan::CUDA_RUNTIME_BYTES,
+    speech::Speech,
+    vision::Vision,
+};
+use bytes::Bytes;
+use std::{
+    sync::{Arc, OnceLock, PoisonError, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use vivad_ops::Device;
+use vivad_scheduler::BLOCK_TOKENS;
+
+pub struct Engine {
+    pub config: Config,
+    pub(crate) device: Device,
+    pub(crate) progress: Progress,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) placed: OnceLock<Placed>,
+    pub(crate) speech: OnceLock<Arc<Speech>>,
+    pub(crate) vision: OnceLock<Arc<Vision>>,
+    pub(crate) embedding: OnceLock<Arc<Embedder>>,
+    pub(crate) llm: OnceLock<Arc<Llm>>,
+    pub(crate) ready: watch::Sender<Vec<Role>>,
+    /// Once cancelled, new calls are refused and interviews end their answers.
+    pub stopping: CancellationToken,
+    places: [Arc<Semaphore>; 4],
+    gpu_free_at_start: u64,
+}
+
+pub(crate) struct Placed {
+    pub plan: Plan,
+    pub provenances: Vec<(Role, Provenance)>,
+}
+
+pub struct Status {
+    pub device: String,
+    pub budget_bytes: u64,
+    pub used_bytes: u64,
+    pub roles: Vec<RoleStatus>,
+    pub adapters: Vec<AdapterInfo>,
+    pub open_interviews: usize,
+    pub kv_tokens_used: usize,
+    pub kv_tokens_total: usize,
+}
+
+pub struct RoleStatus {
+    pub role: Role,
+    pub provenance: Provenance,
+    pub ready: bool,
+    pub bytes: u64,
+    pub queued: usize,
+    pub batches: u64,
+    pub items: u64,
+}
+
+impl Engine {
+    /// Opens the device. Calls are refused until [`Self::load`] has got to their role.
+    pub fn new(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
+        let device = crate::open_device(config.device.kind)?;
+        Ok(Arc::new(Self {
+            places: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
+            gpu_free_at_start: device.gpu_memory().map_or(0, |(free, _)| free),
+            config,
+            device,
+            progress,
+            shared: Arc::default(),
+            placed: OnceLock::new(),
+            speech: OnceLock::new(),
+            vision: OnceLock::new(),
+            embedding: OnceLock::new(),
+            llm: OnceLock::new(),
+            ready: watch::Sender::default(),
+            stopping: CancellationToken::new(),
+        }))
+    }
+
+    /// The roles that are ready.
+    pub fn readiness(&self) -> watch::Receiver<Vec<Role>> {
+        self.ready.subscribe()
+    }
+
+    /// Returns if the device fails. Only a new process can use it again.
+    pub async fn fault(&self) {
+        self.shared.fault.cancelled().await;
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        self.placed.get().map(|placed| &placed.plan)
+    }
+
+    /// As measured at the start and since.
+    pub fn costs(&self) -> Costs {
+        *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn front<'a, T>(&self, role: Role, front: &'a OnceLock<Arc<T>>) -> Result<&'a Arc<T>> {
+        if self.config.location(role).is_none() {
+            return Err(Error::Precondition(format!("this server has no {role} model; add [{role}] to its config")));
+        }
+        if self.stopping.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        front.get().ok_or_else(|| Error::Unavailable(format!("the {role} model is still loading")))
+    }
+
+    fn place(&self, role: Role) -> Result<OwnedSemaphorePermit> {
+        self.places[role as usize].clone().try_acquire_owned().map_err(|_| Error::Exhausted {
+            message: format!("the {role} queue is full: `limits.open_calls` is {}", self.config.limits.open_calls),
+            retry: Duration::from_secs(1),
+        })
+    }
+
+    pub async fn transcribe(
+        &self,
+        audio: Bytes,
+        format: AudioFormat,
+        options: &SpeechOptions,
+    ) -> Result<Done<Transcript>> {
+        let (speech, _place) = (self.front(Role::Speech, &self.speech)?, self.place(Role::Speech)?);
+        speech.transcribe(audio, format, options).await
+    }
+
+    pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
+        let (vision, _place) = (self.front(Role::Vision, &self.vision)?, self.place(Role::Vision)?);
+        vision.extract(crops).await
+    }
+
+    pub async fn embed(
+        &self,
+        texts: Vec<String>,
+        normalize: bool,
+        overflow: Overflow,
+        priority: Priority,
+    ) -> Result<Embedded> {
+        let (embedder, _place) = (self.front(Role::Embedding, &self.embedding)?, self.place(Role::Embedding)?);
+        embedder.embed(texts, normalize, overflow, priority).await
+    }
+
+    /// Whatever is wrong with the request shows here, before any token.
+    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
+        self.front(Role::Llm, &self.llm)?.clone().accept(request, self.place(Role::Llm)?).await
+    }
+
+    /// Applies the config file's adapters and default adapter, all or nothing.
+    pub async fn reload(&self) -> Result<Vec<AdapterInfo>> {
+        let (llm, old, progress) =
+            (self.front(Role::Llm, &self.llm)?.clone(), self.config.clone(), self.progress.clone());
+        let no_file = || {
+            Error::Precondition(
+                "the server runs a built-in profile; start it with a config file to use adapters".into(),
+            )
+        };
+        let (path, before) = (old.path.clone().ok_or_else(no_file)?, llm.adapters.list());
+        let read = move || {
+            let new = Config::read(&path)?;
+            let rest = |config: &Config| {
+                let llm = config.llm.clone().map(|llm| crate::config::Llm {
+                    adapters: Default::default(),
+                    default_adapter: None,
+                    ..llm
+                });
+                Config { llm, server: Default::default(), synthetic: None, ..config.clone() }
+            };
+            if rest(&new) != rest(&old) {
+                tracing::warn!("the config has changes beside its adapters, which need a restart");
+            }
+            Ok(new)
+        };
+        let applied = tokio::task::spawn_blocking(move || llm.adapters.apply(read, &progress)).await?;
+        let applied =
+            applied.map_err(|error| Error::Precondition(format!("the adapters stay as they were: {error:#}")));
+        match &applied {
+            Ok(adapters) if *adapters == before => {}
+            Ok(adapters) => tracing::info!(
+                "serving the adapters {:?}",
+                adapters.iter().map(|one| (&one.name, &one.digest[..12])).collect::<Vec<_>>()
+            ),
+            Err(error) => tracing::error!("{error}"),
+        }
+        applied
+    }
+
+    /// Reloads whenever the config or an adapter is saved. Never returns.
+    pub async fn watch_adapters(&self) {
+        match self.config.path.as_ref().filter(|_| self.config.llm.is_some()) {
+            Some(path) => llm::watch(self, path).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let role = |role: Role| {
+            let counts = &self.shared.counts[role as usize];
+            let placed = self.placed.get().and_then(|placed| placed.provenances.iter().find(|one| one.0 == role));
+            let configured = || Provenance {
+                model: self.config.location(role).map_or("", |at| at.model).into(),
+                ..Provenance::default()
+            };
+            RoleStatus {
+                role,
+                provenance: placed.map_or_else(configured, |one| one.1.clone()),
+                ready: self.ready.borrow().contains(&role),
+                bytes: self.plan().map_or(0, |plan| plan.bytes_of(role)),
+                queued: counts.queued.load(Relaxed),
+                batches: counts.batches.load(Relaxed),
+                items: counts.items.load(Relaxed),
+            }
+        };
+        Status {
+            device: self.device.name().into(),
+            budget_bytes: self.plan().map_or(0, |plan| plan.budget_bytes),
+            used_bytes: self.used_bytes(),
+            roles: self.config.roles().map(role).collect(),
+            adapters: self.llm.get().map(|llm| llm.adapters.list()).unwrap_or_default(),
+            open_interviews: self.shared.open_interviews.load(Relaxed),
+            kv_tokens_used: self.shared.kv_blocks_used.load(Relaxed) * BLOCK_TOKENS,
+            kv_tokens_total: self.plan().map_or(0, |plan| plan.kv_tokens),
+        }
+    }
+
+    /// On a GPU, what the driver has handed out since the context was made, and the context. Else the resident size.
+    fn used_bytes(&self) -> u64 {
+        if let Some((free, total)) = self.device.gpu_memory() {
+            return self.gpu_free_at_start.saturating_sub(free)
+                + CUDA_RUNTIME_BYTES.min(total - self.gpu_free_at_start);
+        }
+        let (mut system, pid) = (System::new(), Pid::from_u32(std::process::id()));
+        system.refresh_processes_specifics(
+            ProcessesToUpdate::Some(&[pid]),
+            false,
+            ProcessRefreshKind::nothing().with_memory(),
+        );
+        system.process(pid).map_or(0, |process| process.memory())
+    }
+}

@@ -1,0 +1,61 @@
+//! Why a call failed. No message holds audio, an image, a prompt or an output.
+
+use std::time::Duration;
+use vivad_media::AudioError;
+use vivad_text::TextError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Precondition(String),
+    #[error("{message}")]
+    Exhausted { message: String, retry: Duration },
+    #[error("{0}")]
+    TimedOut(String),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub(crate) fn over_limit(what: &str, got: usize, key: &str, limit: usize) -> Self {
+        Self::Invalid(format!("the request has {got} {what}, and `limits.{key}` is {limit}"))
+    }
+
+    pub(crate) fn not_finite() -> Self {
+        Self::Internal("the model produced NaN or infinite values".into())
+    }
+
+    pub(crate) fn stopping() -> Self {
+        Self::Unavailable("the server is stopping".into())
+    }
+}
+
+impl From<TextError> for Error {
+    fn from(error: TextError) -> Self {
+        match error {
+            TextError::Invalid(message) => Self::Invalid(message),
+            TextError::Model(message) => Self::Internal(message),
+        }
+    }
+}
+
+impl From<AudioError> for Error {
+    fn from(error: AudioError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+/// A panic's own message could quote the request.
+impl From<tokio::task::JoinError> for Error {
+    fn from(_: tokio::task::JoinError) -> Self {
+        Self::Internal("the request could not be processed".into())
+    }
+}

@@ -1,0 +1,74 @@
+//! One file from the hub, resumed where it broke off. hf-hub's own download would start again.
+
+use anyhow::{Context, Result, ensure};
+use futures::StreamExt;
+use hf_hub::{HFRepository, RepoTypeModel};
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::Path,
+    time::Duration,
+};
+use tokio::time::{sleep, timeout};
+
+const STALL: Duration = Duration::from_secs(60);
+/// Tries in a row that bring no byte.
+const MAX_FAILURES: u32 = 3;
+
+pub struct Source<'a> {
+    pub remote: &'a HFRepository<RepoTypeModel>,
+    pub commit: &'a str,
+    pub file: &'a str,
+    pub size: u64,
+}
+
+impl Source<'_> {
+    /// `target` appears only once it is whole.
+    pub async fn fetch(&self, partial: &Path, target: &Path, progress: &dyn Fn(u64)) -> Result<()> {
+        for folder in [partial, target].into_iter().filter_map(Path::parent) {
+            fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        }
+        let mut file = File::options().append(true).create(true).open(partial)?;
+        // Another process may be fetching the same file.
+        file.lock()?;
+        let (mut failures, mut furthest) = (0, 0);
+        while !target.is_file() {
+            match self.resume(&mut file, progress).await {
+                Ok(()) => file.sync_all().and_then(|()| fs::rename(partial, target))?,
+                Err(error) => {
+                    let length = file.metadata()?.len();
+                    (failures, furthest) = (if length > furthest { 0 } else { failures + 1 }, furthest.max(length));
+                    if failures == MAX_FAILURES {
+                        return Err(error);
+                    }
+                    sleep(Duration::from_secs(failures.into())).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn resume(&self, file: &mut File, progress: &dyn Fn(u64)) -> Result<()> {
+        let mut done = file.metadata()?.len();
+        if done == self.size {
+            return Ok(());
+        }
+        let range = (1..self.size).contains(&done).then_some(done..self.size);
+        let request =
+            self.remote.download_file_stream().filename(self.file).revision(self.commit).maybe_range(range.clone());
+        let (length, mut pieces) = timeout(STALL, request.send()).await.context("the hub does not answer")??;
+        // A mirror may ignore the range.
+        if range.is_none() || length == Some(self.size) {
+            file.set_len(0)?;
+            done = 0;
+        }
+        while let Some(piece) = timeout(STALL, pieces.next()).await.context("the download stalled")? {
+            let piece = piece?;
+            file.write_all(&piece)?;
+            done += piece.len() as u64;
+            progress(done);
+        }
+        ensure!(done == self.size, "the hub sent {done} of {} bytes", self.size);
+        Ok(())
+    }
+}

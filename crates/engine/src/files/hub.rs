@@ -1,0 +1,136 @@
+//! A model on the Hugging Face hub, in the cache that Python's tools use too. The hub is asked only for what the
+//! cache cannot answer, so a model that has been pulled starts without a network.
+
+use super::{Progress, download};
+use crate::config::Location;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::TryStreamExt;
+use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, repository::RepoTreeEntry};
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Component, Path, PathBuf},
+    sync::OnceLock,
+    time::Duration,
+};
+use tokio::runtime::Handle;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Repository {
+    pub commit: String,
+    name: String,
+    folder: PathBuf,
+    online: Option<Progress>,
+    /// Each file's id and size.
+    listing: OnceLock<Result<HashMap<String, (String, u64)>, String>>,
+}
+
+impl Repository {
+    pub fn open(location: Location, progress: Option<Progress>) -> Result<Self> {
+        let offline =
+            std::env::var("HF_HUB_OFFLINE").is_ok_and(|set| ["1", "true", "yes", "on"].contains(&&*set.to_lowercase()));
+        let (name, revision) = (location.model.to_owned(), location.revision.unwrap_or("main"));
+        let folder = hf_hub::resolve_cache_dir().join(format!("models--{}", name.replace('/', "--")));
+        let reference = folder.join("refs").join(inside(revision)?);
+        let mut this = Self {
+            commit: revision.into(),
+            name,
+            folder,
+            online: progress.filter(|_| !offline),
+            listing: OnceLock::new(),
+        };
+        if let Ok(commit) = fs::read_to_string(&reference) {
+            this.commit = commit.trim().into();
+        }
+        if !is_commit(&this.commit) {
+            let info = this.ask(async |remote| remote.info().revision(revision).send().await)?;
+            this.commit = info.sha.filter(|commit| is_commit(commit)).context("the hub named no commit")?;
+            write(&reference, &this.commit)?;
+        }
+        Ok(this)
+    }
+
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        let snapshot = self.folder.join("snapshots").join(&self.commit);
+        let (path, absent) =
+            (snapshot.join(inside(file)?), self.folder.join(".no_exist").join(&self.commit).join(file));
+        if path.is_file() || absent.exists() {
+            return Ok(path.is_file().then_some(path));
+        }
+        let listing = match self.listing.get_or_init(|| self.list().map_err(|error| format!("{error:#}"))) {
+            Ok(listing) => listing,
+            // vivad fetches the weights last, so another tool filled this cache, and left no record of absent files.
+            Err(_) if has_weights(&snapshot) && !is_weights(&path) => return Ok(None),
+            Err(_) if file == "model.safetensors" && has_weights(&snapshot) => return Ok(None),
+            Err(error) => bail!("{file} is not in the cache, and {error}"),
+        };
+        let (Some((id, size)), Some(progress)) = (listing.get(file), &self.online) else {
+            // A read-only cache only means asking again next time.
+            write(&absent, "").ok();
+            return Ok(None);
+        };
+        let label = format!("{}/{file}", self.name);
+        let (remote, partial) = (self.remote()?, self.folder.join("blobs").join(inside(&format!("{id}.incomplete"))?));
+        let source = download::Source { remote: &remote, commit: &self.commit, file, size: *size };
+        let fetched = Handle::current().block_on(source.fetch(&partial, &path, &|done| progress(&label, done, *size)));
+        fetched.with_context(|| format!("cannot download {label}; run the command again to resume"))?;
+        Ok(Some(path))
+    }
+
+    fn list(&self) -> Result<HashMap<String, (String, u64)>> {
+        let entries: Vec<_> = self.ask(async |remote| {
+            remote.list_tree().revision(&self.commit).recursive(true).send()?.try_collect().await
+        })?;
+        let files = entries.into_iter().filter_map(|entry| match entry {
+            RepoTreeEntry::File { path, oid, size, .. } => Some((path, (oid, size))),
+            RepoTreeEntry::Directory { .. } => None,
+        });
+        Ok(files.collect())
+    }
+
+    fn remote(&self) -> Result<HFRepository<RepoTypeModel>> {
+        let (owner, name) = hf_hub::split_id(&self.name);
+        Ok(HFClient::new()?.model(owner, name))
+    }
+
+    fn ask<T>(&self, question: impl AsyncFnOnce(HFRepository<RepoTypeModel>) -> Result<T, HFError>) -> Result<T> {
+        let name = &self.name;
+        ensure!(self.online.is_some(), "{name} has not been downloaded; run `vivad pull` with a network");
+        let remote = self.remote()?;
+        let answer = Handle::current().block_on(async { tokio::time::timeout(PATIENCE, question(remote)).await });
+        answer.with_context(|| format!("the hub did not answer about {name}"))?.map_err(|error| match error {
+            HFError::RevisionNotFound { .. } => anyhow!("{name} has no revision `{}`", self.commit),
+            HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                anyhow!("{name} is not a folder, and the hub does not offer it; check the name, or set HF_TOKEN if it is private")
+            }
+            other => anyhow!(other).context(format!("{name} is not a folder, and the hub cannot be reached")),
+        })
+    }
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn is_weights(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| ["safetensors", "bin", "gguf"].iter().any(|known| extension == *known))
+}
+
+fn has_weights(snapshot: &Path) -> bool {
+    fs::read_dir(snapshot).into_iter().flatten().flatten().any(|entry| is_weights(&entry.path()))
+}
+
+/// Names come from the hub and from a model's own files, and must not lead out of the cache.
+fn inside(name: &str) -> Result<&str> {
+    ensure!(
+        Path::new(name).components().all(|part| matches!(part, Component::Normal(_))),
+        "`{name}` is not a plain name"
+    );
+    Ok(name)
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    let written = fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, text));
+    written.with_context(|| format!("cannot write {}; HF_HOME sets the cache's folder", path.display()))
+}

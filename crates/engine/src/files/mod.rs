@@ -1,0 +1,138 @@
+//! A model's files, wherever they are. Everything here blocks.
+
+mod download;
+mod hub;
+mod synthetic;
+
+pub use synthetic::Shapes;
+
+use crate::{Role, config::Location};
+use anyhow::{Context, Result, bail, ensure};
+use hub::Repository;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+use vivad_models::Checkpoint;
+
+/// Is told a download's name, the bytes that it has, and the bytes that it needs.
+pub type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+pub struct Files {
+    pub name: String,
+    origin: Origin,
+}
+
+enum Origin {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+    Synthetic(Shapes, Role),
+}
+
+impl Files {
+    /// Without `progress`, nothing is downloaded.
+    pub fn open(location: Location, base: &Path, progress: Option<Progress>) -> Result<Self> {
+        let origin = match Self::folder_of(location, base) {
+            Some(folder) => {
+                ensure!(
+                    folder.exists(),
+                    "{} does not exist; name a folder, or a hub model as owner/name",
+                    folder.display()
+                );
+                Origin::Folder(folder)
+            }
+            None => Origin::Hub(Box::new(Repository::open(location, progress)?)),
+        };
+        Ok(Self { name: location.model.into(), origin })
+    }
+
+    /// `owner/name` is on the hub, unless `owner` is a folder here.
+    pub fn folder_of(location: Location, base: &Path) -> Option<PathBuf> {
+        let hub_like =
+            |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        match (location.model.split_once('/'), std::env::home_dir()) {
+            (Some(("~", rest)), Some(home)) => Some(home.join(rest)),
+            (Some((owner, name)), _) if hub_like(owner) && hub_like(name) && !base.join(owner).is_dir() => None,
+            _ => Some(base.join(location.model)),
+        }
+    }
+
+    pub fn synthetic(shapes: Shapes, role: Role) -> Self {
+        Self { name: format!("synthetic {role}"), origin: Origin::Synthetic(shapes, role) }
+    }
+
+    pub fn is_synthetic(&self) -> bool {
+        matches!(self.origin, Origin::Synthetic(..))
+    }
+
+    /// The commit, for a model on the hub.
+    pub fn revision(&self) -> &str {
+        if let Origin::Hub(repository) = &self.origin { &repository.commit } else { "" }
+    }
+
+    /// The file itself, where the model was named by one.
+    pub fn single_file(&self) -> Option<&Path> {
+        if let Origin::Folder(path) = &self.origin { Some(path.as_path()).filter(|path| path.is_file()) } else { None }
+    }
+
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match &self.origin {
+            Origin::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Origin::Hub(repository) => repository.find(file),
+            Origin::Synthetic(..) => Ok(None),
+        }
+    }
+
+    pub fn path(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.with_context(|| self.lacks(file))
+    }
+
+    fn lacks(&self, file: &str) -> String {
+        format!("{} has no {file}", self.name)
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        let value = match &self.origin {
+            Origin::Synthetic(shapes, role) => shapes.file(*role, file).map(serde_json::from_value),
+            _ => self.find(file)?.map(|path| read_text(&path)).transpose()?.map(|text| serde_json::from_str(&text)),
+        };
+        value.transpose().with_context(|| format!("{file} of {} is incomplete, or not what this role needs", self.name))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        self.optional(file)?.with_context(|| self.lacks(file))
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        if let Origin::Synthetic(shapes, role) = &self.origin {
+            return Ok(shapes.checkpoint(*role));
+        }
+        for weights in ["model.safetensors", "pytorch_model.bin"] {
+            if let Some(path) = self.find(weights)? {
+                return Checkpoint::open(&[path]);
+            }
+            if let Some(index) = self.optional::<Value>(&format!("{weights}.index.json"))? {
+                let shards: BTreeMap<String, String> = serde_json::from_value(index["weight_map"].clone())?;
+                let shards = shards.values().collect::<BTreeSet<_>>().into_iter().map(|shard| self.path(shard));
+                return Checkpoint::open(&shards.collect::<Result<Vec<_>>>()?);
+            }
+        }
+        bail!(self.lacks("model.safetensors or pytorch_model.bin"))
+    }
+}
+
+/// A text file as editors save it: UTF-8, or whatever its byte-order mark says.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "{} is not UTF-8 text; save it as UTF-8", path.display());
+    ensure!(
+        !text.starts_with("version https://git-lfs"),
+        "{} is a Git LFS pointer; run `git lfs pull`",
+        path.display()
+    );
+    Ok(text.into_owned())
+}

@@ -1,0 +1,84 @@
+//! The frames of one answer. Unlike audio, they are dropped when they cannot be served in time, and counted.
+
+use super::{Event, Events};
+use crate::{Crop, Features, Summary, simulation::STALE_FRAME_MS, vision::Vision};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+use tokio::{task::JoinSet, time::timeout};
+
+const IN_FLIGHT: usize = 8;
+
+#[derive(Clone)]
+pub struct Outlet {
+    pub vision: Option<Arc<Vision>>,
+    pub events: Events,
+    pub with_embeddings: bool,
+}
+
+enum Fate {
+    Read(Features),
+    Unreadable,
+    Dropped,
+}
+
+pub struct Frames {
+    outlet: Outlet,
+    answer: u32,
+    running: JoinSet<Fate>,
+    summary: Summary,
+    dropped: u32,
+}
+
+impl Frames {
+    pub fn new(outlet: Outlet, answer: u32) -> Self {
+        let summary = outlet.vision.as_ref().map(|vision| vision.empty_summary()).unwrap_or_default();
+        Self { outlet, answer, running: JoinSet::new(), summary, dropped: 0 }
+    }
+
+    pub fn add(&mut self, crop: Crop, time_s: f32, awaited: Arc<AtomicBool>) {
+        while let Some(fate) = self.running.try_join_next() {
+            self.count(fate.ok());
+        }
+        if self.running.len() >= IN_FLIGHT {
+            return self.count(None);
+        }
+        let (Outlet { vision, events, with_embeddings }, answer) = (self.outlet.clone(), self.answer);
+        self.running.spawn(async move {
+            let mut features = match vision {
+                None => Err("this server has no vision model".to_owned()),
+                Some(vision) => {
+                    match timeout(Duration::from_millis(STALE_FRAME_MS as u64), vision.read(vec![crop], Some(awaited)))
+                        .await
+                    {
+                        Ok(Ok(mut read)) => read.remove(0).0,
+                        Ok(Err(error)) => Err(error.to_string()),
+                        Err(_) => return Fate::Dropped,
+                    }
+                }
+            };
+            let fate = features.as_mut().map_or(Fate::Unreadable, |features| {
+                features.embedding.truncate(if with_embeddings { usize::MAX } else { 0 });
+                Fate::Read(Features { embedding: Vec::new(), probabilities: features.probabilities.clone() })
+            });
+            if events.try_send((answer, Event::Frame { time_s, features })).is_ok() { fate } else { Fate::Dropped }
+        });
+    }
+
+    fn count(&mut self, fate: Option<Fate>) {
+        match fate {
+            Some(Fate::Read(features)) => self.summary.add(&features),
+            Some(Fate::Unreadable) => {}
+            Some(Fate::Dropped) | None => self.dropped = self.dropped.saturating_add(1),
+        }
+    }
+
+    /// The summary, and how many were dropped.
+    pub async fn finish(mut self) -> (Summary, u32) {
+        while let Some(fate) = self.running.join_next().await {
+            self.count(fate.ok());
+        }
+        (self.summary, self.dropped)
+    }
+}

@@ -1,0 +1,132 @@
+//! A live interview.
+//!
+//! The listener reads the caller's messages and starts work. The reporter waits for that work and sends its results
+//! in order. The short queue between them is the back-pressure: audio is never dropped, only read later.
+
+mod frames;
+mod listener;
+mod reporter;
+
+use crate::{
+    AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
+    device::Shared,
+    speech::{Settings, Speech},
+    vision::{Reading, Vision},
+};
+use bytes::Bytes;
+use futures::Stream;
+use listener::Listener;
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::sync::mpsc;
+use vivad_media::LiveAudio;
+
+/// Segments and answers that may wait for the reporter.
+const QUEUE: usize = 4;
+
+#[derive(Clone, Default)]
+pub struct InterviewOptions {
+    pub format: AudioFormat,
+    pub speech: SpeechOptions,
+    pub end_silence: Option<Duration>,
+    pub partials: bool,
+    pub frame_embeddings: bool,
+}
+
+pub enum Input {
+    Audio(Bytes),
+    Frame { crop: Crop, time_s: f32 },
+    EndAnswer { id: String },
+    Options(SpeechOptions),
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Partial(String),
+    Segment(Segment),
+    Answer(Answer),
+    Frame { time_s: f32, features: Reading },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EndReason {
+    Silence,
+    EndAnswer,
+    StreamClosed,
+    ServerStopping,
+}
+
+#[derive(Debug)]
+pub struct Answer {
+    pub id: String,
+    pub transcript: Transcript,
+    pub features: Summary,
+    pub frames_dropped: u32,
+    pub reason: EndReason,
+    pub speech_s: f32,
+}
+
+/// Each event goes with the number of its answer.
+type Events = mpsc::Sender<(u32, Event)>;
+
+/// An interview that has been admitted.
+pub struct Interview {
+    engine: Arc<Engine>,
+    speech: Arc<Speech>,
+    vision: Option<Arc<Vision>>,
+    options: InterviewOptions,
+    settings: Settings,
+    audio: LiveAudio,
+    seat: Seat,
+}
+
+struct Seat(Arc<Shared>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.open_interviews.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Engine {
+    pub fn interview(self: &Arc<Self>, options: InterviewOptions) -> Result<Interview> {
+        let speech = self.front(Role::Speech, &self.speech)?.clone();
+        let vision =
+            self.config.vision.as_ref().map(|_| self.front(Role::Vision, &self.vision).cloned()).transpose()?;
+        let (settings, audio) = (speech.settings(&options.speech)?, LiveAudio::new(options.format)?);
+        Ok(Interview { seat: self.seat()?, engine: self.clone(), speech, vision, options, settings, audio })
+    }
+
+    fn seat(&self) -> Result<Seat> {
+        let (configured, capacity) = (self.config.server.max_interviews, self.costs().interview_capacity());
+        let taken = self
+            .shared
+            .open_interviews
+            .try_update(Relaxed, Relaxed, |open| (open < configured.min(capacity)).then_some(open + 1));
+        taken.map(|_| Seat(self.shared.clone())).map_err(|open| Error::Exhausted {
+            message: match open >= configured {
+                true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
+                false => format!("{open} interviews are open, and this device keeps up with the speech of {capacity}"),
+            },
+            retry: Duration::from_secs(5),
+        })
+    }
+}
+
+impl Interview {
+    /// The provenance of speech and vision, and the labels of a frame's probabilities.
+    pub fn started(&self) -> (&Provenance, Option<&Provenance>, Vec<String>) {
+        let labels = self.vision.as_ref().map(|vision| vision.empty_summary().labels.to_vec());
+        (&self.speech.provenance, self.vision.as_ref().map(|vision| &vision.provenance), labels.unwrap_or_default())
+    }
+
+    /// Runs until `inputs` end or fail. Answers that ended before a failure are still delivered.
+    pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
+        let (queue, queued) = mpsc::channel(QUEUE);
+        let (listener, _seat) = Listener::new(self, queue, events.clone());
+        let listening = async { Ok(listener.run(inputs).await) };
+        tokio::try_join!(listening, reporter::run(queued, events))?.0
+    }
+}

@@ -1,0 +1,169 @@
+//! The adapters that are being served. A set never changes: a reload builds another and swaps it in.
+
+use crate::{Config, Error, Files, Progress, Result, config::AdapterSource};
+use anyhow::{Context, ensure};
+use sha2::{Digest, Sha256};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::{Duration, Instant},
+};
+use vivad_models::{Checkpoint, llm};
+use vivad_ops::{Device, LowRank};
+
+pub const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+/// How long a reload waits for calls that still run on replaced adapters to give their slots up.
+const SLOT_PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Adapter {
+    /// SHA-256 of its config and its weights.
+    pub digest: [u8; 32],
+    pub weights: LowRank,
+}
+
+impl Adapter {
+    pub fn digest_text(&self) -> String {
+        self.digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AdapterInfo {
+    pub name: String,
+    pub digest: String,
+    pub is_default: bool,
+}
+
+#[derive(Clone, Default)]
+struct Set {
+    named: BTreeMap<String, Arc<Adapter>>,
+    default: String,
+}
+
+pub struct Adapters {
+    model: llm::Config,
+    slots: usize,
+    max_rank: usize,
+    device: Device,
+    serving: Mutex<Set>,
+    /// Every adapter that may still take a slot. Holding this lock is what makes reloads take turns.
+    loaded: Mutex<Vec<Weak<Adapter>>>,
+}
+
+/// An adapter's files, read once, so that its digest is that of the very bytes that are loaded.
+pub struct Saved {
+    digest: [u8; 32],
+    config: llm::AdapterConfig,
+    weights: Checkpoint,
+}
+
+impl Saved {
+    pub fn read(source: &AdapterSource, base: &Path, progress: Option<Progress>) -> anyhow::Result<Self> {
+        let files = Files::open(source.location(), base, progress)?;
+        let text = crate::read_text(&files.path(FILES[0])?)?;
+        let config =
+            serde_json::from_str(&text).with_context(|| format!("{} is incomplete, or not PEFT's", FILES[0]))?;
+        let path: PathBuf =
+            files.find(FILES[1])?.map_or_else(|| files.find(FILES[2])?.map_or_else(|| files.path(FILES[1]), Ok), Ok)?;
+        let bytes = std::fs::read(&path)?;
+        let digest = Sha256::new().chain_update(Sha256::digest(&text)).chain_update(&bytes).finalize().into();
+        let weights = match path.ends_with(FILES[1]) {
+            true => Checkpoint::from_safetensors(bytes.into())
+                .with_context(|| format!("{} is damaged or half-written", FILES[1]))?,
+            false => Checkpoint::open(&[&path]).and_then(|weights| {
+                ensure!(std::fs::read(&path)? == bytes, "{} changed while it was read", FILES[2]);
+                Ok(weights)
+            })?,
+        };
+        Ok(Self { digest, config, weights })
+    }
+}
+
+impl Adapters {
+    pub fn new(model: llm::Config, config: &Config, device: Device) -> Self {
+        let (slots, max_rank) = config.llm.as_ref().map_or((0, 0), |llm| (llm.adapter_slots, llm.max_adapter_rank));
+        Self { model, slots, max_rank, device, serving: Mutex::default(), loaded: Mutex::default() }
+    }
+
+    fn serving(&self) -> std::sync::MutexGuard<'_, Set> {
+        self.serving.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn list(&self) -> Vec<AdapterInfo> {
+        let set = self.serving();
+        let info = |(name, adapter): (&String, &Arc<Adapter>)| AdapterInfo {
+            name: name.clone(),
+            digest: adapter.digest_text(),
+            is_default: *name == set.default,
+        };
+        set.named.iter().map(info).collect()
+    }
+
+    /// `None` is the base model.
+    pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
+        let set = self.serving();
+        let name = name.unwrap_or(&set.default);
+        match set.named.get(name) {
+            None if !name.is_empty() => {
+                let (name, known): (String, Vec<_>) = (name.chars().take(100).collect(), set.named.keys().collect());
+                Err(Error::NotFound(format!("there is no adapter `{name}`; the known ones are {known:?}")))
+            }
+            adapter => Ok(adapter.map(|adapter| (name.into(), adapter.clone()))),
+        }
+    }
+
+    /// Serves the adapters of the config that `read` gives, or changes nothing. This blocks.
+    pub fn apply(
+        &self,
+        read: impl FnOnce() -> anyhow::Result<Config>,
+        progress: &Progress,
+    ) -> anyhow::Result<Vec<AdapterInfo>> {
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let config = read()?;
+        let table = config.llm.as_ref().context("the config has no [llm] table")?;
+        let in_use: BTreeSet<_> = self.serving().named.values().map(|adapter| adapter.digest).collect();
+        let (mut needed, mut set) =
+            (in_use.clone(), Set { default: table.default_adapter.clone().unwrap_or_default(), ..Set::default() });
+        for (name, source) in &table.adapters {
+            let mut load = || {
+                let saved = Saved::read(source, config.folder(), Some(progress.clone()))?;
+                needed.insert(saved.digest);
+                ensure!(
+                    needed.len() <= self.slots,
+                    "with the {} being served it needs {} slots, and `llm.adapter_slots` is {}; switch fewer at a time, or restart with more",
+                    in_use.len(),
+                    needed.len(),
+                    self.slots
+                );
+                self.load(saved, &mut loaded)
+            };
+            set.named.insert(name.clone(), load().with_context(|| format!("adapter `{name}`"))?);
+        }
+        *self.serving() = set;
+        Ok(self.list())
+    }
+
+    fn load(&self, saved: Saved, loaded: &mut Vec<Weak<Adapter>>) -> anyhow::Result<Arc<Adapter>> {
+        if let Some(same) = loaded.iter().filter_map(Weak::upgrade).find(|adapter| adapter.digest == saved.digest) {
+            return Ok(same);
+        }
+        let start = Instant::now();
+        loop {
+            loaded.retain(|adapter| adapter.strong_count() > 0);
+            if loaded.len() < self.slots {
+                break;
+            }
+            ensure!(
+                start.elapsed() < SLOT_PATIENCE,
+                "running calls still hold all {} `llm.adapter_slots`; reload again later",
+                self.slots
+            );
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let weights = llm::load_adapter(&saved.config, &saved.weights, &self.model, self.max_rank, &self.device)?;
+        let adapter = Arc::new(Adapter { digest: saved.digest, weights });
+        loaded.push(Arc::downgrade(&adapter));
+        Ok(adapter)
+    }
+}

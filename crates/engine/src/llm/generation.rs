@@ -1,0 +1,164 @@
+//! One call: its prompt and grammar are prepared, and then it guides the device from token to token.
+
+use super::{Adapter, Llm};
+use crate::{
+    Done, Error, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
+    device::{GenerationJob, Inbox, Job, Sampled, Task, step_failed},
+    role::prepare,
+};
+use std::{sync::Arc, time::Instant};
+use tokio::{
+    sync::{OwnedSemaphorePermit, mpsc},
+    task::spawn_blocking,
+};
+use vivad_text::{Guidance, Outcome, Reply, ReplyOptions, Sampler};
+
+const DEFAULT_MAX_TOKENS: usize = 1024;
+
+#[derive(Clone, Default)]
+pub struct GenerateRequest {
+    pub messages: Vec<Message>,
+    /// `None` means the default, and an empty name the base model.
+    pub adapter: Option<String>,
+    pub expected_adapter_digest: Option<String>,
+    pub rules: Rules,
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+    pub think: bool,
+    pub max_reasoning_tokens: Option<usize>,
+    pub background: bool,
+}
+
+#[derive(Debug)]
+pub struct Generated {
+    pub outcome: Outcome,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+}
+
+/// A call that has been accepted. Dropping it, or the future of [`Self::run`], frees its blocks by the next step.
+pub struct Generation {
+    reply: Box<Reply>,
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    sampler: Sampler,
+    adapter: Option<Arc<Adapter>>,
+    priority: Priority,
+    provenance: Provenance,
+    timing: Timing,
+    inbox: Inbox,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Llm {
+    pub async fn accept(self: Arc<Self>, request: GenerateRequest, place: OwnedSemaphorePermit) -> Result<Generation> {
+        let (timing, mut provenance) = (Timing::start(), self.provenance.clone());
+        let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
+            (provenance.adapter, provenance.adapter_digest) = (name, adapter.digest_text());
+            adapter
+        });
+        if request.expected_adapter_digest.as_ref().is_some_and(|expected| *expected != provenance.adapter_digest) {
+            let now =
+                if adapter.is_some() { &provenance.adapter_digest } else { "that of the base model, which is empty" };
+            return Err(Error::Precondition(format!(
+                "`expected_adapter_digest` does not match; the digest is now {now}"
+            )));
+        }
+        let sampler = Sampler::new(request.sampling, self.language.recommended[usize::from(request.think)])?;
+        let priority = if request.background { Priority::Background } else { Priority::Normal };
+        prepare(move || {
+            let GenerateRequest { messages, rules, stop, think, max_reasoning_tokens, .. } = request;
+            let grammar = self.language.compiler.compile(&rules)?;
+            let prompt = self.language.template.prompt(&messages, &rules.tools, think, self.context)?;
+            let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(self.context - prompt.len());
+            let options = ReplyOptions { max_tokens, stop, think, max_reasoning_tokens };
+            let (reply, inbox) =
+                (Box::new(Reply::new(self.language.compiler.clone(), grammar, options)?), self.inbox.clone());
+            Ok(Generation {
+                reply,
+                prompt,
+                max_tokens,
+                sampler,
+                adapter,
+                priority,
+                provenance,
+                timing,
+                inbox,
+                _place: place,
+            })
+        })
+        .await
+    }
+}
+
+impl Generation {
+    /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
+    pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
+        let Self { mut reply, prompt, sampler, adapter, priority, provenance, mut timing, inbox, .. } = self;
+        let (prompt_tokens, mut cached_tokens) = (prompt.len(), 0);
+        let ((guide, guidance), (sampled, tokens)) = (mpsc::channel(4), mpsc::channel(1));
+        let limit = prompt_tokens + self.max_tokens;
+        let job = GenerationJob { prompt, limit, adapter, sampler, guidance, sampled, mask: None, logits: None };
+        let mut job = Some(Job { task: Task::Generation(Box::new(job)), priority, awaited: None });
+        let (mut link, mut token) = (Link { tokens, inbox }, None);
+        loop {
+            let guidance;
+            (guidance, reply) = match reply.has_grammar() {
+                true => spawn_blocking(move || (next_guidance(&mut reply, token), reply)).await?,
+                false => (next_guidance(&mut reply, token), reply),
+            };
+            while let Some((room, piece)) =
+                pieces.as_ref().and_then(|pieces| Some((pieces.try_reserve().ok()?, reply.take_piece()?)))
+            {
+                room.send(piece);
+            }
+            let Some(guidance) = guidance? else { break };
+            for guidance in guidance {
+                guide.send(guidance).await.map_err(|_| step_failed())?;
+            }
+            match job.take() {
+                Some(job) => link.inbox.submit(vec![job]).await?,
+                None => link.inbox.wake(),
+            }
+            let sampled = link.tokens.recv().await.ok_or_else(step_failed)??;
+            timing.add(sampled.started..Instant::now());
+            (token, cached_tokens) = (Some(sampled.token), sampled.cached_tokens);
+        }
+        drop((link, job));
+        let (outcome, mut reply) = spawn_blocking(move || (reply.finish(), reply)).await?;
+        while let Some((pieces, piece)) = pieces.as_ref().zip(reply.take_piece()) {
+            pieces.send(piece).await.ok();
+        }
+        Ok(Done { value: Generated { outcome, prompt_tokens, cached_tokens }, provenance, timing })
+    }
+}
+
+/// Any forced tokens and then the next mask, or `None` if the reply ends without another choice.
+fn next_guidance(reply: &mut Reply, token: Option<u32>) -> Result<Option<Vec<Guidance>>> {
+    token.map_or(Ok(()), |token| reply.accept(token))?;
+    let mut forced = Vec::new();
+    loop {
+        match reply.guidance()? {
+            None => return Ok(None),
+            Some(Guidance::Force(tokens)) => forced.extend(tokens),
+            Some(sample) => {
+                return Ok(Some(
+                    (!forced.is_empty()).then_some(Guidance::Force(forced)).into_iter().chain([sample]).collect(),
+                ));
+            }
+        }
+    }
+}
+
+struct Link {
+    tokens: mpsc::Receiver<Result<Sampled>>,
+    inbox: Inbox,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.tokens.close();
+        self.inbox.wake();
+    }
+}

@@ -1,0 +1,152 @@
+//! Where the memory budget goes. It is settled before anything loads, and nothing grows past it.
+
+use crate::{Architecture, Blueprint, Config, Profile, Role, Shapes, config::DeviceKind};
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use serde::Serialize;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use vivad_ops::{Device, Target};
+use vivad_scheduler::{BLOCK_TOKENS, KvDemand, SPEECH_SLOTS, plan_kv};
+
+/// The CUDA context, cuBLAS and the kernels. An estimate.
+pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
+/// The program, its tokenizers, and inputs that have been prepared for the next steps.
+const CPU_RUNTIME_BYTES: u64 = 900 << 20;
+/// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
+const T4_BUDGET: u64 = 14 << 30;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Part {
+    pub role: Option<Role>,
+    pub name: &'static str,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub device: &'static str,
+    pub budget_bytes: u64,
+    pub total_bytes: u64,
+    pub parts: Vec<Part>,
+    pub kv_tokens: usize,
+    pub context: usize,
+    /// Roles whose files are not here, and whose sizes are those that their profile is known to have.
+    pub estimated: Vec<Role>,
+}
+
+impl Plan {
+    /// Needs no GPU, reads no weight and downloads nothing. This blocks.
+    pub fn predict(config: &Config) -> Result<Self> {
+        let device = crate::open_device(config.device.kind).ok();
+        let read = |role| {
+            Blueprint::read(role, config, None).or_else(|error| {
+                let same = |own: &Config| {
+                    let file = |config: &Config| {
+                        config.llm.as_ref().and_then(|llm| llm.file.clone()).filter(|_| role == Role::Llm)
+                    };
+                    own.location(role).map(|at| at.model) == config.location(role).map(|at| at.model)
+                        && file(own) == file(config)
+                };
+                let profile =
+                    [Profile::T4, Profile::Small].into_iter().find(|profile| same(&profile.config())).ok_or(error)?;
+                Blueprint::read(role, &Config { synthetic: Some(Shapes::Of(profile)), ..config.clone() }, None)
+            })
+        };
+        Self::new(config, &config.roles().map(read).collect::<Result<Vec<_>>>()?, device.as_ref())
+    }
+
+    pub(crate) fn new(config: &Config, blueprints: &[Blueprint], device: Option<&Device>) -> Result<Self> {
+        let target = device
+            .map_or(if config.device.kind == DeviceKind::Cuda { Target::Cuda } else { Target::Cpu }, Device::target);
+        let budget = budget(config, target, device)?;
+        let (mut parts, mut demand) = (Vec::new(), None);
+        for blueprint in blueprints {
+            let mut add =
+                |name, bytes: usize| parts.push(Part { role: Some(blueprint.role), name, bytes: bytes as u64 });
+            add("weights", blueprint.weight_bytes(target)?);
+            match (&blueprint.architecture, &config.llm) {
+                (Architecture::Speech(model), _) => add("slots", SPEECH_SLOTS * model.slot_bytes(target)),
+                (Architecture::Llm(model), Some(llm)) => {
+                    add(
+                        "adapter slots",
+                        llm.adapter_slots
+                            .saturating_mul(model.adapter_bytes(llm.max_adapter_rank.min(1 << 20), target))
+                            .min(1 << 60),
+                    );
+                    let configured_context = llm.context.map(usize::from);
+                    if let Some(context) = configured_context.filter(|&context| context > model.context) {
+                        bail!("`llm.context` is {context}, but the model takes at most {} tokens", model.context);
+                    }
+                    // A host has other uses for its memory; a GPU that is given to vivad has none.
+                    let most_contexts = if target == Target::Cpu { 8 } else { 64 };
+                    let token_bytes = model.kv_token_bytes(target) as u64;
+                    demand =
+                        Some(KvDemand { token_bytes, model_context: model.context, configured_context, most_contexts });
+                }
+                _ => {}
+            }
+        }
+        let workspace = blueprints.iter().map(|blueprint| blueprint.workspace_bytes(target)).max().unwrap_or(0);
+        parts.push(Part { role: None, name: "workspace", bytes: workspace as u64 });
+        parts.push(Part {
+            role: None,
+            name: "runtime",
+            bytes: if target == Target::Cpu { CPU_RUNTIME_BYTES } else { CUDA_RUNTIME_BYTES },
+        });
+
+        let fixed = parts.iter().map(|part| part.bytes).sum();
+        let kv = match plan_kv(budget, fixed, demand) {
+            Ok(kv) => kv,
+            Err(shortfall) => bail!(
+                "the models need {}, and the memory budget is {}; raise `device.memory_budget` to {}MiB, or {}",
+                ByteSize(shortfall.needed),
+                ByteSize(budget),
+                shortfall.needed.div_ceil(1 << 20),
+                shortfall.fitting_context.map_or("choose smaller or fewer models".into(), |context| format!(
+                    "set `llm.context = {context}`"
+                )),
+            ),
+        };
+        parts.extend(demand.map(|_| Part { role: Some(Role::Llm), name: "KV cache", bytes: kv.bytes }));
+        parts.sort_by_key(|part| (part.role.is_none(), part.role));
+        Ok(Self {
+            device: if target == Target::Cpu { "cpu" } else { "cuda" },
+            budget_bytes: budget,
+            total_bytes: fixed + kv.bytes,
+            parts,
+            kv_tokens: kv.blocks * BLOCK_TOKENS,
+            context: kv.context,
+            estimated: blueprints
+                .iter()
+                .filter(|blueprint| blueprint.files.is_synthetic())
+                .map(|blueprint| blueprint.role)
+                .collect(),
+        })
+    }
+
+    pub fn kv_blocks(&self) -> usize {
+        self.kv_tokens / BLOCK_TOKENS
+    }
+
+    pub fn bytes_of(&self, role: Role) -> u64 {
+        self.parts.iter().filter(|part| part.role == Some(role)).map(|part| part.bytes).sum()
+    }
+}
+
+fn budget(config: &Config, target: Target, device: Option<&Device>) -> Result<u64> {
+    let configured = config.device.memory_budget.map(|size| size.0);
+    if target == Target::Cpu {
+        let system =
+            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+        return Ok(configured.unwrap_or(system.available_memory().min(container)));
+    }
+    // The context exists by now, so the driver no longer counts it as free.
+    let free = device.and_then(Device::gpu_memory).map(|(free, _)| free);
+    match (configured, free) {
+        (Some(budget), Some(free)) if budget > free + CUDA_RUNTIME_BYTES => {
+            bail!("`device.memory_budget` is {}, but the GPU has only {} free", ByteSize(budget), ByteSize(free))
+        }
+        _ => Ok(configured.or(free).unwrap_or(T4_BUDGET)),
+    }
+}

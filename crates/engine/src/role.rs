@@ -1,0 +1,86 @@
+//! What the four roles have in common.
+
+use crate::{Error, Result};
+use serde::Serialize;
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, LazyLock},
+    time::Instant,
+};
+use tokio::sync::Semaphore;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Speech,
+    Vision,
+    Embedding,
+    Llm,
+}
+
+impl Role {
+    pub const ALL: [Self; 4] = [Self::Speech, Self::Vision, Self::Embedding, Self::Llm];
+
+    pub fn name(self) -> &'static str {
+        ["speech", "vision", "embedding", "llm"][self as usize]
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// Which weights produced a result.
+#[derive(Clone, Debug, Default)]
+pub struct Provenance {
+    pub model: String,
+    pub revision: String,
+    pub precision: String,
+    pub adapter: String,
+    pub adapter_digest: String,
+}
+
+/// When a call arrived, and from when to when the device worked on it.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    arrived: Instant,
+    worked: Option<Range<Instant>>,
+}
+
+impl Timing {
+    pub(crate) fn start() -> Self {
+        Self { arrived: Instant::now(), worked: None }
+    }
+
+    pub(crate) fn add(&mut self, span: Range<Instant>) {
+        let so_far = self.worked.take().unwrap_or(span.clone());
+        self.worked = Some(so_far.start.min(span.start)..so_far.end.max(span.end));
+    }
+
+    pub fn queue_ms(&self) -> f32 {
+        self.worked.as_ref().map_or(0.0, |worked| (worked.start - self.arrived).as_secs_f32() * 1000.0)
+    }
+
+    pub fn compute_ms(&self) -> f32 {
+        self.worked.as_ref().map_or(0.0, |worked| (worked.end - worked.start).as_secs_f32() * 1000.0)
+    }
+}
+
+#[derive(Debug)]
+pub struct Done<T> {
+    pub value: T,
+    pub provenance: Provenance,
+    pub timing: Timing,
+}
+
+/// Runs CPU work whose size the caller chooses, such as decoding a file. Only so many run at once, which bounds their
+/// memory. Live audio and token masks are small and urgent, and do not queue here.
+pub(crate) async fn prepare<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    static RUNNING: LazyLock<Arc<Semaphore>> =
+        LazyLock::new(|| Arc::new(Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from))));
+    let permit = RUNNING.clone().acquire_owned().await.map_err(|_| Error::stopping())?;
+    tokio::task::spawn_blocking(move || (work(), permit).0).await?
+}

@@ -1,0 +1,175 @@
+//! One segment's greedy decoding, a step at a time on the device thread.
+
+use super::{Settings, tokens::Tokens};
+use std::sync::Arc;
+use vivad_models::whisper::{Alignment, Cache, Sequence, Whisper};
+use vivad_scheduler::TOKENS_PER_SECOND;
+
+pub const POSITIONS_PER_SECOND: f32 = 50.0;
+/// People do repeat themselves, so repetition is a loop only in a text too long for its audio.
+const PLAUSIBLE_TOKENS_PER_SECOND: f32 = 10.0;
+/// A fitted window's text is tried again below this mean log-probability.
+const SURE: f32 = -0.6;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Detect,
+    Write,
+    Align,
+    Over,
+}
+
+pub struct Decoding {
+    pub(super) tokens: Arc<Tokens>,
+    pub window_s: usize,
+    pub(super) language: Option<u32>,
+    pub(super) text: Vec<u32>,
+    /// With the row whose query chose the first token of text.
+    pub(super) alignment: Option<(Alignment, usize)>,
+    audio_s: f32,
+    prompt: Vec<u32>,
+    word_times: bool,
+    stage: Stage,
+    past: usize,
+    next: Vec<u32>,
+    logprobs: Vec<f32>,
+    looped: bool,
+    finite: bool,
+}
+
+impl Decoding {
+    pub(super) fn new(tokens: Arc<Tokens>, settings: &Settings, window_s: usize, audio_s: f32) -> Self {
+        let mut this = Self {
+            next: vec![tokens.start],
+            tokens,
+            window_s,
+            language: settings.language,
+            text: Vec::new(),
+            alignment: None,
+            audio_s,
+            prompt: settings.prompt.clone(),
+            word_times: settings.word_times,
+            stage: Stage::Detect,
+            past: 0,
+            logprobs: Vec::new(),
+            looped: false,
+            finite: true,
+        };
+        if this.language.is_some() || this.tokens.languages.is_empty() {
+            this.start_writing();
+        }
+        this
+    }
+
+    /// Advances each decoding, which is given with its slot, by one step.
+    pub fn step(model: &Whisper, cache: &mut Cache, batch: Vec<(usize, &mut Self)>) -> anyhow::Result<()> {
+        let (aligning, writing): (Vec<_>, Vec<_>) = batch.into_iter().partition(|(_, this)| this.stage == Stage::Align);
+        for (slot, this) in aligning {
+            let alignment = model.align(cache, this.sequence(slot), &this.tokens.alignment_heads)?;
+            (this.alignment, this.stage) = (Some((alignment, this.next.len() - this.text.len() - 1)), Stage::Over);
+        }
+        if !writing.is_empty() {
+            let logits =
+                model.decode(cache, &writing.iter().map(|(slot, this)| this.sequence(*slot)).collect::<Vec<_>>())?;
+            writing.into_iter().zip(logits).for_each(|((_, this), logits)| this.advance(logits));
+        }
+        Ok(())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.stage == Stage::Over
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.finite
+    }
+
+    pub(super) fn is_doubtful(&self) -> bool {
+        !self.tokens.paced && (self.looped || self.mean_logprob() < SURE)
+    }
+
+    pub(super) fn mean_logprob(&self) -> f32 {
+        self.logprobs.iter().sum::<f32>() / self.logprobs.len().max(1) as f32
+    }
+
+    fn sequence(&self, slot: usize) -> Sequence<'_> {
+        Sequence { slot, positions: self.window_s * POSITIONS_PER_SECOND as usize, past: self.past, tokens: &self.next }
+    }
+
+    fn opening(&self) -> impl Iterator<Item = u32> {
+        [self.tokens.start].into_iter().chain(self.language).chain(self.tokens.task.iter().copied())
+    }
+
+    fn start_writing(&mut self) {
+        let prompt = self.prompt.first().map(|_| self.tokens.previous).into_iter().chain(self.prompt.iter().copied());
+        (self.next, self.stage) = (prompt.chain(self.opening()).collect(), Stage::Write);
+    }
+
+    fn advance(&mut self, logits: Vec<f32>) {
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            (self.finite, self.stage) = (false, Stage::Over);
+        } else if self.stage == Stage::Detect {
+            let languages = self.tokens.languages.iter().map(|language| language.1);
+            self.language = languages.max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize]));
+            self.start_writing();
+        } else {
+            let token = self.choose(logits);
+            self.past += std::mem::replace(&mut self.next, vec![token]).len();
+            self.text.extend((token != self.tokens.end).then_some(token));
+            if token == self.tokens.end || self.must_stop() {
+                self.stage = if self.word_times && !self.text.is_empty() { Stage::Align } else { Stage::Over };
+                (self.next, self.past) = (self.opening().chain(self.text.iter().copied()).collect(), 0);
+            }
+        }
+    }
+
+    fn choose(&mut self, mut logits: Vec<f32>) -> u32 {
+        logits.truncate(self.tokens.end as usize + usize::from(!self.tokens.paced));
+        for &token in
+            self.tokens.suppressed.iter().chain(self.tokens.suppressed_first.iter().filter(|_| self.text.is_empty()))
+        {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let total: f32 = logits.iter().filter(|&&logit| logit > peak - 16.0).map(|logit| (logit - peak).exp()).sum();
+        self.logprobs.push(-total.ln());
+        logits.iter().position(|&logit| logit == peak).map_or(self.tokens.end, |token| token as u32)
+    }
+
+    fn must_stop(&mut self) -> bool {
+        if self.tokens.paced {
+            return self.text.len() as f32 >= self.audio_s * TOKENS_PER_SECOND as f32;
+        }
+        let full = self.past + 1 >= self.tokens.max_tokens;
+        if (full || self.text.len() as f32 > 16.0 + self.audio_s * PLAUSIBLE_TOKENS_PER_SECOND)
+            && let Some(length) = without_loop(&self.text)
+        {
+            self.text.truncate(length);
+            self.looped = true;
+        }
+        full || self.looped
+    }
+}
+
+/// If the text ends in one phrase three times or more, its length with that phrase once.
+fn without_loop(text: &[u32]) -> Option<usize> {
+    const LEAST_TOKENS: usize = 12;
+    (1..=text.len() / 3).find_map(|period| {
+        let repeated = (period..text.len()).rev().take_while(|&at| text[at] == text[at - period]).count();
+        (repeated >= LEAST_TOKENS.max(2 * period)).then_some(text.len() - repeated)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::without_loop;
+
+    #[test]
+    fn a_loop_is_cut_back_to_its_first_round_and_a_repeated_word_is_kept() {
+        assert_eq!(without_loop(&[vec![9, 8], [1, 2, 3].repeat(6), vec![1]].concat()), Some(5));
+        assert_eq!(without_loop(&[9, 8, 1, 1, 1, 1]), None);
+        assert_eq!(without_loop(&(0..20).chain(0..20).collect::<Vec<_>>()), None);
+    }
+}

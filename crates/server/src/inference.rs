@@ -1,0 +1,105 @@
+//! `vivad.v1.InferenceService`
+
+use crate::{
+    status::status,
+    streams::{Replies, deadline, follow},
+    wire::{self, embedding, generation, interview, speech, vision},
+};
+use futures::{StreamExt, stream};
+use std::{sync::Arc, time::Duration};
+use tokio::{sync::mpsc, time::timeout};
+use tonic::{Request, Response, Status, Streaming};
+use vivad_engine::{Engine, Error};
+use vivad_proto::{self as proto, inference_service_server::InferenceService};
+
+/// Events that may wait for a client to read them.
+const UNREAD: usize = 64;
+
+pub struct Inference(pub Arc<Engine>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl InferenceService for Inference {
+    type StreamInterviewStream = Replies<proto::StreamInterviewResponse>;
+    type GenerateStreamStream = Replies<proto::GenerateStreamResponse>;
+
+    async fn transcribe(&self, request: Request<proto::TranscribeRequest>) -> Reply<proto::TranscribeResponse> {
+        let proto::TranscribeRequest { audio, format, options } = request.into_inner();
+        let (format, options) = (speech::format(format).map_err(status)?, speech::options(options));
+        let done = self.0.transcribe(audio, format, &options).await.map_err(status)?;
+        let (provenance, timing) = wire::origin(&done);
+        Ok(Response::new(proto::TranscribeResponse {
+            transcript: Some(speech::transcript(done.value)),
+            provenance,
+            timing,
+        }))
+    }
+
+    async fn stream_interview(
+        &self,
+        request: Request<Streaming<proto::StreamInterviewRequest>>,
+    ) -> Reply<Self::StreamInterviewStream> {
+        let (engine, deadline) = (self.0.clone(), deadline(request.metadata()));
+        let (mut requests, (sender, events)) = (request.into_inner(), mpsc::channel(UNREAD));
+        let (started, start) = tokio::sync::oneshot::channel();
+        // Some clients send nothing until the reply has begun, so even `start` is read inside it.
+        let work = async move {
+            let patience = Duration::from_secs(engine.config.limits.idle_seconds);
+            let first = engine.stopping.run_until_cancelled(timeout(patience, requests.message())).await;
+            let first = first.ok_or_else(|| Status::unavailable("the server is stopping"))?;
+            let first =
+                first.map_err(|_| Status::deadline_exceeded("no `start` came within `limits.idle_seconds`"))??;
+            let interview = interview::start(first).and_then(|options| engine.interview(options)).map_err(status)?;
+            started.send(interview::started(&interview)).ok();
+            let mut broken = None;
+            let inputs = requests.map(|request| {
+                interview::input(
+                    request.map_err(|transport| Error::Invalid(broken.insert(transport).message().into()))?,
+                )
+            });
+            let ended = interview.run(inputs, sender).await;
+            ended.map(|()| None).map_err(|error| broken.unwrap_or_else(|| status(error)))
+        };
+        let first = stream::once(start).filter_map(async |started| started.ok().map(Ok));
+        Ok(Response::new(first.chain(follow(events, interview::event, deadline, work)).boxed()))
+    }
+
+    async fn extract_features(
+        &self,
+        request: Request<proto::ExtractFeaturesRequest>,
+    ) -> Reply<proto::ExtractFeaturesResponse> {
+        let done =
+            self.0.extract(request.into_inner().crops.into_iter().map(vision::crop).collect()).await.map_err(status)?;
+        let ((provenance, timing), summary) = (wire::origin(&done), Some(vision::summary(&done.value.summary)));
+        let features = done.value.crops.into_iter().map(vision::features).collect();
+        Ok(Response::new(proto::ExtractFeaturesResponse { features, summary, provenance, timing }))
+    }
+
+    async fn embed(&self, request: Request<proto::EmbedRequest>) -> Reply<proto::EmbedResponse> {
+        let proto::EmbedRequest { texts, normalize, overflow, priority } = request.into_inner();
+        let (overflow, priority) =
+            (embedding::overflow(overflow).map_err(status)?, wire::priority(priority).map_err(status)?);
+        let done = self.0.embed(texts, normalize.unwrap_or(true), overflow, priority).await.map_err(status)?;
+        let (provenance, timing) = wire::origin(&done);
+        Ok(Response::new(proto::EmbedResponse {
+            embeddings: done.value.into_iter().map(embedding::embedding).collect(),
+            provenance,
+            timing,
+        }))
+    }
+
+    async fn generate(&self, request: Request<proto::GenerateRequest>) -> Reply<proto::GenerateResponse> {
+        let accepted =
+            self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
+        Ok(Response::new(generation::response(accepted.run(None).await.map_err(status)?)))
+    }
+
+    async fn generate_stream(&self, request: Request<proto::GenerateRequest>) -> Reply<Self::GenerateStreamStream> {
+        let (deadline, (sender, pieces)) = (deadline(request.metadata()), mpsc::channel(UNREAD));
+        let accepted =
+            self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
+        let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };
+        Ok(Response::new(follow(pieces, generation::piece, deadline, work).boxed()))
+    }
+}

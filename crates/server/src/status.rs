@@ -1,0 +1,27 @@
+//! The one mapping from errors to statuses.
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+use vivad_engine::Error;
+
+pub fn status(error: Error) -> Status {
+    let code = match error {
+        Error::Invalid(_) => Code::InvalidArgument,
+        Error::NotFound(_) => Code::NotFound,
+        Error::Precondition(_) => Code::FailedPrecondition,
+        Error::TimedOut(_) => Code::DeadlineExceeded,
+        Error::Unavailable(_) => Code::Unavailable,
+        Error::Internal(_) => Code::Internal,
+        Error::Exhausted { message, retry } => {
+            let (message, details) =
+                (format!("{message}; retry in {} s", retry.as_secs()), ErrorDetails::with_retry_info(Some(retry)));
+            let mut status = Status::with_error_details(Code::ResourceExhausted, message, details);
+            // gRPC's built-in retries read this.
+            status.metadata_mut().insert("grpc-retry-pushback-ms", (retry.as_millis() as u64).into());
+            return status;
+        }
+    };
+    // Clients drop a status whose header passes 8 KiB, and a schema's keys can make a message long.
+    let message = error.to_string();
+    Status::new(code, &message[..message.floor_char_boundary(2000)])
+}

@@ -1,0 +1,66 @@
+use super::{provenance, speech, vision};
+use std::time::Duration;
+use vivad_engine::{Answer, EndReason, Error, Event, Input, Interview, InterviewOptions, Result};
+use vivad_proto::{
+    StreamInterviewRequest, StreamInterviewResponse,
+    stream_interview_request::Event as In,
+    stream_interview_response::{self as out, Event as Out, answer},
+};
+
+const DEFAULT_END_SILENCE_MS: u32 = 3000;
+
+pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> {
+    let Some(In::Start(start)) = first.and_then(|first| first.event) else {
+        return Err(Error::Invalid("an interview's first message must be `start`".into()));
+    };
+    let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(DEFAULT_END_SILENCE_MS).into());
+    Ok(InterviewOptions {
+        format: speech::format(start.format)?,
+        speech: speech::options(start.options),
+        end_silence: Some(end_silence).filter(|silence| !silence.is_zero()),
+        partials: start.partials,
+        frame_embeddings: start.frame_embeddings,
+    })
+}
+
+pub fn input(request: StreamInterviewRequest) -> Result<Input> {
+    match request.event {
+        Some(In::Audio(piece)) => Ok(Input::Audio(piece)),
+        Some(In::Frame(frame)) => {
+            Ok(Input::Frame { crop: vision::crop(frame.crop.unwrap_or_default()), time_s: frame.time_s })
+        }
+        Some(In::EndAnswer(end)) => Ok(Input::EndAnswer { id: end.id }),
+        Some(In::Options(options)) => Ok(Input::Options(speech::options(Some(options)))),
+        Some(In::Start(_)) => Err(Error::Invalid("`start` may come only once in an interview".into())),
+        None => Err(Error::Invalid("a message has no event".into())),
+    }
+}
+
+pub fn started(interview: &Interview) -> StreamInterviewResponse {
+    let (speech, vision, labels) = interview.started();
+    let started = out::Started { speech: Some(provenance(speech)), vision: vision.map(provenance), labels };
+    StreamInterviewResponse { event: Some(Out::Started(started)), answer_index: 0 }
+}
+
+pub fn event((answer_index, event): (u32, Event)) -> StreamInterviewResponse {
+    let event = match event {
+        Event::Partial(text) => Out::Partial(out::Partial { text }),
+        Event::Segment(segment) => Out::Segment(speech::segment(segment)),
+        Event::Frame { time_s, features } => {
+            Out::Frame(out::FrameFeatures { time_s, features: Some(vision::features(features)) })
+        }
+        Event::Answer(ended) => Out::Answer(answer(ended)),
+    };
+    StreamInterviewResponse { event: Some(event), answer_index }
+}
+
+fn answer(Answer { id, transcript, features, frames_dropped, reason, speech_s }: Answer) -> out::Answer {
+    let reason = match reason {
+        EndReason::Silence => answer::EndReason::Silence,
+        EndReason::EndAnswer => answer::EndReason::EndAnswer,
+        EndReason::StreamClosed => answer::EndReason::StreamClosed,
+        EndReason::ServerStopping => answer::EndReason::ServerStopping,
+    };
+    let (transcript, features) = (Some(speech::transcript(transcript)), Some(vision::summary(&features)));
+    out::Answer { id, transcript, features, frames_dropped, end_reason: reason.into(), speech_s }
+}

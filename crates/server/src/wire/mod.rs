@@ -1,0 +1,38 @@
+//! Wire types to the engine's, and back.
+
+pub mod embedding;
+pub mod generation;
+pub mod interview;
+pub mod speech;
+pub mod vision;
+
+use vivad_engine::{Done, Error, Priority, Provenance, Result};
+use vivad_proto as proto;
+
+pub fn provenance(provenance: &Provenance) -> proto::Provenance {
+    let Provenance { model, revision, precision, adapter, adapter_digest } = provenance.clone();
+    proto::Provenance { model, revision, adapter, adapter_digest, precision, engine: "candle".into() }
+}
+
+pub fn origin<T>(done: &Done<T>) -> (Option<proto::Provenance>, Option<proto::Timing>) {
+    (
+        Some(provenance(&done.provenance)),
+        Some(proto::Timing { queue_ms: done.timing.queue_ms(), compute_ms: done.timing.compute_ms() }),
+    )
+}
+
+pub fn priority(value: i32) -> Result<Priority> {
+    Ok(match known(value, "priority")? {
+        proto::Priority::Unspecified => Priority::Normal,
+        proto::Priority::Background => Priority::Background,
+    })
+}
+
+/// A value from a later version of the interface is refused, rather than read as the default.
+fn known<T: TryFrom<i32>>(value: i32, field: &str) -> Result<T> {
+    T::try_from(value).map_err(|_| Error::Invalid(format!("`{field}` has the unknown value {value}")))
+}
+
+fn unless_zero(value: u32) -> Option<usize> {
+    (value > 0).then_some(value as usize)
+}
