@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use vivad_models::{Checkpoint, Gguf, Loader, llm, sentence, vit, whisper};
-use vivad_ops::{Target, WeightType};
+use vivad_ops::{Arithmetic, Device, Target, WeightType};
 use vivad_scheduler as scheduler;
 
 pub enum Architecture {
@@ -92,6 +92,15 @@ impl Blueprint {
         }
     }
 
+    /// A language model has a few activations a thousand times the others, beside which fixed point would lose them.
+    fn arithmetic(&self) -> Arithmetic {
+        if self.role == Role::Llm { Arithmetic::Float } else { Arithmetic::Rounded }
+    }
+
+    pub fn loader(&self, device: &Device) -> Loader<'_> {
+        Loader::new(self.checkpoint(), self.arithmetic(), device)
+    }
+
     pub fn gguf(&self) -> Option<&Gguf> {
         if let Weights::Gguf(gguf, _) = &self.weights { Some(gguf) } else { None }
     }
@@ -101,7 +110,7 @@ impl Blueprint {
         let precision = match &self.weights {
             Weights::Gguf(gguf, name) => gguf.precision().unwrap_or(name),
             Weights::Plain(_) if seeded_q4 => "Q4_K_M",
-            Weights::Plain(_) => target.dtype().as_str(),
+            Weights::Plain(_) => self.arithmetic().name(target),
         };
         let (model, revision) = (self.files.name.clone(), self.files.revision().into());
         Provenance { model, revision, precision: precision.into(), ..Provenance::default() }
@@ -120,7 +129,7 @@ impl Blueprint {
     }
 
     pub(crate) fn weight_bytes(&self, target: Target) -> Result<usize> {
-        let loader = Loader::measuring(self.checkpoint(), target);
+        let loader = Loader::measuring(self.checkpoint(), self.arithmetic(), target);
         self.load(&loader)?;
         Ok(loader.bytes())
     }

@@ -14,7 +14,6 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use std::{sync::Arc, time::Instant};
 use tokio::{sync::Barrier, task::spawn_blocking};
-use vivad_models::Loader;
 use vivad_ops::{Device, Target};
 
 pub fn open_device(kind: DeviceKind) -> Result<Device> {
@@ -111,6 +110,6 @@ impl Engine {
             })
         };
         let front = front().with_context(|| format!("[{}]: {}", blueprint.role, files.name))?;
-        Ok((front, blueprint.load(&Loader::new(blueprint.checkpoint(), &self.device))?))
+        Ok((front, blueprint.load(&blueprint.loader(&self.device))?))
     }
 }

@@ -4,25 +4,33 @@ use crate::Checkpoint;
 use anyhow::Result;
 use candle_core::Tensor;
 use std::cell::Cell;
-use vivad_ops::{Device, Linear, Norm, Target, Weight, WeightType};
+use vivad_ops::{Arithmetic, Device, Linear, Norm, Target, Weight, WeightType};
 
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     device: Device,
     target: Target,
+    arithmetic: Arithmetic,
     measuring: bool,
     bytes: Cell<usize>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, device: &Device) -> Self {
-        Self { checkpoint, device: device.clone(), target: device.target(), measuring: false, bytes: Cell::new(0) }
+    pub fn new(checkpoint: &'a Checkpoint, arithmetic: Arithmetic, device: &Device) -> Self {
+        Self {
+            checkpoint,
+            device: device.clone(),
+            target: device.target(),
+            arithmetic,
+            measuring: false,
+            bytes: Cell::new(0),
+        }
     }
 
     /// A loader that checks and counts every tensor but reads no matrix. The model that it builds cannot run.
     /// The memory plan uses it, so that the plan and the load cannot drift apart.
-    pub fn measuring(checkpoint: &'a Checkpoint, target: Target) -> Self {
-        Self { target, measuring: true, ..Self::new(checkpoint, &Device::cpu()) }
+    pub fn measuring(checkpoint: &'a Checkpoint, arithmetic: Arithmetic, target: Target) -> Self {
+        Self { target, measuring: true, ..Self::new(checkpoint, arithmetic, &Device::cpu()) }
     }
 
     /// What has been loaded so far takes this much of the device's memory.
@@ -86,15 +94,15 @@ impl<'a> Loader<'a> {
     ) -> Result<Linear> {
         let names: Vec<_> = layers.iter().map(|layer| format!("{}.weight", layer.as_ref())).collect();
         for name in &names {
-            self.count(Linear::footprint(self.checkpoint.dtype(name, shape)?, shape, self.target));
+            self.count(Linear::footprint(self.checkpoint.dtype(name, shape)?, shape, self.arithmetic, self.target));
         }
         self.count(bias.as_ref().map_or(0, |bias| size_of_val(&bias[..])));
         if self.measuring {
-            return Ok(Linear::new(&stand_in()?, None, &self.device)?);
+            return Ok(Linear::new(&stand_in()?, None, self.arithmetic, &self.device)?);
         }
         let mut parts = names.iter().map(|name| self.checkpoint.get(name, shape)).collect::<Result<Vec<_>>>()?;
         let weight = if parts.len() == 1 { parts.remove(0) } else { Weight::stack(&parts)? };
-        Ok(Linear::new(&arrange(weight)?, bias, &self.device)?)
+        Ok(Linear::new(&arrange(weight)?, bias, self.arithmetic, &self.device)?)
     }
 
     pub(crate) fn layer_norm(&self, layer: &str, width: usize, epsilon: f32) -> Result<Norm> {

@@ -20,7 +20,7 @@ mod weight;
 pub use attention::{HEAD_WIDTHS, KvCache, self_attention};
 pub use candle_core::quantized::GgmlDType as WeightType;
 pub use device::{Device, Target};
-pub use linear::{Linear, swiglu};
+pub use linear::{Arithmetic, Linear, swiglu};
 pub use low_rank::{Factors, LowRank, LowRankBatch};
 pub use norm::Norm;
 pub use rotary::Rotation;

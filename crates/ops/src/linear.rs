@@ -11,6 +11,25 @@ pub(crate) enum Finish<'a> {
     Add(&'a Tensor),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Arithmetic {
+    /// The device's own type.
+    Float,
+    /// Lets a CPU round dense products about as much as a GPU's f16 does, where that is faster.
+    Rounded,
+}
+
+impl Arithmetic {
+    fn is_fixed_point(self, dtype: WeightType) -> bool {
+        self == Self::Rounded && dtype.block_size() == 1 && cpu::fixed::is_faster()
+    }
+
+    /// The type in which dense products are taken.
+    pub fn name(self, target: Target) -> &'static str {
+        if target == Target::Cpu && self.is_fixed_point(WeightType::F32) { "int16" } else { target.dtype().as_str() }
+    }
+}
+
 /// `x · weightᵀ + bias`, for dense or quantised weights. The result has the type of `x`.
 pub struct Linear {
     inputs: usize,
@@ -24,20 +43,26 @@ enum Product {
 }
 
 impl Linear {
-    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, device: &Device) -> Result<Self> {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, arithmetic: Arithmetic, device: &Device) -> Result<Self> {
         if bias.as_ref().is_some_and(|bias| bias.len() != weight.rows()) {
             bail!("a bias does not have one value for each of {} outputs", weight.rows());
         }
         let product = match &device.gpu {
             Some(gpu) => Product::Gpu(gpu::Linear::new(weight, bias, gpu)?),
-            None => Product::Cpu(cpu::Linear::new(weight, bias)?),
+            None => Product::Cpu(cpu::Linear::new(weight, bias, arithmetic.is_fixed_point(weight.dtype()))?),
         };
         Ok(Self { inputs: weight.columns(), outputs: weight.rows(), product })
     }
 
     /// The bytes that such a matrix takes on the device.
-    pub fn footprint(dtype: WeightType, [outputs, inputs]: [usize; 2], target: Target) -> usize {
+    pub fn footprint(
+        dtype: WeightType,
+        [outputs, inputs]: [usize; 2],
+        arithmetic: Arithmetic,
+        target: Target,
+    ) -> usize {
         match target {
+            Target::Cpu if arithmetic.is_fixed_point(dtype) => cpu::fixed::footprint(outputs, inputs),
             Target::Cpu => cpu::packed_bytes(dtype, outputs, inputs),
             Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
             Target::Cuda => Weight::stored_bytes(dtype, outputs * inputs),

@@ -6,13 +6,13 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 use std::time::Instant;
 use vivad_engine::{Architecture, Blueprint};
-use vivad_models::{Loader, llm, sentence, vit, whisper};
+use vivad_models::{llm, sentence, vit, whisper};
 use vivad_ops::{BLOCK_TOKENS, Device};
 
 const STOCK: &str = "stock candle";
 
 pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let loader = Loader::new(blueprint.checkpoint(), device);
+    let loader = blueprint.loader(device);
     let stock = Stock { blueprint, device: device.candle(), dtype: device.dtype() };
     match &blueprint.architecture {
         // candle's Whisper has its positions and its mask in f32 only.
@@ -136,7 +136,7 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
 /// A decode step of 8 sequences over three adapters of rank 16 on all seven projections.
 pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Figure> {
     let Architecture::Llm(config) = &blueprint.architecture else { bail!("only a language model takes adapters") };
-    let model = llm::Llm::load(config, &Loader::new(blueprint.checkpoint(), device))?;
+    let model = llm::Llm::load(config, &blueprint.loader(device))?;
     let adapters = (0..3).map(|seed| seeded_adapter(seed, 16, config, device)).collect::<Result<Vec<_>>>()?;
     let (blocks, mut cache): (Vec<_>, _) = ((0..64).collect(), model.cache(64)?);
     let mut step = |adapted: bool| {

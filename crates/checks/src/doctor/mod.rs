@@ -6,7 +6,7 @@ mod operations;
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use vivad_ops::{Device, Target};
+use vivad_ops::{Arithmetic, Device};
 
 #[derive(Debug, Serialize)]
 pub struct Check {
@@ -35,9 +35,13 @@ pub fn run(device: &Device, mut report: impl FnMut(Check)) {
 }
 
 impl Doctor<'_> {
-    /// Rounding in the device's own type.
-    fn rounding(&self) -> f64 {
-        if self.device.target() == Target::Cuda { 3e-3 } else { 2e-5 }
+    /// What the type that the device computes in may cost.
+    fn rounding(&self, arithmetic: Arithmetic) -> f64 {
+        match arithmetic.name(self.device.target()) {
+            "f32" => 2e-5,
+            "int16" => 5e-4,
+            _ => 3e-3,
+        }
     }
 
     fn check(&mut self, name: impl Into<String>, tolerance: f64, compare: impl FnOnce(&Device) -> Result<Comparison>) {

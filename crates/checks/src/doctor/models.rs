@@ -5,19 +5,18 @@ use crate::{flat, noise, stock::Stock, tokens};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu};
 use vivad_engine::{Architecture, Blueprint, Config, Role, Shapes};
-use vivad_models::{Loader, llm, sentence, softmax, vit, whisper};
+use vivad_models::{llm, sentence, softmax, vit, whisper};
+use vivad_ops::Arithmetic;
 
 pub(super) fn run(doctor: &mut Doctor) {
-    let rounding = 4.0 * doctor.rounding();
+    let rounding = 4.0 * doctor.rounding(Arithmetic::Rounded);
     // candle's Whisper approximates GELU, and the LLM's products are quantised.
     for (role, tolerance) in Role::ALL.into_iter().zip([rounding + 2e-3, rounding, rounding, 5e-2]) {
         doctor.check(format!("{role} model"), tolerance, |device| {
             let blueprint =
                 Blueprint::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
-            let (loader, stock) = (
-                Loader::new(blueprint.checkpoint(), device),
-                Stock { blueprint: &blueprint, device: &Cpu, dtype: DType::F32 },
-            );
+            let (loader, stock) =
+                (blueprint.loader(device), Stock { blueprint: &blueprint, device: &Cpu, dtype: DType::F32 });
             match &blueprint.architecture {
                 Architecture::Speech(config) => speech(&whisper::Whisper::load(config, &loader)?, &stock),
                 Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &stock),

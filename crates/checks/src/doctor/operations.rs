@@ -5,6 +5,7 @@ use crate::{factors, flat, noise};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{
+    Arithmetic::{self, Float, Rounded},
     BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight,
     WeightType, reference, self_attention, swiglu,
 };
@@ -14,27 +15,31 @@ const QUANTISED: f64 = 2e-2;
 
 pub(super) fn run(doctor: &mut Doctor) {
     use WeightType::{BF16, F16, F32, Q4_0, Q4K, Q5K, Q6K, Q8_0};
-    let (rounding, own) = (doctor.rounding(), doctor.device.dtype());
+    let rounding = doctor.rounding(Float);
     for dtype in [F32, F16, BF16, Q8_0, Q4_0, Q4K, Q5K, Q6K] {
         let dense = dtype.block_size() == 1;
         let tolerance = if dense { rounding } else { QUANTISED };
         for rows in [1, 5, 67] {
             doctor.check(format!("product, {dtype:?}, {rows} rows"), tolerance, |device| {
-                product(device, dtype, DType::F32, rows, 1.0)
+                product(device, dtype, rows, 1.0)
             });
         }
         doctor.check(format!("product, {dtype:?}, inputs past the range of f16"), tolerance, |device| {
-            product(device, dtype, DType::F32, 9, 2e5)
+            product(device, dtype, 9, 2e5)
         });
         if dense {
-            doctor.check(format!("product, {dtype:?}, with bias and GELU"), rounding, |device| {
-                gelu_product(device, dtype)
+            doctor.check(format!("product, {dtype:?}, with GELU"), rounding, |device| {
+                encoder_product(device, dtype, Float)
             });
-            doctor.check(format!("product, {dtype:?}, in an encoder"), rounding, |device| {
-                product(device, dtype, own, 67, 1.0)
-            });
+            let (name, tolerance) = (format!("product, {dtype:?}, as in an encoder"), doctor.rounding(Rounded));
+            doctor.check(name, tolerance, |device| encoder_product(device, dtype, Rounded));
         }
     }
+    doctor.check("product of equal rows, whose sum is the largest", doctor.rounding(Rounded), |device| {
+        let weight = Weight::from_values([vec![0.5; 1025], vec![-0.5; 1025]].concat(), 1025, F32)?;
+        let got = Linear::new(&weight, None, Rounded, device)?.forward(&device.matrix(vec![2.0; 1025], 1025)?)?;
+        Ok((flat(&got)?, vec![1025.0, -1025.0], 2))
+    });
     doctor.check("layer norm", rounding, |device| norm(device, true));
     doctor.check("RMS norm", rounding, |device| norm(device, false));
     doctor.check("SwiGLU", rounding, |device| {
@@ -69,20 +74,25 @@ fn compare(got: &Tensor, expected: &Tensor) -> Result<Comparison> {
 }
 
 /// A layer on the device, and its weight and bias on the host.
-fn layer(device: &Device, dtype: WeightType, shape: [usize; 2]) -> Result<(Linear, Tensor, Tensor)> {
+fn layer(
+    device: &Device,
+    dtype: WeightType,
+    shape: [usize; 2],
+    arithmetic: Arithmetic,
+) -> Result<(Linear, Tensor, Tensor)> {
     let (weight, bias) = (Weight::seeded(1, dtype, shape, 0.0, 0.1)?, host(2, [1, shape[0]], 1.0)?);
-    Ok((Linear::new(&weight, Some(flat(&bias)?), device)?, weight.to_tensor(DType::F32, &Cpu)?, bias))
+    Ok((Linear::new(&weight, Some(flat(&bias)?), arithmetic, device)?, weight.to_tensor(DType::F32, &Cpu)?, bias))
 }
 
-fn product(device: &Device, dtype: WeightType, activations: DType, rows: usize, spread: f32) -> Result<Comparison> {
-    let (linear, weight, bias) = layer(device, dtype, [83, 768])?;
+fn product(device: &Device, dtype: WeightType, rows: usize, spread: f32) -> Result<Comparison> {
+    let (linear, weight, bias) = layer(device, dtype, [83, 768], Float)?;
     let (x, residual) = (host(3, [rows, 768], spread)?, host(4, [rows, 83], spread)?);
-    let got = linear.forward_add(&on(device, &x, activations)?, &on(device, &residual, activations)?)?;
+    let got = linear.forward_add(&on(device, &x, DType::F32)?, &on(device, &residual, DType::F32)?)?;
     compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
 }
 
-fn gelu_product(device: &Device, dtype: WeightType) -> Result<Comparison> {
-    let ((linear, weight, bias), x) = (layer(device, dtype, [601, 240])?, host(3, [201, 240], 3.0)?);
+fn encoder_product(device: &Device, dtype: WeightType, arithmetic: Arithmetic) -> Result<Comparison> {
+    let ((linear, weight, bias), x) = (layer(device, dtype, [601, 600], arithmetic)?, host(3, [201, 600], 3.0)?);
     compare(
         &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
         &reference::linear(&x, &weight, &bias)?.gelu_erf()?,

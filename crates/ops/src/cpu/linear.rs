@@ -1,7 +1,7 @@
 //! Divides a product among threads and caches, and finishes each part while it is still in cache.
 
 use super::{
-    Output, Values, math,
+    Output, Values, fixed, math,
     packing::{pack, with_format},
     pool,
     product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply},
@@ -23,15 +23,24 @@ thread_local! {
 }
 
 pub struct Linear {
-    dtype: WeightType,
-    panels: Vec<Line>,
+    weights: Weights,
     bias: Vec<f32>,
 }
 
+enum Weights {
+    Stored(WeightType, Vec<Line>),
+    Fixed(fixed::Panels),
+}
+
 impl Linear {
-    pub fn new(weight: &Weight, bias: Option<Vec<f32>>) -> Result<Self> {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, fixed_point: bool) -> Result<Self> {
         let bias = bias.unwrap_or_else(|| vec![0.0; weight.rows()]);
-        Ok(Self { dtype: weight.dtype(), panels: pack(weight)?, bias })
+        let weights = if fixed_point {
+            Weights::Fixed(fixed::Panels::new(weight)?)
+        } else {
+            Weights::Stored(weight.dtype(), pack(weight)?)
+        };
+        Ok(Self { weights, bias })
     }
 
     pub fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
@@ -40,15 +49,21 @@ impl Linear {
         let residual = if let Finish::Add(residual) = finish { Some(Values::of(residual)?) } else { None };
         let (outputs, gelu) = (self.bias.len(), matches!(finish, Finish::Gelu));
         let output = Output::new(rows, outputs);
-        let packed: &[u8] = bytemuck::cast_slice(&self.panels);
+        let fixed_rows = if matches!(self.weights, Weights::Fixed(_)) { rows } else { 0 };
+        let rounded = fixed::Rounded::new(&x[..fixed_rows * inputs], inputs);
         let (panels, blocks) = (outputs.div_ceil(PANEL), rows.div_ceil(BLOCK_ROWS));
         let part = |task: usize, scratch: &mut [f32]| {
             let (block, panel) = (task / panels, task % panels);
             let (first, end) = (rows * block / blocks, rows * (block + 1) / blocks);
             let (sums, expanded) = scratch.split_at_mut(BLOCK_ROWS * PANEL);
-            let block = Rows { values: &x[first * inputs..], stride: inputs, count: end - first };
-            let weights = &packed[panel * packed.len() / panels..][..packed.len() / panels];
-            with_format!(self.dtype, F => multiply_blocks::<F>(block, weights, sums, expanded));
+            match &self.weights {
+                Weights::Fixed(weights) => weights.multiply(&rounded, first..end, panel, sums),
+                Weights::Stored(dtype, lines) => {
+                    let block = Rows { values: &x[first * inputs..], stride: inputs, count: end - first };
+                    let weights = bytemuck::cast_slice(&lines[panel * lines.len() / panels..][..lines.len() / panels]);
+                    with_format!(*dtype, F => multiply_blocks::<F>(block, weights, sums, expanded));
+                }
+            }
 
             let column = panel * PANEL;
             let bias = &self.bias[column..outputs.min(column + PANEL)];

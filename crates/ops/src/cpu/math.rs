@@ -76,3 +76,9 @@ pub fn sum(values: &[f32]) -> f32 {
 pub fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |a, _| a, |a, b| if a > b { a } else { b })
 }
+
+/// The largest magnitude.
+#[inline(always)]
+pub fn peak(values: &[f32]) -> f32 {
+    reduce(values, values, 0.0, |a, _| a.abs(), |a, b| if a > b { a } else { b })
+}
