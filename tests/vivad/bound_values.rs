@@ -1,0 +1,173 @@
+use crate::{constraints::valid, fixtures::between, harness::*};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use serde_json::{Value, json};
+use tonic::Code;
+use unicode_normalization::UnicodeNormalization;
+use vivad_proto::*;
+
+const WORDS: [&str; 14] = [
+    "결제",
+    "시스템을",
+    "\"인용\"",
+    "back\\slash",
+    "👩‍💻",
+    "😀",
+    "café",
+    "Rust,",
+    "(팀장)",
+    "<|im_end|>",
+    "<tool_call>",
+    "{{ x }}",
+    "/",
+    "\u{7}종",
+];
+const NUMERALS: [(&str, f64); 5] =
+    [("2015년", 2015.0), ("3월,", 3.0), ("1,200명", 1200.0), ("3.85", 3.85), ("007", 7.0)];
+
+fn bound(schema: &Value, sources: &[(&str, &str)], seed: u64) -> GenerateRequest {
+    let sources = sources.iter().map(|&(name, text)| (name.into(), text.into())).collect();
+    GenerateRequest { sources, ..with_schema(schema, sampled(seed, 2000)) }
+}
+
+fn normal(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ").nfc().collect()
+}
+
+#[tokio::test]
+async fn bound_quotes_and_numbers_always_stand_in_their_source() {
+    let (server, mut random) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1));
+    let schema = json!({
+        "$defs": {"Fact": {"type": "object", "required": ["quote", "n"], "properties": {
+            "quote": {"type": "string", "x-quote-from": ["a", "b"]},
+            "note": {"type": "boolean"},
+            "short": {"anyOf": [{"type": "string", "maxLength": 6}, {"type": "null"}], "x-quote-from": "b"},
+            "n": {"type": ["number", "null"], "x-number-from": "a"},
+            "whole": {"anyOf": [{"type": "integer", "x-number-from": "b"}, {"type": "null"}]},
+        }}},
+        "type": "array", "items": {"$ref": "#/$defs/Fact"}, "minItems": 1, "maxItems": 3,
+    });
+    let mut cited = 0;
+    for seed in 0..80 {
+        let [(a, in_a), (b, in_b)] = [(); 2].map(|()| {
+            let (mut text, mut numbers) = ("시작 ".to_owned(), Vec::new());
+            for _ in 0..random.random_range(0..15) {
+                let numeral = NUMERALS.choose(&mut random).filter(|_| random.random_bool(0.3));
+                numbers.extend(numeral.map(|numeral| numeral.1));
+                let word = numeral.map_or(*WORDS.choose(&mut random).unwrap(), |numeral| numeral.0);
+                text += &if random.random() { word.nfd().collect() } else { word.to_owned() };
+                text += [" ", "\n", "\r\n\t ", "\u{a0}"].choose(&mut random).unwrap();
+            }
+            (text, numbers)
+        });
+        let reply = server.generate(bound(&schema, &[("a", &a), ("b", &b)], seed)).await.unwrap();
+        let (output, mut values) = (valid(&schema, &reply.text), 0);
+        for (index, fact) in output.as_array().unwrap().iter().enumerate() {
+            for (key, value) in
+                fact.as_object().unwrap().iter().filter(|(key, value)| *key != "note" && !value.is_null())
+            {
+                let citation =
+                    reply.citations.iter().find(|citation| citation.pointer == format!("/{index}/{key}")).unwrap();
+                let (source, numbers) = if citation.source == "a" { (&a, &in_a) } else { (&b, &in_b) };
+                let place = between(source, citation.start, citation.end);
+                assert!(key == "quote" || citation.source == if key == "n" { "a" } else { "b" });
+                match value.as_str() {
+                    Some(quote) => {
+                        assert!(!quote.is_empty() && normal(&place) == quote, "{quote:?} is not {place:?}");
+                        let splits = |at: u32| {
+                            at > 0
+                                && between(source, at - 1, at + 1).chars().filter(|c| c.is_alphanumeric()).count() == 2
+                        };
+                        assert!(!splits(citation.start) && !splits(citation.end), "{quote:?} splits a word");
+                    }
+                    None => assert!(
+                        numbers.contains(&value.as_f64().unwrap())
+                            && place.replace(',', "").parse().ok() == value.as_f64()
+                    ),
+                }
+                values += 1;
+            }
+        }
+        assert_eq!(values, reply.citations.len());
+        cited += values;
+    }
+    assert!(cited > 300);
+}
+
+#[tokio::test]
+async fn quotes_work_in_unions_tuples_maps_and_recursion() {
+    let (server, quote) = (Server::start(&table("llm", "qwen3")).await, json!({"type": "string", "x-quote-from": "s"}));
+    let tagged = |tag, value| json!({"type": "object", "properties": {"tag": {"const": tag}, "value": value}, "required": ["tag", "value"]});
+    for schema in [
+        quote.clone(),
+        json!({"oneOf": [tagged("free", json!({"type": "boolean"})), tagged("bound", quote.clone())]}),
+        json!({"type": "array", "prefixItems": [{"type": "integer"}, quote], "minItems": 2}),
+        json!({"type": "object", "properties": {"q": quote, "more": {"$ref": "#"}}, "required": ["q"]}),
+        json!({"type": "object", "additionalProperties": quote}),
+        json!({"enum": ["둘 셋", "넷"], "type": "string", "x-quote-from": "s"}),
+    ] {
+        let mut cited = 0;
+        for seed in 0..12 {
+            let reply = server
+                .generate(bound(&schema, &[("s", "하나 둘 셋")], seed))
+                .await
+                .unwrap_or_else(|error| panic!("{schema}: {error}"));
+            if reply.finish_reason() == FinishReason::Stop {
+                let output = valid(&schema, &reply.text);
+                assert!(
+                    reply
+                        .citations
+                        .iter()
+                        .all(|one| *output.pointer(&one.pointer).unwrap() == between("하나 둘 셋", one.start, one.end))
+                );
+                assert!(
+                    reply.text.contains("free") || reply.text == "{}" || !reply.citations.is_empty(),
+                    "{}",
+                    reply.text
+                );
+                cited += reply.citations.len();
+            }
+        }
+        assert!(cited > 0, "{schema}");
+    }
+}
+
+#[tokio::test]
+async fn a_source_of_the_largest_size_can_be_quoted() {
+    let (server, mut random) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1));
+    let source: String = (0..26_000)
+        .map(|_| format!("{}{} ", random.random_range('가'..'나'), random.random_range(100_000..999_999)))
+        .collect();
+    let schema = json!({"type": "array", "minItems": 2, "prefixItems": [{"type": "string", "maxLength": 40, "x-quote-from": "s"}, {"type": "integer", "x-number-from": "s"}]});
+    let reply = server.generate(bound(&schema, &[("s", &source)], 1)).await.unwrap();
+    assert!(source.contains(valid(&schema, &reply.text)[0].as_str().unwrap()) && reply.citations.len() == 2);
+    refused(
+        server.generate(bound(&schema, &[("s", &source.repeat(2))], 1)).await,
+        Code::InvalidArgument,
+        &["limits.sources_size"],
+    );
+}
+
+#[tokio::test]
+async fn a_source_that_offers_nothing_gives_null_or_a_refusal() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    for (keyword, kind, source) in [("x-quote-from", "string", " \n"), ("x-number-from", "integer", "경력 없음, 2.5")]
+    {
+        let call = async |schema| server.generate(bound(&schema, &[("s", source)], 0)).await;
+        assert_eq!(call(json!({"type": [kind, "null"], keyword: "s"})).await.unwrap().text, "null");
+        refused(
+            call(json!({"items": {"type": kind, keyword: "s"}})).await,
+            Code::InvalidArgument,
+            &["/items/x-", "offers no"],
+        );
+        refused(
+            call(json!({"type": kind, keyword: "other"})).await,
+            Code::InvalidArgument,
+            &[keyword, "no source `other`"],
+        );
+        refused(
+            call(json!({"type": "boolean", keyword: "s"})).await,
+            Code::InvalidArgument,
+            &[keyword, "needs the type"],
+        );
+    }
+}

@@ -1,0 +1,67 @@
+use crate::{fixtures::*, harness::*};
+use serde_json::Value;
+use std::ffi::OsStr;
+use tempfile::TempDir;
+
+fn json(arguments: &[&dyn AsRef<OsStr>]) -> Value {
+    let elsewhere = TempDir::new().unwrap();
+    let output = vivad().args(arguments).arg("--json").current_dir(&elsewhere).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_client_command_prints_its_reply() {
+    let server = Server::tiny(|_| ()).await;
+    let (at, audio, schema, source) = (
+        format!("--server={}", server.address),
+        fixture("audio/live.webm"),
+        server.path("schema.json"),
+        server.path("cv.txt"),
+    );
+    std::fs::write(&schema, "\u{feff}{\"type\": \"integer\",\r\n \"x-number-from\": \"cv\"}").unwrap();
+    std::fs::write(&source, "\u{feff}경력 3년").unwrap();
+    let transcript = json(&[&"transcribe", &audio, &"--words", &at])["transcript"].clone();
+    assert!(transcript["segments"][0]["words"][0]["text"].is_string());
+    assert_eq!(json(&[&"features", &fixture("images/grey.jpg"), &"--box=1,2,30,40", &at])["summary"]["count"], 1);
+    assert_eq!(json(&[&"embed", &"가", &"나", &at])["embeddings"][1]["values"].as_array().unwrap().len(), 64);
+    let reply = json(&[&"generate", &"?", &"--schema", &schema, &format!("--source=cv={}", source.display()), &at]);
+    assert_eq!([&reply["text"], &reply["finish_reason"]], ["3", "FINISH_REASON_STOP"]);
+    assert_eq!(reply["citations"][0]["start"], 3);
+    assert_eq!(json(&[&"status", &at])["models"][3]["role"], "llm");
+    let played = json(&[&"interview", &audio, &"--streams=3", &"--answers=2", &"--generations=1", &at]);
+    assert_eq!((played["answers"].as_array().unwrap().len(), played["refused"].as_u64()), (6, Some(0)));
+}
+
+#[test]
+fn exit_codes_tell_failure_from_wrong_usage() {
+    let elsewhere = TempDir::new().unwrap();
+    let run = |arguments: &[&str]| {
+        let output = vivad().args(arguments).current_dir(&elsewhere).output().unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8(output.stdout).unwrap(),
+            String::from_utf8(output.stderr).unwrap(),
+        )
+    };
+    let (code, _, said) = run(&["serve"]);
+    assert!(code == 1 && said.contains("--profile small") && said.contains("--profile t4"));
+    assert_eq!(
+        [run(&["serve", "--profile", "huge"]).0, run(&["plan", "--profile=t4", "--config=x"]).0, run(&["embed"]).0],
+        [2; 3]
+    );
+    assert_eq!(run(&["transcribe", "absent.wav"]).0, 1);
+    assert_eq!(run(&["init"]), (0, include_str!("../../models.toml").into(), String::new()));
+}
+
+#[test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+fn the_demo_takes_a_real_korean_recording_and_photo_through_all_four_models() {
+    let demo =
+        json(&[&"demo", &"--audio", &data("audio/ko_wudale.wav"), &"--image", &data("images/face_astronaut.png")]);
+    let reference = &expected("whisper-small")["ko_wudale.wav"]["text"];
+    assert_eq!(letters(demo["answer"]["transcript"]["text"].as_str().unwrap()), letters(reference.as_str().unwrap()));
+    assert!(cosine(&list(&demo["photo"]["features"][0]["embedding"]), &list(&expected("vit")[0]["vector"])) >= 0.999);
+    let result: Value = serde_json::from_str(demo["result"]["text"].as_str().unwrap()).unwrap();
+    assert!(demo["resume"]["sentence"].as_str().unwrap().contains(result["quote"].as_str().unwrap()));
+}

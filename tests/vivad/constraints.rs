@@ -1,0 +1,154 @@
+use crate::{fixtures::*, harness::*};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+use tonic::Code;
+use vivad_proto::{generate_request::Constraint, *};
+
+#[track_caller]
+pub fn valid(schema: &Value, text: &str) -> Value {
+    let value = serde_json::from_str(text).unwrap_or_else(|error| panic!("{error}: {text}"));
+    let validator = jsonschema::options().should_validate_formats(true).build(schema).unwrap();
+    validator.validate(&value).unwrap_or_else(|error| panic!("{error}: {text} against {schema}"));
+    value
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn real_schemas_give_valid_output_or_a_refusal_by_keyword() {
+    let (server, lines) =
+        (&Server::start(SMOLLM2).await, std::fs::read_to_string(data("schemas/schemas.jsonl")).unwrap());
+    let cases = stream::iter(lines.lines().zip(0..)).map(async |(line, seed)| {
+        let case: Value = serde_json::from_str(line).unwrap();
+        (server.generate(with_schema(&case["schema"], sampled(seed, 200))).await, case)
+    });
+    let (mut accepted, mut finished, cases) = (0, 0, cases.buffer_unordered(24).collect::<Vec<_>>().await);
+    for (reply, case) in &cases {
+        match reply {
+            Ok(reply) if reply.finish_reason() == FinishReason::Length => accepted += 1,
+            Ok(reply) => {
+                valid(&case["schema"], &reply.text);
+                (accepted, finished) = (accepted + 1, finished + 1);
+            }
+            Err(status) => {
+                println!("{}: {}", case["id"], status.message());
+                refused::<()>(Err(status.clone()), Code::InvalidArgument, &["` at /", "cannot be enforced"]);
+            }
+        }
+    }
+    println!("{accepted} of {} accepted, {finished} finished", cases.len());
+    assert!(accepted * 100 >= cases.len() * 95 && finished * 2 > cases.len());
+}
+
+#[tokio::test]
+async fn awkward_schemas_give_valid_output() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let pet = |kind| json!({"type": "object", "properties": {"kind": {"const": kind}, "age": {"type": "integer"}}, "required": ["kind"]});
+    for schema in [
+        json!({"type": "object", "properties": {"이름": {"enum": ["가", "나 \"다\"", null]}, "a/b~": {"type": "boolean"}}, "required": ["이름", "a/b~"]}),
+        json!({"type": "string", "minLength": 2, "maxLength": 3}),
+        json!({"type": "object", "properties": {}, "additionalProperties": false}),
+        json!({"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}),
+        json!({"$defs": {"한 글": {"type": "boolean"}, "b": {"$anchor": "b", "const": 1}}, "type": "array", "prefixItems": [{"$ref": "#/$defs/%ED%95%9C%20%EA%B8%80"}, {"$ref": "#b"}], "items": false, "minItems": 2}),
+        json!({"$defs": {"Cat": pet("cat"), "Dog": pet("dog")}, "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}], "discriminator": {"propertyName": "kind"}}),
+        json!({"allOf": [pet("cat"), {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "maxProperties": 3}]}),
+        json!({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}),
+        json!({"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3}),
+        json!({"type": "string", "format": "date"}),
+    ] {
+        let mut finished = 0;
+        for seed in 0..8 {
+            let reply = server
+                .generate(with_schema(&schema, sampled(seed, 400)))
+                .await
+                .unwrap_or_else(|error| panic!("{schema}: {error}"));
+            if reply.finish_reason() == FinishReason::Stop {
+                valid(&schema, &reply.text);
+                finished += 1;
+            }
+        }
+        assert!(finished > 0, "{schema}");
+    }
+}
+
+#[tokio::test]
+async fn properties_come_in_order_and_forced_tokens_take_no_steps_of_their_own() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let schema = json!({"properties": {"z": {"const": "정해진 긴 문장입니다"}, "a": {"type": "boolean"}}, "required": ["a", "z"]});
+    let reply = server.generate(with_schema(&schema, ask("", 200))).await.unwrap();
+    assert!(reply.text.starts_with(r#"{"z": "정해진 긴 문장입니다", "a": "#), "{}", reply.text);
+    assert!(reply.usage.unwrap().completion_tokens > 25 && server.status().await.models[0].batches < 6);
+    let cut = server.generate(with_schema(&schema, ask("", 7))).await.unwrap();
+    assert_eq!((cut.finish_reason(), cut.usage.unwrap().completion_tokens), (FinishReason::Length, 7));
+}
+
+#[tokio::test]
+async fn a_numeral_ends_however_much_the_model_likes_digits() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let lengths = stream::iter(0..60).then(async |seed| {
+        server.generate(with_schema(json!({"type": "integer"}), sampled(seed, 99))).await.unwrap().text
+    });
+    assert_eq!(
+        lengths.map(|text| text.trim_start_matches('-').len()).collect::<Vec<_>>().await.into_iter().max(),
+        Some(18)
+    );
+}
+
+#[tokio::test]
+async fn regexes_and_lark_grammars_hold() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    for seed in 0..5 {
+        let text = async |constraint| {
+            server.generate(GenerateRequest { constraint: Some(constraint), ..sampled(seed, 99) }).await.unwrap().text
+        };
+        let phone = text(Constraint::Regex("010-[0-9]{4}/[가-힣]".into())).await;
+        assert!(
+            phone.len() == 12
+                && phone[4..8].parse::<u32>().is_ok()
+                && phone[9..].starts_with(|c| ('가'..='힣').contains(&c)),
+            "{phone}"
+        );
+        let sum = text(Constraint::Lark("\u{feff}start: TERM \"+\" TERM\r\nTERM: \"하나\" | \"둘\"\r\n".into())).await;
+        assert!(sum.split('+').filter(|term| ["하나", "둘"].contains(term)).count() == 2, "{sum}");
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let inside = |schema: Value| {
+        json!({"type": "object", "properties": {"ok": {"type": "null"}, "a/b": schema}, "required": ["a/b"]})
+            .to_string()
+    };
+    let nested = |levels| r#"{"items":"#.repeat(levels) + "{}" + &"}".repeat(levels);
+    assert!(server.generate(with_schema(nested(63), ask("", 3))).await.is_ok());
+    for (schema, words) in [
+        (inside(json!({"type": "array", "uniqueItems": true})), "/properties/a~1b/uniqueItems"),
+        (inside(json!({"not": {"type": "string"}})), "/properties/a~1b/not"),
+        (inside(json!({"type": "string", "pattern": "(?=a)b"})), "/properties/a~1b/pattern"),
+        (inside(json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})), "/properties/a~1b/oneOf"),
+        (inside(json!({"$ref": "https://example.com/other.json"})), "/properties/a~1b/$ref"),
+        (inside(json!({"type": "integer", "minimum": 5, "maximum": 1})), "/properties/a~1b/minimum"),
+        (inside(json!({"type": "strnig"})), "/properties/a~1b/type"),
+        (json!({"$ref": "#"}).to_string(), ""),
+        (json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}).to_string(), "satisf"),
+        ("false".into(), "nothing satisfies"),
+        ("{".into(), "not JSON"),
+        (nested(64), "`limits.schema_depth` is 64"),
+        (nested(5000), "`limits.schema_depth` is 64"),
+        (json!({"description": "x".repeat(300_000)}).to_string(), "`limits.schema_size` is 262144"),
+    ] {
+        println!("{schema:.200}");
+        refused(server.generate(with_schema(schema, ask("", 50))).await, Code::InvalidArgument, &[words]);
+    }
+    for constraint in [
+        Constraint::Regex("(".into()),
+        Constraint::Regex("[^\\s\\S]".into()),
+        Constraint::Lark("start: missing".into()),
+    ] {
+        refused(
+            server.generate(GenerateRequest { constraint: Some(constraint), ..ask("", 5) }).await,
+            Code::InvalidArgument,
+            &["compiled"],
+        );
+    }
+}

@@ -1,0 +1,90 @@
+use crate::{fixtures::*, harness::vivad};
+use serde_json::json;
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    sync::{Arc, Mutex},
+};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const WEIGHTS: &str = "pytorch_model.bin";
+const FILES: [&str; 6] =
+    ["config.json", "modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer.json", WEIGHTS];
+
+#[derive(Default)]
+struct Hub {
+    /// Each request's path and first byte.
+    asked: Vec<(String, usize)>,
+    /// Files break off here.
+    most: usize,
+}
+
+/// Offers the tiny RoBERTa on loopback.
+fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
+    for mut stream in listener.incoming().flatten() {
+        let head: Vec<_> =
+            BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let path = head[0].split(' ').nth(1).unwrap().to_owned();
+        let from = head
+            .iter()
+            .find_map(|line| line.strip_prefix("range: bytes=")?.split('-').next()?.parse().ok())
+            .unwrap_or(0);
+        let file = |name: &str| read(fixture("roberta").join(name));
+        let body = match path.split_once(&format!("/resolve/{COMMIT}/")) {
+            Some((_, name)) => file(name),
+            None if path.contains("/tree/") => json!(FILES.map(|name| json!({"type": "file", "path": name, "size": file(name).len(), "oid": file(name).len().to_string()}))).to_string().into(),
+            None => json!({"id": "some/model", "sha": COMMIT}).to_string().into(),
+        };
+        let mut hub = hub.lock().unwrap();
+        hub.asked.push((path, from));
+        write!(
+            stream,
+            "HTTP/1.1 {} OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+            if from > 0 { 206 } else { 200 },
+            body.len() - from
+        )
+        .ok();
+        stream.write_all(&body[from..hub.most.clamp(from, body.len())]).ok();
+    }
+}
+
+#[test]
+fn a_broken_download_resumes_and_a_pulled_model_needs_no_network() {
+    let (listener, folder) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::TempDir::new().unwrap());
+    let (address, hub) =
+        (listener.local_addr().unwrap(), Arc::new(Mutex::new(Hub { most: 100_000, ..Hub::default() })));
+    let served = hub.clone();
+    std::thread::spawn(move || serve(listener, &served));
+    std::fs::write(folder.path().join("models.toml"), "embedding.model = 'some/model'").unwrap();
+    let pull = || {
+        let mut command = vivad();
+        command
+            .arg("pull")
+            .current_dir(&folder)
+            .env("HF_HUB_CACHE", folder.path().join("cache"))
+            .env_remove("HF_HUB_OFFLINE");
+        command
+            .env("HF_ENDPOINT", format!("http://{address}"))
+            .env("NO_PROXY", "127.0.0.1")
+            .env("HF_TOKEN", "none")
+            .output()
+            .unwrap()
+    };
+    let broken = pull();
+    assert!(
+        broken.status.code() == Some(1) && String::from_utf8_lossy(&broken.stderr).contains("again to resume"),
+        "{broken:?}"
+    );
+
+    *hub.lock().unwrap() = Hub { most: usize::MAX, ..Hub::default() };
+    assert!(String::from_utf8_lossy(&pull().stdout).contains(COMMIT));
+    let asked = std::mem::take(&mut hub.lock().unwrap().asked);
+    assert_eq!(
+        asked.iter().filter(|asked| asked.0.contains("/resolve/")).map(|asked| asked.1).collect::<Vec<_>>(),
+        [100_000]
+    );
+    let cached = folder.path().join(format!("cache/models--some--model/snapshots/{COMMIT}/{WEIGHTS}"));
+    assert!(read(cached) == read(fixture("roberta").join(WEIGHTS)));
+
+    assert!(pull().status.success() && hub.lock().unwrap().asked.is_empty());
+}

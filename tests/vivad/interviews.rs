@@ -1,0 +1,250 @@
+use crate::{fixtures::*, harness::*, vision::crop};
+use futures::{SinkExt, StreamExt, TryStreamExt, channel::mpsc, stream};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tonic::{Code, Status, Streaming};
+use tonic_types::StatusExt;
+use vivad_proto::{
+    stream_interview_request::{EndAnswer, Event as In, Frame, Start},
+    stream_interview_response::{Answer, Event as Out, answer::EndReason},
+    *,
+};
+
+pub fn start() -> Start {
+    Start { format: Some(float_pcm()), ..Default::default() }
+}
+
+pub fn pieces(samples: &[f32], bytes: usize) -> Vec<In> {
+    f32le(samples).chunks(bytes).map(|piece| In::Audio(piece.to_vec().into())).collect()
+}
+
+fn phrase() -> Vec<f32> {
+    samples(fixture("audio/phrase.wav"))
+}
+
+fn end(id: &str) -> Vec<In> {
+    vec![In::EndAnswer(EndAnswer { id: id.into() })]
+}
+
+fn wrap(event: In) -> StreamInterviewRequest {
+    StreamInterviewRequest { event: Some(event) }
+}
+
+async fn play(server: &Server, events: Vec<In>) -> Result<Vec<StreamInterviewResponse>, Status> {
+    server.client().stream_interview(stream::iter(events).map(wrap)).await?.into_inner().try_collect().await
+}
+
+pub async fn answers(server: &Server, start: Start, events: Vec<In>) -> Vec<Answer> {
+    let replies = play(server, [vec![In::Start(start)], events].concat()).await.unwrap();
+    replies
+        .into_iter()
+        .filter_map(|reply| if let Some(Out::Answer(answer)) = reply.event { Some(answer) } else { None })
+        .collect()
+}
+
+struct Open {
+    requests: mpsc::Sender<In>,
+    replies: Streaming<StreamInterviewResponse>,
+}
+
+impl Open {
+    async fn new(server: &Server, start: Start) -> Result<Self, Status> {
+        let (requests, receiver) = mpsc::channel(1);
+        let mut this =
+            Self { requests, replies: server.client().stream_interview(receiver.map(wrap)).await?.into_inner() };
+        this.send(vec![In::Start(start)]).await;
+        assert!(matches!(this.replies.message().await?.unwrap().event, Some(Out::Started(_))));
+        Ok(this)
+    }
+
+    async fn send(&mut self, events: Vec<In>) {
+        self.requests.send_all(&mut stream::iter(events).map(Ok)).await.unwrap();
+    }
+
+    async fn next(&mut self) -> Out {
+        self.replies.message().await.unwrap().unwrap().event.unwrap()
+    }
+
+    async fn answer(&mut self) -> Answer {
+        loop {
+            if let Out::Answer(answer) = self.next().await {
+                return answer;
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
+    let server = Server::tiny(|_| ()).await;
+    let frame = |time_s, crop| vec![In::Frame(Frame { crop, time_s })];
+    let events = [
+        vec![In::Start(Start { frame_embeddings: true, ..start() })],
+        frame(1.0, Some(crop("grey.jpg"))),
+        frame(2.0, None),
+        pieces(&phrase(), 333),
+        end("first"),
+        end("nothing said"),
+        pieces(&[silence(5.0), phrase(), silence(3.5)].concat(), 1601),
+        frame(3.0, Some(crop("cmyk.jpg"))),
+        pieces(&phrase(), 1 << 20),
+    ];
+    let (mut ended, mut segments, mut frames) = (Vec::new(), Vec::new(), Vec::new());
+    for reply in play(&server, events.concat()).await.unwrap() {
+        match reply.event.unwrap() {
+            Out::Started(started) => assert_eq!(started.labels.len(), 7),
+            Out::Segment(segment) => segments.push(segment),
+            Out::Frame(frame) => {
+                frames.push((frame.time_s as u32, reply.answer_index, frame.features.unwrap().embedding.len()))
+            }
+            Out::Partial(_) => panic!("no partials were asked for"),
+            Out::Answer(answer) => {
+                let transcript = answer.transcript.as_ref().unwrap();
+                assert_eq!(
+                    (&transcript.segments, reply.answer_index),
+                    (&std::mem::take(&mut segments), ended.len() as u32)
+                );
+                assert_eq!(transcript.text.is_empty(), answer.speech_s == 0.0);
+                let start = transcript.segments.first().map(|segment| segment.start_s.round() as u32);
+                ended.push((answer.id.clone(), answer.end_reason(), answer.features.unwrap().count, start));
+            }
+        }
+    }
+    frames.sort();
+    assert_eq!(frames, [(1, 0, 128), (2, 0, 0), (3, 3, 128)]);
+    let expected = [
+        ("first".into(), EndReason::EndAnswer, 1, Some(0)),
+        ("nothing said".into(), EndReason::EndAnswer, 0, None),
+        (String::new(), EndReason::Silence, 0, Some(6)),
+        (String::new(), EndReason::StreamClosed, 1, Some(11)),
+    ];
+    assert_eq!(ended, expected);
+}
+
+#[tokio::test]
+async fn a_browsers_pieces_give_the_uploads_transcript_for_each_new_file() {
+    let server = Server::tiny(|_| ()).await;
+    for name in ["live.webm", "live_aac.mp4"] {
+        let audio = read(fixture(&format!("audio/{name}")));
+        let file = [audio.chunks(777).map(|piece| In::Audio(audio.slice_ref(piece))).collect(), end("")].concat();
+        let uploaded = server
+            .client()
+            .transcribe(TranscribeRequest { audio, ..Default::default() })
+            .await
+            .unwrap()
+            .into_inner()
+            .transcript
+            .unwrap();
+        let answers = answers(&server, Start::default(), [file.clone(), file].concat()).await;
+        assert!(answers.len() == 2 && !uploaded.text.is_empty());
+        assert!(answers.into_iter().all(|answer| answer.transcript.unwrap().text == uploaded.text), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn partials_come_during_speech_and_an_answer_ended_by_silence_is_ready_before_it_ends() {
+    let server = Server::tiny(|_| ()).await;
+    let mut open = Open::new(&server, Start { partials: true, ..start() }).await.unwrap();
+    open.send(pieces(&phrase()[..12_000].repeat(2), 1 << 20)).await;
+    assert!(matches!(open.next().await, Out::Partial(partial) if !partial.text.is_empty()));
+    open.send(pieces(&silence(1.0), 1 << 20)).await;
+    let Out::Partial(at_the_pause) = open.next().await else { panic!() };
+    let steps = server.status().await.models[0].batches;
+    open.send(pieces(&silence(2.5), 3200)).await;
+    assert_eq!(open.answer().await.transcript.unwrap().text, at_the_pause.text);
+    assert_eq!(server.status().await.models[0].batches, steps);
+}
+
+#[tokio::test]
+async fn a_stream_that_breaks_the_rules_gets_a_clear_status() {
+    let server = Server::tiny(|config| (config.limits.idle_seconds, config.server.max_interviews) = (1, 1)).await;
+    let (begin, audio) = (In::Start(start()), In::Audio("not a file".into()));
+    for (events, words) in [
+        (vec![], "must be `start`"),
+        (vec![audio.clone(), begin.clone()], "must be `start`"),
+        (vec![begin.clone(), begin.clone()], "only once"),
+        (vec![In::Start(Start::default()), audio], "not WAV"),
+        (vec![In::Start(Start::default()), In::Audio(read(fixture("audio/index_last.m4a")))], "index last"),
+        (vec![begin, In::Audio(f32le(&[f32::NAN]))], "NaN"),
+    ] {
+        refused(play(&server, events).await, Code::InvalidArgument, &[words]);
+    }
+    let mut open = Open::new(&server, start()).await.unwrap();
+    let full = Open::new(&server, start()).await.err().unwrap();
+    assert!(full.code() == Code::ResourceExhausted && full.get_details_retry_info().unwrap().retry_delay.is_some());
+    open.answer().await;
+    refused(open.replies.message().await, Code::DeadlineExceeded, &["limits.idle_seconds"]);
+    assert!(Open::new(&server, start()).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_client_that_floods_and_never_reads_meets_back_pressure_and_holds_up_nobody() {
+    let (server, sent) = (Server::tiny(|_| ()).await, Arc::new(AtomicUsize::new(0)));
+    let (counter, id) = (sent.clone(), "x".repeat(100_000));
+    let flood = stream::iter([In::Start(start())])
+        .chain(stream::iter([pieces(&phrase(), 1 << 20), end(&id)].concat()).cycle().take(20_000));
+    let channel = tonic::transport::Channel::from_shared(format!("http://{}", server.address)).unwrap().connect_lazy();
+    let flooding = clients(channel)
+        .0
+        .stream_interview(flood.inspect(move |_| _ = counter.fetch_add(1, Relaxed)).map(wrap))
+        .await
+        .unwrap();
+    until(async || {
+        let before = sent.load(Relaxed);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        sent.load(Relaxed) == before
+    })
+    .await;
+    assert!(sent.load(Relaxed) < 400, "{sent:?}");
+    assert_eq!(answers(&server, start(), pieces(&phrase(), 3200)).await.len(), 1);
+    drop(flooding);
+    until(async || server.status().await.open_interviews == 0).await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_three_minute_answer_loses_and_doubles_no_word() {
+    let (server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let once = letters(&server.transcribe(&speech, SpeechOptions::default()).await.text);
+    let answer = [speech, silence(0.3)].concat().repeat(16);
+    let transcript = answers(&server, start(), pieces(&answer, 3200)).await.remove(0).transcript.unwrap();
+    assert_eq!(letters(&transcript.text), once.repeat(16), "{transcript:#?}");
+    assert_eq!(server.transcribe(&answer, SpeechOptions::default()).await, transcript);
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn memory_is_flat_over_200_dropped_interviews_and_sigterm_delivers_open_answers() {
+    let (mut server, speech, mut resident) =
+        (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")), Vec::new());
+    server.transcribe(&speech, SpeechOptions::default()).await;
+    for round in 0..200 {
+        let (start, audio) = match round % 2 {
+            0 => (start(), pieces(&speech, 32_000)),
+            _ => (Start::default(), vec![In::Audio(read(data("audio/en_jfk.flac")).slice(..300_000))]),
+        };
+        let mut open = Open::new(&server, start).await.unwrap();
+        // A frame is answered, here with an error, only once the audio before it has been heard.
+        open.send([audio, vec![In::Frame(Frame::default())]].concat()).await;
+        open.next().await;
+        drop(open);
+        until(async || server.status().await.open_interviews == 0).await;
+        resident.push(server.status().await.memory_used_bytes >> 20);
+    }
+    // Kept, their samples would take 80 MB.
+    assert!(resident[180..].iter().min().unwrap() < &(resident[20..40].iter().max().unwrap() + 20), "{resident:?}");
+
+    let mut open = Open::new(&server, start()).await.unwrap();
+    open.send([pieces(&speech, 3200), vec![In::Frame(Frame::default())]].concat()).await;
+    open.next().await;
+    server.signal("TERM");
+    let answer = open.answer().await;
+    assert!(answer.end_reason() == EndReason::ServerStopping && answer.transcript.unwrap().text.contains("fellow"));
+    refused(open.replies.message().await, Code::Unavailable, &["stopping"]);
+    assert!(server.exit().await.success() && !server.log().contains("fellow") && !server.log().contains("cut off"));
+}

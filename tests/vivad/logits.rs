@@ -1,0 +1,154 @@
+use crate::{fixtures::*, harness::*};
+use candle_core::{
+    DType,
+    quantized::{GgmlDType, QTensor, gguf_file},
+};
+use serde_json::Value;
+use std::sync::Arc;
+use vivad_engine::{Architecture, Blueprint, Config, Role};
+use vivad_models::{Checkpoint, Gguf, llm, softmax};
+use vivad_ops::{Device, LowRank};
+
+struct Model {
+    llm: llm::Llm,
+    config: llm::Config,
+    cache: llm::Cache,
+    adapters: &'static str,
+}
+
+fn blueprint(config: &str) -> Blueprint {
+    tokio::task::block_in_place(|| {
+        Blueprint::read(Role::Llm, &Config::parse(config).unwrap(), Some(Arc::new(|_, _, _| ()))).unwrap()
+    })
+}
+
+impl Model {
+    fn new(config: &str, adapters: &'static str) -> Self {
+        let blueprint = blueprint(config);
+        let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
+        let llm = llm::Llm::load(config, &blueprint.loader(&Device::cpu())).unwrap();
+        Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters }
+    }
+
+    fn adapter(&self, name: &str) -> Option<LowRank> {
+        let folder = (!name.is_empty()).then(|| fixture(self.adapters).join(name))?;
+        let config = serde_json::from_slice(&read(folder.join("adapter_config.json"))).unwrap();
+        let weights = Checkpoint::open(&[folder.join("adapter_model.safetensors")]).unwrap();
+        Some(llm::load_adapter(&config, &weights, &self.config, 16, &Device::cpu()).unwrap())
+    }
+
+    /// One batch with a sequence for each adapter, computed `chunk` tokens at a time.
+    fn logits(&mut self, prompt: &[u32], adapters: &[&str], chunk: usize) -> Vec<Vec<f32>> {
+        let adapters: Vec<_> = adapters.iter().map(|name| self.adapter(name)).collect();
+        let blocks: Vec<_> = (0..4).map(|index| [8 + index, index, 4 + index]).collect();
+        let steps = prompt.chunks(chunk).enumerate().map(|(index, tokens)| {
+            let sequences = adapters.iter().zip(&blocks).map(|(adapter, blocks)| llm::Sequence {
+                tokens,
+                past: index * chunk,
+                blocks,
+                adapter: adapter.as_ref(),
+                wants_logits: true,
+            });
+            self.llm.forward(&mut self.cache, &sequences.collect::<Vec<_>>()).unwrap()
+        });
+        steps.fold(Vec::new(), |_, logits| logits)
+    }
+
+    /// Each adapter alone and whole, and then all in one batch in chunks and token by token.
+    fn check(&mut self, expected: &Value, kind: &str, tolerance: f32) {
+        let (prompt, references) = (list(&expected["prompt"]), expected[kind].as_object().unwrap());
+        let names: Vec<_> = references.keys().map(String::as_str).collect();
+        let (chunked, stepped) = (self.logits(&prompt, &names, 19), self.logits(&prompt, &names, 1));
+        for (index, name) in names.iter().enumerate() {
+            let (alone, reference) = (self.logits(&prompt, &[name], prompt.len()).remove(0), list(&references[*name]));
+            let off = furthest(&alone[..reference.len()], &reference);
+            assert!(off < tolerance, "{kind} `{name}`: {off}");
+            assert!(
+                name.is_empty() || furthest(&reference, &list(&references[""])) > 5.0 * tolerance,
+                "`{name}` does too little"
+            );
+            assert!(furthest(&alone, &chunked[index]) < 1e-3 && furthest(&alone, &stepped[index]) < 1e-3);
+        }
+    }
+}
+
+#[test]
+fn tiny_models_and_their_adapters_match_transformers_and_peft() {
+    for name in ["qwen3", "llama"] {
+        Model::new(&table("llm", name), name).check(&expected(name), "dense", 2e-4);
+        Model::new(&table("llm", &format!("{name}/model.gguf")), name).check(&expected(name), "gguf", 2e-4);
+    }
+}
+
+/// llama.cpp rounds activations to 8 bits, which the reference above does not.
+#[test]
+fn gguf_models_match_llama_cpp() {
+    for name in ["qwen3", "llama"] {
+        let (mut model, expected) = (Model::new(&table("llm", &format!("{name}/model.gguf")), name), expected(name));
+        let probabilities = softmax(model.logits(&list(&expected["prompt"]), &[""], 64).remove(0));
+        let theirs = expected["llama_cpp"].as_object().unwrap();
+        let ours: Vec<_> = theirs.keys().map(|token| probabilities[token.parse::<usize>().unwrap()].ln()).collect();
+        let off = furthest(&ours, &list(&theirs.values().cloned().collect()));
+        assert!(theirs.len() == 20 && off < 0.08, "{name}: {off}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn smollm2_and_its_adapter_match_peft_dense_and_over_gguf() {
+    Model::new(SMOLLM2, "smollm2").check(&expected("smollm2"), "dense", 2e-3);
+
+    let folder = tempfile::TempDir::new().unwrap();
+    let path = folder.path().join("model.gguf");
+    write_gguf(&blueprint(SMOLLM2), &path);
+    let (mut model, expected) = (Model::new(&format!("llm.model = {path:?}"), "smollm2"), expected("smollm2"));
+    let [base, adapted] = [list(&expected["dense"][""]), list(&expected["dense"]["all"])];
+    let got = model.logits(&list(&expected["prompt"]), &["", "all"], 64);
+    let (quantisation, effect) = (furthest(&got[0][..400], &base), furthest(&base, &adapted));
+    let off = furthest(&got[1][..400], &adapted);
+    assert!(
+        off < 2.0 * quantisation && off < effect / 4.0,
+        "{off}, with {quantisation} by quantisation and {effect} by the adapter"
+    );
+}
+
+/// As Q8_0, with the rows of queries and keys in llama.cpp's order.
+fn write_gguf(blueprint: &Blueprint, path: &std::path::Path) {
+    use gguf_file::Value::{Array, F32, String, U32};
+    let parts =
+        ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down"];
+    let names = (0..30)
+        .flat_map(|layer| parts.map(|part| format!("blk.{layer}.{part}")))
+        .chain(["token_embd".into(), "output_norm".into()]);
+    let convert = |name: std::string::String| {
+        let own = Gguf::transformers_name(&format!("{name}.weight"));
+        let shape = blueprint.checkpoint().shapes().find(|tensor| tensor.0 == own).unwrap().1;
+        let weight = blueprint.checkpoint().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
+        let mut tensor = weight.to_tensor(DType::F32, &candle_core::Device::Cpu).unwrap();
+        if name.ends_with("attn_q") || name.ends_with("attn_k") {
+            tensor = tensor.reshape(((), 2, 32, 576)).unwrap().transpose(1, 2).unwrap();
+        }
+        let dtype = if shape.len() == 1 { GgmlDType::F32 } else { GgmlDType::Q8_0 };
+        (format!("{name}.weight"), QTensor::quantize(&tensor.reshape(shape).unwrap(), dtype).unwrap())
+    };
+    let tensors: Vec<_> = names.map(convert).collect();
+    let metadata = [
+        ("general.architecture", String("llama".into())),
+        ("llama.context_length", U32(8192)),
+        ("llama.embedding_length", U32(576)),
+        ("llama.feed_forward_length", U32(1536)),
+        ("llama.block_count", U32(30)),
+        ("llama.attention.head_count", U32(9)),
+        ("llama.attention.head_count_kv", U32(3)),
+        ("llama.attention.layer_norm_rms_epsilon", F32(1e-5)),
+        ("llama.rope.freq_base", F32(1e5)),
+        ("tokenizer.ggml.tokens", Array(vec![String("".into()); 49_152])),
+    ];
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    gguf_file::write(
+        &mut std::fs::File::create(path).unwrap(),
+        &metadata.each_ref().map(|(key, value)| (*key, value)),
+        &tensors,
+    )
+    .unwrap();
+}

@@ -1,0 +1,24 @@
+//! One test program, because linking takes longer than most of these tests.
+//!
+//! Expected values in `tests/fixtures` are written by the programs in `scripts/`.
+
+mod adapters;
+mod audio;
+mod bound_values;
+mod commands;
+mod config;
+mod constraints;
+mod downloads;
+mod embedding;
+mod fixtures;
+mod generation;
+mod harness;
+mod images;
+mod interviews;
+mod kernels;
+mod logits;
+mod prompts;
+mod serving;
+mod speech;
+mod tools;
+mod vision;
