@@ -64,7 +64,9 @@ def write_audio() -> None:
             ffmpeg("-i", phrase, "-i", cover, *options.split(), AUDIO / name)
     for name, options in PIPED.items():
         (AUDIO / name).write_bytes(ffmpeg("-i", phrase, *options.split(), "-"))
-    ffmpeg("-f", "lavfi", "-i", "anullsrc=r=4000:cl=mono", "-t", "10800", "-frame_size", "4608", FIXTURES / "3_hours.flac")
+    ffmpeg(
+        "-f", "lavfi", "-i", "anullsrc=r=4000:cl=mono", "-t", "10800", "-frame_size", "4608", FIXTURES / "3_hours.flac"
+    )
 
     def frames(bins: int) -> Any:
         features = WhisperFeatureExtractor(feature_size=bins)(samples(phrase), sampling_rate=16000)

@@ -99,7 +99,11 @@ def qwen_prompt() -> dict[str, Any]:
         enable_thinking=False,
         tokenize=False,
     )
-    return {"messages": messages, "tool": tool, "tokens": llama_cpp.tokenize(data() / "qwen/ggml-vocab-qwen2.gguf", text)}
+    return {
+        "messages": messages,
+        "tool": tool,
+        "tokens": llama_cpp.tokenize(data() / "qwen/ggml-vocab-qwen2.gguf", text),
+    }
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ async fn awkward_schemas_give_valid_output() {
         json!({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}),
         json!({"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3}),
         json!({"type": "string", "format": "date"}),
+        json!({"$defs": {"a": {"type": "array", "items": {"$ref": "#/$defs/a"}, "minItems": 1}}, "properties": {"never": {"$ref": "#/$defs/a"}}}),
     ] {
         let mut finished = 0;
         for seed in 0..8 {
@@ -129,7 +130,8 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
         (inside(json!({"$ref": "https://example.com/other.json"})), "/properties/a~1b/$ref"),
         (inside(json!({"type": "integer", "minimum": 5, "maximum": 1})), "/properties/a~1b/minimum"),
         (inside(json!({"type": "strnig"})), "/properties/a~1b/type"),
-        (json!({"$ref": "#"}).to_string(), ""),
+        (json!({"$ref": "#"}).to_string(), "/$ref"),
+        (inside(json!({"type": "array", "items": {"$ref": "#"}, "minItems": 1})), "/properties/a~1b/items/$ref"),
         (json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}).to_string(), "satisf"),
         ("false".into(), "nothing satisfies"),
         ("{".into(), "not JSON"),

@@ -102,3 +102,23 @@ impl Inbox {
         self.0.try_send(Message::Wake).ok();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_step_fails_its_call_and_three_in_a_row_are_a_fault_of_the_device() {
+        let shared = Arc::new(Shared::default());
+        let inbox = Inbox::start(Device::cpu(), 0, shared.clone()).unwrap();
+        for _ in 0..3 {
+            assert!(!shared.fault.is_cancelled());
+            // With no model installed, every step fails.
+            let (reply, pending) = Pending::new();
+            let task = Task::Text { tokens: vec![0], reply };
+            inbox.submit(vec![Job { task, priority: crate::Priority::Normal, awaited: None }]).await.unwrap();
+            assert!(matches!(pending.wait().await, Err(Error::Internal(_))));
+        }
+        tokio::time::timeout(std::time::Duration::from_secs(60), shared.fault.cancelled()).await.unwrap();
+    }
+}

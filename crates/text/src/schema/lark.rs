@@ -145,11 +145,12 @@ impl Writer<'_> {
     }
 
     fn object(&mut self, node: &Node) -> Result<String> {
-        if !node.required().all(|name| node.properties().iter().any(|property| property.0 == name)) {
+        let possible = |name| node.properties().iter().any(|(own, id)| own == name && !self.schema.nodes[*id].never);
+        if !node.required().all(possible) {
             return Err(unenforceable(
                 &node.pointer,
                 "required",
-                "beside a quote, every required property must be declared",
+                "beside a quote, every required property must be declared, and allow some value",
             ));
         }
         if let ([], [values]) = (node.properties(), &node.list("additionalProperties")[..]) {

@@ -7,6 +7,7 @@ mod blame;
 mod cite;
 mod lark;
 mod read;
+mod recursion;
 mod references;
 
 pub use cite::Citation;

@@ -93,7 +93,9 @@ impl Schema {
         let mut reader =
             Reader { references, sources, max_depth, nodes: Vec::new(), read: HashMap::new(), open: Vec::new() };
         reader.node(&root, String::new(), Context::default(), 1)?;
-        Ok(Self { nodes: reader.nodes })
+        let mut schema = Self { nodes: reader.nodes };
+        schema.cut_endless_parts()?;
+        Ok(schema)
     }
 }
 
