@@ -24,7 +24,7 @@ fn config(more: &str, chat: &Path) -> String {
 
 fn copy(name: &str, to: &Path) {
     fs::create_dir_all(to).unwrap();
-    FILES.iter().for_each(|file| drop(fs::copy(saved(name).join(file), to.join(file)).unwrap()));
+    FILES.iter().for_each(|file| _ = fs::copy(saved(name).join(file), to.join(file)).unwrap());
 }
 
 /// As editors save: whole, by renaming.

@@ -108,7 +108,7 @@ async fn regexes_and_lark_grammars_hold() {
                 && phone[9..].starts_with(|c| ('가'..='힣').contains(&c)),
             "{phone}"
         );
-        let sum = text(Constraint::Lark("\u{feff}start: TERM \"+\" TERM\r\nTERM: \"하나\" | \"둘\"\r\n".into())).await;
+        let sum = text(Constraint::LarkGrammar("\u{feff}start: TERM \"+\" TERM\r\nTERM: \"하나\" | \"둘\"\r\n".into())).await;
         assert!(sum.split('+').filter(|term| ["하나", "둘"].contains(term)).count() == 2, "{sum}");
     }
 }
@@ -145,7 +145,7 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
     for constraint in [
         Constraint::Regex("(".into()),
         Constraint::Regex("[^\\s\\S]".into()),
-        Constraint::Lark("start: missing".into()),
+        Constraint::LarkGrammar("start: missing".into()),
     ] {
         refused(
             server.generate(GenerateRequest { constraint: Some(constraint), ..ask("", 5) }).await,

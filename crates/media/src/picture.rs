@@ -1,6 +1,10 @@
 //! An image file to a model's normalised pixels.
 
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer, images::Image};
+use fast_image_resize::{
+    FilterType, ResizeAlg, ResizeOptions, Resizer,
+    images::{TypedImage, TypedImageRef},
+    pixels::U8x3,
+};
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
 use std::io::Cursor;
 
@@ -86,16 +90,18 @@ impl Preprocessor {
     }
 
     fn resize(&self, image: DynamicImage) -> Option<Vec<u8>> {
-        let source = Image::from_vec_u8(image.width(), image.height(), on_white(image), PixelType::U8x3).ok()?;
-        let mut target = Image::new(self.size, self.size, PixelType::U8x3);
+        let (width, height, rgb) = (image.width(), image.height(), on_white(image));
+        let mut resized = vec![0; 3 * (self.size as usize).pow(2)];
+        let source = TypedImageRef::<U8x3>::from_buffer(width, height, &rgb).ok()?;
+        let mut target = TypedImage::from_buffer(self.size, self.size, &mut resized).ok()?;
         let filter = match self.filter {
             Filter::Bilinear => FilterType::Bilinear,
             Filter::Bicubic => FilterType::CatmullRom,
         };
         Resizer::new()
-            .resize(&source, &mut target, &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)))
+            .resize_typed(&source, &mut target, &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)))
             .ok()?;
-        Some(target.into_vec())
+        Some(resized)
     }
 }
 
