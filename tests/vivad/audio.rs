@@ -40,8 +40,7 @@ fn every_format_gives_the_same_sound_and_duration() {
         let path = entry.unwrap().path();
         let decoded = decode(read(path.clone())).unwrap_or_else(|error| panic!("{path:?}: {error}"));
         assert!(decoded.len().abs_diff(phrase.len()) < 1000, "{path:?}: {} of {}", decoded.len(), phrase.len());
-        // AAC starts with its encoder's delay.
-        let likeness = (0..500).map(|delay| cosine(&phrase[..10_000], &decoded[delay..][..10_000])).fold(0.0, f64::max);
+        let likeness = cosine(&phrase[..10_000], &decoded[..10_000]);
         assert!(likeness > 0.95, "{path:?}: {likeness}");
     }
 }

@@ -47,7 +47,7 @@ async fn bound_quotes_and_numbers_always_stand_in_their_source() {
         "type": "array", "items": {"$ref": "#/$defs/Fact"}, "minItems": 1, "maxItems": 3,
     });
     let mut cited = 0;
-    for seed in 0..80 {
+    for seed in 0..160 {
         let [(a, in_a), (b, in_b)] = [(); 2].map(|()| {
             let (mut text, mut numbers) = ("시작 ".to_owned(), Vec::new());
             for _ in 0..random.random_range(0..15) {

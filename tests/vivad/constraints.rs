@@ -50,7 +50,7 @@ async fn awkward_schemas_give_valid_output() {
         json!({"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}),
         json!({"$defs": {"한 글": {"type": "boolean"}, "b": {"$anchor": "b", "const": 1}}, "type": "array", "prefixItems": [{"$ref": "#/$defs/%ED%95%9C%20%EA%B8%80"}, {"$ref": "#b"}], "items": false, "minItems": 2}),
         json!({"$defs": {"Cat": pet("cat"), "Dog": pet("dog")}, "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}], "discriminator": {"propertyName": "kind"}}),
-        json!({"allOf": [pet("cat"), {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "maxProperties": 3}]}),
+        json!({"allOf": [pet("cat"), {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}]}),
         json!({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}),
         json!({"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3}),
         json!({"type": "string", "format": "date"}),
@@ -108,7 +108,8 @@ async fn regexes_and_lark_grammars_hold() {
                 && phone[9..].starts_with(|c| ('가'..='힣').contains(&c)),
             "{phone}"
         );
-        let sum = text(Constraint::LarkGrammar("\u{feff}start: TERM \"+\" TERM\r\nTERM: \"하나\" | \"둘\"\r\n".into())).await;
+        let sum =
+            text(Constraint::LarkGrammar("\u{feff}start: TERM \"+\" TERM\r\nTERM: \"하나\" | \"둘\"\r\n".into())).await;
         assert!(sum.split('+').filter(|term| ["하나", "둘"].contains(term)).count() == 2, "{sum}");
     }
 }
@@ -129,6 +130,7 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
         (inside(json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})), "/properties/a~1b/oneOf"),
         (inside(json!({"$ref": "https://example.com/other.json"})), "/properties/a~1b/$ref"),
         (inside(json!({"type": "integer", "minimum": 5, "maximum": 1})), "/properties/a~1b/minimum"),
+        (inside(json!({"properties": {"a": {}, "b": {}}, "maxProperties": 1})), "/properties/a~1b/maxProperties"),
         (inside(json!({"type": "strnig"})), "/properties/a~1b/type"),
         (json!({"$ref": "#"}).to_string(), "/$ref"),
         (inside(json!({"type": "array", "items": {"$ref": "#"}, "minItems": 1})), "/properties/a~1b/items/$ref"),

@@ -13,7 +13,7 @@ const FILES: [&str; 6] =
 
 #[derive(Default)]
 struct Hub {
-    /// Each request's path and first byte.
+    /// Each request's first line, and the first byte that it wants.
     asked: Vec<(String, usize)>,
     /// Files break off here.
     most: usize,
@@ -36,7 +36,7 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
             None => json!({"id": "some/model", "sha": COMMIT}).to_string().into(),
         };
         let mut hub = hub.lock().unwrap();
-        hub.asked.push((path, from));
+        hub.asked.push((head[0].clone(), from));
         write!(
             stream,
             "HTTP/1.1 {} OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
@@ -80,7 +80,11 @@ fn a_broken_download_resumes_and_a_pulled_model_needs_no_network() {
     assert!(String::from_utf8_lossy(&pull().stdout).contains(COMMIT));
     let asked = std::mem::take(&mut hub.lock().unwrap().asked);
     assert_eq!(
-        asked.iter().filter(|asked| asked.0.contains("/resolve/")).map(|asked| asked.1).collect::<Vec<_>>(),
+        asked
+            .iter()
+            .filter(|asked| asked.0.starts_with("GET /some/model/resolve/"))
+            .map(|asked| asked.1)
+            .collect::<Vec<_>>(),
         [100_000]
     );
     let cached = folder.path().join(format!("cache/models--some--model/snapshots/{COMMIT}/{WEIGHTS}"));

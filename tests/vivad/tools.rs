@@ -44,7 +44,7 @@ fn check(reply: &GenerateResponse) {
 async fn every_tool_choice_holds() {
     for server in servers().await {
         let mut counts = Vec::new();
-        for seed in 0..12 {
+        for seed in 0..50 {
             let call = async |request| server.generate(request).await.inspect(check).unwrap();
             let required =
                 call(GenerateRequest { max_tool_calls: 3, ..with_tools(ToolChoice::Required, sampled(seed, 900)) })
@@ -57,7 +57,7 @@ async fn every_tool_choice_holds() {
             })
             .await;
             assert_eq!(named.tool_calls.iter().map(|call| &call.name).collect::<Vec<_>>(), ["close"]);
-            assert!(call(with_tools(ToolChoice::None, sampled(seed, 200))).await.tool_calls.is_empty());
+            assert!(call(with_tools(ToolChoice::None, sampled(seed, 60))).await.tool_calls.is_empty());
         }
         assert_eq!((counts.iter().min(), counts.iter().max()), (Some(&1), Some(&3)));
     }

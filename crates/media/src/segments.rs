@@ -14,6 +14,9 @@ const fn frames(milliseconds: usize) -> usize {
 
 /// Shorter sounds are clicks.
 const ONSET: usize = frames(100);
+/// A sound whose energy stays within this factor for this long is noise.
+const STEADY: usize = frames(400);
+const STEADY_FACTOR: f32 = 1.6;
 /// Kept around the speech, because its softest sounds pass for silence.
 const LEAD: usize = frames(2_000);
 const TRAIL: usize = frames(320);
@@ -49,12 +52,13 @@ pub struct Segmenter {
     frames: Vec<Frame>,
     /// Speech-like frames in a row.
     run: usize,
-    last_speech: Option<usize>,
+    /// Where the speech of the last settled segment ended.
+    settled_speech: Option<usize>,
 }
 
 impl Default for Segmenter {
     fn default() -> Self {
-        Self { voice: Voice::new(), start: 0, samples: Vec::new(), frames: Vec::new(), run: 0, last_speech: None }
+        Self { voice: Voice::new(), start: 0, samples: Vec::new(), frames: Vec::new(), run: 0, settled_speech: None }
     }
 }
 
@@ -75,14 +79,15 @@ impl Segmenter {
 
     /// Settles whatever speech is left, and forgets that there was any.
     pub fn finish(&mut self) -> Option<Segment> {
-        self.last_speech = None;
-        self.cut()
+        let tail = self.cut();
+        self.settled_speech = None;
+        tail
     }
 
     /// Settles the speech so far.
     pub fn cut(&mut self) -> Option<Segment> {
         let tail = self.tail();
-        self.start = self.position();
+        (self.start, self.settled_speech) = (self.position(), self.last_speech());
         (self.samples, self.frames, self.run) = (Vec::new(), Vec::new(), 0);
         tail
     }
@@ -104,7 +109,7 @@ impl Segmenter {
 
     /// Samples since the last speech, if there has been any since [`Self::finish`].
     pub fn silence(&self) -> Option<usize> {
-        self.last_speech.map(|end| self.position() - end)
+        self.last_speech().map(|end| self.position() - end)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -116,8 +121,24 @@ impl Segmenter {
         self.run = if speech { self.run + 1 } else { 0 };
         if self.run >= ONSET {
             self.frames.iter_mut().rev().take(ONSET).for_each(|frame| frame.speech = true);
-            self.last_speech = Some(self.start + self.frames.len() * FRAME);
         }
+        self.disown_steady_noise();
+    }
+
+    /// Noise that is switched on stands over the floor until the floor has caught up, and so passes for speech.
+    fn disown_steady_noise(&mut self) {
+        let Some(first) = self.frames.len().checked_sub(STEADY) else { return };
+        let energies = self.frames[first..].iter().map(|frame| frame.energy);
+        let (low, high) = (energies.clone().fold(f32::INFINITY, f32::min), energies.fold(0.0, f32::max));
+        if high < STEADY_FACTOR * low {
+            let with_its_rise = self.frames.iter_mut().rev().take(STEADY + ONSET);
+            with_its_rise.take_while(|frame| frame.energy <= high).for_each(|frame| frame.speech = false);
+        }
+    }
+
+    fn last_speech(&self) -> Option<usize> {
+        let last = self.frames.iter().rposition(|frame| frame.speech);
+        last.map(|last| self.start + (last + 1) * FRAME).or(self.settled_speech)
     }
 
     fn settle(&mut self) -> Option<Segment> {
@@ -129,6 +150,7 @@ impl Segmenter {
             Some(_) => return None,
         };
         let segment = self.segment(cut * FRAME);
+        self.settled_speech = segment.as_ref().map(|segment| segment.speech.end).or(self.settled_speech);
         self.frames.drain(..cut);
         self.samples.drain(..cut * FRAME);
         self.start += cut * FRAME;

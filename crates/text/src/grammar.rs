@@ -61,6 +61,8 @@ pub struct GrammarLimits {
 pub struct Grammar {
     pub(crate) matcher: Option<Matcher>,
     pub(crate) constrained: bool,
+    /// The reply is tool calls from its first byte.
+    pub(crate) must_call: bool,
     pub(crate) answer: Option<Schema>,
     /// The tools that may be called.
     pub(crate) tools: Vec<(String, Schema)>,
@@ -179,7 +181,8 @@ impl Compiler {
             let rule = lark.add(&schema, &sources)?;
             Ok((schema, rule))
         };
-        let mut grammar = Grammar { constrained: rules.constraint.is_some(), ..Grammar::default() };
+        let must_call = matches!(rules.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let mut grammar = Grammar { constrained: rules.constraint.is_some(), must_call, ..Grammar::default() };
         let (mut calls, mut own) = (Vec::new(), None);
         for tool in tools {
             let added =

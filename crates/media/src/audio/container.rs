@@ -3,7 +3,10 @@
 use super::{AudioError, Chunk};
 use opus_pure::OpusMSDecoder;
 use symphonia::core::{
-    codecs::audio::{AudioCodecParameters, AudioDecoder, well_known::CODEC_ID_OPUS},
+    codecs::audio::{
+        AudioCodecParameters, AudioDecoder,
+        well_known::{CODEC_ID_AAC, CODEC_ID_OPUS},
+    },
     errors::Error,
     formats::{FormatReader, TrackType, probe::Hint},
     io::{MediaSource, MediaSourceStream},
@@ -24,8 +27,15 @@ pub(super) struct Container {
 }
 
 enum Codec {
-    Symphonia(Box<dyn AudioDecoder>),
-    Opus { decoder: OpusMSDecoder, skip: usize },
+    Symphonia {
+        decoder: Box<dyn AudioDecoder>,
+        /// The first packet of AAC is only the encoder's delay.
+        priming: bool,
+    },
+    Opus {
+        decoder: OpusMSDecoder,
+        skip: usize,
+    },
 }
 
 impl Container {
@@ -74,7 +84,7 @@ impl Codec {
             _ => symphonia::default::get_codecs()
                 .make_audio_decoder(parameters, &Default::default())
                 .ok()
-                .map(Self::Symphonia),
+                .map(|decoder| Self::Symphonia { decoder, priming: parameters.codec == CODEC_ID_AAC }),
         };
         Ok((track.id, codec.ok_or(AudioError::Codec)?))
     }
@@ -92,9 +102,11 @@ impl Codec {
     fn decode(&mut self, packet: &Packet) -> Result<Chunk, AudioError> {
         let mut samples = Vec::new();
         match self {
-            Self::Symphonia(decoder) => {
+            Self::Symphonia { decoder, priming } => {
                 let buffer = decoder.decode(packet).map_err(cause)?;
-                buffer.copy_to_vec_interleaved(&mut samples);
+                if !std::mem::take(priming) {
+                    buffer.copy_to_vec_interleaved(&mut samples);
+                }
                 Chunk::mix(&samples, buffer.spec().channels().count(), buffer.spec().rate())
             }
             Self::Opus { decoder, skip } => {

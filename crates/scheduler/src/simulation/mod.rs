@@ -117,11 +117,9 @@ impl Scenario {
 
     /// The most interviews, up to `most`, whose waits meet [`GOAL_MS`].
     pub fn most_interviews(self, most: usize) -> usize {
-        let meets = |&interviews: &usize| {
-            let report = Self { interviews, max_interviews: interviews, ..self }.run();
-            report.refused == 0 && report.wait_p95_ms <= GOAL_MS
-        };
-        (1..=most).collect::<Vec<_>>().partition_point(meets)
+        let meets =
+            |&interviews: &usize| Self { interviews, max_interviews: interviews, ..self }.run().wait_p95_ms <= GOAL_MS;
+        (1..=most.min(self.costs.interview_capacity())).collect::<Vec<_>>().partition_point(meets)
     }
 }
 

@@ -164,7 +164,7 @@ impl Reply {
         }
         match &mut self.phase {
             Phase::Calls(calls) => calls.extend(bytes),
-            _ if opens_call => self.phase = Phase::Calls(bytes.to_vec()),
+            _ if opens_call || self.grammar.must_call => self.phase = Phase::Calls(bytes.to_vec()),
             _ => match self.text.push(bytes) {
                 Some(Found::Stop) => self.finish = Some(Finish::Stop),
                 Some(Found::Marker(calls)) => self.phase = Phase::Calls(calls),
