@@ -152,7 +152,7 @@ def main() -> None:
     write_model("llama", LlamaConfig(rope_parameters=rope, **sizes, **shared), "Q8_0", add_sentence_piece)
 
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
-    options = {"r": 4, "lora_alpha": 32, "target_modules": ALL, "layers_to_transform": [0, 15, 29]}
+    options = {"r": 4, "lora_alpha": 96, "target_modules": ALL, "layers_to_transform": [0, 15, 29]}
     adapter = write_adapter(model, FIXTURES / "smollm2/all", torch.bfloat16, options)
     save("expected/smollm2.json", {"prompt": PROMPT, "dense": {"": logits(model), "all": logits(model, adapter)}})
 

@@ -1,5 +1,6 @@
-use crate::{fixtures::*, harness::*};
-use futures::{StreamExt, stream};
+use crate::{fixtures::*, generation::streamed, harness::*};
+use futures::{StreamExt, future::join_all, stream};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use tonic::Code;
 use vivad_proto::{generate_request::Constraint, *};
@@ -54,6 +55,8 @@ async fn awkward_schemas_give_valid_output() {
         json!({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}),
         json!({"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3}),
         json!({"type": "string", "format": "date"}),
+        json!({"type": "object", "propertyNames": {"$ref": "#/$defs/Key"}, "additionalProperties": {"type": "boolean"}, "$defs": {"Key": {"enum": ["가", "나"]}}}),
+        json!({"type": "object", "propertyNames": {"maxLength": 1}, "additionalProperties": {"const": 1}}),
         json!({"$defs": {"a": {"type": "array", "items": {"$ref": "#/$defs/a"}, "minItems": 1}}, "properties": {"never": {"$ref": "#/$defs/a"}}}),
     ] {
         let mut finished = 0;
@@ -69,6 +72,65 @@ async fn awkward_schemas_give_valid_output() {
         }
         assert!(finished > 0, "{schema}");
     }
+}
+
+/// Few values meet these schemas, so a model at random meets every overlap between their parts.
+#[tokio::test]
+async fn seeded_schemas_with_negations_conditions_and_sets_give_valid_output_or_a_refusal() {
+    fn part(random: &mut StdRng, depth: usize) -> Value {
+        let key = *["a", "b"].choose(random).unwrap();
+        let choice = random.random_range(0..if depth == 0 { 7 } else { 16 });
+        let mut inner = || part(random, depth - 1);
+        match choice {
+            0 => json!({"enum": ["x", "xy", null]}),
+            1 => json!({"const": key == "a"}),
+            2 => json!({"type": ["string", "null"]}),
+            3 => json!({"required": [key]}),
+            4 => json!({"uniqueItems": true}),
+            5 => json!({"minimum": 1}),
+            6 => json!({"dependentRequired": {"a": ["b"]}}),
+            7 => json!({"not": inner()}),
+            8 | 9 => json!({"oneOf": [inner(), inner()]}),
+            10 => json!({"if": inner(), "then": inner(), "else": inner()}),
+            11 => json!({"properties": {key: inner()}}),
+            12 => json!({"properties": {key: inner()}, "required": [key]}),
+            13 => json!({"anyOf": [inner(), inner()]}),
+            14 => json!({"allOf": [inner(), inner()]}),
+            _ => json!({"items": inner(), "maxItems": 3}),
+        }
+    }
+    let scalar = json!({"enum": ["", "x", "xy", "y", null, true, false, 0, 1]});
+    let few = json!({"anyOf": [
+        scalar,
+        {"type": "object", "properties": {"a": scalar, "b": scalar}, "additionalProperties": false},
+        {"type": "array", "items": {"type": "boolean"}, "maxItems": 4},
+    ]});
+    let (server, mut random, mut finished) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1), 0);
+    for round in 0..400 {
+        let schema = part(&mut random, 2 + round % 2);
+        let schema = if round % 4 == 0 { schema } else { json!({"allOf": [few, schema]}) };
+        for reply in join_all((0..6).map(|seed| server.generate(with_schema(&schema, sampled(seed, 40))))).await {
+            match reply {
+                Ok(reply) if reply.finish_reason() == FinishReason::Length => {}
+                Ok(reply) => finished += usize::from(!valid(&schema, &reply.text).is_null()),
+                refusal => refused(refusal, Code::InvalidArgument, &["cannot be enforced"]),
+            }
+        }
+    }
+    assert!(finished > 800, "{finished}");
+}
+
+#[tokio::test]
+async fn a_set_keeps_each_item_once_and_its_stream_adds_up() {
+    let (server, mut longest) = (Server::start(&table("llm", "qwen3")).await, 0);
+    let set = json!({"type": "array", "items": {"enum": [1, 2, "가"]}, "uniqueItems": true, "minItems": 1});
+    let schema = json!({"type": "array", "items": set, "minItems": 1, "maxItems": 4});
+    for seed in 0..60 {
+        let (text, _, done) = streamed(&server, with_schema(&schema, sampled(seed, 900))).await;
+        assert_eq!(text, done.text);
+        longest = longest.max(valid(&schema, &text)[0].as_array().unwrap().len());
+    }
+    assert!(longest > 1);
 }
 
 #[tokio::test]
@@ -124,13 +186,24 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
     let nested = |levels| r#"{"items":"#.repeat(levels) + "{}" + &"}".repeat(levels);
     assert!(server.generate(with_schema(nested(63), ask("", 3))).await.is_ok());
     for (schema, words) in [
-        (inside(json!({"type": "array", "uniqueItems": true})), "/properties/a~1b/uniqueItems"),
-        (inside(json!({"not": {"type": "string"}})), "/properties/a~1b/not"),
+        (inside(json!({"type": "array", "uniqueItems": true, "minItems": 2})), "/properties/a~1b/uniqueItems"),
+        (inside(json!({"not": {"pattern": "a"}})), "/properties/a~1b/not"),
         (inside(json!({"type": "string", "pattern": "(?=a)b"})), "/properties/a~1b/pattern"),
         (inside(json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})), "/properties/a~1b/oneOf"),
         (inside(json!({"$ref": "https://example.com/other.json"})), "/properties/a~1b/$ref"),
         (inside(json!({"type": "integer", "minimum": 5, "maximum": 1})), "/properties/a~1b/minimum"),
-        (inside(json!({"properties": {"a": {}, "b": {}}, "maxProperties": 1})), "/properties/a~1b/maxProperties"),
+        (
+            inside(json!({"properties": {"a": {}, "b": {}, "c": {}}, "maxProperties": 2})),
+            "/properties/a~1b/maxProperties",
+        ),
+        (inside(json!({"contains": {"const": 1}})), "/properties/a~1b/contains"),
+        (inside(json!({"not": {}})), "/properties/a~1b"),
+        (
+            inside(
+                json!({"dependentRequired": (0..40).map(|n| (n.to_string(), json!([format!("{n}b")]))).collect::<Value>()}),
+            ),
+            "/properties/a~1b",
+        ),
         (inside(json!({"type": "strnig"})), "/properties/a~1b/type"),
         (json!({"$ref": "#"}).to_string(), "/$ref"),
         (inside(json!({"type": "array", "items": {"$ref": "#"}, "minItems": 1})), "/properties/a~1b/items/$ref"),

@@ -76,7 +76,7 @@ async fn quiet_late_short_and_prompted_speech_is_heard() {
         "{late:?}"
     );
 
-    assert_eq!(letters(&server.transcribe(&speech[51_000..62_000], options("")).await.text), "ask");
+    assert_eq!(letters(&server.transcribe(&speech[93_000..103_000], options("")).await.text), "country");
 
     let prompted = server
         .transcribe(

@@ -46,9 +46,14 @@ async fn every_tool_choice_holds() {
         let mut counts = Vec::new();
         for seed in 0..50 {
             let call = async |request| server.generate(request).await.inspect(check).unwrap();
-            let required =
-                call(GenerateRequest { max_tool_calls: 3, ..with_tools(ToolChoice::Required, sampled(seed, 900)) })
-                    .await;
+            // So hot that going on is as likely as stopping.
+            let sampling = Some(Sampling { temperature: Some(100.0), ..sampled(seed, 0).sampling.unwrap() });
+            let required = call(GenerateRequest {
+                max_tool_calls: 3,
+                sampling,
+                ..with_tools(ToolChoice::Required, sampled(seed, 900))
+            })
+            .await;
             assert!(required.text.is_empty() && required.finish_reason() == FinishReason::ToolCalls, "{required:?}");
             counts.push(required.tool_calls.len());
             let named = call(GenerateRequest {
@@ -120,11 +125,11 @@ async fn calls_and_results_go_back_into_the_history_and_bad_tools_are_refused() 
     );
     assert!(after.cached_tokens + 16 >= before.prompt_tokens);
 
-    let bad = Tool { name: "bad".into(), parameters_json: r#"{"not": {}}"#.into(), ..Default::default() };
+    let bad = Tool { name: "bad".into(), parameters_json: r#"{"contains": {}}"#.into(), ..Default::default() };
     refused(
         server.generate(GenerateRequest { tools: vec![bad], ..first() }).await,
         Code::InvalidArgument,
-        &["`bad`", "/not"],
+        &["`bad`", "/contains"],
     );
     refused(
         server.generate(GenerateRequest { tool_name: "none".into(), ..first() }).await,

@@ -3,6 +3,8 @@
 mod jinja;
 mod plain_tools;
 
+pub(crate) use jinja::to_json;
+
 use crate::{Result, TextError, Vocabulary, refuse};
 use minijinja::Environment;
 use serde_json::{Value, json};

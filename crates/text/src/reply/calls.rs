@@ -14,18 +14,14 @@ struct Written<'a> {
     arguments: &'a RawValue,
 }
 
-/// The finished calls, with their arguments exactly as written.
+/// The finished calls, with their arguments as written, but for repeats in a set.
 pub fn parse(mut text: &str, grammar: &Grammar, citations: &mut Vec<Citation>) -> Vec<ToolCall> {
     let mut calls = Vec::new();
     while let Some((written, rest)) = first_call(text) {
         let Some((name, schema)) = grammar.tools.iter().find(|tool| tool.0 == written.name) else { break };
-        let arguments = written.arguments.get();
-        citations.extend(schema.cite(arguments, &format!("/tool_calls/{}/arguments", calls.len()), &grammar.sources));
-        calls.push(ToolCall {
-            id: format!("call_{:016x}", rand::random::<u64>()),
-            name: name.clone(),
-            arguments: arguments.into(),
-        });
+        let Ok(arguments) = schema.settle(written.arguments.get()) else { break };
+        citations.extend(schema.cite(&arguments, &format!("/tool_calls/{}/arguments", calls.len()), &grammar.sources));
+        calls.push(ToolCall { id: format!("call_{:016x}", rand::random::<u64>()), name: name.clone(), arguments });
         text = rest;
     }
     calls

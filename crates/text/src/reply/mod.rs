@@ -8,6 +8,7 @@ use crate::{
     Citation, Compiler, Grammar, Mask, Result, TextError, ToolCall,
     chat::{CALL_OPEN, THINK_CLOSE},
     refuse,
+    schema::Schema,
 };
 use numerals::Numerals;
 use std::sync::Arc;
@@ -72,6 +73,8 @@ pub struct Reply {
     phase: Phase,
     reasoning: Text,
     text: Text,
+    /// The text may yet lose repeated items, so none of it is final.
+    held: bool,
     numerals: Numerals,
     tokens: usize,
     max_tokens: usize,
@@ -102,7 +105,8 @@ impl Reply {
         let marker = (has_tools && compiler.call_tokens().is_none()).then_some((CALL_OPEN, grammar.constrained));
         let text = Text::new(stop, marker, has_tools && !grammar.constrained);
         let (reasoning, numerals) = (Text::new(Vec::new(), None, true), Numerals::default());
-        Ok(Self { compiler, grammar, phase, reasoning, text, numerals, tokens: 0, max_tokens, finish: None })
+        let held = grammar.answer.as_ref().is_some_and(Schema::has_sets);
+        Ok(Self { compiler, grammar, phase, reasoning, text, held, numerals, tokens: 0, max_tokens, finish: None })
     }
 
     /// `None` once the reply is over. After [`Guidance::Sample`], pass the token to [`Self::accept`].
@@ -201,7 +205,8 @@ impl Reply {
 
     /// What has become final since the last call. Taken late, pieces come merged.
     pub fn take_piece(&mut self) -> Option<Piece> {
-        self.reasoning.take().map(Piece::Reasoning).or_else(|| self.text.take().map(Piece::Text))
+        let text = || (!self.held).then(|| self.text.take()).flatten().map(Piece::Text);
+        self.reasoning.take().map(Piece::Reasoning).or_else(text)
     }
 
     /// Ends the reply. [`Self::take_piece`] then gives the last of its text.
@@ -220,7 +225,14 @@ impl Reply {
         }
         self.text.flush(!matches!(self.phase, Phase::Calls(_)));
         self.reasoning.flush(false);
+        let held = std::mem::take(&mut self.held);
         if let (Some(schema), Finish::Stop) = (&self.grammar.answer, finish) {
+            match held.then(|| schema.settle(self.text.whole())) {
+                Some(Ok(settled)) => self.text.replace(settled),
+                // It nests too deep to be checked, so it is not called complete.
+                Some(Err(_)) => finish = Finish::Length,
+                None => {}
+            }
             citations = schema.cite(self.text.whole(), "", &self.grammar.sources);
         }
         let (text, reasoning) = (self.text.whole().into(), self.reasoning.whole().into());

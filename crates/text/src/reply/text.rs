@@ -56,6 +56,11 @@ impl Text {
         self.text += text;
     }
 
+    /// For text of which none has been taken.
+    pub fn replace(&mut self, text: String) {
+        (self.settled, self.text) = (text.len(), text);
+    }
+
     /// No more will come.
     pub fn flush(&mut self, keep_spaces: bool) {
         if self.holds_spaces && !keep_spaces {

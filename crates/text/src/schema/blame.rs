@@ -20,7 +20,8 @@ impl Schema {
         // An unsatisfiable part does no harm where it is optional, so only the same complaint leads further in.
         let same = |a: &str, b: &str| a.contains("nsatisfiable") == b.contains("nsatisfiable");
         loop {
-            let mut inner = node.successors().filter(|&id| !self.nodes[id].never && visited.insert(id));
+            let mut inner =
+                node.successors().filter(|&id| !self.nodes[id].never && !self.nodes[id].made && visited.insert(id));
             let failing = inner.find_map(|id| {
                 let found = (start.elapsed() < PATIENCE).then(|| complaint(&self.nodes[id]))??;
                 same(&found, &reason).then_some((id, found))

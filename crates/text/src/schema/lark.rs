@@ -38,24 +38,8 @@ impl Lark {
     /// Adds a schema's rules, and gives the name of its first.
     pub(crate) fn add(&mut self, schema: &Schema, sources: &Sources) -> Result<String> {
         self.schemas += 1;
-        Writer { quoting: schema.leading_to_quotes(), lark: self, schema, sources, written: HashSet::new() }.rule(0)
-    }
-}
-
-impl Schema {
-    fn leading_to_quotes(&self) -> HashSet<usize> {
-        let mut parents = vec![Vec::new(); self.nodes.len()];
-        for (id, node) in self.nodes.iter().enumerate() {
-            node.successors().for_each(|child| parents[child].push(id));
-        }
-        let mut open: Vec<_> = (0..self.nodes.len()).filter(|&id| self.nodes[id].open_quote().is_some()).collect();
-        let mut found = HashSet::new();
-        while let Some(id) = open.pop() {
-            if found.insert(id) {
-                open.extend(&parents[id]);
-            }
-        }
-        found
+        let quoting = schema.leading_to(|node| node.open_quote().is_some(), |node| node.successors().collect());
+        Writer { quoting, lark: self, schema, sources, written: HashSet::new() }.rule(0)
     }
 }
 
@@ -63,15 +47,19 @@ struct Writer<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
     sources: &'a Sources,
-    quoting: HashSet<usize>,
+    quoting: HashMap<usize, usize>,
     written: HashSet<usize>,
 }
 
 impl Writer<'_> {
     fn rule(&mut self, id: usize) -> Result<String> {
         let node = &self.schema.nodes[id];
-        if !self.quoting.contains(&id) {
+        if !self.quoting.contains_key(&id) {
             return self.lark.define("json", format!("%json {}", self.schema.standalone(node)));
+        }
+        if node.made {
+            let quote = &self.schema.nodes[self.quoting[&id]].pointer;
+            return Err(unenforceable(quote, "x-quote-from", "the branches of a `oneOf` around it may overlap"));
         }
         let name = format!("node{}_{id}", self.lark.schemas);
         if self.written.insert(id) {

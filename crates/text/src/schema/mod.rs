@@ -5,18 +5,28 @@
 mod binding;
 mod blame;
 mod cite;
+mod exclusion;
 mod lark;
+mod negation;
+mod node;
 mod read;
 mod recursion;
 mod references;
+mod rewrite;
+mod sets;
 
 pub use cite::Citation;
 pub(crate) use lark::Lark;
 
 use crate::source::Source;
 use binding::Binding;
+use node::{Children, Node};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
+
+const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+/// Keywords that are restated as one more schema for the same value.
+const CONDITIONS: [&str; 5] = ["not", "if", "dependencies", "dependentRequired", "dependentSchemas"];
 
 pub(crate) type Sources = HashMap<String, Source>;
 
@@ -25,66 +35,24 @@ pub(crate) struct Schema {
     nodes: Vec<Node>,
 }
 
-#[derive(Clone, Default)]
-struct Node {
-    pointer: String,
-    /// Nothing satisfies it.
-    never: bool,
-    /// Keywords whose values are not schemas.
-    keywords: Map<String, Value>,
-    children: Vec<(&'static str, Children)>,
-    reference: Option<usize>,
-    binding: Option<Binding>,
-}
-
-#[derive(Clone)]
-enum Children {
-    One(usize),
-    List(Vec<usize>),
-    Named(Vec<(String, usize)>),
-}
-
-impl Children {
-    fn ids(&self) -> Vec<usize> {
-        match self {
-            Self::One(id) => vec![*id],
-            Self::List(ids) => ids.clone(),
-            Self::Named(named) => named.iter().map(|pair| pair.1).collect(),
-        }
-    }
-}
-
-impl Node {
-    fn child(&self, keyword: &str) -> Option<&Children> {
-        self.children.iter().find(|child| child.0 == keyword).map(|child| &child.1)
-    }
-
-    fn list(&self, keyword: &str) -> Vec<usize> {
-        self.child(keyword).map(Children::ids).unwrap_or_default()
-    }
-
-    fn properties(&self) -> &[(String, usize)] {
-        if let Some(Children::Named(properties)) = self.child("properties") { properties } else { &[] }
-    }
-
-    fn required(&self) -> impl Iterator<Item = &str> {
-        self.keywords.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
-    }
-
-    fn count(&self, keyword: &str) -> Option<u64> {
-        self.keywords.get(keyword)?.as_u64()
-    }
-
-    fn allows(&self, kind: &str) -> bool {
-        self.keywords.get("type").is_none_or(|types| names(types).any(|name| name == kind))
-    }
-
-    fn successors(&self) -> impl Iterator<Item = usize> {
-        self.children.iter().flat_map(|child| child.1.ids()).chain(self.reference)
-    }
-}
-
 impl Schema {
+    /// Each node from which `edges` lead to one that passes the test, with that one.
+    fn leading_to(&self, test: fn(&Node) -> bool, edges: fn(&Node) -> Vec<usize>) -> HashMap<usize, usize> {
+        let mut parents = vec![Vec::new(); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            edges(node).into_iter().for_each(|child| parents[child].push(id));
+        }
+        let mut open: Vec<_> = (0..self.nodes.len()).filter(|&id| test(&self.nodes[id])).map(|id| (id, id)).collect();
+        let mut found = HashMap::new();
+        while let Some((id, goal)) = open.pop() {
+            found.entry(id).or_insert_with(|| {
+                open.extend(parents[id].iter().map(|&parent| (parent, goal)));
+                goal
+            });
+        }
+        found
+    }
+
     /// A node as a schema of its own for llguidance, with the definitions that it needs.
     fn standalone(&self, node: &Node) -> Value {
         let (mut wanted, mut definitions) = (Vec::new(), Map::new());
@@ -104,7 +72,7 @@ impl Schema {
         if node.never {
             return false.into();
         }
-        let mut schema = node.keywords.clone();
+        let (mut schema, mut conjuncts) = (node.keywords.clone(), Vec::new());
         for (keyword, children) in &node.children {
             let mut write = |id: &usize| self.write(&self.nodes[*id], wanted);
             let value = match children {
@@ -112,7 +80,17 @@ impl Schema {
                 Children::List(ids) => ids.iter().map(write).collect(),
                 Children::Named(named) => named.iter().map(|(name, id)| (name.clone(), write(id))).collect(),
             };
-            schema.insert((*keyword).into(), value);
+            match (*keyword, value) {
+                ("allOf", Value::Array(parts)) => conjuncts.extend(parts),
+                ("oneOf", branches) => conjuncts.push(json!({"anyOf": branches})),
+                (keyword, condition) if CONDITIONS.contains(&keyword) => conjuncts.push(condition),
+                // It says nothing, and beside a recursive reference llguidance would refuse it.
+                ("additionalProperties", values) if values == json!({}) => {}
+                (keyword, value) => drop(schema.insert(keyword.into(), value)),
+            }
+        }
+        if !conjuncts.is_empty() {
+            schema.insert("allOf".into(), conjuncts.into());
         }
         if let Some(id) = node.reference {
             schema.insert("$ref".into(), format!("#/$defs/{id}").into());

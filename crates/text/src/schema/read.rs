@@ -1,8 +1,8 @@
 //! Reads a schema's text, and refuses every keyword that would not be enforced.
 
-use super::{Binding, Children, Node, Schema, Sources, join, names, references::References, unenforceable};
+use super::{Binding, CONDITIONS, Children, Node, Schema, Sources, join, names, references::References, unenforceable};
 use crate::{Result, refuse};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
 const PLAIN: [&str; 16] = [
@@ -26,16 +26,9 @@ const PLAIN: [&str; 16] = [
 const CHOICES: [&str; 3] = ["anyOf", "oneOf", "allOf"];
 const NAMED: [&str; 2] = ["properties", "patternProperties"];
 const NESTED: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
-/// These compare one part of a value with another, or negate, which no grammar can.
-const UNSUPPORTED: [&str; 16] = [
-    "not",
-    "if",
-    "uniqueItems",
+const DEPENDENT: [&str; 3] = ["dependencies", "dependentRequired", "dependentSchemas"];
+const UNSUPPORTED: [&str; 9] = [
     "contains",
-    "propertyNames",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
     "unevaluatedItems",
     "unevaluatedProperties",
     "$dynamicRef",
@@ -94,6 +87,8 @@ impl Schema {
             Reader { references, sources, max_depth, nodes: Vec::new(), read: HashMap::new(), open: Vec::new() };
         reader.node(&root, String::new(), Context::default(), 1)?;
         let mut schema = Self { nodes: reader.nodes };
+        schema.rewrite()?;
+        schema.check_sets()?;
         schema.cut_endless_parts()?;
         Ok(schema)
     }
@@ -141,7 +136,8 @@ impl Reader<'_> {
         let structured =
             NAMED.iter().chain(&NESTED).chain(&["required", "minProperties", "enum", "const"]).any(|k| has(&k));
         let joined = fields.get("allOf").and_then(Value::as_array).is_some_and(|parts| parts.len() > 1);
-        context.merged |= joined || choices + usize::from(structured) > 1;
+        context.merged |=
+            joined || CONDITIONS.iter().any(|keyword| has(&keyword)) || choices + usize::from(structured) > 1;
         let branches = ["anyOf", "oneOf"].iter().filter_map(|keyword| fields.get(*keyword)?.as_array()).flatten();
         context.nullable |= branches.flat_map(|branch| names(&branch["type"])).any(|name| name == "null");
 
@@ -150,6 +146,12 @@ impl Reader<'_> {
             let Some(value) = fields.get(keyword) else { continue };
             let (context, depth) = if CHOICES.contains(&keyword) { (&context, depth) } else { (&inner, depth + 1) };
             let children = self.children(keyword, value, &node.pointer, context, depth)?;
+            node.children.push((keyword, children));
+        }
+        let cases = ["then", "else"].into_iter().filter(|_| fields.contains_key("if"));
+        for keyword in CONDITIONS.into_iter().chain(cases).chain(["propertyNames"]) {
+            let Some(value) = fields.get(keyword) else { continue };
+            let children = self.children(keyword, value, &node.pointer, &inner, depth + 1)?;
             node.children.push((keyword, children));
         }
         if let Some(reference) = fields.get("$ref") {
@@ -161,7 +163,9 @@ impl Reader<'_> {
         if choices == 0 {
             Binding::apply(&mut node, &context, self.sources)?;
         }
-        self.close(&mut node, &context);
+        node.unique =
+            fields.get("uniqueItems") == Some(&true.into()) && node.count("maxItems").is_none_or(|most| most > 1);
+        node.closable = !context.merged && declares_its_properties(&node);
         Ok(node)
     }
 
@@ -174,52 +178,50 @@ impl Reader<'_> {
         depth: usize,
     ) -> Result<Children> {
         let at = join(pointer, keyword);
-        let mut read = |schema, pointer| -> Result<usize> {
+        let mut read = |schema: &Value, pointer| -> Result<usize> {
             let id = self.node(schema, pointer, context.clone(), depth)?;
-            let node = &self.nodes[id];
-            // llguidance sees that the branches of a `oneOf` exclude each other only if they are not references.
-            let bare = keyword == "oneOf" && node.keywords.is_empty() && node.children.is_empty();
-            let id = node.reference.filter(|target| bare && !self.open.contains(target)).unwrap_or(id);
             if self.open.contains(&id) {
                 self.nodes.push(Node { reference: Some(id), ..Node::default() });
                 return Ok(self.nodes.len() - 1);
             }
             Ok(id)
         };
-        Ok(match (value, NAMED.contains(&keyword), CHOICES.contains(&keyword) || keyword == "prefixItems") {
-            (Value::Object(named), true, _) => {
-                let named = named.iter().map(|(name, schema)| Ok((name.clone(), read(schema, join(&at, name))?)));
-                Children::Named(named.collect::<Result<_>>()?)
-            }
-            (Value::Array(items), false, list) if list || keyword == "items" => Children::List(
-                items.iter().enumerate().map(|(i, schema)| read(schema, join(&at, i))).collect::<Result<_>>()?,
-            ),
-            (_, false, false) => Children::One(read(value, at)?),
-            _ => return Err(unenforceable(pointer, keyword, "its value is of the wrong type")),
-        })
+        Ok(
+            match (
+                value,
+                NAMED.contains(&keyword) || DEPENDENT.contains(&keyword),
+                CHOICES.contains(&keyword) || keyword == "prefixItems",
+            ) {
+                (Value::Object(named), true, _) => {
+                    let named = named.iter().map(|(name, schema)| {
+                        let required =
+                            (schema.is_array() && DEPENDENT.contains(&keyword)).then(|| json!({"required": schema}));
+                        Ok((name.clone(), read(required.as_ref().unwrap_or(schema), join(&at, name))?))
+                    });
+                    Children::Named(named.collect::<Result<_>>()?)
+                }
+                (Value::Array(items), false, list) if list || keyword == "items" => Children::List(
+                    items.iter().enumerate().map(|(i, schema)| read(schema, join(&at, i))).collect::<Result<_>>()?,
+                ),
+                (_, false, false) => Children::One(read(value, at)?),
+                _ => return Err(unenforceable(pointer, keyword, "its value is of the wrong type")),
+            },
+        )
     }
+}
 
-    /// An object that declares its properties gets no others, where that cannot clash with another constraint.
-    /// The output is valid either way, and a model cannot then invent keys without end.
-    fn close(&mut self, node: &mut Node, context: &Context) {
-        let declared = |name: &str| node.properties().iter().any(|property| property.0 == name);
-        let open = node.child("additionalProperties").or(node.child("patternProperties")).is_some();
-        let bounded = ["minProperties", "enum", "const"].iter().any(|keyword| node.keywords.contains_key(*keyword));
-        if !(context.merged || open || bounded || node.properties().is_empty()) && node.required().all(declared) {
-            node.children.push(("additionalProperties", Children::One(self.nodes.len())));
-            self.nodes.push(Node { never: true, ..Node::default() });
-            node.keywords.entry("type").or_insert("object".into());
-        }
-    }
+/// Whether it names some properties, and nothing in it asks for others.
+fn declares_its_properties(node: &Node) -> bool {
+    let open = node.child("additionalProperties").or(node.child("patternProperties")).is_some();
+    let bounded = ["minProperties", "enum", "const"].iter().any(|keyword| node.keywords.contains_key(*keyword));
+    !(open || bounded || node.properties().is_empty()) && node.required().all(|name| node.property(name).is_some())
 }
 
 fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<String, Value>> {
     let mut keywords = Map::new();
     for (keyword, value) in fields {
         match (keyword.as_str(), value) {
-            ("uniqueItems", Value::Bool(false)) | ("unevaluatedItems" | "unevaluatedProperties", Value::Bool(true)) => {
-            }
-            ("uniqueItems", _) if fields.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1) => {}
+            ("unevaluatedItems" | "unevaluatedProperties", Value::Bool(true)) => {}
             (keyword, _) if UNSUPPORTED.contains(&keyword) => {
                 return Err(unenforceable(pointer, keyword, "it is not supported"));
             }

@@ -15,7 +15,8 @@ impl Schema {
             }
         }
         if !ends[0] {
-            let culprit = self.nodes.iter().zip(&ends).find(|(node, ends)| !**ends && node.reference.is_some());
+            let culprit =
+                self.nodes.iter().zip(&ends).find(|(node, ends)| !**ends && !node.made && node.reference.is_some());
             let reason = "it refers to itself with no way out, so nothing satisfies it";
             return Err(unenforceable(culprit.map_or("", |found| &found.0.pointer), "$ref", reason));
         }
@@ -41,7 +42,7 @@ impl Schema {
         let scalar = ["null", "boolean", "number", "integer", "string"].iter().any(|kind| node.allows(kind));
         let nested = [("object", &object as &dyn Fn() -> bool), ("array", &array)];
         let mut nested = nested.iter().filter(|kind| node.allows(kind.0)).peekable();
-        node.list("allOf").into_iter().chain(node.reference).all(|id| ends[id])
+        node.conjuncts().all(|id| ends[id])
             && ["anyOf", "oneOf"].into_iter().all(some_branch)
             && (scalar || nested.peek().is_none() || nested.any(|kind| kind.1()))
     }
