@@ -31,7 +31,7 @@ impl Schema {
                 None => break,
             }
         }
-        let keywords = node.children.iter().map(|child| child.0).chain(node.keywords.keys().map(String::as_str));
+        let keywords = node.keywords.keys().map(String::as_str).chain(node.children.iter().map(|child| child.0));
         let mut keywords: Vec<_> = keywords.chain(node.reference.map(|_| "$ref")).collect();
         keywords.sort_by_key(|keyword| (!reason.contains(keyword), *keyword == "type"));
         let culprit = keywords.iter().find(|&&keyword| {
