@@ -121,6 +121,15 @@ async fn seeded_schemas_with_negations_conditions_and_sets_give_valid_output_or_
 }
 
 #[tokio::test]
+async fn pydantics_uuid4_and_decimal_hold() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let decimal = json!({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"});
+    let schema = json!({"type": "array", "prefixItems": [{"type": "string", "format": "uuid4"}, decimal], "minItems": 2, "maxItems": 2});
+    let output = valid(&schema, &server.generate(with_schema(&schema, sampled(1, 200))).await.unwrap().text);
+    valid(&json!({"format": "uuid", "pattern": "^.{14}4"}), &output[0].to_string());
+}
+
+#[tokio::test]
 async fn a_set_keeps_each_item_once_and_its_stream_adds_up() {
     let (server, mut longest) = (Server::start(&table("llm", "qwen3")).await, 0);
     let set = json!({"type": "array", "items": {"enum": [1, 2, "가"]}, "uniqueItems": true, "minItems": 1});
@@ -204,6 +213,7 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
             ),
             "/properties/a~1b",
         ),
+        (inside(json!({"type": "string", "x-quotes_from": "s"})), "did you mean"),
         (inside(json!({"type": "strnig"})), "/properties/a~1b/type"),
         (json!({"$ref": "#"}).to_string(), "/$ref"),
         (inside(json!({"type": "array", "items": {"$ref": "#"}, "minItems": 1})), "/properties/a~1b/items/$ref"),

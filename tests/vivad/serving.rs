@@ -1,5 +1,5 @@
 use crate::{fixtures::*, harness::*, vision::crop};
-use futures::{future::join_all, stream};
+use futures::{StreamExt, future::join_all, stream};
 use std::sync::Arc;
 use tonic::Code;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
@@ -13,7 +13,7 @@ use vivad_proto::{embed_request::Overflow, *};
 
 #[tokio::test]
 async fn health_and_reflection_name_what_is_served_and_other_roles_are_refused() {
-    let server = Server::start(&table("embedding", "roberta")).await;
+    let mut server = Server::start(&table("embedding", "roberta")).await;
     let health = async |name: &str| {
         HealthClient::new(server.channel.clone())
             .check(HealthCheckRequest { service: name.into() })
@@ -32,7 +32,7 @@ async fn health_and_reflection_name_what_is_served_and_other_roles_are_refused()
         ..Default::default()
     };
     let mut replies = ServerReflectionClient::new(server.channel.clone())
-        .server_reflection_info(stream::iter([request]))
+        .server_reflection_info(stream::iter([request]).chain(stream::pending()))
         .await
         .unwrap()
         .into_inner();
@@ -42,6 +42,9 @@ async fn health_and_reflection_name_what_is_served_and_other_roles_are_refused()
             .iter()
             .all(|name| listed.contains(name))
     );
+    // The reflection stream is still open.
+    server.signal("TERM");
+    assert!(server.exit().await.success() && !server.log().contains("cut off"));
 }
 
 #[tokio::test]

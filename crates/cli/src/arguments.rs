@@ -134,7 +134,7 @@ impl Server {
         let endpoint =
             Endpoint::from_shared(url).ok().with_context(|| format!("`{}` is not a host and port", self.address))?;
         let channel = endpoint.connect_timeout(Duration::from_secs(10)).connect().await.ok();
-        let advice = "start one with `vivad serve`, or name another with `--server`";
+        let advice = "start one with `vivad serve`, or name another with `--server HOST:PORT`";
         Ok(vivad_proto::clients(channel.with_context(|| format!("no server answers at {}; {advice}", self.address))?))
     }
 }

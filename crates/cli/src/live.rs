@@ -202,7 +202,7 @@ impl Report {
             ..
         } = self;
         format!(
-            "{streams} interviews, {refused} refused, {} answers: wait p50 {wait_p50_ms:.0} ms, p95 {wait_p95_ms:.0} ms, worst {wait_worst_ms:.0} ms\n\
+            "interviews: {streams}, refused: {refused}, answers: {}; wait p50 {wait_p50_ms:.0} ms, p95 {wait_p95_ms:.0} ms, worst {wait_worst_ms:.0} ms\n\
              {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n",
             self.answers.len()
         )

@@ -218,7 +218,7 @@ impl Engine {
             }
         };
         Status {
-            device: self.device.name().into(),
+            device: self.device.name(),
             budget_bytes: self.plan().map_or(0, |plan| plan.budget_bytes),
             used_bytes: self.used_bytes(),
             roles: self.config.roles().map(role).collect(),

@@ -19,8 +19,9 @@ use vivad_ops::{Device, Target};
 pub fn open_device(kind: DeviceKind) -> Result<Device> {
     match kind {
         DeviceKind::Cpu => Ok(Device::cpu()),
-        DeviceKind::Cuda => Device::cuda()
-            .context("`device.kind` is \"cuda\", but no GPU can be used; for a CPU, try `--profile small`"),
+        DeviceKind::Cuda => Device::cuda().map_err(|cause| {
+            anyhow::anyhow!("no GPU can be used: {cause}\nOn a CPU, try `--profile small`, or set the device to `cpu`.")
+        }),
         DeviceKind::Auto => Ok(Device::cuda().unwrap_or_else(|_| Device::cpu())),
     }
 }

@@ -168,7 +168,7 @@ impl Segmenter {
     fn segment(&self, length: usize) -> Option<Segment> {
         let speech =
             || self.frames.iter().take(length / FRAME).enumerate().filter(|frame| frame.1.speech).map(|frame| frame.0);
-        let (first, last) = (speech().next()?, speech().last()?);
+        let (first, last) = (speech().next()?, speech().next_back()?);
         // Gaps inside a phrase count as speaking.
         let gaps = speech().zip(speech().skip(1)).map(|(a, b)| b - a - 1);
         Some(Segment {

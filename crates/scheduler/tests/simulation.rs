@@ -16,7 +16,7 @@ fn a_t4_answers_32_interviews_in_time_and_starves_nothing() {
         println!("seed {seed}, fitted {fitted}: {report:?}");
         assert!(report.answers > 1000 && report.wait_p95_ms <= GOAL_MS);
         assert_eq!((report.refused, report.unanswered), (0, 0));
-        assert!(report.frames_dropped * 1000 < report.frames);
+        assert!(report.frames > 30_000 && report.frames_dropped == 0);
         assert!(report.replies > 50 && report.longest_step_ms <= Costs::T4_ESTIMATE.step_ms);
     }
 }

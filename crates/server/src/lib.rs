@@ -4,11 +4,13 @@
 
 mod admin;
 mod inference;
+mod reflection;
 mod status;
 mod streams;
 mod wire;
 
 use anyhow::{Context, Result, bail};
+use reflection::Until;
 use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
 use tokio::net::TcpListener;
 use tonic::transport::server::TcpIncoming;
@@ -46,11 +48,6 @@ impl Server {
         let Self { engine, listener } = self;
         let (health, health_service) = tonic_health::server::health_reporter();
         report(&engine, &health, true).await;
-        let reflection = || {
-            let builder = tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(vivad_proto::DESCRIPTORS);
-            builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
         let inference = InferenceServiceServer::new(inference::Inference(engine.clone()));
         let serving = tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(KEEPALIVE))
@@ -59,8 +56,8 @@ impl Server {
             .add_service(inference.max_decoding_message_size(engine.config.limits.request_size.0 as usize))
             .add_service(AdminServiceServer::new(admin::Admin(engine.clone())))
             .add_service(health_service)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?)
+            .add_service(Until(reflection::builder().build_v1()?, engine.stopping.clone()))
+            .add_service(Until(reflection::builder().build_v1alpha()?, engine.stopping.clone()))
             .serve_with_incoming_shutdown(
                 TcpIncoming::from(listener).with_nodelay(Some(true)),
                 engine.stopping.cancelled(),

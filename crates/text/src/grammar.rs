@@ -285,8 +285,12 @@ fn complaint(error: &str) -> String {
 
 fn callable(rules: &Rules) -> Result<Vec<&Tool>> {
     let mut names = std::collections::HashSet::new();
-    if let Some(index) = rules.tools.iter().position(|tool| tool.name.is_empty() || !names.insert(&tool.name)) {
-        refuse!("tool {index} has no name, or the name of an earlier tool");
+    for (index, tool) in rules.tools.iter().enumerate() {
+        match tool.name.as_str() {
+            "" => refuse!("tool {index} has no name"),
+            name if !names.insert(&tool.name) => refuse!("two tools are named `{name}`"),
+            _ => {}
+        }
     }
     Ok(match &rules.tool_choice {
         ToolChoice::None => Vec::new(),

@@ -14,6 +14,9 @@ static DIGITS: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9]+(?:[.,][0-9]
 static ONE_NUMERAL: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?$").expect("the pattern is valid"));
 
+static YEAR_AND_MONTH: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(?:19|20)[0-9]{2}\.(?:0[1-9]|1[0-2])$").expect("the pattern is valid"));
+
 /// Longer numerals do not survive as JSON numbers.
 const MAX_DIGITS: usize = 15;
 
@@ -46,8 +49,11 @@ impl Source {
         let (mut counted, mut point) = (0, first);
         for run in DIGITS.find_iter(piece) {
             point += piece[counted..run.start()].chars().count();
-            // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals.
-            let whole = ONE_NUMERAL.is_match(run.as_str());
+            // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals. 2015.03 may be one or two.
+            let is_date = YEAR_AND_MONTH.is_match(run.as_str());
+            self.numerals
+                .extend(run.as_str().parse().ok().filter(|_| is_date).map(|value| (value, point..point + run.len())));
+            let whole = !is_date && ONE_NUMERAL.is_match(run.as_str());
             let mut start = point;
             for numeral in run.as_str().split(|c| !whole && (c == '.' || c == ',')) {
                 let digits = numeral.replace(',', "");
@@ -96,6 +102,7 @@ mod tests {
         let offered = |text| Source::new(text).numerals.into_iter().map(|numeral| numeral.0).collect::<Vec<_>>();
         assert_eq!(offered("2015년 3월, 1,200명"), [2015.0, 3.0, 1200.0]);
         assert_eq!(offered("학점 3.85/4.5, 2015.03.01 입사."), [3.85, 4.5, 2015.0, 3.0, 1.0]);
+        assert_eq!(offered("2019.03 ~ 현재, 2000.5점"), [2019.03, 2019.0, 3.0, 2000.5]);
         assert_eq!(offered("2015-2018, 성장률 -5%"), [2015.0, 2018.0, 5.0, -5.0]);
         assert_eq!(Source::new("총1,200명").find_number(1200.0), Some(1..6));
     }

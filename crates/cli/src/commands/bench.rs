@@ -84,7 +84,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     }
     let wanted =
         |part| arguments.only.contains(&part) || (arguments.only.is_empty() && !(on_cpu && part == Part::Live));
-    let mut report = Report { device: device.name().into(), synthetic: arguments.synthetic, ..Report::default() };
+    let mut report = Report { device: device.name(), synthetic: arguments.synthetic, ..Report::default() };
     output.show(&format!("{}, {} weights\n", report.device, if arguments.synthetic { "seeded" } else { "real" }))?;
     let mut add = |figures: Vec<Figure>| {
         figures.iter().try_for_each(|figure| output.show(&line(figure))).map(|()| report.figures.extend(figures))

@@ -5,10 +5,11 @@ use crate::{
     live::{SAMPLE_IMAGE, Script, to_pcm},
     terminal::{Output, read},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use clap::value_parser;
 use std::path::PathBuf;
+use vivad_proto::{Crop, ExtractFeaturesRequest};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,7 +43,13 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         language: arguments.language.unwrap_or_default(),
         answers: arguments.answers.into(),
     };
-    let (client, _) = arguments.server.connect().await?;
+    let (mut client, _) = arguments.server.connect().await?;
+    if let Some(image) = script.image.clone().filter(|_| arguments.image.is_some()) {
+        let crops = vec![Crop { image, r#box: None }];
+        for features in client.extract_features(ExtractFeaturesRequest { crops }).await?.into_inner().features {
+            ensure!(features.error.is_empty(), "{}", features.error);
+        }
+    }
     eprintln!("playing {:.1} s in real time", script.duration().as_secs_f32() * f32::from(arguments.answers));
     let report = script.load(&client, arguments.streams.into(), arguments.generations.into()).await?;
     output.report(&report, || {

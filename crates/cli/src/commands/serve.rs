@@ -21,9 +21,9 @@ pub async fn serve(mut config: Config, grpc: Option<Address>) -> Result<()> {
         tracing::warn!("there is no authentication or TLS; keep this port on a private network");
     }
     let stop = async {
-        for _ in 0..2 {
+        for note in ["open calls finish first, unless the signal comes again", "open calls are cut off"] {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            tracing::info!("stopping: open calls finish first, unless the signal comes again");
+            tracing::info!("stopping: {note}");
             engine.stopping.cancel();
         }
     };

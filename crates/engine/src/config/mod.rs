@@ -148,6 +148,7 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         let mut config: Self = toml::from_str(text)?;
         ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
+        ensure!(config.limits.open_calls > 0, "`limits.open_calls` is 0, which would refuse every call");
         if let Some(llm) = &mut config.llm {
             llm.default_adapter.take_if(|name| name.is_empty());
             ensure!(!llm.adapters.contains_key(""), "an adapter has no name");

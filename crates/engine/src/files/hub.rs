@@ -17,13 +17,15 @@ use tokio::runtime::Handle;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// Each file's id and size.
+type Listing = HashMap<String, (String, u64)>;
+
 pub struct Repository {
     pub commit: String,
     name: String,
     folder: PathBuf,
     online: Option<Progress>,
-    /// Each file's id and size.
-    listing: OnceLock<Result<HashMap<String, (String, u64)>, String>>,
+    listing: OnceLock<Result<Listing, String>>,
 }
 
 impl Repository {
@@ -78,7 +80,7 @@ impl Repository {
         Ok(Some(path))
     }
 
-    fn list(&self) -> Result<HashMap<String, (String, u64)>> {
+    fn list(&self) -> Result<Listing> {
         let entries: Vec<_> = self.ask(async |remote| {
             remote.list_tree().revision(&self.commit).recursive(true).send()?.try_collect().await
         })?;
@@ -96,7 +98,10 @@ impl Repository {
 
     fn ask<T>(&self, question: impl AsyncFnOnce(HFRepository<RepoTypeModel>) -> Result<T, HFError>) -> Result<T> {
         let name = &self.name;
-        ensure!(self.online.is_some(), "{name} has not been downloaded; run `vivad pull` with a network");
+        ensure!(
+            self.online.is_some(),
+            "{name} has not been downloaded; run `vivad pull` with a network, and without HF_HUB_OFFLINE"
+        );
         let remote = self.remote()?;
         let answer = Handle::current().block_on(async { tokio::time::timeout(PATIENCE, question(remote)).await });
         answer.with_context(|| format!("the hub did not answer about {name}"))?.map_err(|error| match error {

@@ -117,7 +117,9 @@ pub fn load_adapter(
         }
     }
     if let Some((name, _)) = unused.first_key_value() {
-        bail!("tensor `{name}` matches no projection of this model; was it trained on another base model?");
+        bail!(
+            "tensor `{name}` matches no projection of this model; only LoRA on the seven projections of this base model can be applied"
+        );
     }
     Ok(LowRank::new(projections, device)?)
 }

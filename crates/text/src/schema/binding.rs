@@ -29,6 +29,16 @@ impl Kind {
     }
 }
 
+/// Taken for a note, such a keyword would leave its value unbound while it looks bound.
+pub fn is_misspelt(keyword: &str) -> bool {
+    let lower = keyword.to_lowercase();
+    let has = |words: [&str; 2]| words.iter().any(|word| lower.contains(word));
+    has(["quot", "number"])
+        && has(["from", "form"])
+        && !lower.contains("format")
+        && ![Kind::Quote, Kind::Number].map(Kind::keyword).contains(&keyword)
+}
+
 impl Binding {
     pub fn declared(fields: &Map<String, Value>, pointer: &str, sources: &Sources) -> Result<Option<Self>> {
         let mut declared =
@@ -42,7 +52,9 @@ impl Binding {
             return Err(binding.refusal("it takes a source's name or a list of names"));
         }
         match binding.sources.iter().find(|name| !sources.contains_key(*name)) {
-            Some(name) => Err(binding.refusal(&format!("the request has no source `{name}`"))),
+            Some(name) => {
+                Err(binding.refusal(&format!("the request has no source `{name}`, only {:?}", sources.keys())))
+            }
             None => Ok(Some(binding)),
         }
     }
@@ -71,7 +83,10 @@ impl Binding {
             return Ok(());
         }
         if !types.iter().all(|name| *name == "null" || binding.kind.types().contains(name)) {
-            return Err(binding.refusal(&format!("it needs the type {}", binding.kind.types().join(" or "))));
+            return Err(binding.refusal(&format!(
+                "it needs the type {}; for a list, put it on `items`",
+                binding.kind.types().join(" or ")
+            )));
         }
         let (nullable, fractions) = (types.contains(&"null"), types.contains(&"number"));
         let types = Value::from(types);

@@ -6,6 +6,7 @@ mod binding;
 mod blame;
 mod cite;
 mod exclusion;
+mod formats;
 mod lark;
 mod negation;
 mod node;
@@ -73,6 +74,7 @@ impl Schema {
             return false.into();
         }
         let (mut schema, mut conjuncts) = (node.keywords.clone(), Vec::new());
+        formats::translate(&mut schema);
         for (keyword, children) in &node.children {
             let mut write = |id: &usize| self.write(&self.nodes[*id], wanted);
             let value = match children {

@@ -1,12 +1,16 @@
 //! Reads a schema's text, and refuses every keyword that would not be enforced.
 
-use super::{Binding, CONDITIONS, Children, Node, Schema, Sources, join, names, references::References, unenforceable};
+use super::{
+    Binding, CONDITIONS, Children, Node, Schema, Sources, binding, formats, join, names, references::References,
+    unenforceable,
+};
 use crate::{Result, refuse};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
-const PLAIN: [&str; 16] = [
+const PLAIN: [&str; 17] = [
     "type",
+    "format",
     "const",
     "enum",
     "required",
@@ -38,18 +42,6 @@ const UNSUPPORTED: [&str; 9] = [
     "extends",
     "x-guidance",
 ];
-const FORMATS: [&str; 10] =
-    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
-/// Each of these standard formats is met by the narrower one beside it. Formats that no standard defines are notes.
-const NARROWER_FORMATS: [[&str; 2]; 6] = [
-    ["uri-reference", "uri"],
-    ["iri", "uri"],
-    ["iri-reference", "uri"],
-    ["idn-email", "email"],
-    ["idn-hostname", "hostname"],
-    ["url", "uri"],
-];
-const UNSUPPORTED_FORMATS: [&str; 4] = ["regex", "uri-template", "json-pointer", "relative-json-pointer"];
 
 const MAX_NODES: usize = 100_000;
 
@@ -225,13 +217,11 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<Stri
             (keyword, _) if UNSUPPORTED.contains(&keyword) => {
                 return Err(unenforceable(pointer, keyword, "it is not supported"));
             }
-            ("format", Value::String(format)) => {
-                let format =
-                    NARROWER_FORMATS.iter().find(|pair| pair[0] == format).map_or(format.as_str(), |pair| pair[1]);
-                if UNSUPPORTED_FORMATS.contains(&format) {
-                    return Err(unenforceable(pointer, keyword, "this format is not supported"));
-                }
-                keywords.extend(FORMATS.contains(&format).then(|| (keyword.clone(), format.into())));
+            ("format", Value::String(format)) if formats::UNSUPPORTED.contains(&format.as_str()) => {
+                return Err(unenforceable(pointer, keyword, "this format is not supported"));
+            }
+            (keyword, _) if binding::is_misspelt(keyword) => {
+                return Err(unenforceable(pointer, keyword, "did you mean `x-quote-from` or `x-number-from`?"));
             }
             (keyword, _) if PLAIN.contains(&keyword) => drop(keywords.insert(keyword.into(), value.clone())),
             _ => {}

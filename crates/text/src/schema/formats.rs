@@ -1,0 +1,33 @@
+//! String formats, and the patterns that stand in for them.
+
+use serde_json::{Map, Value};
+
+const BUILT_IN: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+/// Each of these is met by the narrower one beside it.
+const NARROWER: [[&str; 2]; 6] = [
+    ["uri-reference", "uri"],
+    ["iri", "uri"],
+    ["iri-reference", "uri"],
+    ["idn-email", "email"],
+    ["idn-hostname", "hostname"],
+    ["url", "uri"],
+];
+pub const UNSUPPORTED: [&str; 4] = ["regex", "uri-template", "json-pointer", "relative-json-pointer"];
+/// What Pydantic writes for a `Decimal`, and a part of it that needs no look-ahead.
+const DECIMAL: [&str; 2] = [r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^-?[0-9]{1,18}(\.[0-9]{1,12})?$"];
+
+/// Puts a schema's `format` and `pattern` in llguidance's terms. A format that is not known is a note, and goes.
+pub fn translate(schema: &mut Map<String, Value>) {
+    if let Some(pattern) = schema.get_mut("pattern").filter(|pattern| **pattern == DECIMAL[0]) {
+        *pattern = DECIMAL[1].into();
+    }
+    let Some(Value::String(format)) = schema.shift_remove("format") else { return };
+    let format = NARROWER.iter().find(|pair| pair[0] == format).map_or(format.as_str(), |pair| pair[1]);
+    if BUILT_IN.contains(&format) {
+        schema.insert("format".into(), format.into());
+    } else if let Some(version @ ("1" | "3" | "4" | "5" | "6" | "7" | "8")) = format.strip_prefix("uuid") {
+        let pattern = format!("^X{{8}}-X{{4}}-{version}X{{3}}-[89ab]X{{3}}-X{{12}}$").replace('X', "[0-9a-f]");
+        schema.entry("pattern").or_insert(pattern.into());
+    }
+}
