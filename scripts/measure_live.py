@@ -18,15 +18,19 @@ def show(name: str, server: Server, *arguments: str) -> None:
     print(f"{name}: {len(report['answers'])} answers, {waits}, {report['llm_tokens_per_second']:.1f} LLM tokens/s")
 
 
-def main(server: Server) -> None:
+def recording(server: Server, seconds: int) -> str:
     speech = np.append(samples(data() / "audio/en_jfk.flac"), np.zeros(RATE // 3))
-    short, usual, long, upload = (
-        str(server.recording(str(seconds), np.resize(speech, seconds * RATE))) for seconds in [11, 25, 180, 600]
-    )
-    show("a 25 s answer", server, usual, "--answers=3")
-    show("a 3-minute answer", server, long)
+    return str(server.recording(str(seconds), np.resize(speech, seconds * RATE)))
 
-    interviews = [short, "--streams=2", "--answers=10"]
+
+def one_answer(server: Server, seconds: int) -> None:
+    answer = recording(server, seconds)
+    tail = seconds - server.call("transcribe", answer)["transcript"]["segments"][-1]["start_s"]
+    show(f"an answer of {seconds} s, whose last segment has {tail:.0f} s", server, answer)
+
+
+def beside_other_work(server: Server) -> None:
+    interviews, upload = [recording(server, 11), "--streams=2", "--answers=10"], recording(server, 600)
     show("2 interviews alone", server, *interviews)
     with ThreadPoolExecutor() as pool:
         live = pool.submit(show, "2 interviews beside other work", server, *interviews, "--generations=1")
@@ -37,4 +41,6 @@ def main(server: Server) -> None:
 
 if __name__ == "__main__":
     with serve(CONFIG) as running:
-        main(running)
+        for length in [25, 173, 180, 187]:
+            one_answer(running, length)
+        beside_other_work(running)
