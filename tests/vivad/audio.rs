@@ -151,6 +151,20 @@ fn silence_hiss_and_hum_are_not_speech() {
 }
 
 #[test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA")]
+fn speech_10_db_over_a_hiss_is_kept_whole() {
+    let energy = |samples: &[f32]| samples.iter().map(|sample| sample * sample).sum::<f32>();
+    let mut random = StdRng::seed_from_u64(1);
+    for clip in expected("whisper-small").as_object().unwrap().keys() {
+        let speech = samples(data("audio").join(clip));
+        let level = (0.3 * energy(&speech) / speech.len() as f32).sqrt();
+        let noisy: Vec<_> = speech.iter().map(|sample| sample + level * random.random_range(-1.0..1.0f32)).collect();
+        let kept: f32 = segments(&noisy).iter().map(|one| energy(&speech[one.start..][..one.samples.len()])).sum();
+        assert!(kept > 0.99 * energy(&speech), "{clip}");
+    }
+}
+
+#[test]
 fn long_speech_is_cut_into_segments_that_lose_and_double_nothing() {
     let energy = |samples: &[f32]| samples.iter().map(|&sample| f64::from(sample).powi(2)).sum::<f64>();
     let words = &phrase()[..12_000];

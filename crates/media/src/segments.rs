@@ -4,7 +4,7 @@
 
 use crate::{
     SAMPLE_RATE,
-    voice::{FRAME, Voice},
+    voice::{Energy, FRAME, Voice},
 };
 use std::ops::Range;
 
@@ -14,9 +14,9 @@ const fn frames(milliseconds: usize) -> usize {
 
 /// Shorter sounds are clicks.
 const ONSET: usize = frames(100);
-/// A sound whose energy stays within this factor for this long is noise.
+/// A sound whose energy stays within these factors for this long is noise. The narrower band varies more.
 const STEADY: usize = frames(400);
-const STEADY_FACTOR: f32 = 1.6;
+const STEADY_FACTORS: Energy = Energy { high: 1.6, low: 2.5 };
 /// Kept around the speech, because its softest sounds pass for silence.
 const LEAD: usize = frames(2_000);
 const TRAIL: usize = frames(320);
@@ -42,7 +42,7 @@ pub struct Segment {
 
 struct Frame {
     speech: bool,
-    energy: f32,
+    energy: Energy,
 }
 
 pub struct Segmenter {
@@ -116,7 +116,7 @@ impl Segmenter {
         self.silence().is_some_and(|silence| silence >= PAUSE * FRAME)
     }
 
-    fn add_frame(&mut self, speech: bool, energy: f32) {
+    fn add_frame(&mut self, speech: bool, energy: Energy) {
         self.frames.push(Frame { speech: false, energy });
         self.run = if speech { self.run + 1 } else { 0 };
         if self.run >= ONSET {
@@ -128,11 +128,16 @@ impl Segmenter {
     /// Noise that is switched on stands over the floor until the floor has caught up, and so passes for speech.
     fn disown_steady_noise(&mut self) {
         let Some(first) = self.frames.len().checked_sub(STEADY) else { return };
-        let energies = self.frames[first..].iter().map(|frame| frame.energy);
-        let (low, high) = (energies.clone().fold(f32::INFINITY, f32::min), energies.fold(0.0, f32::max));
-        if high < STEADY_FACTOR * low {
+        let steady_peak = |band: fn(Energy) -> f32| {
+            let energies = self.frames[first..].iter().map(|frame| band(frame.energy));
+            let (least, peak) = (energies.clone().fold(f32::INFINITY, f32::min), energies.fold(0.0, f32::max));
+            (peak < band(STEADY_FACTORS) * least).then_some(peak)
+        };
+        if let Some((high, low)) = steady_peak(|energy| energy.high).zip(steady_peak(|energy| energy.low)) {
             let with_its_rise = self.frames.iter_mut().rev().take(STEADY + ONSET);
-            with_its_rise.take_while(|frame| frame.energy <= high).for_each(|frame| frame.speech = false);
+            with_its_rise
+                .take_while(|frame| frame.energy.high <= high && frame.energy.low <= STEADY_FACTORS.low * low)
+                .for_each(|frame| frame.speech = false);
         }
     }
 
@@ -160,7 +165,8 @@ impl Segmenter {
     /// The middle of the quietest 200 ms.
     fn quietest(&self) -> usize {
         const WIDTH: usize = frames(200);
-        let energies = self.frames.windows(WIDTH).map(|frames| frames.iter().map(|frame| frame.energy).sum::<f32>());
+        let energies =
+            self.frames.windows(WIDTH).map(|frames| frames.iter().map(|frame| frame.energy.high).sum::<f32>());
         let quietest = energies.enumerate().skip(EARLIEST_CUT).min_by(|a, b| a.1.total_cmp(&b.1));
         quietest.map_or(self.frames.len(), |(first, _)| first + WIDTH / 2)
     }

@@ -17,38 +17,64 @@ const LEVEL: f32 = 0.1;
 const MAX_GAIN: f32 = 100.0;
 const THRESHOLD: f32 = 0.5;
 
-pub struct Voice {
-    network: Box<earshot::Detector>,
+/// A frame's energy in two bands. Consonants stand out of a low noise, and vowels out of a hiss.
+#[derive(Clone, Copy)]
+pub struct Energy {
+    pub high: f32,
+    pub low: f32,
+}
+
+#[derive(Default)]
+struct Band {
     recent: VecDeque<f32>,
     history: VecDeque<f32>,
+}
+
+impl Band {
+    /// The frame's smoothed energy, and whether it stands over the floor.
+    fn measure(&mut self, samples: impl Iterator<Item = f32>) -> (f32, bool) {
+        remember(&mut self.recent, samples.map(|sample| sample * sample).sum::<f32>() / FRAME as f32, SMOOTHING);
+        let energy = self.recent.iter().sum::<f32>() / self.recent.len() as f32;
+        remember(&mut self.history, energy, HISTORY);
+        let floor = self.history.iter().copied().fold(energy, f32::min);
+        (energy, energy > (OVER_FLOOR * floor).max(INAUDIBLE))
+    }
+}
+
+pub struct Voice {
+    network: Box<earshot::Detector>,
+    high: Band,
+    low: Band,
     previous: f32,
+    filtered: [f32; 2],
 }
 
 impl Voice {
     pub fn new() -> Self {
-        Self {
-            network: earshot::Detector::default_boxed(),
-            recent: VecDeque::new(),
-            history: VecDeque::new(),
-            previous: 0.0,
-        }
+        let network = earshot::Detector::default_boxed();
+        Self { network, high: Band::default(), low: Band::default(), previous: 0.0, filtered: [0.0; 2] }
     }
 
     /// Whether the frame sounds like speech, and its energy.
-    pub fn judge(&mut self, frame: &[f32]) -> (bool, f32) {
+    pub fn judge(&mut self, frame: &[f32]) -> (bool, Energy) {
         // Pre-emphasis keeps rumble and any constant offset out of the energy.
-        let emphasised = frame.iter().map(|&sample| sample - 0.97 * std::mem::replace(&mut self.previous, sample));
-        remember(&mut self.recent, emphasised.map(|sample| sample * sample).sum::<f32>() / FRAME as f32, SMOOTHING);
-        let energy = self.recent.iter().sum::<f32>() / self.recent.len() as f32;
-        remember(&mut self.history, energy, HISTORY);
-        let (floor, peak) = self.history.iter().fold((energy, energy), |(low, high), &e| (low.min(e), high.max(e)));
+        let emphasised: [f32; FRAME] =
+            std::array::from_fn(|i| frame[i] - 0.97 * std::mem::replace(&mut self.previous, frame[i]));
+        let (high, high_stands_out) = self.high.measure(emphasised.into_iter());
+        // Two poles at about 500 Hz leave the band of the vowels.
+        let (low, low_stands_out) = self.low.measure(emphasised.into_iter().map(|sample| {
+            let first = 0.82 * self.filtered[0] + sample;
+            self.filtered = [first, 0.82 * self.filtered[1] + 0.18 * first];
+            self.filtered[1]
+        }));
+        let (energy, peak) = (Energy { high, low }, self.high.history.iter().copied().fold(0.0, f32::max));
         if peak < INAUDIBLE {
             return (false, energy);
         }
         let gain = (LEVEL / 3.0 / peak.sqrt()).clamp(1.0, MAX_GAIN);
         let levelled: [f32; FRAME] = std::array::from_fn(|i| (frame[i] * gain).clamp(-1.0, 1.0));
         let score = self.network.predict_f32(&levelled);
-        (score > THRESHOLD && energy > (OVER_FLOOR * floor).max(INAUDIBLE), energy)
+        (score > THRESHOLD && (high_stands_out || low_stands_out), energy)
     }
 }
 
