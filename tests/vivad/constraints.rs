@@ -47,6 +47,7 @@ async fn awkward_schemas_give_valid_output() {
     for schema in [
         json!({"type": "object", "properties": {"이름": {"enum": ["가", "나 \"다\"", null]}, "a/b~": {"type": "boolean"}}, "required": ["이름", "a/b~"]}),
         json!({"type": "string", "minLength": 2, "maxLength": 3}),
+        json!({"enum": ["a", 1], "not": {"type": "string", "format": "only-a-note"}}),
         json!({"type": "object", "properties": {}, "additionalProperties": false}),
         json!({"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}),
         json!({"$defs": {"한 글": {"type": "boolean"}, "b": {"$anchor": "b", "const": 1}}, "type": "array", "prefixItems": [{"$ref": "#/$defs/%ED%95%9C%20%EA%B8%80"}, {"$ref": "#b"}], "items": false, "minItems": 2}),

@@ -14,17 +14,18 @@ struct Written<'a> {
     arguments: &'a RawValue,
 }
 
-/// The finished calls, with their arguments as written, but for repeats in a set.
-pub fn parse(mut text: &str, grammar: &Grammar, citations: &mut Vec<Citation>) -> Vec<ToolCall> {
+/// The finished calls, with their arguments as written, but for repeats in a set. As an error, those before a call
+/// that nests too deep to be checked.
+pub fn parse(mut text: &str, grammar: &Grammar, citations: &mut Vec<Citation>) -> Result<Vec<ToolCall>, Vec<ToolCall>> {
     let mut calls = Vec::new();
     while let Some((written, rest)) = first_call(text) {
         let Some((name, schema)) = grammar.tools.iter().find(|tool| tool.0 == written.name) else { break };
-        let Ok(arguments) = schema.settle(written.arguments.get()) else { break };
+        let Ok(arguments) = schema.settle(written.arguments.get()) else { return Err(calls) };
         citations.extend(schema.cite(&arguments, &format!("/tool_calls/{}/arguments", calls.len()), &grammar.sources));
         calls.push(ToolCall { id: format!("call_{:016x}", rand::random::<u64>()), name: name.clone(), arguments });
         text = rest;
     }
-    calls
+    Ok(calls)
 }
 
 fn first_call(text: &str) -> Option<(Written<'_>, &str)> {

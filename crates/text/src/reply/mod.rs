@@ -215,7 +215,10 @@ impl Reply {
         let (mut tool_calls, mut citations) = (Vec::new(), Vec::new());
         if let Phase::Calls(written) = &self.phase {
             let written = String::from_utf8_lossy(written);
-            tool_calls = calls::parse(&written, &self.grammar, &mut citations);
+            tool_calls = calls::parse(&written, &self.grammar, &mut citations).unwrap_or_else(|checked| {
+                finish = Finish::Length;
+                checked
+            });
             match finish {
                 // A regex or grammar allowed text that only began like a call.
                 Finish::Stop if tool_calls.is_empty() => self.text.append(&written),

@@ -90,8 +90,8 @@ impl Binding {
         }
         let (nullable, fractions) = (types.contains(&"null"), types.contains(&"number"));
         let types = Value::from(types);
-        let listed = node.keywords.remove("enum").and_then(|values| values.as_array().cloned());
-        let listed = node.keywords.remove("const").map(|value| vec![value]).or(listed);
+        let listed = node.listed().map(<[_]>::to_vec);
+        node.keywords.retain(|keyword, _| keyword != "enum" && keyword != "const");
         let null_listed = listed.as_ref().is_none_or(|values| values.contains(&Value::Null));
         let offered = match (listed, binding.kind) {
             (Some(values), _) => {

@@ -17,7 +17,16 @@ pub const UNSUPPORTED: [&str; 4] = ["regex", "uri-template", "json-pointer", "re
 /// What Pydantic writes for a `Decimal`, and a part of it that needs no look-ahead.
 const DECIMAL: [&str; 2] = [r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^-?[0-9]{1,18}(\.[0-9]{1,12})?$"];
 
-/// Puts a schema's `format` and `pattern` in llguidance's terms. A format that is not known is a note, and goes.
+/// Any other format is a note.
+pub fn is_known(format: &str) -> bool {
+    BUILT_IN.contains(&format) || NARROWER.iter().any(|pair| pair[0] == format) || uuid_version(format).is_some()
+}
+
+fn uuid_version(format: &str) -> Option<&str> {
+    format.strip_prefix("uuid").filter(|version| matches!(*version, "1" | "3" | "4" | "5" | "6" | "7" | "8"))
+}
+
+/// Puts a schema's `format` and `pattern` in llguidance's terms.
 pub fn translate(schema: &mut Map<String, Value>) {
     if let Some(pattern) = schema.get_mut("pattern").filter(|pattern| **pattern == DECIMAL[0]) {
         *pattern = DECIMAL[1].into();
@@ -26,7 +35,7 @@ pub fn translate(schema: &mut Map<String, Value>) {
     let format = NARROWER.iter().find(|pair| pair[0] == format).map_or(format.as_str(), |pair| pair[1]);
     if BUILT_IN.contains(&format) {
         schema.insert("format".into(), format.into());
-    } else if let Some(version @ ("1" | "3" | "4" | "5" | "6" | "7" | "8")) = format.strip_prefix("uuid") {
+    } else if let Some(version) = uuid_version(format) {
         let pattern = format!("^X{{8}}-X{{4}}-{version}X{{3}}-[89ab]X{{3}}-X{{12}}$").replace('X', "[0-9a-f]");
         schema.entry("pattern").or_insert(pattern.into());
     }

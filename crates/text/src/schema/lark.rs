@@ -133,7 +133,7 @@ impl Writer<'_> {
     }
 
     fn object(&mut self, node: &Node) -> Result<String> {
-        let possible = |name| node.properties().iter().any(|(own, id)| own == name && !self.schema.nodes[*id].never);
+        let possible = |name| node.property(name).is_some_and(|id| !self.schema.nodes[id].never);
         if !node.required().all(possible) {
             return Err(unenforceable(
                 &node.pointer,

@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// Each bound, its opposite, and the type that it is about.
-const BOUNDS: [[&str; 3]; 4] = [
-    ["minimum", "exclusiveMaximum", "number"],
-    ["maximum", "exclusiveMinimum", "number"],
-    ["exclusiveMinimum", "maximum", "number"],
-    ["exclusiveMaximum", "minimum", "number"],
+const BOUNDS: [[&str; 2]; 4] = [
+    ["minimum", "exclusiveMaximum"],
+    ["maximum", "exclusiveMinimum"],
+    ["exclusiveMinimum", "maximum"],
+    ["exclusiveMaximum", "minimum"],
 ];
 /// The pattern for all other strings grows with the square of those that are listed.
 const MAX_LISTED_BYTES: usize = 1024;
@@ -42,8 +42,8 @@ impl Schema {
                 "enum" => ways.extend(self.unlisted(value.as_array()?)?),
                 "required" => ways.extend(node.required().map(|key| self.without(key))),
                 _ => {
-                    let [_, opposite, kind] = BOUNDS.iter().find(|bound| bound[0] == keyword && value.is_number())?;
-                    ways.push(self.made(json!({"type": kind, *opposite: value}), []));
+                    let [_, opposite] = BOUNDS.iter().find(|bound| bound[0] == keyword && value.is_number())?;
+                    ways.push(self.made(json!({"type": "number", *opposite: value}), []));
                 }
             }
         }

@@ -134,16 +134,12 @@ impl Reader<'_> {
         context.nullable |= branches.flat_map(|branch| names(&branch["type"])).any(|name| name == "null");
 
         let inner = Context { merged: context.merged, ..Context::default() };
-        for keyword in NAMED.into_iter().chain(NESTED).chain(CHOICES) {
+        let cases = ["then", "else"].into_iter().filter(|_| fields.contains_key("if"));
+        let conditions = CONDITIONS.into_iter().chain(cases).chain(["propertyNames"]);
+        for keyword in NAMED.into_iter().chain(NESTED).chain(CHOICES).chain(conditions) {
             let Some(value) = fields.get(keyword) else { continue };
             let (context, depth) = if CHOICES.contains(&keyword) { (&context, depth) } else { (&inner, depth + 1) };
             let children = self.children(keyword, value, &node.pointer, context, depth)?;
-            node.children.push((keyword, children));
-        }
-        let cases = ["then", "else"].into_iter().filter(|_| fields.contains_key("if"));
-        for keyword in CONDITIONS.into_iter().chain(cases).chain(["propertyNames"]) {
-            let Some(value) = fields.get(keyword) else { continue };
-            let children = self.children(keyword, value, &node.pointer, &inner, depth + 1)?;
             node.children.push((keyword, children));
         }
         if let Some(reference) = fields.get("$ref") {
@@ -220,6 +216,7 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<Stri
             ("format", Value::String(format)) if formats::UNSUPPORTED.contains(&format.as_str()) => {
                 return Err(unenforceable(pointer, keyword, "this format is not supported"));
             }
+            ("format", format) if !format.as_str().is_some_and(formats::is_known) => {}
             (keyword, _) if binding::is_misspelt(keyword) => {
                 return Err(unenforceable(pointer, keyword, "did you mean `x-quote-from` or `x-number-from`?"));
             }
