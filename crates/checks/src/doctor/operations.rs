@@ -31,6 +31,13 @@ pub(super) fn run(doctor: &mut Doctor) {
             doctor.check(format!("product, {dtype:?}, with GELU"), rounding, |device| {
                 encoder_product(device, dtype, Float)
             });
+            doctor.check(format!("product, {dtype:?}, with a residual"), doctor.rounding(Rounded), |device| {
+                let (linear, weight, bias) = layer(device, dtype, [83, 600], Rounded)?;
+                let (x, residual) = (host(3, [21, 600], 3.0)?, host(4, [21, 83], 3.0)?);
+                let got =
+                    linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
+                compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
+            });
             let (name, tolerance) = (format!("product, {dtype:?}, as in an encoder"), doctor.rounding(Rounded));
             doctor.check(name, tolerance, |device| encoder_product(device, dtype, Rounded));
         }
