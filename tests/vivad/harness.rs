@@ -132,6 +132,11 @@ impl Server {
         self.client().transcribe(request).await.unwrap().into_inner().transcript.unwrap()
     }
 
+    pub fn peak_resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.as_ref().unwrap().id())).unwrap();
+        1024 * status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    }
+
     pub fn signal(&self, name: &str) {
         let command = format!("kill -{name} {}", self.process.as_ref().unwrap().id());
         assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());

@@ -161,6 +161,24 @@ async fn partials_come_during_speech_and_an_answer_ended_by_silence_is_ready_bef
 }
 
 #[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_draft_saves_most_steps_and_changes_nothing() {
+    let (server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let steps = async || server.status().await.models[0].batches;
+    let speech = [&speech[..], &speech[..112_000]].concat();
+    let (uploaded, plain_steps) = (server.transcribe(&speech, SpeechOptions::default()).await, steps().await);
+
+    let mut open = Open::new(&server, Start { partials: true, ..start() }).await.unwrap();
+    let (most, rest) = speech.split_at(speech.len() - 12_000);
+    open.send(pieces(most, 1 << 24)).await;
+    assert!(matches!(open.next().await, Out::Partial(_)));
+    let before = steps().await;
+    open.send([pieces(rest, 1 << 24), end("")].concat()).await;
+    assert_eq!(open.answer().await.transcript.unwrap(), uploaded);
+    assert!(2 * (steps().await - before) < plain_steps, "{} of {plain_steps}", steps().await - before);
+}
+
+#[tokio::test]
 async fn a_stream_that_breaks_the_rules_gets_a_clear_status() {
     let server = Server::tiny(|config| (config.limits.idle_seconds, config.server.max_interviews) = (1, 1)).await;
     let (begin, audio) = (In::Start(start()), In::Audio("not a file".into()));

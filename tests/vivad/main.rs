@@ -17,6 +17,7 @@ mod images;
 mod interviews;
 mod kernels;
 mod logits;
+mod memory;
 mod prompts;
 mod serving;
 mod speech;

@@ -60,6 +60,22 @@ async fn calls_are_unavailable_until_their_model_is_loaded_and_once_the_server_s
 }
 
 #[tokio::test]
+async fn a_fault_of_the_device_turns_health_off_and_fails_the_server() {
+    let mut config = Config::parse(&table("embedding", "roberta")).unwrap();
+    config.server.grpc = "127.0.0.1:0".parse().unwrap();
+    let engine = Engine::new(config, Arc::new(|_, _, _| ())).unwrap();
+    let server = vivad_server::Server::bind(engine.clone()).await.unwrap();
+    let channel = tonic::transport::Channel::from_shared(format!("http://{}", server.address().unwrap())).unwrap();
+    let running = tokio::spawn(server.run());
+    let mut health =
+        HealthClient::new(channel.connect_lazy()).watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    while health.message().await.unwrap().unwrap().status() != ServingStatus::Serving {}
+    engine.fault().cancel();
+    assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
+    assert!(running.await.unwrap().unwrap_err().to_string().contains("the device has failed"));
+}
+
+#[tokio::test]
 async fn calls_from_different_clients_share_steps_and_get_their_own_results() {
     let (server, phrase) = (Server::tiny(|_| ()).await, samples(fixture("audio/phrase.wav")));
     let call = async |index: usize| {

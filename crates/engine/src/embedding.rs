@@ -1,7 +1,7 @@
 //! Sentences to vectors.
 
 use crate::{
-    Config, Done, Error, Files, Priority, Provenance, Result, Timing,
+    Config, Done, Error, Files, Held, Priority, Provenance, Result, Timing,
     device::{Inbox, Job, Pending, Task},
     role::prepare,
 };
@@ -73,6 +73,7 @@ pub struct Embedder {
     tokenizer: SentenceTokenizer,
     always_normalizes: bool,
     vocabulary: usize,
+    width: usize,
     max_texts: usize,
     max_passages: usize,
     inbox: Inbox,
@@ -95,6 +96,7 @@ impl Embedder {
             tokenizer: SentenceTokenizer::new(files.json("tokenizer.json")?, max_tokens, own["do_lower_case"] == true)?,
             always_normalizes: Modules::read(files)?.normalizes,
             vocabulary: model.vocab_size,
+            width: model.stack.width,
             max_texts: config.limits.texts,
             max_passages: config.limits.passages,
             inbox,
@@ -107,12 +109,16 @@ impl Embedder {
         normalize: bool,
         overflow: Overflow,
         priority: Priority,
+        mut held: Held,
     ) -> Result<Embedded> {
         if texts.len() > self.max_texts {
             return Err(Error::over_limit("texts", texts.len(), "texts", self.max_texts));
         }
         let (mut timing, this) = (Timing::start(), self.clone());
         let (mut embeddings, windows) = prepare(move || this.cut(&texts, overflow)).await?;
+        // Vectors are held once as they are, and once more in the reply.
+        let vectors = embeddings.len() + if overflow == Overflow::Split { windows.len() } else { 0 };
+        held.grow_to((8 * vectors * self.width + 4 * windows.len() * self.tokenizer.max_tokens()) as u64)?;
         for group in windows.chunks(GROUP) {
             let (jobs, results): (Vec<_>, Vec<_>) = (group.iter())
                 .map(|(_, window)| {

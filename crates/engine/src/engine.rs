@@ -2,12 +2,12 @@
 
 use crate::{
     AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
-    Overflow, Plan, Priority, Progress, Provenance, Result, Role, SpeechOptions, Transcript,
+    Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
     device::Shared,
     embedding::Embedder,
     llm::{self, Llm},
     plan::CUDA_RUNTIME_BYTES,
-    speech::Speech,
+    speech::{Speech, UPLOAD_BYTES},
     vision::Vision,
 };
 use bytes::Bytes;
@@ -34,6 +34,7 @@ pub struct Engine {
     pub(crate) ready: watch::Sender<Vec<Role>>,
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
+    pub room: Room,
     places: [Arc<Semaphore>; 4],
     gpu_free_at_start: u64,
 }
@@ -82,6 +83,7 @@ impl Engine {
             llm: OnceLock::new(),
             ready: watch::Sender::default(),
             stopping: CancellationToken::new(),
+            room: Room::default(),
         }))
     }
 
@@ -90,9 +92,9 @@ impl Engine {
         self.ready.subscribe()
     }
 
-    /// Returns if the device fails. Only a new process can use it again.
-    pub async fn fault(&self) {
-        self.shared.fault.cancelled().await;
+    /// Cancelled if the device fails. Only a new process can use it again.
+    pub fn fault(&self) -> &CancellationToken {
+        &self.shared.fault
     }
 
     pub fn plan(&self) -> Option<&Plan> {
@@ -128,11 +130,13 @@ impl Engine {
         options: &SpeechOptions,
     ) -> Result<Done<Transcript>> {
         let (speech, _place) = (self.front(Role::Speech, &self.speech)?, self.place(Role::Speech)?);
+        let _held = self.room.take(UPLOAD_BYTES)?;
         speech.transcribe(audio, format, options).await
     }
 
     pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
         let (vision, _place) = (self.front(Role::Vision, &self.vision)?, self.place(Role::Vision)?);
+        let _held = self.room.take(vision.result_bytes(crops.len()))?;
         vision.extract(crops).await
     }
 
@@ -144,12 +148,14 @@ impl Engine {
         priority: Priority,
     ) -> Result<Embedded> {
         let (embedder, _place) = (self.front(Role::Embedding, &self.embedding)?, self.place(Role::Embedding)?);
-        embedder.embed(texts, normalize, overflow, priority).await
+        embedder.embed(texts, normalize, overflow, priority, self.room.nothing()).await
     }
 
     /// Whatever is wrong with the request shows here, before any token.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
-        self.front(Role::Llm, &self.llm)?.clone().accept(request, self.place(Role::Llm)?).await
+        let llm = self.front(Role::Llm, &self.llm)?.clone();
+        let place = (self.place(Role::Llm)?, self.room.take(request.held_bytes(&self.config.limits))?);
+        llm.accept(request, place).await
     }
 
     /// Applies the config file's adapters and default adapter, all or nothing.

@@ -13,6 +13,7 @@ mod interview;
 mod llm;
 mod plan;
 mod role;
+mod room;
 mod speech;
 mod startup;
 mod vision;
@@ -27,6 +28,7 @@ pub use interview::{Answer, EndReason, Event, Input, Interview, InterviewOptions
 pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};
 pub use plan::Plan;
 pub use role::{Done, Provenance, Role, Timing};
+pub use room::{BODY_COPIES, Held, Room};
 pub use speech::{Segment, SpeechOptions, Transcript, Word};
 pub use startup::{open_device, pull};
 pub use vision::{Crop, Extracted, Summary};

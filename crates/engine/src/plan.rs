@@ -1,6 +1,9 @@
 //! Where the memory budget goes. It is settled before anything loads, and nothing grows past it.
 
-use crate::{Architecture, Blueprint, Config, Profile, Role, Shapes, config::DeviceKind};
+use crate::{
+    Architecture, BODY_COPIES, Blueprint, Config, Profile, Role, Shapes, config::DeviceKind,
+    interview::INTERVIEW_BYTES, vision::DECODING_BYTES_A_MEGAPIXEL,
+};
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde::Serialize;
@@ -12,6 +15,7 @@ use vivad_scheduler::{BLOCK_TOKENS, KvDemand, SPEECH_SLOTS, plan_kv};
 pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
 /// The program, its tokenizers, and inputs that have been prepared for the next steps.
 const CPU_RUNTIME_BYTES: u64 = 900 << 20;
+const OPEN_CALLS: &str = "open calls";
 /// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
 const T4_BUDGET: u64 = 14 << 30;
 
@@ -65,7 +69,16 @@ impl Plan {
                 |name, bytes: usize| parts.push(Part { role: Some(blueprint.role), name, bytes: bytes as u64 });
             add("weights", blueprint.weight_bytes(target)?);
             match (&blueprint.architecture, &config.llm) {
-                (Architecture::Speech(model), _) => add("slots", SPEECH_SLOTS * model.slot_bytes(target)),
+                (Architecture::Speech(model), _) => {
+                    add("slots", SPEECH_SLOTS * model.slot_bytes(target));
+                    if target == Target::Cpu {
+                        add("interviews", config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES);
+                    }
+                }
+                (Architecture::Vision(_), _) if target == Target::Cpu => add(
+                    "image decoding",
+                    (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as usize,
+                ),
                 (Architecture::Llm(model), Some(llm)) => {
                     add(
                         "adapter slots",
@@ -93,6 +106,11 @@ impl Plan {
             name: "runtime",
             bytes: if target == Target::Cpu { CPU_RUNTIME_BYTES } else { CUDA_RUNTIME_BYTES },
         });
+        if target == Target::Cpu {
+            // The largest body, and what any call may hold beside its body.
+            let bytes = BODY_COPIES * config.limits.request_size.0.min(1 << 50) + (192 << 20);
+            parts.push(Part { role: None, name: OPEN_CALLS, bytes });
+        }
 
         let fixed = parts.iter().map(|part| part.bytes).sum();
         let kv = match plan_kv(budget, fixed, demand) {
@@ -122,6 +140,14 @@ impl Plan {
                 .map(|blueprint| blueprint.role)
                 .collect(),
         })
+    }
+
+    /// On a CPU, open calls get their part and whatever the plan leaves over.
+    pub(crate) fn room_bytes(&self) -> Option<u64> {
+        self.parts
+            .iter()
+            .find(|part| part.name == OPEN_CALLS)
+            .map(|part| part.bytes + self.budget_bytes - self.total_bytes)
     }
 
     pub fn kv_blocks(&self) -> usize {

@@ -61,6 +61,7 @@ impl Engine {
         let (plan, blueprints) =
             spawn_blocking(move || (Plan::new(&this.config, &blueprints, Some(&this.device)), blueprints)).await?;
         let plan = plan?;
+        plan.room_bytes().into_iter().for_each(|bytes| self.room.bound(bytes));
         let inbox = Inbox::start(self.device.clone(), plan.kv_blocks(), self.shared.clone())?;
         let provenances: Vec<(Role, Provenance)> =
             blueprints.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();

@@ -16,12 +16,14 @@ use std::{
     time::Instant,
 };
 use tokio::sync::Semaphore;
-use vivad_media::{Filter, Preprocessor};
+use vivad_media::{Filter, PictureError, Preprocessor};
 use vivad_models::vit;
 
 /// A request's crops are decoded this many at a time, and only this many of all requests wait as pixels.
 const GROUP: usize = 16;
 const PREPARED: usize = 128;
+/// Four channels of 16 bits, and a turned copy.
+pub const DECODING_BYTES_A_MEGAPIXEL: f64 = 16e6;
 
 #[derive(Clone, Default)]
 pub struct Crop {
@@ -107,6 +109,9 @@ pub struct Vision {
     preprocessor: Preprocessor,
     max_crops: usize,
     prepared: Semaphore,
+    /// Together, the images being decoded have no more pixels than one may have. A permit is a hundredth of that.
+    decoding: Arc<Semaphore>,
+    width: usize,
     inbox: Inbox,
 }
 
@@ -122,7 +127,13 @@ impl Vision {
             .json::<Preprocessing>("preprocessor_config.json")?
             .build(model.image_size, config.limits.image_megapixels)?;
         let (labels, max_crops) = (model.labels().into(), config.limits.crops);
-        Ok(Self { provenance, labels, preprocessor, max_crops, prepared: Semaphore::new(PREPARED), inbox })
+        let (prepared, decoding, width) = (Semaphore::new(PREPARED), Arc::new(Semaphore::new(100)), model.stack.width);
+        Ok(Self { provenance, labels, preprocessor, max_crops, prepared, decoding, width, inbox })
+    }
+
+    /// As they are, and once more in the reply.
+    pub fn result_bytes(&self, crops: usize) -> usize {
+        8 * crops.min(self.max_crops) * (self.width + self.labels.len())
     }
 
     pub fn empty_summary(&self) -> Summary {
@@ -151,16 +162,22 @@ impl Vision {
         Ok(Done { value: extracted, provenance: self.provenance.clone(), timing })
     }
 
+    async fn pixels(&self, crop: Crop) -> Result<Result<Vec<f32>, PictureError>> {
+        let (preprocessor, image) = (self.preprocessor.clone(), crop.image.clone());
+        let share = prepare(move || Ok(preprocessor.megapixels(&image) / preprocessor.max_megapixels)).await?;
+        // Crops take no permit, so they never wait behind a photo.
+        let permit = self.decoding.clone().acquire_many_owned((100.0 * share) as u32).await;
+        let preprocessor = self.preprocessor.clone();
+        prepare(move || Ok((preprocessor.pixels(&crop.image, crop.region), permit).0)).await
+    }
+
     pub async fn read(
         &self,
         crops: Vec<Crop>,
         awaited: Option<Arc<AtomicBool>>,
     ) -> Result<Vec<(Reading, Option<Range<Instant>>)>> {
         let (mut jobs, mut results) = (Vec::new(), Vec::new());
-        let decoding = crops.into_iter().map(|crop| {
-            let preprocessor = self.preprocessor.clone();
-            prepare(move || Ok(preprocessor.pixels(&crop.image, crop.region)))
-        });
+        let decoding = crops.into_iter().map(|crop| self.pixels(crop));
         for pixels in futures::future::join_all(decoding).await {
             results.push(pixels.map_err(|error| error.to_string()).and_then(|pixels| {
                 let ((reply, pending), pixels) = (Pending::new(), pixels.map_err(|error| error.to_string())?);

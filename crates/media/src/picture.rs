@@ -67,18 +67,28 @@ impl Preprocessor {
         Ok((0..3).flat_map(channel).collect())
     }
 
-    fn decode(&self, file: &[u8]) -> Result<DynamicImage, PictureError> {
+    /// From its header alone. 0 for an image that will be refused.
+    pub fn megapixels(&self, file: &[u8]) -> f64 {
+        self.open(file).map_or(0.0, |(_, megapixels)| megapixels)
+    }
+
+    fn open<'a>(&self, file: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>, f64), PictureError> {
         let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
         // Room for a row of any image within the limit, and for its metadata.
         let mut limits = Limits::default();
         limits.max_alloc = Some((64 << 20) + (self.max_megapixels * 8e6) as u64);
         reader.limits(limits);
-        let mut decoder = reader.into_decoder()?;
+        let decoder = reader.into_decoder()?;
         let (width, height) = decoder.dimensions();
         let megapixels = f64::from(width) * f64::from(height) / 1e6;
         if megapixels > self.max_megapixels {
             return Err(PictureError::TooLarge { got: megapixels, limit: self.max_megapixels });
         }
+        Ok((decoder, megapixels))
+    }
+
+    fn decode(&self, file: &[u8]) -> Result<DynamicImage, PictureError> {
+        let (mut decoder, _) = self.open(file)?;
         // The JPEG decoder would paint the missing part grey.
         if file.starts_with(b"\xff\xd8") && !jpeg_is_whole(file) {
             return Err(PictureError::Damaged);

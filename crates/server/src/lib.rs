@@ -3,6 +3,7 @@
 //! It depends on `vivad-engine` and `vivad-proto`.
 
 mod admin;
+mod bodies;
 mod inference;
 mod reflection;
 mod status;
@@ -10,16 +11,19 @@ mod streams;
 mod wire;
 
 use anyhow::{Context, Result, bail};
+use axum::middleware::from_fn_with_state;
 use reflection::Until;
 use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
 use tokio::net::TcpListener;
-use tonic::transport::server::TcpIncoming;
+use tonic::{service::Routes, transport::server::TcpIncoming};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use vivad_engine::Engine;
 use vivad_proto::{admin_service_server::AdminServiceServer, inference_service_server::InferenceServiceServer};
 
 /// Finds peers that have vanished without closing their connection.
 const KEEPALIVE: Duration = Duration::from_secs(20);
+/// After a fault, open connections get this long to carry the news.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 /// Far more than one stream's window, so that streams which are held back do not stall their connection's others.
 const CONNECTION_WINDOW: u32 = 128 << 20;
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -49,11 +53,14 @@ impl Server {
         let (health, health_service) = tonic_health::server::health_reporter();
         report(&engine, &health, true).await;
         let inference = InferenceServiceServer::new(inference::Inference(engine.clone()));
+        let charged = Routes::new(inference.max_decoding_message_size(engine.config.limits.request_size.0 as usize))
+            .into_axum_router()
+            .layer(from_fn_with_state(engine.clone(), bodies::charge));
         let serving = tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(KEEPALIVE))
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_stream_window_size(STREAM_WINDOW)
-            .add_service(inference.max_decoding_message_size(engine.config.limits.request_size.0 as usize))
+            .add_routes(charged.into())
             .add_service(AdminServiceServer::new(admin::Admin(engine.clone())))
             .add_service(health_service)
             .add_service(Until(reflection::builder().build_v1()?, engine.stopping.clone()))
@@ -74,8 +81,9 @@ impl Server {
                 tracing::warn!("calls were still open after `server.drain_seconds`, and are cut off");
                 Ok(())
             }
-            () = engine.fault() => {
+            () = engine.fault().cancelled() => {
                 report(&engine, &health, false).await;
+                tokio::time::sleep(LAST_WORDS).await;
                 bail!("the device has failed; start vivad again")
             }
         }

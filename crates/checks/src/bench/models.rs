@@ -39,7 +39,8 @@ fn speech(model: &whisper::Whisper, stock: &Stock, device: &Device) -> Result<Ve
     let whole = fastest(|| {
         device.run(|| {
             model.listen(&mut cache, &[(0, &mel)])?;
-            let sequence = |past| whisper::Sequence { slot: 0, positions, past, tokens: &text[past..=past] };
+            let sequence =
+                |past| whisper::Sequence { slot: 0, positions, past, tokens: &text[past..=past], guesses: 0 };
             (0..text.len()).try_for_each(|past| model.decode(&mut cache, &[sequence(past)]).map(drop))
         })
     })?;

@@ -39,8 +39,13 @@ fn speech(model: &whisper::Whisper, stock: &Stock) -> Result<Comparison> {
     let mut cache = model.cache(2)?;
     model.listen(&mut cache, &[(1, &mels[0]), (0, &mels[1])])?;
     let mut decode = |past, end| {
-        let sequence =
-            |i: usize| whisper::Sequence { slot: 1 - i, positions: frames[i] / 2, past, tokens: &text[i][past..end] };
+        let sequence = |i: usize| whisper::Sequence {
+            slot: 1 - i,
+            positions: frames[i] / 2,
+            past,
+            tokens: &text[i][past..end],
+            guesses: 0,
+        };
         model.decode(&mut cache, &[sequence(0), sequence(1)])
     };
     let (got, mut theirs) = (decode(0, 5).and_then(|_| decode(5, 6))?, stock.whisper()?);

@@ -39,7 +39,8 @@ pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache, target: Targ
     listen.unit_ms /= 1.0 + growth * (few + many) as f64;
     listen.pair_ms = listen.unit_ms * growth;
 
-    let sequence = |slot| whisper::Sequence { slot, positions: config.max_source_positions, past: 0, tokens: &[0] };
+    let sequence =
+        |slot| whisper::Sequence { slot, positions: config.max_source_positions, past: 0, tokens: &[0], guesses: 0 };
     let spell = line(target, sizes(target, [1, 3], [1, 8]), |count| {
         model.decode(cache, &(0..count).map(sequence).collect::<Vec<_>>())
     })?;

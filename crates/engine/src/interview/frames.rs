@@ -1,7 +1,7 @@
 //! The frames of one answer. Unlike audio, they are dropped when they cannot be served in time, and counted.
 
 use super::{Event, Events};
-use crate::{Crop, Features, Summary, simulation::STALE_FRAME_MS, vision::Vision};
+use crate::{Crop, Features, Room, Summary, simulation::STALE_FRAME_MS, vision::Vision};
 use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -14,6 +14,7 @@ const IN_FLIGHT: usize = 8;
 pub struct Outlet {
     pub vision: Option<Arc<Vision>>,
     pub events: Events,
+    pub room: Room,
     pub with_embeddings: bool,
 }
 
@@ -41,11 +42,13 @@ impl Frames {
         while let Some(fate) = self.running.try_join_next() {
             self.count(fate.ok());
         }
-        if self.running.len() >= IN_FLIGHT {
+        let held = self.outlet.room.take(crop.image.len());
+        if self.running.len() >= IN_FLIGHT || held.is_err() {
             return self.count(None);
         }
-        let (Outlet { vision, events, with_embeddings }, answer) = (self.outlet.clone(), self.answer);
+        let (Outlet { vision, events, with_embeddings, .. }, answer) = (self.outlet.clone(), self.answer);
         self.running.spawn(async move {
+            let _held = held;
             let mut features = match vision {
                 None => Err("this server has no vision model".to_owned()),
                 Some(vision) => {

@@ -32,6 +32,8 @@ use vivad_media::{AudioError, LiveAudio, SAMPLE_RATE, Segment, Segmenter, second
 const PIECE: usize = SAMPLE_RATE / 20;
 /// A partial is due after this much new speech.
 const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
+/// Without partials, a speaker who never pauses still gets a draft after this much.
+const DRAFT_SAMPLES: usize = 6 * SAMPLE_RATE;
 /// Provisional work waits this long, so that none starts on audio that arrives faster than it is spoken.
 const PROVISIONAL_DELAY: Duration = Duration::from_millis(20);
 
@@ -88,6 +90,8 @@ pub struct Listener {
     segmenter: Segmenter,
     answer: OpenAnswer,
     provisional: Option<Provisional>,
+    /// The last provisional text of the unsettled tail.
+    draft: Arc<[u32]>,
     credit: Credit,
     outlet: Outlet,
     queue: Sender<Item>,
@@ -96,7 +100,7 @@ pub struct Listener {
 impl Listener {
     pub(super) fn new(interview: Interview, queue: Sender<Item>, events: Events) -> (Self, Seat) {
         let Interview { engine, speech, vision, options, settings, audio, seat } = interview;
-        let outlet = Outlet { vision, events, with_embeddings: options.frame_embeddings };
+        let outlet = Outlet { vision, events, room: engine.room.clone(), with_embeddings: options.frame_embeddings };
         let this = Self {
             engine,
             speech,
@@ -107,6 +111,7 @@ impl Listener {
             segmenter: Segmenter::default(),
             answer: OpenAnswer::new(0, 0, &outlet),
             provisional: None,
+            draft: Arc::default(),
             credit: Credit { seconds: Credit::MOST_S, at: Instant::now() },
             outlet,
             queue,
@@ -132,7 +137,7 @@ impl Listener {
                     }
                     None => break (EndReason::StreamClosed, Ok(())),
                 },
-                Some(()) = async { running?.await; Some(()) } => self.send_partial(),
+                Some(()) = async { running?.await; Some(()) } => self.take_provisional(),
                 () = stopping.cancelled() => break (EndReason::ServerStopping, Err(Error::stopping())),
                 () = sleep_until(deadline) => {
                     let idle = format!("the caller sent nothing for {idle_s} s, which is `limits.idle_seconds`");
@@ -240,6 +245,7 @@ impl Listener {
         let range = segment.start..segment.start + segment.samples.len();
         let live = self.credit.spend(seconds(range.len()).max(Credit::LEAST_SEGMENT_S));
         self.answer.spoken += segment.spoken;
+        let draft = std::mem::take(&mut self.draft);
         let hearing = match self.provisional.take().filter(|work| live && work.speculative && work.range == range) {
             Some(work) => {
                 work.awaited.store(true, Relaxed);
@@ -250,7 +256,7 @@ impl Listener {
                 self.start(
                     segment,
                     self.settings.clone(),
-                    Urgency { priority, awaited: live.then(|| self.answer.awaited.clone()) },
+                    Urgency { priority, awaited: live.then(|| self.answer.awaited.clone()), draft },
                 )
             }
         };
@@ -269,34 +275,32 @@ impl Listener {
         self.queue.send(Item::End(ending)).await.map_err(|_| Error::stopping())
     }
 
-    /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one partial going.
+    /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one partial or draft going.
     fn look_ahead(&mut self) {
         let (Some(range), paused) = (self.segmenter.tail_range(), self.segmenter.is_paused()) else { return };
+        let interval = if self.partials { PARTIAL_SAMPLES } else { DRAFT_SAMPLES };
         let due = match &self.provisional {
             Some(work) if paused => !(work.speculative && work.range == range),
-            Some(work) => {
-                self.partials
-                    && !matches!(work.hearing, MaybeDone::Future(_))
-                    && range.end >= work.range.end + PARTIAL_SAMPLES
-            }
-            None => paused || (self.partials && range.len() >= PARTIAL_SAMPLES),
+            Some(work) => !matches!(work.hearing, MaybeDone::Future(_)) && range.end >= work.range.end + interval,
+            None => paused || range.len() >= interval,
         };
         if let Some(tail) = due.then(|| self.segmenter.tail()).flatten() {
             let (mut settings, awaited) = (self.settings.clone(), Arc::<AtomicBool>::default());
             if !paused {
                 (settings.window, settings.word_times) = (Window::Fitted, false);
             }
-            let hearing =
-                self.start(tail, settings, Urgency { priority: Priority::Spare, awaited: Some(awaited.clone()) });
+            let urgency =
+                Urgency { priority: Priority::Spare, awaited: Some(awaited.clone()), draft: self.draft.clone() };
+            let hearing = self.start(tail, settings, urgency);
             self.provisional = Some(Provisional { range, speculative: paused, awaited, hearing });
-        } else if !paused && !self.partials {
-            self.provisional = None;
         }
     }
 
-    fn send_partial(&mut self) {
+    fn take_provisional(&mut self) {
         let done = self.provisional.as_mut().and_then(|work| Pin::new(&mut work.hearing).output_mut());
-        if let Some(Ok(Ok(heard))) = done.filter(|_| self.partials && self.queue.capacity() > 1) {
+        let Some(Ok(Ok(heard))) = done else { return };
+        self.draft = heard.tokens.clone();
+        if self.partials && self.queue.capacity() > 1 {
             self.queue.try_send(Item::Partial(heard.segment.text.clone())).ok();
         }
     }

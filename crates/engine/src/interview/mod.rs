@@ -25,6 +25,8 @@ use vivad_media::LiveAudio;
 
 /// Segments and answers that may wait for the reporter.
 const QUEUE: usize = 4;
+/// Those, the one that is being reported, and the unsettled tail.
+pub const INTERVIEW_BYTES: usize = (QUEUE + 2) * crate::speech::SEGMENT_BYTES;
 
 #[derive(Clone, Default)]
 pub struct InterviewOptions {

@@ -2,7 +2,8 @@
 
 use super::{Adapter, Llm};
 use crate::{
-    Done, Error, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
+    Constraint, Done, Error, Held, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
+    config::Limits,
     device::{GenerationJob, Inbox, Job, Sampled, Task, step_failed},
     role::prepare,
 };
@@ -30,6 +31,19 @@ pub struct GenerateRequest {
     pub background: bool,
 }
 
+impl GenerateRequest {
+    /// An allowance for its tokens, and for the automata of its schemas and sources. Past a limit, it is refused.
+    pub(crate) fn held_bytes(&self, limits: &Limits) -> usize {
+        let constraint = self.rules.constraint.iter().map(|constraint| match constraint {
+            Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text,
+        });
+        let texts =
+            constraint.chain(self.rules.tools.iter().map(|tool| &tool.parameters)).chain(self.rules.sources.values());
+        let most = limits.schema_size.0.saturating_add(limits.sources_size.0) as usize;
+        (1 << 20) + 256 * texts.map(String::len).sum::<usize>().min(most)
+    }
+}
+
 #[derive(Debug)]
 pub struct Generated {
     pub outcome: Outcome,
@@ -48,11 +62,15 @@ pub struct Generation {
     provenance: Provenance,
     timing: Timing,
     inbox: Inbox,
-    _place: OwnedSemaphorePermit,
+    _place: (OwnedSemaphorePermit, Held),
 }
 
 impl Llm {
-    pub async fn accept(self: Arc<Self>, request: GenerateRequest, place: OwnedSemaphorePermit) -> Result<Generation> {
+    pub async fn accept(
+        self: Arc<Self>,
+        request: GenerateRequest,
+        place: (OwnedSemaphorePermit, Held),
+    ) -> Result<Generation> {
         let (timing, mut provenance) = (Timing::start(), self.provenance.clone());
         let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
             (provenance.adapter, provenance.adapter_digest) = (name, adapter.digest_text());

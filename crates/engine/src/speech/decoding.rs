@@ -1,6 +1,6 @@
 //! One segment's greedy decoding, a step at a time on the device thread.
 
-use super::{Settings, tokens::Tokens};
+use super::{Settings, draft, tokens::Tokens};
 use std::sync::Arc;
 use vivad_models::whisper::{Alignment, Cache, Sequence, Whisper};
 use vivad_scheduler::TOKENS_PER_SECOND;
@@ -28,17 +28,26 @@ pub struct Decoding {
     pub(super) alignment: Option<(Alignment, usize)>,
     audio_s: f32,
     prompt: Vec<u32>,
+    draft: Arc<[u32]>,
     word_times: bool,
     stage: Stage,
     past: usize,
+    /// The next step's tokens, of which the last `guesses` come from the draft.
     next: Vec<u32>,
+    guesses: usize,
     logprobs: Vec<f32>,
     looped: bool,
     finite: bool,
 }
 
 impl Decoding {
-    pub(super) fn new(tokens: Arc<Tokens>, settings: &Settings, window_s: usize, audio_s: f32) -> Self {
+    pub(super) fn new(
+        tokens: Arc<Tokens>,
+        settings: &Settings,
+        draft: Arc<[u32]>,
+        window_s: usize,
+        audio_s: f32,
+    ) -> Self {
         let mut this = Self {
             next: vec![tokens.start],
             tokens,
@@ -51,6 +60,8 @@ impl Decoding {
             word_times: settings.word_times,
             stage: Stage::Detect,
             past: 0,
+            draft,
+            guesses: 0,
             logprobs: Vec::new(),
             looped: false,
             finite: true,
@@ -69,9 +80,11 @@ impl Decoding {
             (this.alignment, this.stage) = (Some((alignment, this.next.len() - this.text.len() - 1)), Stage::Over);
         }
         if !writing.is_empty() {
-            let logits =
-                model.decode(cache, &writing.iter().map(|(slot, this)| this.sequence(*slot)).collect::<Vec<_>>())?;
-            writing.into_iter().zip(logits).for_each(|((_, this), logits)| this.advance(logits));
+            let sequences: Vec<_> = writing.iter().map(|(slot, this)| this.sequence(*slot)).collect();
+            let mut logits = model.decode(cache, &sequences)?.into_iter();
+            for (_, this) in writing {
+                this.check_guesses(logits.by_ref().take(1 + this.guesses).collect());
+            }
         }
         Ok(())
     }
@@ -93,7 +106,13 @@ impl Decoding {
     }
 
     fn sequence(&self, slot: usize) -> Sequence<'_> {
-        Sequence { slot, positions: self.window_s * POSITIONS_PER_SECOND as usize, past: self.past, tokens: &self.next }
+        Sequence {
+            slot,
+            positions: self.window_s * POSITIONS_PER_SECOND as usize,
+            past: self.past,
+            tokens: &self.next,
+            guesses: self.guesses,
+        }
     }
 
     fn opening(&self) -> impl Iterator<Item = u32> {
@@ -103,6 +122,22 @@ impl Decoding {
     fn start_writing(&mut self) {
         let prompt = self.prompt.first().map(|_| self.tokens.previous).into_iter().chain(self.prompt.iter().copied());
         (self.next, self.stage) = (prompt.chain(self.opening()).collect(), Stage::Write);
+    }
+
+    /// Each row of logits counts only if the guess before it was right.
+    fn check_guesses(&mut self, rows: Vec<Vec<f32>>) {
+        let mut guesses = self.next.split_off(self.next.len() - std::mem::take(&mut self.guesses)).into_iter();
+        for logits in rows {
+            self.advance(logits);
+            if self.stage != Stage::Write || guesses.next().is_none_or(|guess| self.next != [guess]) {
+                break;
+            }
+        }
+        if self.stage == Stage::Write {
+            let guesses = draft::guess(&self.draft, &self.text, self.tokens.max_tokens.saturating_sub(self.past + 1));
+            self.guesses = guesses.len();
+            self.next.extend(guesses);
+        }
     }
 
     fn advance(&mut self, logits: Vec<f32>) {

@@ -1,6 +1,7 @@
 //! Speech to text.
 
 mod decoding;
+mod draft;
 mod tokens;
 mod transcript;
 
@@ -29,6 +30,9 @@ use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
 
 /// An upload is decoded only this many segments ahead of its transcript.
 const SEGMENTS_AHEAD: usize = 4;
+/// A segment of 28 s as samples and as log-mel values, and a copy of either.
+pub const SEGMENT_BYTES: usize = 4 << 20;
+pub const UPLOAD_BYTES: usize = (SEGMENTS_AHEAD + 1) * SEGMENT_BYTES;
 /// The most of a prompt that is kept, from its end, so that the decoder still has room for 28 s of speech.
 const PROMPT_TOKENS: usize = 160;
 const PROMPT_BYTES: usize = 4096;
@@ -51,11 +55,13 @@ pub struct Settings {
     pub window: Window,
 }
 
-/// How soon a segment is wanted.
+/// How soon a segment is wanted, and what may speed it up. None of this changes its text.
 #[derive(Clone)]
 pub struct Urgency {
     pub priority: Priority,
     pub awaited: Option<Arc<AtomicBool>>,
+    /// The tokens of an earlier text for the start of the same speech.
+    pub draft: Arc<[u32]>,
 }
 
 /// A segment's text, and when the device worked on it.
@@ -63,6 +69,7 @@ pub struct Urgency {
 pub struct Heard {
     pub segment: Segment,
     pub language: String,
+    pub tokens: Arc<[u32]>,
     worked: Range<Instant>,
 }
 
@@ -127,7 +134,7 @@ impl Speech {
             samples.store(upload.segmenter.position(), std::sync::atomic::Ordering::Relaxed);
             Ok(segment.map(|segment| (segment, upload)))
         });
-        let urgency = Urgency { priority: Priority::Normal, awaited: None };
+        let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
         let hearing = segments.map_ok(|segment| self.clone().hear(segment, settings.clone(), urgency.clone()));
         let heard: Vec<_> = hearing.try_buffered(SEGMENTS_AHEAD).boxed().try_collect().await?;
         heard.iter().for_each(|heard| timing.add(heard.worked.clone()));
@@ -149,9 +156,14 @@ impl Speech {
             let again = self.decode(&segment, FULL_WINDOW_S, &settings, &urgency).await?;
             (decoding, worked.end) = (again.0, again.1.end);
         }
-        let language = self.tokens.code(decoding.language);
-        Ok(spawn_blocking(move || Heard { segment: Segment::new(*decoding, &segment, &language), language, worked })
-            .await?)
+        let (language, tokens) = (self.tokens.code(decoding.language), decoding.text[..].into());
+        Ok(spawn_blocking(move || Heard {
+            segment: Segment::new(*decoding, &segment, &language),
+            language,
+            tokens,
+            worked,
+        })
+        .await?)
     }
 
     async fn decode(
@@ -164,9 +176,9 @@ impl Speech {
         let (this, audio) = (self.clone(), segment.clone());
         let mel =
             spawn_blocking(move || this.mel.compute(&audio.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES)).await?;
-        let decoding =
-            Box::new(Decoding::new(self.tokens.clone(), settings, window_s, media::seconds(segment.samples.len())));
-        let ((reply, pending), Urgency { priority, awaited }) = (Pending::new(), urgency.clone());
+        let ((reply, pending), Urgency { priority, awaited, draft }) = (Pending::new(), urgency.clone());
+        let audio_s = media::seconds(segment.samples.len());
+        let decoding = Box::new(Decoding::new(self.tokens.clone(), settings, draft, window_s, audio_s));
         self.inbox.submit(vec![Job { task: Task::Speech { mel, decoding, reply }, priority, awaited }]).await?;
         pending.wait().await
     }

@@ -14,6 +14,8 @@ pub struct Sequence<'a> {
     /// How many earlier tokens the slot holds.
     pub past: usize,
     pub tokens: &'a [u32],
+    /// This many of the last tokens are guesses, so the logits before each are wanted too.
+    pub guesses: usize,
 }
 
 struct CrossAttention {
@@ -82,7 +84,8 @@ impl Decoder {
 
     pub fn logits(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
         let x = self.forward(cache, sequences, |_, _, _| Ok(()))?;
-        let last = packed(sequences.iter().map(|s| s.tokens.len())).map(|(start, length)| start + length - 1);
+        let rows = packed(sequences.iter().map(|s| s.tokens.len())).zip(sequences);
+        let last = rows.flat_map(|((start, length), s)| start + length - 1 - s.guesses..start + length);
         to_rows(&self.head.forward(&self.norm.forward(&select_rows(&x, last)?)?)?)
     }
 

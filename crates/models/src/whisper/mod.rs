@@ -128,7 +128,7 @@ impl Whisper {
         Ok(self.device.candle().synchronize()?)
     }
 
-    /// The logits that follow each sequence's last token.
+    /// The logits that come before each sequence's guesses, and those that follow its last token.
     pub fn decode(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
         self.decoder.logits(cache, sequences)
     }

@@ -194,7 +194,6 @@ impl Run {
                 let job = self.add_speech(None, seconds);
                 self.speculation.insert(answer, job);
             }
-            Event::Resume => {}
             Event::Segment(seconds) => drop(self.add_speech(Some(answer), seconds)),
             Event::End => {
                 self.ended_ms.insert(answer, at);

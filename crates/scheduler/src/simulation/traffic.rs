@@ -1,7 +1,8 @@
 //! What simulated interviews send.
 //!
-//! An answer takes 15 to 45 s and ends on a button in mid-speech, so that speculation never helps it. The next begins
-//! 2 to 6 s later. The speaker pauses every 2 to 6 s, and a frame comes each second.
+//! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later. The speaker pauses
+//! every 2 to 6 s, and a frame comes each second. Work that starts at a pause is paid for, and is not counted on to
+//! help as a draft.
 
 use super::Scenario;
 use std::ops::Range;
@@ -10,7 +11,6 @@ pub enum Event {
     Frame,
     /// A pause, after this many seconds of speech that is not settled.
     Pause(f64),
-    Resume,
     Segment(f64),
     End,
 }
@@ -35,7 +35,6 @@ pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)
                     start = now;
                 } else {
                     send(now, Event::Pause(now - start));
-                    send(now + random.within(0.0..1.0), Event::Resume);
                 }
                 now += random.within(2.0..6.0);
             }
