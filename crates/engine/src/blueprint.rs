@@ -1,6 +1,6 @@
 //! A role's model as its files describe it, before any weight is read.
 
-use crate::{Config, Files, Progress, Provenance, Role, device::Model, embedding};
+use crate::{Config, Files, Progress, Provenance, Role, config::Precision, device::Model, embedding};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
@@ -20,6 +20,7 @@ pub struct Blueprint {
     pub files: Files,
     pub architecture: Architecture,
     weights: Weights,
+    precision: Precision,
 }
 
 enum Weights {
@@ -56,17 +57,17 @@ impl Blueprint {
                 (Role::Llm, Some(path), _) => path.to_owned(),
                 (Role::Llm, _, Some(file)) => files.path(file)?,
                 (_, Some(path), _) => bail!("{} is a file; name the model's folder", path.display()),
-                _ => return Self::from_transformers(role, files),
+                _ => return Self::from_transformers(role, files, config.precision(role)),
             };
             let (name, gguf) =
                 (gguf.file_name().unwrap_or_default().to_string_lossy().into_owned(), Gguf::open(&gguf)?);
             let architecture = Architecture::Llm(llm::Config::from_gguf(&gguf)?);
-            Ok(Self { role, files, architecture, weights: Weights::Gguf(gguf, name) })
+            Ok(Self { role, files, architecture, weights: Weights::Gguf(gguf, name), precision: Precision::Auto })
         };
         read().with_context(|| format!("[{role}]"))
     }
 
-    fn from_transformers(role: Role, files: Files) -> Result<Self> {
+    fn from_transformers(role: Role, files: Files, precision: Precision) -> Result<Self> {
         let advice = if role == Role::Llm { "; for a GGUF model, name its file in `llm.file`" } else { "" };
         let json: Value =
             files.optional("config.json")?.with_context(|| format!("{} has no config.json{advice}", files.name))?;
@@ -83,7 +84,7 @@ impl Blueprint {
             ),
             Role::Llm => Architecture::Llm(llm::Config::from_json(&json).with_context(unreadable)?),
         };
-        Ok(Self { role, architecture, weights: Weights::Plain(files.checkpoint()?), files })
+        Ok(Self { role, architecture, weights: Weights::Plain(files.checkpoint()?), files, precision })
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
@@ -94,7 +95,11 @@ impl Blueprint {
 
     /// A language model has a few activations a thousand times the others, beside which fixed point would lose them.
     fn arithmetic(&self) -> Arithmetic {
-        if self.role == Role::Llm { Arithmetic::Float } else { Arithmetic::Rounded }
+        match (self.role, self.precision) {
+            (Role::Llm, _) => Arithmetic::Float,
+            (_, Precision::Auto) => Arithmetic::Rounded,
+            (_, Precision::Int8) => Arithmetic::Int8,
+        }
     }
 
     pub fn loader(&self, device: &Device) -> Loader<'_> {

@@ -1,6 +1,6 @@
 //! The transformer block that Whisper, ViT and BERT share.
 
-use crate::Loader;
+use crate::{Loader, select_rows};
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use serde::Deserialize;
@@ -85,6 +85,21 @@ impl Block {
         blocks.iter().try_fold(x, |x, block| {
             block.feed_forward(&block.attend(&x, |qkv| Ok(self_attention(qkv, spans, block.heads)?))?)
         })
+    }
+
+    /// The same, for only these rows of the result. The last block then does a quarter of its work.
+    pub fn encode_rows(
+        blocks: &[Self],
+        x: Tensor,
+        spans: &Spans,
+        rows: impl Iterator<Item = usize> + Clone,
+    ) -> Result<Tensor> {
+        let Some((last, blocks)) = blocks.split_last().filter(|split| split.0.norm_first) else {
+            return select_rows(&Self::encode(blocks, x, spans)?, rows);
+        };
+        let x = Self::encode(blocks, x, spans)?;
+        let mixed = self_attention(&last.qkv.forward(&last.attention_norm.forward(&x)?)?, spans, last.heads)?;
+        last.feed_forward(&last.output.forward_add(&select_rows(&mixed, rows.clone())?, &select_rows(&x, rows)?)?)
     }
 
     /// The block's first half. `attention` takes the joined queries, keys and values.

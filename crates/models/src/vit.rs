@@ -104,8 +104,9 @@ impl Vit {
         let x = self
             .patches
             .forward_add(&patches, &select_rows(&self.positions, images.iter().flat_map(|_| 0..tokens))?)?;
-        let x = Block::encode(&self.blocks, x, &Spans::packed(images.iter().map(|_| tokens), &self.device)?)?;
-        let classes = self.norm.forward(&select_rows(&x, (0..images.len()).map(|image| image * tokens))?)?;
+        let spans = Spans::packed(images.iter().map(|_| tokens), &self.device)?;
+        let classes = Block::encode_rows(&self.blocks, x, &spans, (0..images.len()).map(|image| image * tokens))?;
+        let classes = self.norm.forward(&classes)?;
         let logits = match &self.classifier {
             Some(classifier) => to_rows(&classifier.forward(&classes)?)?,
             None => vec![Vec::new(); images.len()],

@@ -1,6 +1,10 @@
 //! Matrix products with their bias, activation and residual fused in.
 
-use crate::{Device, Target, Weight, WeightType, cpu, gpu};
+use crate::{
+    Device, Target, Weight, WeightType,
+    cpu::{self, fixed::Bits},
+    gpu,
+};
 use candle_core::{Result, Tensor, bail};
 
 /// What happens to a product before it is stored.
@@ -17,16 +21,27 @@ pub enum Arithmetic {
     Float,
     /// Lets a CPU round dense products about as much as a GPU's f16 does, where that is faster.
     Rounded,
+    /// A CPU rounds dense weights, and what they are multiplied by, to 8 bits. A GPU does not.
+    Int8,
 }
 
 impl Arithmetic {
-    fn is_fixed_point(self, dtype: WeightType) -> bool {
-        self == Self::Rounded && dtype.block_size() == 1 && cpu::fixed::is_faster()
+    fn bits(self, dtype: WeightType) -> Option<Bits> {
+        match self {
+            _ if dtype.block_size() > 1 => None,
+            Self::Float => None,
+            Self::Rounded => cpu::has_only_avx2().then_some(Bits::Sixteen),
+            Self::Int8 => Some(Bits::Eight),
+        }
     }
 
     /// The type in which dense products are taken.
     pub fn name(self, target: Target) -> &'static str {
-        if target == Target::Cpu && self.is_fixed_point(WeightType::F32) { "int16" } else { target.dtype().as_str() }
+        match self.bits(WeightType::F32).filter(|_| target == Target::Cpu) {
+            Some(Bits::Sixteen) => "int16",
+            Some(Bits::Eight) => "int8",
+            None => target.dtype().as_str(),
+        }
     }
 }
 
@@ -49,7 +64,7 @@ impl Linear {
         }
         let product = match &device.gpu {
             Some(gpu) => Product::Gpu(gpu::Linear::new(weight, bias, gpu)?),
-            None => Product::Cpu(cpu::Linear::new(weight, bias, arithmetic.is_fixed_point(weight.dtype()))?),
+            None => Product::Cpu(cpu::Linear::new(weight, bias, arithmetic.bits(weight.dtype()))?),
         };
         Ok(Self { inputs: weight.columns(), outputs: weight.rows(), product })
     }
@@ -62,8 +77,10 @@ impl Linear {
         target: Target,
     ) -> usize {
         match target {
-            Target::Cpu if arithmetic.is_fixed_point(dtype) => cpu::fixed::footprint(outputs, inputs),
-            Target::Cpu => cpu::packed_bytes(dtype, outputs, inputs),
+            Target::Cpu => match arithmetic.bits(dtype) {
+                Some(bits) => bits.footprint(outputs, inputs),
+                None => cpu::packed_bytes(dtype, outputs, inputs),
+            },
             Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
             Target::Cuda => Weight::stored_bytes(dtype, outputs * inputs),
         }

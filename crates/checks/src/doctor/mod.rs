@@ -40,6 +40,7 @@ impl Doctor<'_> {
         match arithmetic.name(self.device.target()) {
             "f32" => 2e-5,
             "int16" => 5e-4,
+            "int8" => 2e-2,
             _ => 3e-3,
         }
     }

@@ -5,7 +5,7 @@ use crate::{factors, flat, noise};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{
-    Arithmetic::{self, Float, Rounded},
+    Arithmetic::{self, Float, Int8, Rounded},
     BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight,
     WeightType, reference, self_attention, swiglu,
 };
@@ -42,11 +42,21 @@ pub(super) fn run(doctor: &mut Doctor) {
             doctor.check(name, tolerance, |device| encoder_product(device, dtype, Rounded));
         }
     }
-    doctor.check("product of equal rows, whose sum is the largest", doctor.rounding(Rounded), |device| {
-        let weight = Weight::from_values([vec![0.5; 1025], vec![-0.5; 1025]].concat(), 1025, F32)?;
-        let got = Linear::new(&weight, None, Rounded, device)?.forward(&device.matrix(vec![2.0; 1025], 1025)?)?;
-        Ok((flat(&got)?, vec![1025.0, -1025.0], 2))
-    });
+    doctor.check("product in int8", doctor.rounding(Int8), |device| encoder_product(device, F32, Int8));
+    for (name, arithmetic, first) in [("", Rounded, 2.0), (" in int8", Int8, -2.0)] {
+        doctor.check(
+            format!("product{name} of equal rows, whose sum is the largest"),
+            doctor.rounding(arithmetic),
+            |device| {
+                let weight = Weight::from_values([vec![0.5; 1025], vec![-0.5; 1025]].concat(), 1025, F32)?;
+                // In int8, a run's values count from its least.
+                let x: Vec<_> = (0..1025).map(|at| if at % 128 == 5 { first } else { 2.0 }).collect();
+                let sum = x.iter().sum::<f32>() / 2.0;
+                let got = Linear::new(&weight, None, arithmetic, device)?.forward(&device.matrix(x, 1025)?)?;
+                Ok((flat(&got)?, vec![sum, -sum], 2))
+            },
+        );
+    }
     doctor.check("layer norm", rounding, |device| norm(device, true));
     doctor.check("RMS norm", rounding, |device| norm(device, false));
     doctor.check("SwiGLU", rounding, |device| {

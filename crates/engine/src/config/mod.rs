@@ -4,7 +4,7 @@ mod limits;
 mod values;
 
 pub use limits::Limits;
-pub use values::{Address, DeviceKind, Size, Window};
+pub use values::{Address, DeviceKind, Precision, Size, Window};
 
 use crate::{Role, Shapes, read_text};
 use anyhow::{Context, Result, ensure};
@@ -83,6 +83,8 @@ pub struct Speech {
     pub language: Option<String>,
     #[serde(default)]
     pub window: Window,
+    #[serde(default)]
+    pub precision: Precision,
     engine: Option<ModelEngine>,
 }
 
@@ -91,6 +93,8 @@ pub struct Speech {
 pub struct Encoder {
     pub model: String,
     pub revision: Option<String>,
+    #[serde(default)]
+    pub precision: Precision,
     engine: Option<ModelEngine>,
 }
 
@@ -167,6 +171,16 @@ impl Config {
 
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         Role::ALL.into_iter().filter(|&role| self.location(role).is_some())
+    }
+
+    pub fn precision(&self, role: Role) -> Precision {
+        match role {
+            Role::Speech => self.speech.as_ref().map(|table| table.precision),
+            Role::Vision => self.vision.as_ref().map(|table| table.precision),
+            Role::Embedding => self.embedding.as_ref().map(|table| table.precision),
+            Role::Llm => None,
+        }
+        .unwrap_or_default()
     }
 
     pub fn location(&self, role: Role) -> Option<Location<'_>> {

@@ -3,7 +3,7 @@
 use super::{
     Output, Values, math, pool,
     product::{F32, Line, PANEL, Rows, multiply},
-    simd::{LANES, vectorised},
+    simd::{LANES, Lanes, with_lanes},
 };
 use crate::{Spans, attention::KvLayout, spans::Span};
 use candle_core::{Result, Tensor};
@@ -55,14 +55,14 @@ pub fn attention(queries: &Tensor, kv: &[f32], layout: KvLayout, spans: &Spans) 
         tasks.par_iter().for_each(|task| {
             SCRATCH.with_borrow_mut(|scratch| {
                 let scratch = bytemuck::cast_slice_mut(scratch);
-                vectorised(
-                    #[inline(always)]
-                    || match layout.head_width {
-                        32 => task.run::<32>(&queries, stride, scratch, &output),
-                        64 => task.run::<64>(&queries, stride, scratch, &output),
-                        _ => task.run::<WIDEST_HEAD>(&queries, stride, scratch, &output),
-                    },
-                )
+                // SAFETY: the macro runs only what the processor has.
+                unsafe {
+                    with_lanes!(L, WIDE => match layout.head_width {
+                        32 => task.run::<L, 32>(&queries, stride, scratch, &output),
+                        64 => task.run::<L, 64>(&queries, stride, scratch, &output),
+                        _ => task.run::<L, WIDEST_HEAD>(&queries, stride, scratch, &output),
+                    })
+                }
             })
         })
     });
@@ -92,14 +92,14 @@ struct Softmax {
 impl Softmax {
     /// Turns the first `visible` scores into weights and the rest into 0, and rescales `sums` to match.
     #[inline(always)]
-    fn weigh(&mut self, scores: &mut [f32], visible: usize, sums: &mut [f32]) {
+    fn weigh<L: Lanes>(&mut self, scores: &mut [f32], visible: usize, sums: &mut [f32]) {
         let (scores, hidden) = scores.split_at_mut(visible.min(scores.len()));
         hidden.fill(0.0);
         let peak = math::max(scores).max(self.peak);
         for score in &mut *scores {
-            *score = math::exp(*score - peak);
+            *score = math::exp::<L>(*score - peak);
         }
-        let shrink = math::exp(self.peak - peak);
+        let shrink = math::exp::<L>(self.peak - peak);
         for sum in sums {
             *sum *= shrink;
         }
@@ -109,7 +109,13 @@ impl Softmax {
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<const WIDTH: usize>(&self, all_queries: &[f32], stride: usize, scratch: &mut [f32], output: &Output) {
+    fn run<L: Lanes, const WIDTH: usize>(
+        &self,
+        all_queries: &[f32],
+        stride: usize,
+        scratch: &mut [f32],
+        output: &Output,
+    ) {
         let place = |row: usize| {
             (self.span.first_query + row / self.group, (self.head * self.group + row % self.group) * WIDTH)
         };
@@ -140,7 +146,7 @@ impl Task<'_> {
                 let keys = visible(first + rows - 1).saturating_sub(first_key).min(offsets.len());
                 let (queries, sums) = (&queries[first..][..rows], &mut sums[first * padded..][..rows * padded]);
                 if count < FEW_ROWS {
-                    self.score_directly(queries, &offsets[..keys], scores);
+                    self.score_directly::<L, WIDTH>(queries, &offsets[..keys], scores);
                 } else {
                     let queries = Rows { values: queries.as_flattened(), stride: WIDTH, count: rows };
                     for (index, panel) in key_panels.chunks(WIDTH * PANEL).take(keys.div_ceil(PANEL)).enumerate() {
@@ -155,7 +161,7 @@ impl Task<'_> {
                 }
                 for (row, sums) in sums.chunks_exact_mut(padded).enumerate() {
                     let visible = visible(first + row).saturating_sub(first_key);
-                    softmaxes[first + row].weigh(&mut scores[row * TILE_KEYS..][..keys], visible, sums);
+                    softmaxes[first + row].weigh::<L>(&mut scores[row * TILE_KEYS..][..keys], visible, sums);
                 }
                 if count < FEW_ROWS {
                     self.mix_directly::<WIDTH>(scores, &offsets[..keys], sums);
@@ -192,9 +198,18 @@ impl Task<'_> {
     }
 
     #[inline(always)]
-    fn score_directly<const WIDTH: usize>(&self, queries: &[[f32; WIDTH]], offsets: &[usize], scores: &mut [f32]) {
+    fn score_directly<L: Lanes, const WIDTH: usize>(
+        &self,
+        queries: &[[f32; WIDTH]],
+        offsets: &[usize],
+        scores: &mut [f32],
+    ) {
         for (index, offset) in offsets.iter().enumerate() {
             let key = &self.kv[self.layout.first_key + offset..][..WIDTH];
+            for line in (0..WIDTH).step_by(LANES) {
+                L::prefetch(self.kv.as_ptr().wrapping_add(self.layout.first_value + offset + line).cast());
+                L::prefetch(key.as_ptr().wrapping_add(8 * self.layout.row_stride + line).cast());
+            }
             for (row, query) in queries.iter().enumerate() {
                 scores[row * TILE_KEYS + index] = math::dot(query, key);
             }

@@ -1,191 +1,241 @@
-//! Products in 16-bit fixed point, of which AVX2 does twice as many a cycle as in f32.
-//!
-//! Each run of a row is scaled by its length rather than its peak. A dot product is at most the product of the two
-//! lengths, so no sum can overflow 32 bits, and a value keeps about 12 bits whatever outliers the row has.
+//! Products in fixed point. A word of 32 bits holds two values of 16 bits or four of 8, and a run of a row shares a scale.
 
 use super::{
-    math, pool,
-    product::{Line, PANEL},
-    simd::{Isa, LANES, isa, vectorised},
+    math,
+    memory::zeroed,
+    pool,
+    product::{Line, PANEL, tiles},
+    simd::{LANES, Lanes, vectorised, with_lanes},
 };
 use crate::Weight;
 use candle_core::Result;
 use rayon::prelude::*;
 use std::ops::Range;
 
-/// Values that share a scale.
-const RUN: usize = 512;
-/// Its square, with the rounding of a whole run, stays under 2³¹.
-const LENGTH: f32 = 46_000.0;
-const TILE_ROWS: usize = 6;
+const GROUPS: usize = PANEL / LANES;
+/// Before its words, a run of a panel has each column's scale, and each column's sum.
+const HEAD_LINES: usize = 2 * GROUPS;
+/// Adding this leaves a small number's nearest integer in the low bits.
+const ROUND: f32 = 12_582_912.0;
 
-/// AVX-512 is as fast in f32.
-pub fn is_faster() -> bool {
-    match isa() {
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => true,
-        _ => false,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bits {
+    Sixteen,
+    Eight,
+}
+
+impl Bits {
+    const fn in_word(self) -> usize {
+        if matches!(self, Self::Sixteen) { 2 } else { 4 }
+    }
+
+    /// Short runs keep an outlier from drowning much of its row.
+    const fn run(self) -> usize {
+        if matches!(self, Self::Sixteen) { 512 } else { 128 }
+    }
+
+    fn panel_lines(self, inputs: usize) -> usize {
+        HEAD_LINES * inputs.div_ceil(self.run()) + GROUPS * inputs.div_ceil(self.in_word())
+    }
+
+    pub fn footprint(self, outputs: usize, inputs: usize) -> usize {
+        outputs.div_ceil(PANEL) * self.panel_lines(inputs) * size_of::<Line>()
     }
 }
 
-pub fn footprint(outputs: usize, inputs: usize) -> usize {
-    outputs.next_multiple_of(PANEL) * (2 * inputs.next_multiple_of(2) + 4 * inputs.div_ceil(RUN))
-}
-
-/// Writes the run as integers, and gives what one of them is worth. NaN makes that NaN.
+/// Gives the scale back. NaN makes that NaN.
 #[inline(always)]
-fn round(values: &[f32], into: &mut [i16]) -> f32 {
-    // Adding this leaves a small number's nearest integer in the low bits.
-    const ROUND: f32 = 12_582_912.0;
-    let (length, peak) = (math::dot(values, values).sqrt(), math::peak(values));
-    let scale = if peak / 32_767.0 > length / LENGTH { peak / 32_767.0 } else { length / LENGTH };
+fn round<T>(values: &[f32], scale: f32, offset: f32, into: &mut [T], narrow: impl Fn(u32) -> T) -> f32 {
     let factor = if scale > 1e-18 { scale.recip() } else { 0.0 };
     for (into, value) in into.iter_mut().zip(values) {
-        *into = (value * factor + ROUND).to_bits() as i16;
+        *into = narrow(((value - offset) * factor + ROUND).to_bits());
     }
-    scale
+    scale + 0.0 * math::sum(values)
 }
 
-/// Activations, as [rows, inputs].
+/// The run is scaled by its length rather than its peak. A dot product is at most the product of the two lengths, so
+/// no sum can overflow 32 bits, and a value keeps about 12 bits whatever outliers the row has.
+#[inline(always)]
+fn round_to_16(values: &[f32], words: &mut [u32]) -> f32 {
+    // Its square, with the rounding of a whole run, stays under 2³¹.
+    const LENGTH: f32 = 46_000.0;
+    let scale = (math::dot(values, values).sqrt() / LENGTH).max(math::peak(values) / 32_767.0);
+    round(values, scale, 0.0, bytemuck::cast_slice_mut(words), |bits| bits as u16)
+}
+
+/// x86 adds two neighbours' products in 16 bits, so two weights must not come to more than 128.
+#[inline(always)]
+fn round_weights_to_8(values: &[f32], words: &mut [u32]) -> f32 {
+    let pairs = values.as_chunks().0.iter().map(|[a, b]| (a + b).abs());
+    round(values, pairs.fold(math::peak(values), f32::max) / 127.0, 0.0, bytemuck::cast_slice_mut(words), |bits| {
+        bits as u8
+    })
+}
+
+/// Activations, as [run, row].
 pub struct Rounded {
-    values: Vec<i16>,
-    scales: Vec<f32>,
-    stride: usize,
+    words: Vec<u32>,
+    /// A value is `scale * integer + offset`.
+    scales: Vec<[f32; 2]>,
+    rows: usize,
 }
 
 impl Rounded {
-    pub fn new(x: &[f32], inputs: usize) -> Self {
-        let (rows, stride, runs) = (x.len() / inputs, inputs.next_multiple_of(2), inputs.div_ceil(RUN));
-        let (mut values, mut scales) = (vec![0; rows * stride], vec![0.0; rows * runs]);
-        pool().install(|| {
-            let rows = x.par_chunks(inputs).zip(values.par_chunks_mut(stride)).zip(scales.par_chunks_mut(runs));
-            rows.with_min_len(16).for_each(|((row, values), scales)| {
-                vectorised(
-                    #[inline(always)]
-                    || {
-                        for ((run, into), scale) in row.chunks(RUN).zip(values.chunks_mut(RUN)).zip(scales) {
-                            *scale = round(run, into);
-                        }
-                    },
-                )
-            })
-        });
-        Self { values, scales, stride }
+    /// In blocks of rows.
+    pub fn blocks(x: &[f32], inputs: usize, blocks: &[Range<usize>], bits: Bits) -> Vec<Self> {
+        let block = |rows: &Range<usize>| Self::new(&x[rows.start * inputs..rows.end * inputs], inputs, bits);
+        pool().install(|| blocks.par_iter().map(block).collect())
+    }
+
+    fn new(x: &[f32], inputs: usize, bits: Bits) -> Self {
+        let (rows, runs, length) = (x.len() / inputs, inputs.div_ceil(bits.run()), bits.run() / bits.in_word());
+        let (mut words, mut scales) = (vec![0; runs * rows * length], vec![[0.0; 2]; runs * rows]);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, values) in x.chunks(inputs).enumerate() {
+                    for (run, values) in values.chunks(bits.run()).enumerate() {
+                        let words = &mut words[(run * rows + row) * length..][..length];
+                        scales[run * rows + row] = if bits == Bits::Sixteen {
+                            [round_to_16(values, words), 0.0]
+                        } else {
+                            let (least, into) = (math::min(values), bytemuck::cast_slice_mut(words));
+                            [round(values, (math::max(values) - least) / 255.0, least, into, |bits| bits as u8), least]
+                        };
+                    }
+                }
+            },
+        );
+        Self { words, scales, rows }
     }
 }
 
-/// Weights, as [panel, group of 16 columns, pair of depths]. A line holds such a pair for each of its columns.
+/// Weights, as [panel, run, group of 16 columns, word].
 pub struct Panels {
     lines: Vec<Line>,
-    /// [panel, run, column]
-    scales: Vec<f32>,
-    pairs: usize,
+    inputs: usize,
+    pub bits: Bits,
 }
 
 impl Panels {
-    pub fn new(weight: &Weight) -> Result<Self> {
-        let (panels, inputs) = (weight.rows().div_ceil(PANEL), weight.columns());
-        let (pairs, runs) = (inputs.div_ceil(2), inputs.div_ceil(RUN));
-        let (mut lines, mut scales) =
-            (bytemuck::zeroed_vec::<Line>(panels * PANEL / LANES * pairs), vec![0.0; panels * runs * PANEL]);
-        let parts = lines.par_chunks_mut(PANEL / LANES * pairs).zip(scales.par_chunks_mut(runs * PANEL));
-        parts.enumerate().try_for_each(|(panel, (lines, scales))| -> Result<()> {
+    pub fn new(weight: &Weight, bits: Bits) -> Result<Self> {
+        let inputs = weight.columns();
+        let mut lines = zeroed(weight.rows().div_ceil(PANEL) * bits.panel_lines(inputs));
+        lines.par_chunks_mut(bits.panel_lines(inputs)).enumerate().try_for_each(|(panel, lines)| -> Result<()> {
             let rows = weight.gather(panel * PANEL..weight.rows().min((panel + 1) * PANEL))?;
-            let (lines, mut rounded): (&mut [[[i16; 2]; LANES]], _) =
-                (bytemuck::cast_slice_mut(lines), vec![0; 2 * pairs]);
             for (column, row) in rows.chunks(inputs).enumerate() {
-                for (run, (values, into)) in row.chunks(RUN).zip(rounded.chunks_mut(RUN)).enumerate() {
-                    scales[run * PANEL + column] = vectorised(
+                for (values, run) in row.chunks(bits.run()).zip(lines.chunks_mut(bits.panel_lines(bits.run()))) {
+                    vectorised(
                         #[inline(always)]
-                        || round(values, into),
+                        || pack_run(values, column, run, bits),
                     );
-                }
-                for (line, pair) in lines[column / LANES * pairs..].iter_mut().zip(rounded.as_chunks().0) {
-                    line[column % LANES] = *pair;
                 }
             }
             Ok(())
         })?;
-        Ok(Self { lines, scales, pairs })
+        Ok(Self { lines, inputs, bits })
     }
 
-    /// `sums`, as [rows, PANEL], becomes these rows of `x` times one panel.
-    pub fn multiply(&self, x: &Rounded, rows: Range<usize>, panel: usize, sums: &mut [f32]) {
-        assert!(x.stride == 2 * self.pairs && is_faster());
-        let (runs, sums) = (x.stride.div_ceil(RUN), &mut sums[..rows.len() * PANEL]);
-        sums.fill(0.0);
-        for (run, group) in (0..PANEL / LANES).flat_map(|group| (0..runs).map(move |run| (run, group))) {
-            let pairs = run * RUN / 2..self.pairs.min((run + 1) * RUN / 2);
-            let lines = &self.lines[(panel * PANEL / LANES + group) * self.pairs..][pairs];
-            let scales = &self.scales[(panel * runs + run) * PANEL + group * LANES..][..LANES];
-            let mut row = rows.start;
-            for tiles_left in (1..=rows.len().div_ceil(TILE_ROWS)).rev() {
-                let height = (rows.end - row).div_ceil(tiles_left);
-                let tile = Tile {
-                    inputs: &x.values[row * x.stride + run * RUN..][..(height - 1) * x.stride + 2 * lines.len()],
-                    stride: x.stride,
-                    input_scales: std::array::from_fn(|r| x.scales[(row + r.min(height - 1)) * runs + run]),
-                    lines,
-                    scales,
-                };
-                tile.add_to(&mut sums[(row - rows.start) * PANEL + group * LANES..], height);
-                row += height;
-            }
-        }
-    }
-}
-
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-struct Tile<'a> {
-    inputs: &'a [i16],
-    stride: usize,
-    input_scales: [f32; TILE_ROWS],
-    lines: &'a [Line],
-    scales: &'a [f32],
-}
-
-impl Tile<'_> {
-    #[cfg(not(target_arch = "x86_64"))]
-    fn add_to(&self, _: &mut [f32], _: usize) {
-        unreachable!("fixed point is chosen only with AVX2")
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    fn add_to(&self, sums: &mut [f32], height: usize) {
-        // SAFETY: `multiply` has checked for AVX2, and has cut `inputs` to this height and these lines.
-        unsafe {
-            match height {
-                1 => self.run::<1>(sums),
-                2 => self.run::<2>(sums),
-                3 => self.run::<3>(sums),
-                4 => self.run::<4>(sums),
-                5 => self.run::<5>(sums),
-                _ => self.run::<TILE_ROWS>(sums),
-            }
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,fma")]
-    unsafe fn run<const HIGH: usize>(&self, sums: &mut [f32]) {
-        use std::arch::x86_64::*;
-        let mut totals = [[_mm256_setzero_si256(); 2]; HIGH];
-        for (pair, line) in self.lines.iter().enumerate() {
-            let weights: [__m256i; 2] = bytemuck::cast(*line);
-            for (row, totals) in totals.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
-                let input =
-                    unsafe { self.inputs.as_ptr().add(row * self.stride + 2 * pair).cast::<i32>().read_unaligned() };
-                for (total, weights) in totals.iter_mut().zip(weights) {
-                    *total = _mm256_add_epi32(*total, _mm256_madd_epi16(_mm256_set1_epi32(input), weights));
+    /// `sums`, as [rows, PANEL], becomes `x` times one panel.
+    pub fn multiply(&self, x: &Rounded, panel: usize, sums: &mut [f32]) {
+        let (count, length) = (self.bits.panel_lines(self.inputs), self.bits.run() / self.bits.in_word());
+        let runs = self.lines[panel * count..][..count].chunks(self.bits.panel_lines(self.bits.run()));
+        assert_eq!(x.words.len(), runs.len() * x.rows * length);
+        sums[..x.rows * PANEL].fill(0.0);
+        for ((lines, words), scales) in runs.zip(x.words.chunks(x.rows * length)).zip(x.scales.chunks(x.rows)) {
+            let run = Run { lines, words, scales, sums: sums.as_mut_ptr() };
+            // SAFETY: `words`, `scales` and `sums` each have all the rows, and `lines` is one whole run.
+            unsafe {
+                match self.bits {
+                    Bits::Sixteen => with_lanes!(L, WIDE => run.add::<L, WIDE, false>()),
+                    Bits::Eight => with_lanes!(L, WIDE => run.add::<L, WIDE, true>()),
                 }
             }
         }
-        for (row, totals) in totals.into_iter().enumerate() {
-            let totals: [i32; LANES] = bytemuck::cast(totals);
-            for ((sum, total), scale) in sums[row * PANEL..][..LANES].iter_mut().zip(totals).zip(&self.scales[..LANES])
-            {
-                *sum += total as f32 * (scale * self.input_scales[row]);
+    }
+}
+
+#[inline(always)]
+fn pack_run(values: &[f32], column: usize, run: &mut [Line], bits: Bits) {
+    let words = &mut [0; Bits::Sixteen.run() / 2][..values.len().div_ceil(bits.in_word())];
+    let scale = if bits == Bits::Sixteen { round_to_16(values, words) } else { round_weights_to_8(values, words) };
+    let (head, body) = run.split_at_mut(HEAD_LINES);
+    let head: &mut [f32] = bytemuck::cast_slice_mut(head);
+    head[column] = scale;
+    if bits == Bits::Eight {
+        let integers: &[i8] = bytemuck::cast_slice(words);
+        head[PANEL + column] = scale * integers.iter().map(|&integer| i32::from(integer)).sum::<i32>() as f32;
+    }
+    let body: &mut [[u32; LANES]] = bytemuck::cast_slice_mut(body);
+    for (line, word) in body[column / LANES * words.len()..].iter_mut().zip(&*words) {
+        line[column % LANES] = *word;
+    }
+}
+
+struct Run<'a> {
+    lines: &'a [Line],
+    words: &'a [u32],
+    scales: &'a [[f32; 2]],
+    sums: *mut f32,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    unsafe fn add<L: Lanes, const WIDE: usize, const EIGHT: bool>(&self) {
+        for group in (0..GROUPS).step_by(WIDE) {
+            // AVX2 has too few registers for six rows and the constant that 8 bits need.
+            for (row, height) in tiles(self.scales.len(), if EIGHT && WIDE == 1 { 5 } else { 6 }) {
+                // SAFETY: the tile lies inside what `multiply` checked.
+                unsafe {
+                    match height {
+                        1 => self.tile::<L, 1, WIDE, EIGHT>(row, group),
+                        2 => self.tile::<L, 2, WIDE, EIGHT>(row, group),
+                        3 => self.tile::<L, 3, WIDE, EIGHT>(row, group),
+                        4 => self.tile::<L, 4, WIDE, EIGHT>(row, group),
+                        5 => self.tile::<L, 5, WIDE, EIGHT>(row, group),
+                        _ => self.tile::<L, 6, WIDE, EIGHT>(row, group),
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn tile<L: Lanes, const HIGH: usize, const WIDE: usize, const EIGHT: bool>(&self, row: usize, group: usize) {
+        let bits = if EIGHT { Bits::Eight } else { Bits::Sixteen };
+        let (stride, depth) = (bits.run() / bits.in_word(), (self.lines.len() - HEAD_LINES) / GROUPS);
+        // SAFETY: as in `add`. Integers travel in the same registers as floats.
+        unsafe {
+            let (lines, input) = (self.lines.as_ptr(), self.words.as_ptr().add(row * stride).cast::<f32>());
+            let mut totals = [[L::splat(0.0); WIDE]; HIGH];
+            for word in 0..depth {
+                let mut weights = [L::splat(0.0); WIDE];
+                for v in 0..WIDE {
+                    let line = lines.add(HEAD_LINES + (group + v) * depth + word);
+                    weights[v] = L::load(line.cast());
+                    if HIGH < 5 {
+                        L::prefetch(line.wrapping_add(self.lines.len()).cast());
+                    }
+                }
+                for r in 0..HIGH {
+                    let value = L::splat(*input.add(r * stride + word));
+                    for v in 0..WIDE {
+                        let total = totals[r][v];
+                        totals[r][v] =
+                            if EIGHT { total.add_fours(value, weights[v]) } else { total.add_twos(value, weights[v]) };
+                    }
+                }
+            }
+            for v in 0..WIDE {
+                let (scale, weight_sum) =
+                    (L::load(lines.add(group + v).cast()), L::load(lines.add(GROUPS + group + v).cast()));
+                for r in 0..HIGH {
+                    let (sum, own) =
+                        (self.sums.add((row + r) * PANEL + (group + v) * LANES), self.scales.get_unchecked(row + r));
+                    let before = if EIGHT { weight_sum.mul_add(L::splat(own[1]), L::load(sum)) } else { L::load(sum) };
+                    totals[r][v].to_floats().mul(scale).mul_add(L::splat(own[0]), before).store(sum);
+                }
             }
         }
     }

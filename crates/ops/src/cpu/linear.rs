@@ -4,8 +4,8 @@ use super::{
     Output, Values, fixed, math,
     packing::{pack, with_format},
     pool,
-    product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply},
-    simd::{LANES, vectorised},
+    product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply, tiles},
+    simd::{LANES, with_lanes},
 };
 use crate::{Weight, WeightType, linear::Finish};
 use candle_core::{Result, Tensor};
@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use std::cell::RefCell;
 
 /// A block of rows and a block of a panel stay in the second-level cache together.
-const BLOCK_ROWS: usize = 192;
+const BLOCK_ROWS: usize = 204;
 const BLOCK_DEPTH: usize = 512;
 /// Up to this many rows, decoding the weights in the inner loop beats expanding them first.
 const FEW_ROWS: usize = 12;
@@ -33,12 +33,11 @@ enum Weights {
 }
 
 impl Linear {
-    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, fixed_point: bool) -> Result<Self> {
+    pub fn new(weight: &Weight, bias: Option<Vec<f32>>, bits: Option<fixed::Bits>) -> Result<Self> {
         let bias = bias.unwrap_or_else(|| vec![0.0; weight.rows()]);
-        let weights = if fixed_point {
-            Weights::Fixed(fixed::Panels::new(weight)?)
-        } else {
-            Weights::Stored(weight.dtype(), pack(weight)?)
+        let weights = match bits {
+            Some(bits) => Weights::Fixed(fixed::Panels::new(weight, bits)?),
+            None => Weights::Stored(weight.dtype(), pack(weight)?),
         };
         Ok(Self { weights, bias })
     }
@@ -49,15 +48,18 @@ impl Linear {
         let residual = if let Finish::Add(residual) = finish { Some(Values::of(residual)?) } else { None };
         let (outputs, gelu) = (self.bias.len(), matches!(finish, Finish::Gelu));
         let output = Output::new(rows, outputs);
-        let fixed_rows = if matches!(self.weights, Weights::Fixed(_)) { rows } else { 0 };
-        let rounded = fixed::Rounded::new(&x[..fixed_rows * inputs], inputs);
-        let (panels, blocks) = (outputs.div_ceil(PANEL), rows.div_ceil(BLOCK_ROWS));
+        let panels = outputs.div_ceil(PANEL);
+        let blocks: Vec<_> = tiles(rows, BLOCK_ROWS).map(|(first, height)| first..first + height).collect();
+        let rounded = match &self.weights {
+            Weights::Fixed(weights) => fixed::Rounded::blocks(&x, inputs, &blocks, weights.bits),
+            Weights::Stored(..) => Vec::new(),
+        };
         let part = |task: usize, scratch: &mut [f32]| {
             let (block, panel) = (task / panels, task % panels);
-            let (first, end) = (rows * block / blocks, rows * (block + 1) / blocks);
+            let (first, end) = (blocks[block].start, blocks[block].end);
             let (sums, expanded) = scratch.split_at_mut(BLOCK_ROWS * PANEL);
             match &self.weights {
-                Weights::Fixed(weights) => weights.multiply(&rounded, first..end, panel, sums),
+                Weights::Fixed(weights) => weights.multiply(&rounded[block], panel, sums),
                 Weights::Stored(dtype, lines) => {
                     let block = Rows { values: &x[first * inputs..], stride: inputs, count: end - first };
                     let weights = bytemuck::cast_slice(&lines[panel * lines.len() / panels..][..lines.len() / panels]);
@@ -67,27 +69,24 @@ impl Linear {
 
             let column = panel * PANEL;
             let bias = &self.bias[column..outputs.min(column + PANEL)];
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
-                        add(sums, bias);
-                        if gelu {
-                            for sum in &mut *sums {
-                                *sum = math::gelu(*sum);
-                            }
+            // SAFETY: the macro runs only what the processor has, and no other task has this block of this panel.
+            unsafe {
+                with_lanes!(L, WIDE => for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
+                    add(sums, bias);
+                    if gelu {
+                        for sum in &mut *sums {
+                            *sum = math::gelu::<L>(*sum);
                         }
-                        if let Some(residual) = &residual {
-                            add(sums, &residual[row * outputs + column..][..bias.len()]);
-                        }
-                        // SAFETY: no other task has this block of this panel.
-                        unsafe { output.part(row, column, &sums[..bias.len()]) }
                     }
-                },
-            )
+                    if let Some(residual) = &residual {
+                        add(sums, &residual[row * outputs + column..][..bias.len()]);
+                    }
+                    output.part(row, column, &sums[..bias.len()]);
+                })
+            }
         };
         pool().install(|| {
-            let tasks = (0..blocks * panels).into_par_iter();
+            let tasks = (0..blocks.len() * panels).into_par_iter();
             tasks.for_each(|task| SCRATCH.with_borrow_mut(|scratch| part(task, bytemuck::cast_slice_mut(scratch))))
         });
         // SAFETY: the tasks cover every block of every panel.

@@ -1,28 +1,27 @@
 //! Scalar functions without branches or library calls, so that loops over them vectorise.
 
-use super::simd::LANES;
+use super::simd::{LANES, Lanes};
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-/// `a * b + c`. On x86 `f32::mul_add` is a library call unless FMA is known to be present.
 #[inline(always)]
-pub fn fma(a: f32, b: f32, c: f32) -> f32 {
-    if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
+pub fn fma<L: Lanes>(a: f32, b: f32, c: f32) -> f32 {
+    if L::FUSED { a.mul_add(b, c) } else { a * b + c }
 }
 
 /// Within 2e-7 of eˣ, relatively. It gives exactly 0 far below zero, so that no denormal
 /// slows the product that follows. NaN stays NaN.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+pub fn exp<L: Lanes>(x: f32) -> f32 {
     // Adding this leaves a small number's nearest integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
     let bounded = x.clamp(-60.0, 88.0);
-    let shifted = fma(bounded, LOG2_E, ROUND);
+    let shifted = fma::<L>(bounded, LOG2_E, ROUND);
     let power = shifted - ROUND;
     // ln 2 in two parts; the first multiplies exactly.
-    let rest = fma(power, 2.121_944_4e-4, fma(power, -0.693_359_4, bounded));
+    let rest = fma::<L>(power, 2.121_944_4e-4, fma::<L>(power, -0.693_359_4, bounded));
     let mut series = 1.0 / 720.0;
     for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = fma(series, rest, term);
+        series = fma::<L>(series, rest, term);
     }
     let value = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -60.0 { 0.0 } else { value }
@@ -30,14 +29,14 @@ pub fn exp(x: f32) -> f32 {
 
 /// The exact GELU, with erf from Abramowitz and Stegun 7.1.26 (error under 1.5e-7).
 #[inline(always)]
-pub fn gelu(x: f32) -> f32 {
+pub fn gelu<L: Lanes>(x: f32) -> f32 {
     let z = x.abs() * FRAC_1_SQRT_2;
-    let t = 1.0 / fma(z, 0.327_591_1, 1.0);
+    let t = 1.0 / fma::<L>(z, 0.327_591_1, 1.0);
     let mut series = 1.061_405_4;
     for term in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
-        series = fma(series, t, term);
+        series = fma::<L>(series, t, term);
     }
-    let tail = 0.5 * series * t * exp(-z * z);
+    let tail = 0.5 * series * t * exp::<L>(-z * z);
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -75,6 +74,11 @@ pub fn sum(values: &[f32]) -> f32 {
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |a, _| a, |a, b| if a > b { a } else { b })
+}
+
+#[inline(always)]
+pub fn min(values: &[f32]) -> f32 {
+    reduce(values, values, f32::INFINITY, |a, _| a, |a, b| if a < b { a } else { b })
 }
 
 /// The largest magnitude.

@@ -5,6 +5,7 @@ pub(crate) mod fixed;
 mod linear;
 mod low_rank;
 mod math;
+mod memory;
 mod packing;
 mod product;
 mod rows;
@@ -15,6 +16,7 @@ pub(crate) use linear::Linear;
 pub(crate) use low_rank::low_rank;
 pub(crate) use packing::packed_bytes;
 pub(crate) use rows::{norm, rotate, swiglu};
+pub(crate) use simd::has_only_avx2;
 
 use candle_core::{Result, Storage, Tensor, bail};
 use rayon::{ThreadPool, ThreadPoolBuilder};

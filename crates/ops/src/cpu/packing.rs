@@ -46,7 +46,7 @@ pub fn packed_bytes(dtype: WeightType, outputs: usize, inputs: usize) -> usize {
 
 pub fn pack(weight: &Weight) -> Result<Vec<Line>> {
     let dtype = weight.dtype();
-    let mut lines = bytemuck::zeroed_vec(packed_bytes(dtype, weight.rows(), weight.columns()) / size_of::<Line>());
+    let mut lines = super::memory::zeroed(packed_bytes(dtype, weight.rows(), weight.columns()) / size_of::<Line>());
     let panels = bytemuck::cast_slice_mut(&mut lines).par_chunks_mut(packed_bytes(dtype, PANEL, weight.columns()));
     panels.enumerate().try_for_each(|(index, panel)| -> Result<()> {
         for (column, row) in (index * PANEL..weight.rows()).take(PANEL).enumerate() {

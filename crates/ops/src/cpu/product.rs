@@ -1,10 +1,11 @@
 //! The one inner loop of every CPU product: a few rows times a panel of 64 columns.
 
-use super::simd::{Isa, LANES, Lanes, isa, vectorised};
+use super::simd::{LANES, Lanes, with_lanes};
 
 /// Columns in a panel. Its values are stored depth first: 64 for depth 0, 64 for depth 1, and so on.
 pub const PANEL: usize = 64;
 const TILE_ROWS: usize = 6;
+const AHEAD_BYTES: usize = 4096;
 
 /// A cache line, so that panels are aligned for the widest loads.
 #[derive(Clone, Copy)]
@@ -74,24 +75,16 @@ pub fn multiply<F: Format>(rows: Rows, panel: &[u8], sums: &mut [f32], stride: u
     assert!(rows.values.len() >= (rows.count - 1) * rows.stride + groups * F::DEPTH);
     assert!(sums.len() >= (rows.count - 1) * stride + PANEL && panel.as_ptr().cast::<f32>().is_aligned());
     let job = Job { rows, panel: panel.as_ptr(), groups, sums: sums.as_mut_ptr(), stride, fresh };
-    // SAFETY: the bounds are checked above, and `isa` returns only what the processor has.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        use super::simd::x86;
-        match isa() {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => x86::with_avx512(
-                #[inline(always)]
-                || job.run::<x86::Avx512, F, 4>(),
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => x86::with_avx2(
-                #[inline(always)]
-                || job.run::<x86::Avx2, F, 1>(),
-            ),
-            Isa::Portable => job.run::<[f32; LANES], F, 1>(),
-        }
-    }
+    // SAFETY: the bounds are checked above, and the macro runs only what the processor has.
+    unsafe { with_lanes!(L, WIDE => job.run::<L, F, WIDE>()) }
+}
+
+/// The first row and the height of each tile. Their heights are as even as they can be.
+#[inline(always)]
+pub fn tiles(rows: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
+    let count = rows.div_ceil(most);
+    let (height, taller) = (rows / count, rows % count);
+    (0..count).map(move |tile| (tile * height + tile.min(taller), height + usize::from(tile < taller)))
 }
 
 /// Writes a panel out as [`F32`], which pays where many rows will read it.
@@ -100,22 +93,14 @@ pub fn expand<F: Format>(panel: &[u8], into: &mut [f32]) {
     unsafe fn run<L: Lanes, F: Format>(panel: &[u8], into: &mut [f32]) {
         for (group, into) in panel.chunks_exact(F::BYTES).zip(into.chunks_exact_mut(F::DEPTH * PANEL)) {
             for (i, into) in into.chunks_exact_mut(LANES).enumerate() {
+                L::prefetch(group.as_ptr().wrapping_add(AHEAD_BYTES + i * LANES * F::BYTES / (F::DEPTH * PANEL)));
                 // SAFETY: both chunks are whole.
                 unsafe { F::load::<L>(group.as_ptr(), i * LANES / PANEL, i * LANES % PANEL).store(into.as_mut_ptr()) }
             }
         }
     }
-    vectorised(
-        #[inline(always)]
-        // SAFETY: `isa` returns only what the processor has.
-        || unsafe {
-            match isa() {
-                #[cfg(target_arch = "x86_64")]
-                Isa::Avx512 | Isa::Avx2 => run::<super::simd::x86::Avx2, F>(panel, into),
-                Isa::Portable => run::<[f32; LANES], F>(panel, into),
-            }
-        },
-    )
+    // SAFETY: the macro runs only what the processor has.
+    unsafe { with_lanes!(L, WIDE => run::<L, F>(panel, into)) }
 }
 
 struct Job<'a> {
@@ -131,9 +116,7 @@ impl Job<'_> {
     /// `WIDE` vectors of columns at a time: as many as the registers hold.
     #[inline(always)]
     unsafe fn run<L: Lanes, F: Format, const WIDE: usize>(&self) {
-        let mut row = 0;
-        for tiles_left in (1..=self.rows.count.div_ceil(TILE_ROWS)).rev() {
-            let height = (self.rows.count - row).div_ceil(tiles_left);
+        for (row, height) in tiles(self.rows.count, TILE_ROWS) {
             for column in (0..PANEL).step_by(WIDE * LANES) {
                 // SAFETY: the tile lies inside what `multiply` checked.
                 unsafe {
@@ -147,7 +130,6 @@ impl Job<'_> {
                     }
                 }
             }
-            row += height;
         }
     }
 
@@ -169,6 +151,12 @@ impl Job<'_> {
             for group in 0..self.groups {
                 let stored = self.panel.add(group * F::BYTES);
                 for depth in 0..F::DEPTH {
+                    // Few rows leave the loop waiting for memory.
+                    for line in 0..if HIGH < 5 { (F::BYTES / F::DEPTH).div_ceil(size_of::<Line>()) } else { 0 } {
+                        L::prefetch(
+                            stored.wrapping_add(AHEAD_BYTES + depth * F::BYTES / F::DEPTH + line * size_of::<Line>()),
+                        );
+                    }
                     let mut weights = [L::splat(0.0); WIDE];
                     for v in 0..WIDE {
                         weights[v] = F::load(stored, depth, column + v * LANES);

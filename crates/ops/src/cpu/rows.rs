@@ -1,6 +1,9 @@
 //! Operations that treat each row by itself.
 
-use super::{Values, math, pool, simd::vectorised};
+use super::{
+    Values, math, pool,
+    simd::{Portable, vectorised},
+};
 use crate::Norm;
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -58,7 +61,7 @@ pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         #[inline(always)]
         |row, gate, output| {
             for ((output, gate), up) in output.iter_mut().zip(gate).zip(&up[row * gate.len()..]) {
-                *output = gate / (1.0 + math::exp(-gate)) * up;
+                *output = gate / (1.0 + math::exp::<Portable>(-gate)) * up;
             }
         },
     )
