@@ -34,6 +34,29 @@ async fn each_client_command_prints_its_reply() {
 }
 
 #[test]
+fn bench_fails_past_a_limit_and_compares_with_a_saved_run() {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let bench = |device: &str, limit: f64| {
+        let figures = format!("figures.'llm: decode'.limit = {limit:?}");
+        write("limits.toml", &format!("[[device]]\nname = '{device}'\nprofile = 'config'\n{figures}"));
+        let options = "bench --json --config=models.toml --only=llm --limits=limits.toml --compare=old.json";
+        vivad().args(options.split(' ')).current_dir(&folder).output().unwrap()
+    };
+    write("models.toml", &table("llm", "qwen3"));
+    write("old.json", r#"{"figures": [{"name": "llm: decode", "value": 5}]}"#);
+    for (limit, code) in [(0.0, 0), (1e30, 1)] {
+        let output = bench("CPU", limit);
+        let figure = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["figures"][1];
+        assert_eq!(
+            (output.status.code(), figure["limit"].as_f64(), figure["saved"].as_f64()),
+            (Some(code), Some(limit), Some(5.0))
+        );
+    }
+    assert!(String::from_utf8(bench("another", 0.0).stderr).unwrap().contains("has no limits"));
+}
+
+#[test]
 fn exit_codes_tell_failure_from_wrong_usage() {
     let elsewhere = TempDir::new().unwrap();
     let run = |arguments: &[&str]| {

@@ -1,20 +1,29 @@
 //! Measurements, each beside a baseline from the same run.
 
 mod generation;
+mod limits;
 mod models;
+mod shapes;
 
 pub use generation::{generation, prefix};
+pub use limits::{Limits, Saved};
 pub use models::{adapters, against_stock};
+pub use shapes::{latency, shapes};
 
 use anyhow::Result;
 use serde::Serialize;
 use std::time::{Duration, Instant};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Figure {
     pub name: String,
     pub unit: &'static str,
     pub value: f64,
+    /// From the limits for this device.
+    pub limit: Option<f64>,
+    pub goal: Option<f64>,
+    /// The value in a saved run.
+    pub saved: Option<f64>,
     /// What `baseline` is.
     pub against: &'static str,
     pub baseline: Option<f64>,
@@ -33,7 +42,28 @@ impl Figure {
     ) -> Self {
         let baseline = baseline.inspect_err(|error| eprintln!("{name}: {against} cannot run: {error:#}")).ok();
         let speedup = baseline.map(|baseline| baseline / seconds);
-        Self { name: name.into(), unit, value: convert(seconds), against, baseline: baseline.map(convert), speedup }
+        Self {
+            name: name.into(),
+            unit,
+            value: convert(seconds),
+            against,
+            baseline: baseline.map(convert),
+            speedup,
+            ..Self::default()
+        }
+    }
+
+    fn alone(name: String, unit: &'static str, value: f64) -> Self {
+        Self { name, unit, value, ..Self::default() }
+    }
+
+    /// How many times as fast as `other` this is.
+    pub fn speed_against(&self, other: f64) -> f64 {
+        if self.unit.ends_with("/s") { self.value / other } else { other / self.value }
+    }
+
+    pub fn is_past_limit(&self) -> bool {
+        self.limit.is_some_and(|limit| self.speed_against(limit) < 1.0)
     }
 }
 

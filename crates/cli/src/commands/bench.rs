@@ -6,14 +6,17 @@ use crate::{
     local::Local,
     terminal::{self, Output},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use serde::Serialize;
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 use tokio::task::block_in_place;
-use vivad_checks::bench::{self, Figure};
+use vivad_checks::bench::{self, Figure, Limits, Saved};
 use vivad_engine::{
     Blueprint, Config, Costs, Profile, Role, Shapes, config::DeviceKind, open_device, simulation::Scenario,
 };
@@ -22,15 +25,24 @@ use vivad_engine::{
 pub struct Arguments {
     #[arg(long, default_value = "small", value_parser = profiles())]
     profile: Profile,
+    /// Measure this config's models instead
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "synthetic"])]
+    config: Option<PathBuf>,
     /// Use seeded weights of the profile's shapes, so that nothing is downloaded
     #[arg(long)]
     synthetic: bool,
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", value_parser = device_kind)]
     device: DeviceKind,
-    /// Measure only these [default: all; on a CPU, all but live]
+    /// Measure only these [default: all but shapes; on a CPU, not live either]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Exit 1 if a figure is past its limit in this file
+    #[arg(long, value_name = "FILE", overrides_with = "limits")]
+    limits: Option<PathBuf>,
+    /// Compare with this output of `vivad bench --json`
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
     /// Interviews in the live measurement
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=512))]
     interviews: u16,
@@ -41,6 +53,10 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// The two figures that users watch
+    Latency,
+    /// The work that the peers are timed on
+    Shapes,
     Speech,
     Vision,
     Embedding,
@@ -54,6 +70,7 @@ enum Part {
 #[derive(Default, Serialize)]
 struct Report {
     device: String,
+    profile: &'static str,
     synthetic: bool,
     figures: Vec<Figure>,
     #[serde(flatten)]
@@ -71,38 +88,74 @@ struct Served {
     simulated_p95_ms: Option<f64>,
 }
 
-pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
-    let (device, mut config) = (open_device(arguments.device)?, arguments.profile.config());
-    (config.device.kind, config.synthetic) =
-        (arguments.device, arguments.synthetic.then_some(Shapes::Of(arguments.profile)));
-    config.server.max_interviews = arguments.interviews.into();
-    let on_cpu = device.gpu_memory().is_none();
-    if on_cpu {
-        // A host holds the cache in f32, so the GPU's budget does not apply.
-        config.device.memory_budget = None;
-        config.llm.iter_mut().for_each(|llm| llm.context = std::num::NonZero::new(8192));
+impl Arguments {
+    fn config(&self, on_cpu: bool) -> Result<(&'static str, Config)> {
+        let (name, mut config) = match &self.config {
+            Some(path) => ("config", Config::read(path)?),
+            None => (if self.profile == Profile::T4 { "t4" } else { "small" }, self.profile.config()),
+        };
+        (config.device.kind, config.synthetic) = (self.device, self.synthetic.then_some(Shapes::Of(self.profile)));
+        config.server.max_interviews = self.interviews.into();
+        if on_cpu && self.config.is_none() {
+            // A host holds the cache in f32, so the GPU's budget does not apply.
+            config.device.memory_budget = None;
+            config.llm.iter_mut().for_each(|llm| llm.context = std::num::NonZero::new(8192));
+        }
+        Ok((name, config))
     }
-    let wanted =
-        |part| arguments.only.contains(&part) || (arguments.only.is_empty() && !(on_cpu && part == Part::Live));
-    let mut report = Report { device: device.name(), synthetic: arguments.synthetic, ..Report::default() };
+
+    fn wants(&self, part: Part, config: &Config, on_cpu: bool) -> bool {
+        let possible = match part {
+            Part::Adapters | Part::Generation | Part::Prefix => config.llm.is_some(),
+            Part::Live => config.speech.is_some() && !on_cpu,
+            _ => part != Part::Shapes,
+        };
+        self.only.contains(&part) || (self.only.is_empty() && possible)
+    }
+}
+
+pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
+    let device = open_device(arguments.device)?;
+    let on_cpu = device.gpu_memory().is_none();
+    let (profile, config) = arguments.config(on_cpu)?;
+    let wanted = |part| arguments.wants(part, &config, on_cpu);
+    let mut report = Report { device: device.name(), profile, synthetic: arguments.synthetic, ..Report::default() };
+    let limits = arguments.limits.as_deref().map(|path| Limits::read(path, &report.device, profile)).transpose()?;
+    let saved = arguments.compare.as_deref().map(Saved::read).transpose()?;
     output.show(&format!("{}, {} weights\n", report.device, if arguments.synthetic { "seeded" } else { "real" }))?;
     let mut add = |figures: Vec<Figure>| {
-        figures.iter().try_for_each(|figure| output.show(&line(figure))).map(|()| report.figures.extend(figures))
+        for mut figure in figures {
+            limits.iter().for_each(|limits| limits.mark(&mut figure));
+            figure.saved = saved.as_ref().and_then(|saved| saved.value(&figure.name));
+            output.show(&line(&figure))?;
+            report.figures.push(figure);
+        }
+        Ok(())
     };
     // Serving comes first, while the device holds nothing else.
     let serves = [Part::Generation, Part::Prefix, Part::Live].into_iter().any(wanted);
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
     let blueprint = |role| Blueprint::read(role, &config, Some(terminal::download_progress()));
-    for (role, part) in Role::ALL.into_iter().zip([Part::Speech, Part::Vision, Part::Embedding, Part::Llm]) {
-        if wanted(part) {
+    for role in config.roles() {
+        if wanted(Part::Latency) && role <= Role::Vision {
+            add(block_in_place(|| bench::latency(&blueprint(role)?, &device))?)?;
+        }
+        if wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]) {
             add(block_in_place(|| bench::against_stock(&blueprint(role)?, &device))?)?;
+        }
+        if wanted(Part::Shapes) {
+            add(block_in_place(|| bench::shapes(&blueprint(role)?, &device))?)?;
         }
     }
     if wanted(Part::Adapters) {
         add(vec![block_in_place(|| bench::adapters(&blueprint(Role::Llm)?, &device))?])?;
     }
     report.served = served;
-    output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())
+    output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())?;
+    let past: Vec<_> =
+        report.figures.iter().filter(|figure| figure.is_past_limit()).map(|figure| &figure.name).collect();
+    ensure!(past.is_empty(), "these are past their limits: {past:?}");
+    Ok(())
 }
 
 async fn serve(
@@ -151,12 +204,25 @@ async fn serve(
     Ok(Served { start_s, budget_bytes, planned_bytes, peak_bytes, costs, live, simulated_p95_ms })
 }
 
-fn line(Figure { name, unit, value, against, baseline, speedup }: &Figure) -> String {
+fn line(figure: &Figure) -> String {
+    let Figure { name, unit, value, against, baseline, speedup, limit, goal, saved } = figure;
     let number = |value: f64| format!("{value:.*}", (2 - value.log10().floor() as i32).clamp(0, 6) as usize);
     let beside = baseline
         .zip(*speedup)
         .map(|(baseline, speedup)| format!("{against:>13}: {:>7}  {speedup:>6.2}x", number(baseline)));
-    format!("{name:<32} {:>7} {unit:<16} {}\n", number(*value), beside.unwrap_or_default())
+    let notes = [
+        beside,
+        limit.map(|limit| {
+            format!("{} {}", if figure.is_past_limit() { "PAST its limit of" } else { "limit" }, number(limit))
+        }),
+        goal.map(|goal| format!("goal {}", number(goal))),
+        saved.map(|saved| format!("{:.2}x the speed of the saved run", figure.speed_against(saved))),
+    ];
+    format!(
+        "{name:<34} {:>7} {unit:<16} {}\n",
+        number(*value),
+        notes.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    )
 }
 
 fn summary(served: &Served) -> String {
@@ -166,7 +232,7 @@ fn summary(served: &Served) -> String {
         format!("{}the simulation, on these costs, predicts a p95 of {simulated:.0} ms", live.summary())
     });
     format!(
-        "all four ready in {:.1} s; memory peaked at {peak}, of {planned} planned and a budget of {budget}\n{}",
+        "all ready in {:.1} s; memory peaked at {peak}, of {planned} planned and a budget of {budget}\n{}",
         served.start_s,
         live.unwrap_or_default()
     )

@@ -1,0 +1,119 @@
+//! Forward passes by themselves: the users' latency figures, and the work that `benches/peers` gives the peers.
+
+use super::{Figure, fastest};
+use crate::{flat, noise, tokens};
+use anyhow::Result;
+use vivad_engine::{Architecture, Blueprint};
+use vivad_models::{llm, vit, whisper};
+use vivad_ops::{BLOCK_TOKENS, Device, Target};
+use vivad_scheduler::{FULL_WINDOW_S, TOKENS_PER_SECOND, fitted_window_s};
+
+fn milliseconds<T: Send>(name: String, device: &Device, mut work: impl FnMut() -> Result<T> + Send) -> Result<Figure> {
+    Ok(Figure::alone(name, "ms", 1000.0 * fastest(|| device.run(&mut work))?))
+}
+
+pub fn latency(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+    let (loader, length) = (blueprint.loader(device), 3 * TOKENS_PER_SECOND as usize);
+    match &blueprint.architecture {
+        Architecture::Speech(config) => {
+            let model = whisper::Whisper::load(config, &loader)?;
+            let window = |(name, window_s)| {
+                transcription(format!("speech: 3 s, {name} window"), &model, [1, window_s, length], device)
+            };
+            [("full", FULL_WINDOW_S), ("fitted", fitted_window_s(3.0))].into_iter().map(window).collect()
+        }
+        Architecture::Vision(config) => {
+            Ok(vec![crops("vision: a crop".into(), &vit::Vit::load(config, &loader)?, 1, device)?])
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// Sentences are timed from text to vectors, so through a server.
+pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+    let loader = blueprint.loader(device);
+    match &blueprint.architecture {
+        Architecture::Speech(config) => {
+            let model = whisper::Whisper::load(config, &loader)?;
+            let mel = noise(1, [100 * FULL_WINDOW_S, config.num_mel_bins], 1.0)?;
+            let both = |count| {
+                let encode = || flat(&model.encode(&vec![&mel[..]; count])?.get(0)?);
+                let name = format!("speech: {count} windows and 32 tokens");
+                [
+                    milliseconds(format!("speech: encoder, {count} windows"), device, encode),
+                    transcription(name, &model, [count, FULL_WINDOW_S, 32], device),
+                ]
+            };
+            [1, 8].into_iter().flat_map(both).collect()
+        }
+        Architecture::Vision(config) => {
+            let model = vit::Vit::load(config, &loader)?;
+            [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
+        }
+        Architecture::Embedding(..) => Ok(Vec::new()),
+        Architecture::Llm(config) => language(&llm::Llm::load(config, &loader)?, device),
+    }
+}
+
+fn transcription(
+    name: String,
+    model: &whisper::Whisper,
+    [count, window_s, length]: [usize; 3],
+    device: &Device,
+) -> Result<Figure> {
+    let (mel, text) = (noise(1, [100 * window_s, model.config().num_mel_bins], 1.0)?, tokens(0, 3 + length));
+    let mut cache = model.cache(count)?;
+    milliseconds(name, device, || {
+        model.listen(&mut cache, &(0..count).map(|slot| (slot, &mel[..])).collect::<Vec<_>>())?;
+        // The first step takes the four tokens that open a text.
+        (3..text.len()).try_for_each(|last| {
+            let past = if last == 3 { 0 } else { last };
+            let sequence = |slot| whisper::Sequence {
+                slot,
+                positions: 50 * window_s,
+                past,
+                tokens: &text[past..=last],
+                guesses: 0,
+            };
+            model.decode(&mut cache, &(0..count).map(sequence).collect::<Vec<_>>()).map(drop)
+        })
+    })
+}
+
+fn crops(name: String, model: &vit::Vit, count: usize, device: &Device) -> Result<Figure> {
+    let image = noise(1, [3, model.config().image_size.pow(2)], 1.0)?;
+    milliseconds(name, device, || model.forward(&vec![&image[..]; count]))
+}
+
+/// Each sequence has a context of its own, as in the peer.
+fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
+    const PROMPT: usize = 512;
+    const STEPS: usize = 16;
+    let contexts: &[usize] = if device.target() == Target::Cpu { &[PROMPT, 10 * PROMPT] } else { &[PROMPT, 6000] };
+    let each = (contexts[1] + STEPS).div_ceil(BLOCK_TOKENS);
+    let (blocks, text, mut cache): (Vec<_>, _, _) =
+        ((0..8 * each as u32).collect(), tokens(0, PROMPT), model.cache(8 * each)?);
+    // A host would serve cache that was never written from one page of zeros, and so too fast.
+    for part in blocks.chunks(PROMPT) {
+        let sequence =
+            |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, wants_logits: false };
+        device.run(|| model.forward(&mut cache, &part.chunks(1).map(sequence).collect::<Vec<_>>()))?;
+    }
+    let mut step = |count: usize, tokens: &[u32], past: usize| {
+        let sequence = |blocks| llm::Sequence { tokens, past, blocks, adapter: None, wants_logits: true };
+        device
+            .run(|| model.forward(&mut cache, &blocks.chunks(each).take(count).map(sequence).collect::<Vec<_>>()))
+            .map(drop)
+    };
+    let prefill = PROMPT as f64 / fastest(|| step(1, &text, 0))?;
+    let mut figures = vec![Figure::alone(format!("llm: prefill of {PROMPT}"), "tokens/s", prefill)];
+    for (&past, count) in contexts.iter().flat_map(|past| [(past, 1), (past, 8)]) {
+        let seconds = fastest(|| (past..past + STEPS).try_for_each(|past| step(count, &text[..1], past)))?;
+        figures.push(Figure::alone(
+            format!("llm: decode of {count} at {past}"),
+            "tokens/s",
+            (count * STEPS) as f64 / seconds,
+        ));
+    }
+    Ok(figures)
+}
