@@ -1,0 +1,206 @@
+"""Each call's arguments and request. Both clients make their methods from these functions."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from google.protobuf.message import Message as Request
+
+from . import _proto as pb
+from . import _replies as replies
+from ._results import Adapter, Embeddings, Features, Generation, Message, Parsed, Status, Transcript
+from ._schemas import Tool, as_json
+
+Result = TypeVar("Result")
+File = str | PathLike[str] | bytes | bytearray | memoryview
+Box = tuple[int, int, int, int]
+
+INFERENCE, ADMIN = "/vivad.v1.InferenceService/", "/vivad.v1.AdminService/"
+
+
+@dataclass(frozen=True)
+class Call(Generic[Result]):
+    method: str
+    request: Request
+    reply: type[Request]
+    read: Callable[[Any], Result]
+
+
+def _contents(file: File) -> bytes:
+    return bytes(file) if isinstance(file, bytes | bytearray | memoryview) else Path(file).read_bytes()
+
+
+def _format(sample_rate: int | None, channels: int) -> pb.AudioFormat | None:
+    if sample_rate is None:
+        return None
+    return pb.AudioFormat(encoding="ENCODING_PCM_S16LE", sample_rate=sample_rate, channels=channels)
+
+
+def _enum(prefix: str, name: str, default: str) -> str | None:
+    return None if name == default else prefix + name.upper()
+
+
+def _crop(image: File, box: Box | None) -> pb.Crop:
+    sides = None if box is None else dict(zip(("x", "y", "width", "height"), box, strict=True))
+    return pb.Crop(image=_contents(image), box=sides)
+
+
+def transcribe(
+    audio: File,
+    *,
+    sample_rate: int | None = None,
+    channels: int = 1,
+    language: str = "",
+    prompt: str = "",
+    word_timestamps: bool = False,
+) -> Call[Transcript]:
+    """Transcribes a recording, given as a path or as bytes. With `sample_rate`, it is raw 16-bit PCM."""
+    options = pb.SpeechOptions(language=language, prompt=prompt, word_timestamps=word_timestamps)
+    request = pb.TranscribeRequest(audio=_contents(audio), format=_format(sample_rate, channels), options=options)
+    return Call(INFERENCE + "Transcribe", request, pb.TranscribeResponse, replies.transcript)
+
+
+def interview(
+    *,
+    sample_rate: int | None = None,
+    channels: int = 1,
+    language: str = "",
+    prompt: str = "",
+    word_timestamps: bool = False,
+    end_silence_ms: int | None = None,
+    partials: bool = False,
+    frame_embeddings: bool = False,
+) -> pb.StreamInterviewRequest:
+    """Opens a live interview, as a context manager. Leaving it cancels whatever is still open.
+
+    With `sample_rate`, the audio is raw 16-bit PCM. Without, it is the pieces of a file, as a browser records them.
+    """
+    start = {
+        "format": _format(sample_rate, channels),
+        "options": pb.SpeechOptions(language=language, prompt=prompt, word_timestamps=word_timestamps),
+        "end_silence_ms": end_silence_ms,
+        "partials": partials,
+        "frame_embeddings": frame_embeddings,
+    }
+    return pb.StreamInterviewRequest(start=start)
+
+
+def audio_piece(audio: File) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(audio=_contents(audio))
+
+
+def frame(image: File, time_s: float, box: Box | None) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(frame={"crop": _crop(image, box), "time_s": time_s})
+
+
+def end_answer(id: str) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(end_answer={"id": id})
+
+
+def features(images: File | Iterable[File], *, boxes: Iterable[Box | None] | None = None) -> Call[Features]:
+    """Turns face crops into one row each. A box is the face's (x, y, width, height) within its image."""
+    files = [images] if isinstance(images, str | PathLike | bytes | bytearray | memoryview) else list(images)
+    faces = [None] * len(files) if boxes is None else list(boxes)
+    if len(faces) != len(files):
+        raise ValueError(f"{len(files)} images need as many `boxes`, not {len(faces)}")
+    request = pb.ExtractFeaturesRequest(crops=map(_crop, files, faces))
+    return Call(INFERENCE + "ExtractFeatures", request, pb.ExtractFeaturesResponse, replies.features)
+
+
+def embed(
+    texts: str | Iterable[str],
+    *,
+    normalize: bool = True,
+    overflow: Literal["truncate", "reject", "average", "split"] = "truncate",
+    background: bool = False,
+) -> Call[Embeddings]:
+    """Turns texts into one row each. `overflow` decides what happens past the model's window."""
+    request = pb.EmbedRequest(
+        texts=[texts] if isinstance(texts, str) else texts,
+        normalize=normalize,
+        overflow=_enum("OVERFLOW_", overflow, "truncate"),
+        priority="PRIORITY_BACKGROUND" if background else None,
+    )
+    return Call(INFERENCE + "Embed", request, pb.EmbedResponse, replies.embeddings)
+
+
+def _turn(message: Message) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(id=call.id, name=call.name, arguments_json=json.dumps(call.arguments, ensure_ascii=False))
+        for call in message.get("tool_calls", ())
+    ]
+    # protobuf refuses a key that it does not know.
+    turn: dict[str, Any] = {**message, "tool_calls": calls}
+    return pb.ChatMessage(**turn)
+
+
+def generate(
+    messages: str | Sequence[Message],
+    *,
+    schema: type[Parsed] | Mapping[str, Any] | None = None,
+    regex: str | None = None,
+    lark_grammar: str | None = None,
+    sources: Mapping[str, str] | None = None,
+    tools: Iterable[Tool] = (),
+    tool_choice: Literal["auto", "required", "none"] = "auto",
+    tool_name: str = "",
+    max_tool_calls: int | None = None,
+    adapter: str | None = None,
+    expected_adapter_digest: str = "",
+    max_tokens: int | None = None,
+    stop: str | Iterable[str] = (),
+    think: bool = False,
+    max_reasoning_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    presence_penalty: float | None = None,
+    seed: int | None = None,
+    background: bool = False,
+) -> Call[Generation[Parsed]]:
+    """Continues a chat; a string is one user message. `generate_stream` yields each `Delta`, and then the result.
+
+    With a `schema`, the result's `parsed` holds the reply. Neither it nor `sources` is added to the prompt.
+    An `adapter` of None is the configured default, and "" is the base model.
+    """
+    constraints = sum(constraint is not None for constraint in (schema, regex, lark_grammar))
+    if constraints > 1:
+        raise ValueError("give only one of `schema`, `regex` and `lark_grammar`")
+    request = pb.GenerateRequest(
+        messages=map(_turn, [Message(role="user", content=messages)] if isinstance(messages, str) else messages),
+        json_schema=None if schema is None else as_json(schema),
+        regex=regex,
+        lark_grammar=lark_grammar,
+        sources=sources,
+        tools=[pb.Tool(name=t.name, description=t.description, parameters_json=as_json(t.parameters)) for t in tools],
+        tool_choice=_enum("TOOL_CHOICE_", tool_choice, "auto"),
+        tool_name=tool_name,
+        max_tool_calls=max_tool_calls,
+        adapter=adapter,
+        expected_adapter_digest=expected_adapter_digest,
+        max_tokens=max_tokens,
+        stop=[stop] if isinstance(stop, str) else stop,
+        think=think,
+        max_reasoning_tokens=max_reasoning_tokens,
+        sampling=pb.Sampling(
+            temperature=temperature, top_p=top_p, top_k=top_k, presence_penalty=presence_penalty, seed=seed
+        ),
+        priority="PRIORITY_BACKGROUND" if background else None,
+    )
+    must_finish = bool(constraints or tool_name or tool_choice == "required")
+    return Call(
+        INFERENCE + "Generate", request, pb.GenerateResponse, lambda r: replies.generation(r, schema, must_finish)
+    )
+
+
+def status() -> Call[Status]:
+    """The server's models, adapters and load. Where keys are set, it needs an admin key."""
+    return Call(ADMIN + "GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, replies.status)
+
+
+def reload() -> Call[tuple[Adapter, ...]]:
+    """Applies the config's adapters, all or nothing, and returns them. Where keys are set, it needs an admin key."""
+    return Call(ADMIN + "ReloadAdapters", pb.ReloadAdaptersRequest(), pb.ReloadAdaptersResponse, replies.adapters)

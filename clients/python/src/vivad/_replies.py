@@ -1,0 +1,151 @@
+"""Turns the server's messages into results."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import ValidationError
+
+from . import _proto as pb
+from . import _results as results
+from ._errors import CutOffError, InvalidReplyError
+from ._schemas import Schema
+
+Result = TypeVar("Result", bound=Any)
+
+_FINISH_REASONS: dict[int, results.FinishReason] = {1: "stop", 2: "length", 3: "tool_calls"}
+_END_REASONS: dict[int, results.EndReason] = {1: "silence", 2: "end_answer", 3: "stream_closed", 4: "server_stopping"}
+
+
+def _copy(kind: type[Result], message: object, /, **given: object) -> Result:
+    """Each field that is not given comes from the message's field of the same name."""
+    result: Result = kind(**{f.name: getattr(message, f.name) for f in fields(kind) if f.name not in given}, **given)
+    return result
+
+
+def provenance(message: pb.Provenance) -> results.Provenance:
+    return _copy(results.Provenance, message)
+
+
+def _origin(reply: Any) -> dict[str, Any]:
+    return {"provenance": provenance(reply.provenance), "timing": _copy(results.Timing, reply.timing)}
+
+
+def _vector(values: Sequence[float]) -> results.Floats:
+    return np.array(values, np.float32)
+
+
+def _matrix(rows: Sequence[Sequence[float]], width: int = 0) -> results.Floats:
+    """An empty row becomes NaN, so that rows keep the places of their inputs."""
+    matrix = np.full((len(rows), max([width, *map(len, rows)])), np.nan, np.float32)
+    for index, row in enumerate(rows):
+        matrix[index, : len(row)] = row
+    return matrix
+
+
+def _segment(message: pb.Transcript.Segment) -> results.Segment:
+    return _copy(results.Segment, message, words=tuple(_copy(results.Word, word) for word in message.words))
+
+
+def _transcript(message: pb.Transcript, **origin: object) -> results.Transcript:
+    return _copy(results.Transcript, message, segments=tuple(map(_segment, message.segments)), **origin)
+
+
+def transcript(reply: pb.TranscribeResponse) -> results.Transcript:
+    return _transcript(reply.transcript, **_origin(reply))
+
+
+def _summary(message: pb.FeatureSummary) -> results.FeatureSummary:
+    return results.FeatureSummary(tuple(message.labels), _vector(message.mean), _vector(message.std), message.count)
+
+
+def features(reply: pb.ExtractFeaturesResponse) -> results.Features:
+    return results.Features(
+        embeddings=_matrix([crop.embedding for crop in reply.features]),
+        probabilities=_matrix([crop.probabilities for crop in reply.features], len(reply.summary.labels)),
+        errors=tuple(crop.error or None for crop in reply.features),
+        summary=_summary(reply.summary),
+        **_origin(reply),
+    )
+
+
+def embeddings(reply: pb.EmbedResponse) -> results.Embeddings:
+    texts = reply.embeddings
+    return results.Embeddings(
+        vectors=_matrix([text.values for text in texts]),
+        tokens=tuple(text.tokens for text in texts),
+        truncated=tuple(text.truncated for text in texts),
+        passages=tuple(tuple(results.Passage(_vector(p.values), p.start, p.end) for p in t.passages) for t in texts),
+        **_origin(reply),
+    )
+
+
+def _unusable(error: InvalidReplyError, text: str) -> InvalidReplyError:
+    error.text = text
+    return error
+
+
+def _parse(text: str, schema: Schema) -> object:
+    if not isinstance(schema, type):
+        return json.loads(text)
+    try:
+        return schema.model_validate_json(text)
+    except ValidationError as error:
+        # Pydantic's messages, and even the keys in its locations, can quote the reply.
+        kinds = ", ".join(sorted({problem["type"] for problem in error.errors()}))
+    message = f"the reply fails a rule of {schema.__name__} that its JSON Schema does not state ({kinds})"
+    raise _unusable(InvalidReplyError(message), text)
+
+
+def generation(reply: pb.GenerateResponse, schema: Schema | None, must_finish: bool) -> results.Generation[Any]:
+    finish_reason = _FINISH_REASONS[reply.finish_reason]
+    if must_finish and finish_reason == "length":
+        message = f"the reply was cut off after {reply.usage.completion_tokens} tokens; raise `max_tokens`"
+        raise _unusable(CutOffError(f"{message}, or bound the lengths of its strings and lists"), reply.text)
+    return _copy(
+        results.Generation,
+        reply,
+        tool_calls=tuple(results.ToolCall(c.id, c.name, json.loads(c.arguments_json)) for c in reply.tool_calls),
+        citations=tuple(_copy(results.Citation, citation) for citation in reply.citations),
+        finish_reason=finish_reason,
+        usage=_copy(results.Usage, reply.usage),
+        _parsed=() if schema is None or reply.tool_calls else (_parse(reply.text, schema),),
+        **_origin(reply),
+    )
+
+
+def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> results.Event | None:
+    """None is an event that a later server has added."""
+    index = reply.answer_index
+    match reply.WhichOneof("event"):
+        case "partial":
+            return results.Partial(index, reply.partial.text)
+        case "segment":
+            return results.Settled(index, _segment(reply.segment))
+        case "frame":
+            crop = reply.frame.features
+            vectors = _vector(crop.embedding), _vector(crop.probabilities)
+            return results.Frame(index, reply.frame.time_s, *vectors, crop.error or None)
+        case "answer":
+            return _copy(
+                results.Answer,
+                reply.answer,
+                answer_index=index,
+                transcript=_transcript(reply.answer.transcript, provenance=speech, timing=None),
+                features=_summary(reply.answer.features),
+                end_reason=_END_REASONS[reply.answer.end_reason],
+            )
+    return None
+
+
+def adapters(reply: pb.ReloadAdaptersResponse | pb.GetStatusResponse) -> tuple[results.Adapter, ...]:
+    return tuple(_copy(results.Adapter, adapter) for adapter in reply.adapters)
+
+
+def status(reply: pb.GetStatusResponse) -> results.Status:
+    models = {m.role: _copy(results.ModelStatus, m, provenance=provenance(m.provenance)) for m in reply.models}
+    return _copy(results.Status, reply, models=models, adapters=adapters(reply))

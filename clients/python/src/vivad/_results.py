@@ -1,0 +1,238 @@
+"""What calls return. vivad.proto documents the fields. Results that hold arrays compare by identity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from typing_extensions import TypeVar
+
+Floats = NDArray[np.float32]
+Parsed = TypeVar("Parsed", bound=BaseModel, default=Any)
+FinishReason = Literal["stop", "length", "tool_calls"]
+EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping"]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Which weights produced a result. Store it beside the result."""
+
+    model: str
+    revision: str
+    adapter: str
+    adapter_digest: str
+    precision: str
+    engine: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    queue_ms: float
+    compute_ms: float
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    text: str
+    start_s: float
+    end_s: float
+    avg_logprob: float
+    words: tuple[Word, ...]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str
+    segments: tuple[Segment, ...]
+    duration_s: float
+    provenance: Provenance
+    timing: Timing | None  # None in an interview
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSummary:
+    """The mean and deviation of each label's probability, over `count` readable images."""
+
+    labels: tuple[str, ...]
+    mean: Floats
+    std: Floats
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Inputs for your own analysis, not a judgement of a person. An unreadable image has an error and rows of NaN."""
+
+    embeddings: Floats  # [images, width]
+    probabilities: Floats  # [images, labels]
+    errors: tuple[str | None, ...]
+    summary: FeatureSummary
+    provenance: Provenance
+    timing: Timing
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    """The vector of `text[start:end]`."""
+
+    vector: Floats
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    vectors: Floats  # [texts, width]
+    tokens: tuple[int, ...]
+    truncated: tuple[bool, ...]
+    passages: tuple[tuple[Passage, ...], ...]  # each text's, with overflow="split"
+    provenance: Provenance
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Message(TypedDict):
+    """One turn of a chat, as a plain dict."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    tool_calls: NotRequired[Sequence[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class Citation:
+    """The value at the JSON Pointer `pointer` stands at `sources[source][start:end]`."""
+
+    pointer: str
+    source: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Generation(Generic[Parsed]):
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    citations: tuple[Citation, ...]
+    finish_reason: FinishReason
+    usage: Usage
+    provenance: Provenance
+    timing: Timing
+    # Empty or one value, since None is itself a JSON value.
+    _parsed: tuple[Parsed, ...] = field(default=(), repr=False)
+
+    @property
+    def parsed(self) -> Parsed:
+        """The reply as an instance of the Pydantic model, or as plain data if the schema was a dict."""
+        if not self._parsed:
+            raise ValueError("nothing was parsed: the call had no `schema`, or the model called tools instead")
+        return self._parsed[0]
+
+    @property
+    def message(self) -> Message:
+        """This reply as the next turn of the chat."""
+        return {"role": "assistant", "content": self.text, "tool_calls": self.tool_calls}
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next piece of a streamed reply. One of the two fields is empty."""
+
+    text: str
+    reasoning: str
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Provisional text after the last settled segment. It replaces the previous partial."""
+
+    answer_index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A segment that will appear unchanged in its answer."""
+
+    answer_index: int
+    segment: Segment
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The features of one frame. With an error, both arrays are empty."""
+
+    answer_index: int
+    time_s: float
+    embedding: Floats  # empty without `frame_embeddings`
+    probabilities: Floats  # in the order of the interview's `labels`
+    error: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    answer_index: int
+    id: str
+    transcript: Transcript
+    features: FeatureSummary
+    frames_dropped: int
+    end_reason: EndReason
+    speech_s: float
+
+
+Event = Partial | Settled | Frame | Answer
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    digest: str
+    is_default: bool
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    provenance: Provenance
+    ready: bool
+    memory_bytes: int
+    queued: int
+    batches: int
+    items: int
+
+
+@dataclass(frozen=True)
+class Status:
+    version: str
+    device: str
+    memory_budget_bytes: int
+    memory_used_bytes: int
+    models: dict[str, ModelStatus]  # by role
+    adapters: tuple[Adapter, ...]
+    open_interviews: int
+    kv_tokens_used: int
+    kv_tokens_total: int

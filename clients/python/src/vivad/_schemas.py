@@ -1,0 +1,45 @@
+"""Schemas, tools, and the annotations that bind a field to a source text."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, GetJsonSchemaHandler
+
+Schema = type[BaseModel] | Mapping[str, Any]
+
+
+def as_json(schema: Schema) -> str:
+    return json.dumps(schema.model_json_schema() if isinstance(schema, type) else dict(schema), ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the model may call. `parameters` is a Pydantic model or a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: Schema
+
+
+class _Binding:
+    _keyword: ClassVar[str]
+
+    def __init__(self, source: str, /, *others: str) -> None:
+        self._sources = [source, *others] if others else source
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {**handler(schema), self._keyword: self._sources}
+
+
+class Quote(_Binding):
+    """`Annotated[str, Quote("resume")]` is a run of whole words from one of the named `sources`."""
+
+    _keyword = "x-quote-from"
+
+
+class Number(_Binding):
+    """`Annotated[int | None, Number("resume")]` is a numeral of one of the named `sources`, or None."""
+
+    _keyword = "x-number-from"
