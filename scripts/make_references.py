@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-import llama_cpp
+import gguf_files
 import torch
 from common import clips, data, rounded, samples, save
 from PIL import Image
@@ -102,7 +102,7 @@ def qwen_prompt() -> dict[str, Any]:
     return {
         "messages": messages,
         "tool": tool,
-        "tokens": llama_cpp.tokenize(data() / "qwen/ggml-vocab-qwen2.gguf", text),
+        "tokens": gguf_files.tokenize(data() / "qwen/ggml-vocab-qwen2.gguf", text),
     }
 
 

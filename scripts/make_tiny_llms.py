@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp
+import gguf_files
 import sentencepiece
 import torch
 from common import FIXTURES, rounded, save
@@ -118,8 +118,8 @@ def write_model(name: str, config: Any, quantisation: str, add_tokenizer: Any) -
     byte_level_tokenizer().save(str(folder / "tokenizer.json"), pretty=False)
     save(f"{name}/tokenizer_config.json", {"eos_token": "<|im_end|>", "chat_template": TEMPLATE})
     file, quantised = folder / "model.gguf", copy.deepcopy(model)
-    llama_cpp.write(model, file, quantisation, add_tokenizer)
-    llama_cpp.load_rounded(quantised, file)
+    gguf_files.write(model, file, quantisation, add_tokenizer)
+    gguf_files.load_rounded(quantised, file)
 
     adapters: dict[str, Path | None] = {"": None}
     for adapter, (dtype, options) in ADAPTERS.items():
@@ -128,8 +128,8 @@ def write_model(name: str, config: Any, quantisation: str, add_tokenizer: Any) -
         "prompt": PROMPT,
         "dense": {adapter: logits(model, path) for adapter, path in adapters.items()},
         "gguf": {adapter: logits(quantised, path) for adapter, path in adapters.items()},
-        "llama_cpp": llama_cpp.next_token_logprobs(file, PROMPT),
-        "tokens": {text: llama_cpp.tokenize(file, text) for text in TEXTS},
+        "gguf_files": gguf_files.next_token_logprobs(file, PROMPT),
+        "tokens": {text: gguf_files.tokenize(file, text) for text in TEXTS},
     }
     save(f"expected/{name}.json", expected)
     return model

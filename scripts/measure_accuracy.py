@@ -1,4 +1,4 @@
-"""Prints the character error rate of `window = "fitted"` beside the full window's, for each Whisper model named."""
+"""Prints a Whisper model's character error rate under each setting named: full, fitted or int8."""
 
 import sys
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from serving import RATE, serve
 
 NOISE_DB = 10
+SETTINGS = {"full": "window = 'full'", "fitted": "window = 'fitted'", "int8": "precision = 'int8'"}
 JOINED_S = [8, 11, 14, 17, 19, 28]
 
 
@@ -51,9 +52,9 @@ def groups() -> dict[str, list[Case]]:
     return {"clean": clean, "noisy": list(map(noisy, clean)), "joined": list(map(joined, JOINED_S))}
 
 
-def measure(model: str, window: str, cases: dict[str, list[Case]]) -> None:
+def measure(model: str, setting: str, cases: dict[str, list[Case]]) -> None:
     wrong = total = 0
-    with serve(f"[speech]\nmodel = '{model}'\nwindow = '{window}'") as server:
+    with serve(f"[speech]\nmodel = '{model}'\n{SETTINGS[setting]}") as server:
         for name, group in cases.items():
             replies = [
                 server.call("transcribe", server.recording(name, c.audio), "--language", c.language) for c in group
@@ -63,13 +64,12 @@ def measure(model: str, window: str, cases: dict[str, list[Case]]) -> None:
             busy = sum(reply["timing"]["compute_ms"] for reply in replies) / 1000
             spoken = sum(len(case.audio) for case in group) / RATE
             rate = f"{errors} of {length} characters, {errors / length:.2%}"
-            print(f"{model} {window} {name}: {rate}; {spoken:.0f} s of audio in {busy:.0f} s", flush=True)
+            print(f"{model} {setting} {name}: {rate}; {spoken:.0f} s of audio in {busy:.0f} s", flush=True)
             wrong, total = wrong + errors, total + length
-    print(f"{model} {window} all: {wrong / total:.2%}", flush=True)
+    print(f"{model} {setting} all: {wrong / total:.2%}", flush=True)
 
 
 if __name__ == "__main__":
     all_cases = groups()
-    for model_name in sys.argv[1:]:
-        for window_name in ["full", "fitted"]:
-            measure(model_name, window_name, all_cases)
+    for setting_name in sys.argv[2:] or SETTINGS:
+        measure(sys.argv[1], setting_name, all_cases)

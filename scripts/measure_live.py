@@ -41,6 +41,6 @@ def beside_other_work(server: Server) -> None:
 
 if __name__ == "__main__":
     with serve(CONFIG) as running:
-        for length in [25, 173, 180, 187]:
+        for length in [25, 180]:
             one_answer(running, length)
         beside_other_work(running)

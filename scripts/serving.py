@@ -25,8 +25,12 @@ class Server:
     address: str
     folder: Path
 
-    def call(self, *arguments: str | Path) -> Any:
-        return json.loads(subprocess.check_output([VIVAD, *arguments, "--json", "--server", self.address]))
+    def call(self, command: str | Path, *arguments: str | Path) -> Any:
+        return json.loads(subprocess.check_output([VIVAD, command, "--json", "--server", self.address, *arguments]))
+
+    def milliseconds(self, *arguments: str | Path) -> float:
+        """From the call's arrival to its result."""
+        return float(sum(self.call(*arguments)["timing"].values()))
 
     def recording(self, name: str, audio: NDArray[Any]) -> Path:
         path = self.folder / f"{name}.flac"

@@ -12,6 +12,7 @@ from typing import Any
 
 import gguf
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def write(model: Any, path: Path, quantisation: str, add_tokenizer: Callable[[gguf.GGUFWriter], None]) -> None:
@@ -41,6 +42,23 @@ def write(model: Any, path: Path, quantisation: str, add_tokenizer: Callable[[gg
         writer.write_tensors_to_file()
         writer.close()
         subprocess.run(["llama-quantize", f"{folder}/f32.gguf", path, quantisation], check=True, capture_output=True)
+
+
+def convert(name: str, path: Path, quantisation: str, pre_tokenizer: str) -> None:
+    """A model on the hub, whose tokenizer is byte-level BPE."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+
+    def add_tokenizer(writer: gguf.GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(pre_tokenizer)
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+        writer.add_token_types([3 if token in tokenizer.added_tokens_decoder else 1 for token in range(len(tokenizer))])
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_eos_token_id(tokenizer.eos_token_id)
+        writer.add_chat_template(tokenizer.chat_template)
+
+    write(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), path, quantisation, add_tokenizer)
 
 
 def load_rounded(model: Any, path: Path) -> None:
