@@ -67,9 +67,10 @@ impl Server {
     /// All four roles with tiny seeded weights, in this process.
     pub async fn tiny(change: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config { synthetic: Some(Shapes::Tiny), ..Profile::Small.config() };
-        config.server.grpc = "127.0.0.1:0".parse().unwrap();
+        config.server = config.server.private();
         change(&mut config);
-        let server = vivad_server::Server::bind(Engine::new(config, Arc::new(|_, _, _| ())).unwrap()).await.unwrap();
+        let engine = Engine::new(config, Arc::new(|_, _, _| ())).unwrap();
+        let server = vivad_server::Server::bind(engine, Default::default()).await.unwrap();
         let address = server.address().unwrap().to_string();
         tokio::spawn(async { server.run().await.unwrap() });
         Self::connect(address, TempDir::new().unwrap(), None).await
@@ -83,11 +84,11 @@ impl Server {
     }
 
     pub fn client(&self) -> Inference {
-        clients(self.channel.clone()).0
+        clients(self.channel.clone(), Bearer::default()).0
     }
 
     pub fn admin(&self) -> Admin {
-        clients(self.channel.clone()).1
+        clients(self.channel.clone(), Bearer::default()).1
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -207,7 +207,7 @@ async fn a_client_that_floods_and_never_reads_meets_back_pressure_and_holds_up_n
     let flood = stream::iter([In::Start(start())])
         .chain(stream::iter([pieces(&phrase(), 1 << 20), end(&id)].concat()).cycle().take(20_000));
     let channel = tonic::transport::Channel::from_shared(format!("http://{}", server.address)).unwrap().connect_lazy();
-    let flooding = clients(channel)
+    let flooding = clients(channel, Bearer::default())
         .0
         .stream_interview(flood.inspect(move |_| _ = counter.fetch_add(1, Relaxed)).map(wrap))
         .await

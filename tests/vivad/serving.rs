@@ -64,7 +64,7 @@ async fn a_fault_of_the_device_turns_health_off_and_fails_the_server() {
     let mut config = Config::parse(&table("embedding", "roberta")).unwrap();
     config.server.grpc = "127.0.0.1:0".parse().unwrap();
     let engine = Engine::new(config, Arc::new(|_, _, _| ())).unwrap();
-    let server = vivad_server::Server::bind(engine.clone()).await.unwrap();
+    let server = vivad_server::Server::bind(engine.clone(), Default::default()).await.unwrap();
     let channel = tonic::transport::Channel::from_shared(format!("http://{}", server.address().unwrap())).unwrap();
     let running = tokio::spawn(server.run());
     let mut health =

@@ -1,21 +1,16 @@
 //! The command line.
 
-use crate::commands::{bench, clients, demo, interview};
-use anyhow::{Context, Result, bail};
+use crate::{
+    commands::{bench, clients, demo, interview, serve},
+    connection::Server,
+};
+use anyhow::{Result, bail};
 use clap::{
     Args, Parser, Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
-use tonic::transport::Endpoint;
-use vivad_engine::{
-    Config, Profile,
-    config::{Address, DeviceKind},
-};
-use vivad_proto::{Admin, Inference};
+use std::path::{Path, PathBuf};
+use vivad_engine::{Config, Profile, config::DeviceKind};
 
 /// Speech, vision, embedding and language models on one GPU, for live interviews
 #[derive(Parser)]
@@ -32,14 +27,8 @@ pub struct Arguments {
 pub enum Command {
     /// Play one interview answer through all four models of the small profile
     Demo(demo::Arguments),
-    /// Serve the models over gRPC
-    Serve {
-        #[command(flatten)]
-        source: Source,
-        /// The address to listen on, instead of `server.grpc`
-        #[arg(long, value_name = "ADDR")]
-        grpc: Option<Address>,
-    },
+    /// Serve the models over gRPC and HTTP
+    Serve(serve::Arguments),
     /// Print a commented config
     Init {
         #[arg(long, default_value = "t4", value_parser = profiles())]
@@ -118,23 +107,5 @@ impl Source {
                 "there is no models.toml here; use `--profile small` (any CPU), `--profile t4` (a 16 GB GPU) or `--config FILE`"
             ),
         }
-    }
-}
-
-#[derive(Args)]
-pub struct Server {
-    /// The server's address
-    #[arg(long = "server", value_name = "ADDR", default_value = "127.0.0.1:50051")]
-    pub address: String,
-}
-
-impl Server {
-    pub async fn connect(&self) -> Result<(Inference, Admin)> {
-        let url = if self.address.contains("://") { self.address.clone() } else { format!("http://{}", self.address) };
-        let endpoint =
-            Endpoint::from_shared(url).ok().with_context(|| format!("`{}` is not a host and port", self.address))?;
-        let channel = endpoint.connect_timeout(Duration::from_secs(10)).connect().await.ok();
-        let advice = "start one with `vivad serve`, or name another with `--server HOST:PORT`";
-        Ok(vivad_proto::clients(channel.with_context(|| format!("no server answers at {}; {advice}", self.address))?))
     }
 }

@@ -4,8 +4,10 @@
 
 mod arguments;
 mod commands;
+mod connection;
 mod live;
 mod local;
+mod logging;
 mod terminal;
 
 use arguments::{Arguments, Command};
@@ -15,7 +17,7 @@ use std::{ffi::OsString, io, process::ExitCode};
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let Arguments { command, json } = Arguments::parse_from(arguments);
-    terminal::start_logging(matches!(command, Command::Serve { .. }));
+    logging::start(if let Command::Serve(serve) = &command { Some(&serve.log) } else { None });
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(run(command, terminal::Output { json }));
         // A download or a load may still be running.
@@ -42,7 +44,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 async fn run(command: Command, output: terminal::Output) -> anyhow::Result<()> {
     match command {
         Command::Demo(arguments) => demo::run(arguments, output).await,
-        Command::Serve { source, grpc } => serve::serve(source.config()?, grpc).await,
+        Command::Serve(arguments) => serve::serve(arguments).await,
         Command::Init { profile } => terminal::print(profile.text()),
         Command::Pull { source } => serve::pull(source.config()?, output).await,
         Command::Plan { source, costs } => plan::run(source.config()?, costs, output).await,

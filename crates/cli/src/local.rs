@@ -1,12 +1,12 @@
 //! A server inside this process, on a free loopback port.
 
-use crate::{arguments, terminal};
+use crate::{connection, terminal};
 use anyhow::{Result, bail};
 use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
-use vivad_engine::{Config, Engine, config::Address};
+use vivad_engine::{Config, Engine};
 use vivad_proto::Inference;
-use vivad_server::Server;
+use vivad_server::{Keys, Server};
 
 pub struct Local {
     pub engine: Arc<Engine>,
@@ -17,15 +17,16 @@ pub struct Local {
 impl Local {
     /// Returns once every role is ready.
     pub async fn start(mut config: Config) -> Result<Self> {
-        config.server.grpc = Address(([127, 0, 0, 1], 0).into());
+        config.server = config.server.private();
         let (roles, engine) = (config.roles().count(), Engine::new(config, terminal::download_progress())?);
-        let (server, mut readiness) = (Server::bind(engine.clone()).await?, engine.readiness());
+        let (server, mut readiness) = (Server::bind(engine.clone(), Keys::default()).await?, engine.readiness());
         let (address, mut serving) =
             (server.address()?.to_string(), AbortOnDropHandle::new(tokio::spawn(server.run())));
         tokio::select! {
             ended = &mut serving => bail!(ended?.err().unwrap_or_else(|| anyhow::anyhow!("the server stopped"))),
             ready = readiness.wait_for(|ready| ready.len() == roles) => drop(ready?),
         }
-        Ok(Self { client: arguments::Server { address }.connect().await?.0, engine, _serving: serving })
+        let (client, _) = connection::Server { address, ca: None }.connect_as(Default::default()).await?;
+        Ok(Self { client, engine, _serving: serving })
     }
 }

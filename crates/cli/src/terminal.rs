@@ -1,16 +1,14 @@
-//! Results, logs and progress bars.
+//! Results and progress bars.
 
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use std::{
     collections::HashMap,
-    io::{IsTerminal, Write, stderr, stdout},
+    io::{Write, stdout},
     path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, prelude::*};
 use vivad_engine::Progress;
 
 #[derive(Clone, Copy)]
@@ -38,21 +36,12 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Only vivad's own lines are logged, because a library's could quote a request. So could a panic's message.
-pub fn start_logging(serving: bool) {
-    let layer =
-        tracing_subscriber::fmt::layer().with_writer(stderr).with_ansi(stderr().is_terminal()).with_target(false);
-    let own = Targets::new().with_target("vivad", if serving { Level::INFO } else { Level::WARN });
-    tracing_subscriber::registry().with(layer).with(own).init();
-    if serving {
-        std::panic::set_hook(Box::new(|panic| {
-            tracing::error!("panicked at {}", panic.location().map_or(String::new(), ToString::to_string))
-        }));
-    }
+pub fn download_progress() -> Progress {
+    download_progress_to(|line| eprintln!("{line}"))
 }
 
 /// A bar for each large download. Without a terminal, a line for each tenth.
-pub fn download_progress() -> Progress {
+pub fn download_progress_to(say: fn(String)) -> Progress {
     const LARGE: u64 = 5 << 20;
     let (all, bars) = (MultiProgress::new(), Mutex::new(HashMap::new()));
     let style = ProgressStyle::with_template("{bar:24} {bytes:>10} / {total_bytes:<10} {eta:>4}  {wide_msg}")
@@ -66,7 +55,7 @@ pub fn download_progress() -> Progress {
             all.add(ProgressBar::new(total).with_style(style.clone()).with_message(name.to_owned()))
         });
         if all.is_hidden() && (bar.position() == 0 || bar.position() * 10 / total < done * 10 / total) {
-            eprintln!("{name}: {}% of {}", done * 100 / total, bytesize::ByteSize(total));
+            say(format!("{name}: {}% of {}", done * 100 / total, bytesize::ByteSize(total)));
         }
         bar.set_position(done);
         if done == total {

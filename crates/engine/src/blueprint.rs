@@ -118,7 +118,7 @@ impl Blueprint {
             Weights::Plain(_) => self.arithmetic().name(target),
         };
         let (model, revision) = (self.files.name.clone(), self.files.revision().into());
-        Provenance { model, revision, precision: precision.into(), ..Provenance::default() }
+        Provenance { model, revision, precision: precision.into(), engine: "candle", ..Provenance::default() }
     }
 
     pub(crate) fn load(&self, loader: &Loader) -> Result<Model> {

@@ -18,6 +18,7 @@ use std::{
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 use vivad_ops::Device;
 use vivad_scheduler::BLOCK_TOKENS;
 
@@ -34,6 +35,8 @@ pub struct Engine {
     pub(crate) ready: watch::Sender<Vec<Role>>,
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
+    /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
+    pub leaving: CancellationToken,
     pub room: Room,
     places: [Arc<Semaphore>; 4],
     gpu_free_at_start: u64,
@@ -68,7 +71,7 @@ pub struct RoleStatus {
 impl Engine {
     /// Opens the device. Calls are refused until [`Self::load`] has got to their role.
     pub fn new(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
-        let device = crate::open_device(config.device.kind)?;
+        let (device, stopping) = (crate::open_device(config.device.kind)?, CancellationToken::new());
         Ok(Arc::new(Self {
             places: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
             gpu_free_at_start: device.gpu_memory().map_or(0, |(free, _)| free),
@@ -82,7 +85,8 @@ impl Engine {
             embedding: OnceLock::new(),
             llm: OnceLock::new(),
             ready: watch::Sender::default(),
-            stopping: CancellationToken::new(),
+            leaving: stopping.child_token(),
+            stopping,
             room: Room::default(),
         }))
     }
@@ -90,6 +94,13 @@ impl Engine {
     /// The roles that are ready.
     pub fn readiness(&self) -> watch::Receiver<Vec<Role>> {
         self.ready.subscribe()
+    }
+
+    /// Whether new calls should be sent here, to one role or to all.
+    pub fn is_serving(&self, role: Option<Role>) -> bool {
+        let mut roles = self.config.roles().filter(|&own| role.is_none_or(|role| role == own));
+        roles.all(|role| self.ready.borrow().contains(&role))
+            && !(self.leaving.is_cancelled() || self.fault().is_cancelled())
     }
 
     /// Cancelled if the device fails. Only a new process can use it again.
@@ -107,9 +118,10 @@ impl Engine {
     }
 
     pub(crate) fn front<'a, T>(&self, role: Role, front: &'a OnceLock<Arc<T>>) -> Result<&'a Arc<T>> {
-        if self.config.location(role).is_none() {
+        let Some(location) = self.config.location(role) else {
             return Err(Error::Precondition(format!("this server has no {role} model; add [{role}] to its config")));
-        }
+        };
+        Span::current().record("model", location.model);
         if self.stopping.is_cancelled() {
             return Err(Error::stopping());
         }
@@ -148,14 +160,20 @@ impl Engine {
         priority: Priority,
     ) -> Result<Embedded> {
         let (embedder, _place) = (self.front(Role::Embedding, &self.embedding)?, self.place(Role::Embedding)?);
-        embedder.embed(texts, normalize, overflow, priority, self.room.nothing()).await
+        let done = embedder.embed(texts, normalize, overflow, priority, self.room.nothing()).await?;
+        Span::current().record("prompt_tokens", done.value.iter().map(|one| one.tokens).sum::<usize>());
+        Ok(done)
     }
 
     /// Whatever is wrong with the request shows here, before any token.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
         let place = (self.place(Role::Llm)?, self.room.take(request.held_bytes(&self.config.limits))?);
-        llm.accept(request, place).await
+        llm.accept(request, self.shared.clone(), place).await
+    }
+
+    pub fn adapters(&self) -> Result<Vec<AdapterInfo>> {
+        Ok(self.front(Role::Llm, &self.llm)?.adapters.list())
     }
 
     /// Applies the config file's adapters and default adapter, all or nothing.

@@ -25,6 +25,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// A schema's keys can make a message long, and gRPC clients drop a status whose header passes 8 KiB.
+    pub fn brief(&self) -> String {
+        let message = self.to_string();
+        message[..message.floor_char_boundary(2000)].into()
+    }
+
     pub(crate) fn over_limit(what: &str, got: usize, key: &str, limit: usize) -> Self {
         Self::Invalid(format!("the request has {got} {what}, and `limits.{key}` is {limit}"))
     }

@@ -11,6 +11,7 @@ mod error;
 mod files;
 mod interview;
 mod llm;
+mod metrics;
 mod plan;
 mod role;
 mod room;

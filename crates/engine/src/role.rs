@@ -34,13 +34,14 @@ impl fmt::Display for Role {
 }
 
 /// Which weights produced a result.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Provenance {
     pub model: String,
     pub revision: String,
     pub precision: String,
     pub adapter: String,
     pub adapter_digest: String,
+    pub engine: &'static str,
 }
 
 /// When a call arrived, and from when to when the device worked on it.

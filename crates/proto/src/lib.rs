@@ -7,19 +7,38 @@
 use admin_service_client::AdminServiceClient;
 use inference_service_client::InferenceServiceClient;
 use serde::Serializer;
-use tonic::transport::Channel;
+use tonic::{
+    Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::Channel,
+};
 
 tonic::include_proto!("vivad.v1");
 
 /// For reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-pub type Inference = InferenceServiceClient<Channel>;
-pub type Admin = AdminServiceClient<Channel>;
+pub type Inference = InferenceServiceClient<InterceptedService<Channel, Bearer>>;
+pub type Admin = AdminServiceClient<InterceptedService<Channel, Bearer>>;
+
+/// The `authorization` header of each call.
+#[derive(Clone, Default)]
+pub struct Bearer(pub Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(header) = self.0.clone() {
+            request.metadata_mut().insert("authorization", header);
+        }
+        Ok(request)
+    }
+}
 
 /// Clients without gRPC's default limit of 4 MiB on replies.
-pub fn clients(channel: Channel) -> (Inference, Admin) {
-    (Inference::new(channel.clone()).max_decoding_message_size(usize::MAX), Admin::new(channel))
+pub fn clients(channel: Channel, bearer: Bearer) -> (Inference, Admin) {
+    let service = InterceptedService::new(channel, bearer);
+    (Inference::new(service.clone()).max_decoding_message_size(usize::MAX), Admin::new(service))
 }
 
 fn finish_reason<S: Serializer>(value: &i32, serializer: S) -> Result<S::Ok, S::Error> {

@@ -1,115 +1,124 @@
-//! gRPC: wire types to engine calls, and one mapping from errors to statuses.
+//! gRPC and HTTP: wire types to engine calls, and for each protocol one mapping from errors to statuses.
 //!
 //! It depends on `vivad-engine` and `vivad-proto`.
 
-mod admin;
-mod bodies;
-mod inference;
-mod reflection;
-mod status;
+mod access;
+mod grpc;
+mod guard;
+mod http;
 mod streams;
-mod wire;
 
-use anyhow::{Context, Result, bail};
-use axum::middleware::from_fn_with_state;
-use reflection::Until;
+pub use access::Keys;
+
+use anyhow::{Context, Result, bail, ensure};
+use axum_server::tls_rustls::RustlsConfig;
+use guard::Guard;
 use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
-use tokio::net::TcpListener;
-use tonic::{service::Routes, transport::server::TcpIncoming};
-use tonic_health::{ServingStatus, server::HealthReporter};
-use vivad_engine::Engine;
-use vivad_proto::{admin_service_server::AdminServiceServer, inference_service_server::InferenceServiceServer};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
+use vivad_engine::{Config, Engine, config::Address, read_text};
 
-/// Finds peers that have vanished without closing their connection.
-const KEEPALIVE: Duration = Duration::from_secs(20);
 /// After a fault, open connections get this long to carry the news.
 const LAST_WORDS: Duration = Duration::from_millis(500);
-/// Far more than one stream's window, so that streams which are held back do not stall their connection's others.
-const CONNECTION_WINDOW: u32 = 128 << 20;
-const STREAM_WINDOW: u32 = 512 << 10;
+/// A connection that sends nothing is closed after this.
+const FIRST_REQUEST: Duration = Duration::from_secs(30);
+/// Time for a proxy to see that health is off.
+const LEAST_LINGER: Duration = Duration::from_secs(5);
+
+struct Pem {
+    cert: String,
+    key: String,
+}
 
 pub struct Server {
     engine: Arc<Engine>,
-    listener: TcpListener,
+    guard: Arc<Guard>,
+    grpc: TcpListener,
+    http: Option<TcpListener>,
+    tls: Option<(Pem, RustlsConfig)>,
 }
 
 impl Server {
-    /// Takes the port before anything loads, so that a port in use shows at once.
-    pub async fn bind(engine: Arc<Engine>) -> Result<Self> {
-        let address = engine.config.server.grpc.0;
-        let listener = TcpListener::bind(address).await;
-        let listener = listener
-            .with_context(|| format!("cannot listen on {address}; choose another with `server.grpc` or `--grpc`"))?;
-        Ok(Self { engine, listener })
+    /// Takes the ports before anything loads, so that a port in use shows at once.
+    pub async fn bind(engine: Arc<Engine>, keys: Keys) -> Result<Self> {
+        let (table, tls) = (&engine.config.server, read_tls(&engine.config).await?);
+        let listen = async |Address(address), name: &str| {
+            ensure!(
+                address.ip().to_canonical().is_loopback() || !keys.is_empty() || table.allow_unauthenticated,
+                "{address} can be reached from other hosts, and no key is set; set `server.api_keys_file` or \
+                 VIVAD_API_KEYS, or on a private network `server.allow_unauthenticated = true`"
+            );
+            let advice = || format!("cannot listen on {address}; choose another with `server.{name}` or `--{name}`");
+            TcpListener::bind(address).await.with_context(advice)
+        };
+        let grpc = listen(table.grpc, "grpc").await?;
+        let http = match table.http {
+            Some(address) => Some(listen(address, "http").await?),
+            None => None,
+        };
+        Ok(Self { guard: Guard::new(keys), engine, grpc, http, tls })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
-        Ok(self.listener.local_addr()?)
+        Ok(self.grpc.local_addr()?)
     }
 
-    /// Loads the models and serves, until the engine is told to stop and open calls have ended.
+    pub fn http_url(&self) -> Result<Option<String>> {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        self.http.as_ref().map(|listener| Ok(format!("{scheme}://{}", listener.local_addr()?))).transpose()
+    }
+
+    /// Loads the models and serves, until the engine is told to leave and open calls have ended.
     pub async fn run(self) -> Result<()> {
-        let Self { engine, listener } = self;
-        let (health, health_service) = tonic_health::server::health_reporter();
-        report(&engine, &health, true).await;
-        let inference = InferenceServiceServer::new(inference::Inference(engine.clone()));
-        let charged = Routes::new(inference.max_decoding_message_size(engine.config.limits.request_size.0 as usize))
-            .into_axum_router()
-            .layer(from_fn_with_state(engine.clone(), bodies::charge));
-        let serving = tonic::transport::Server::builder()
-            .http2_keepalive_interval(Some(KEEPALIVE))
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .add_routes(charged.into())
-            .add_service(AdminServiceServer::new(admin::Admin(engine.clone())))
-            .add_service(health_service)
-            .add_service(Until(reflection::builder().build_v1()?, engine.stopping.clone()))
-            .add_service(Until(reflection::builder().build_v1alpha()?, engine.stopping.clone()))
-            .serve_with_incoming_shutdown(
-                TcpIncoming::from(listener).with_nodelay(Some(true)),
-                engine.stopping.cancelled(),
-            );
+        let Self { engine, guard, grpc, http, tls } = self;
+        let (pem, rustls) = tls.unzip();
+        let grpc = grpc::serve(grpc, &engine, guard.clone(), pem.as_ref());
+        let http = async {
+            let Some(listener) = http else { return Ok(()) };
+            http::serve(listener, &engine, guard.clone(), rustls).await
+        };
         let working = async {
             engine.load().await?;
             engine.watch_adapters().await;
             pending().await
         };
+        let fault = async {
+            engine.fault().cancelled().await;
+            sleep(LAST_WORDS).await;
+        };
         tokio::select! {
-            served = serving => Ok(served?),
+            served = futures::future::try_join(grpc, http) => served.map(drop),
             failed = working => failed,
-            () = follow_health(&engine, health.clone()) => {
+            () = leave(&engine, &guard) => {
                 tracing::warn!("calls were still open after `server.drain_seconds`, and are cut off");
                 Ok(())
             }
-            () = engine.fault().cancelled() => {
-                report(&engine, &health, false).await;
-                tokio::time::sleep(LAST_WORDS).await;
-                bail!("the device has failed; start vivad again")
-            }
+            () = fault => bail!("the device has failed; start vivad again"),
         }
     }
 }
 
-async fn report(engine: &Engine, health: &HealthReporter, serving: bool) {
-    let ready = engine.readiness().borrow().clone();
-    let roles: Vec<_> = engine.config.roles().map(|role| (role.name(), ready.contains(&role))).collect();
-    for (name, ready) in [("", roles.iter().all(|role| role.1))].into_iter().chain(roles) {
-        health
-            .set_service_status(name, if serving && ready { ServingStatus::Serving } else { ServingStatus::NotServing })
-            .await;
-    }
+async fn read_tls(config: &Config) -> Result<Option<(Pem, RustlsConfig)>> {
+    let Some(tls) = &config.server.tls else { return Ok(None) };
+    let [cert, key] = [&tls.cert, &tls.key].map(|path| read_text(&config.folder().join(path)).context("`server.tls`"));
+    let pem = Pem { cert: cert?, key: key? };
+    let rustls = RustlsConfig::from_pem(pem.cert.clone().into(), pem.key.clone().into()).await;
+    Ok(Some((pem, rustls.context("`server.tls` needs a certificate and its own unencrypted key, both as PEM")?)))
 }
 
-/// Returns when the time to drain is up.
-async fn follow_health(engine: &Engine, mut health: HealthReporter) {
-    let mut readiness = engine.readiness();
-    while engine.stopping.run_until_cancelled(readiness.changed()).await.is_some() {
-        report(engine, &health, true).await;
-    }
-    report(engine, &health, false).await;
-    // This ends the calls that watch health, which would otherwise hold the server open.
-    for name in [""].into_iter().chain(engine.config.roles().map(|role| role.name())) {
-        health.clear_service_status(name).await;
-    }
-    tokio::time::sleep(Duration::from_secs(engine.config.server.drain_seconds)).await;
+/// Lingers with health off, and then stops. Returns when the time to drain is up.
+async fn leave(engine: &Engine, guard: &Guard) {
+    let [linger, drain] = [engine.config.server.linger_seconds, engine.config.server.drain_seconds];
+    engine.leaving.cancelled().await;
+    let idle = async {
+        sleep(LEAST_LINGER).await;
+        while !guard.is_idle() {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    engine.stopping.run_until_cancelled(timeout(Duration::from_secs(linger), idle)).await;
+    engine.stopping.cancel();
+    sleep(Duration::from_secs(drain)).await;
 }

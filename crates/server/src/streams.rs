@@ -1,35 +1,25 @@
-//! Streamed replies.
+//! Work whose results are sent as they come.
 
 use futures::{Stream, StreamExt, stream};
-use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Status, metadata::MetadataMap};
+use tracing::Instrument;
+use vivad_engine::Result;
 
-pub type Replies<T> = stream::BoxStream<'static, Result<T, Status>>;
+/// Events that may wait for a client to read them.
+pub const UNREAD: usize = 64;
 
-/// The events that `work` sends, and then its last reply or its error.
-///
-/// The work is a task of its own, so it goes on while the client is slow to read. It ends when the client leaves.
-pub fn follow<E: Send + 'static, T: Send + 'static>(
-    mut events: mpsc::Receiver<E>,
-    to_reply: fn(E) -> T,
-    deadline: Option<Duration>,
-    work: impl Future<Output = Result<Option<T>, Status>> + Send + 'static,
-) -> impl Stream<Item = Result<T, Status>> {
-    let task = AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(deadline.unwrap_or(Duration::MAX), work)));
-    let last = stream::once(task).filter_map(async |ended| match ended {
-        Ok(Ok(result)) => result.transpose(),
-        Ok(Err(_)) => Some(Err(Status::deadline_exceeded("the call's deadline has passed"))),
-        Err(_) => Some(Err(Status::internal("the request could not be processed"))),
-    });
-    stream::poll_fn(move |context| events.poll_recv(context)).map(move |event| Ok(to_reply(event))).chain(last)
+pub enum Step<E, T> {
+    Event(E),
+    End(Result<T>),
 }
 
-/// tonic holds a call to its deadline only until the reply begins.
-pub fn deadline(metadata: &MetadataMap) -> Option<Duration> {
-    let text = metadata.get("grpc-timeout")?.to_str().ok()?;
-    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
-    let units = [("H", 3600.0), ("M", 60.0), ("S", 1.0), ("m", 1e-3), ("u", 1e-6), ("n", 1e-9)];
-    Duration::try_from_secs_f64(count.parse::<f64>().ok()? * units.iter().find(|known| known.0 == unit)?.1).ok()
+/// The work is a task of its own, so it goes on while the client is slow to read. It ends when the client leaves.
+pub fn follow<E, T: Send + 'static>(
+    mut events: mpsc::Receiver<E>,
+    work: impl Future<Output = T> + Send + 'static,
+) -> impl Stream<Item = Step<E, T>> {
+    let task = AbortOnDropHandle::new(tokio::spawn(work.in_current_span()));
+    let end = stream::once(task).map(|ended| Step::End(ended.map_err(Into::into)));
+    stream::poll_fn(move |context| events.poll_recv(context)).map(Step::Event).chain(end)
 }

@@ -1,7 +1,7 @@
 //! Commands that make one call to a server. With `--json`, each prints the reply's fields as the proto names them.
 
 use crate::{
-    arguments::Server,
+    connection::Server,
     terminal::{Output, read},
 };
 use anyhow::{Context, Result, ensure};

@@ -1,7 +1,7 @@
 //! `vivad interview`
 
 use crate::{
-    arguments::Server,
+    connection::Server,
     live::{SAMPLE_IMAGE, Script, to_pcm},
     terminal::{Output, read},
 };

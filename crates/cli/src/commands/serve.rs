@@ -1,31 +1,66 @@
 //! `vivad serve` and `vivad pull`.
 
-use crate::terminal::{self, Output};
+use crate::{
+    arguments::Source,
+    logging,
+    terminal::{self, Output},
+};
 use anyhow::Result;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use vivad_engine::{Config, Engine, config::Address};
-use vivad_server::Server;
+use vivad_server::{Keys, Server};
 
-pub async fn serve(mut config: Config, grpc: Option<Address>) -> Result<()> {
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// Where gRPC listens, instead of `server.grpc`
+    #[arg(long, value_name = "ADDR")]
+    grpc: Option<Address>,
+    /// Where HTTP listens, instead of `server.http`
+    #[arg(long, value_name = "ADDR")]
+    http: Option<Address>,
+    /// Listen beyond loopback although no key is set
+    #[arg(long)]
+    allow_unauthenticated: bool,
+    #[command(flatten)]
+    pub log: logging::Options,
+}
+
+impl Arguments {
+    fn config(self) -> Result<Config> {
+        let mut config = self.source.config()?;
+        // So that `--profile` with `--grpc` is enough to start a second server.
+        let own_http = config.server.http.filter(|_| config.path.is_some() || self.grpc.is_none());
+        (config.server.grpc, config.server.http) = (self.grpc.unwrap_or(config.server.grpc), self.http.or(own_http));
+        config.server.allow_unauthenticated |= self.allow_unauthenticated;
+        Ok(config)
+    }
+}
+
+pub async fn serve(arguments: Arguments) -> Result<()> {
     let (mut terminate, mut interrupt, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
-    config.server.grpc = grpc.unwrap_or(config.server.grpc);
-    if config.server.http.is_some() {
-        tracing::warn!("`server.http` has no effect: this version serves gRPC only");
-    }
-    let engine = Engine::new(config, terminal::download_progress())?;
-    let server = Server::bind(engine.clone()).await?;
-    tracing::info!("listening on {}, with {}", server.address()?, engine.status().device);
-    if !server.address()?.ip().is_loopback() {
-        tracing::warn!("there is no authentication or TLS; keep this port on a private network");
-    }
+    let config = arguments.config()?;
+    let keys = Keys::read(&config)?;
+    let engine = Engine::new(config, terminal::download_progress_to(|line| tracing::info!("{line}")))?;
+    let server = Server::bind(engine.clone(), keys).await?;
+    let http = server.http_url()?.map_or(String::new(), |url| format!(" and on {url},"));
+    tracing::info!("listening on {},{http} with {}", server.address()?, engine.status().device);
     let stop = async {
-        for note in ["open calls finish first, unless the signal comes again", "open calls are cut off"] {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            tracing::info!("stopping: {note}");
+        let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        signalled().await;
+        tracing::info!("stopping: open calls finish first, unless the signal comes again");
+        engine.leaving.cancel();
+        signalled().await;
+        if engine.config.server.linger_seconds > 0 && !engine.stopping.is_cancelled() {
+            tracing::info!("stopping: no more lingering");
             engine.stopping.cancel();
+            signalled().await;
         }
+        tracing::info!("stopping: open calls are cut off");
     };
     let reload = async {
         while hangup.recv().await.is_some() {

@@ -1,9 +1,11 @@
 //! The config file.
 
 mod limits;
+mod server;
 mod values;
 
 pub use limits::Limits;
+pub use server::Server;
 pub use values::{Address, DeviceKind, Precision, Size, Window};
 
 use crate::{Role, Shapes, read_text};
@@ -53,21 +55,6 @@ pub struct Config {
     pub synthetic: Option<Shapes>,
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct Server {
-    pub grpc: Address,
-    pub http: Option<Address>,
-    pub max_interviews: usize,
-    pub drain_seconds: u64,
-}
-
-impl Default for Server {
-    fn default() -> Self {
-        Self { grpc: Address(([127, 0, 0, 1], 50051).into()), http: None, max_interviews: 32, drain_seconds: 30 }
-    }
-}
-
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Device {
@@ -105,6 +92,8 @@ pub struct Llm {
     pub revision: Option<String>,
     pub file: Option<String>,
     pub context: Option<NonZeroUsize>,
+    #[serde(default)]
+    pub aliases: Vec<String>,
     pub default_adapter: Option<String>,
     #[serde(default = "number::<6>")]
     pub adapter_slots: usize,
@@ -157,6 +146,9 @@ impl Config {
             llm.default_adapter.take_if(|name| name.is_empty());
             ensure!(!llm.adapters.contains_key(""), "an adapter has no name");
             ensure!(!llm.adapters.contains_key("base"), "`base` names the model itself; give the adapter another name");
+            if let Some(alias) = llm.aliases.iter().find(|&alias| alias == "base" || llm.adapters.contains_key(alias)) {
+                anyhow::bail!("`{alias}` in `llm.aliases` already names an adapter, or the model without one");
+            }
             if let Some(name) = llm.default_adapter.as_ref().filter(|name| !llm.adapters.contains_key(*name)) {
                 anyhow::bail!("`llm.default_adapter` is `{name}`, which is not in [llm.adapters]");
             }

@@ -12,7 +12,7 @@ pub use generation::{GenerationJob, Sampled};
 pub use jobs::{Job, Reply, Task};
 pub use steps::Model;
 
-use crate::{Costs, Error, Result};
+use crate::{Costs, Error, Result, metrics::Metrics};
 use std::{
     ops::Range,
     sync::{
@@ -29,7 +29,7 @@ const INBOX: usize = 256;
 
 enum Message {
     Install(Box<Model>, oneshot::Sender<anyhow::Result<()>>),
-    Submit(Vec<Job>),
+    Submit(Vec<Job>, Instant),
     /// Something that the thread looks at before each step has changed.
     Wake,
 }
@@ -49,6 +49,7 @@ pub struct Shared {
     pub kv_blocks_used: AtomicUsize,
     pub open_interviews: AtomicUsize,
     pub costs: Mutex<Costs>,
+    pub metrics: Metrics,
     /// Cancelled when the device can no longer be trusted.
     pub fault: CancellationToken,
 }
@@ -94,7 +95,7 @@ impl Inbox {
 
     /// Jobs that are submitted together can share their first step.
     pub async fn submit(&self, jobs: Vec<Job>) -> Result<()> {
-        self.0.send(Message::Submit(jobs)).await.map_err(|_| step_failed())
+        self.0.send(Message::Submit(jobs, Instant::now())).await.map_err(|_| step_failed())
     }
 
     pub fn wake(&self) {

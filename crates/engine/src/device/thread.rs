@@ -20,6 +20,7 @@ const MAX_FAILURES: usize = 3;
 
 pub struct Entry {
     pub job: Job,
+    submitted: Instant,
     /// When its first step began.
     pub started: Option<Instant>,
 }
@@ -71,12 +72,12 @@ impl Thread {
                 self.publish();
                 installed.send(result).ok();
             }
-            Message::Submit(jobs) => jobs.into_iter().for_each(|job| self.add(job)),
+            Message::Submit(jobs, at) => jobs.into_iter().for_each(|job| self.add(job, at)),
             Message::Wake => {}
         }
     }
 
-    fn add(&mut self, mut job: Job) {
+    fn add(&mut self, mut job: Job, submitted: Instant) {
         self.next_job += 1;
         let (id, priority) = (self.next_job, job.priority);
         match &mut job.task {
@@ -88,13 +89,13 @@ impl Thread {
                 self.scheduler.add_generation(id, priority, salt, std::mem::take(&mut job.prompt), job.limit);
             }
         }
-        self.jobs.insert(id, Entry { job, started: None });
+        self.jobs.insert(id, Entry { job, submitted, started: None });
     }
 
     /// Catches up with what callers have done since the last step.
     fn sweep(&mut self) {
         self.scheduler.set_open_interviews(self.shared.open_interviews.load(Relaxed));
-        self.jobs.retain(|&id, Entry { job, started }| {
+        self.jobs.retain(|&id, Entry { job, started, .. }| {
             if job.task.is_abandoned() {
                 self.scheduler.remove(id);
                 return false;
@@ -128,17 +129,25 @@ impl Thread {
             Work::Texts => Role::Embedding,
             Work::Prefill | Work::Decode => Role::Llm,
         };
-        let counts = &self.shared.counts[role as usize];
+        let (counts, metrics) = (&self.shared.counts[role as usize], &self.shared.metrics);
+        metrics.batch_size.of(role).observe(step.parts.len() as f64);
         counts.batches.fetch_add(1, Relaxed);
         counts.items.fetch_add(step.parts.len() as u64, Relaxed);
 
         let start = Instant::now();
         let mut entries: Vec<_> = step.parts.iter().filter_map(|part| self.jobs.remove(&part.job)).collect();
-        entries.iter_mut().for_each(|entry| entry.started = entry.started.or(Some(start)));
+        for entry in entries.iter_mut().filter(|entry| entry.started.is_none()) {
+            entry.started = Some(start);
+            // Work that is meant to wait says nothing about the need for another replica.
+            if !matches!(entry.job.priority, Priority::Spare | Priority::Background) {
+                metrics.queue_seconds.of(role).observe((start - entry.submitted).as_secs_f64());
+            }
+        }
         let run = AssertUnwindSafe(|| self.device.run(|| self.models.run(step, entries, &self.scheduler)));
         let unfinished = match catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
             Ok(unfinished) => {
                 self.failures = 0;
+                metrics.compute_seconds.of(role).observe(start.elapsed().as_secs_f64());
                 self.scheduler.commit(step, start.elapsed().as_secs_f64() * 1000.0);
                 unfinished
             }

@@ -264,6 +264,7 @@ impl Listener {
     }
 
     async fn end_answer(&mut self, id: String, reason: EndReason) -> Result<()> {
+        let at = Instant::now().into_std();
         self.answer.awaited.store(self.credit.spend(1.0), Relaxed);
         if let Some(tail) = self.segmenter.finish() {
             self.settle(tail).await?;
@@ -271,7 +272,7 @@ impl Listener {
         let next = OpenAnswer::new(self.answer.index + 1, self.segmenter.position(), &self.outlet);
         let OpenAnswer { start, spoken, frames, .. } = std::mem::replace(&mut self.answer, next);
         let (language, duration_s) = (self.speech.language_of(&self.settings), seconds(self.answer.start - start));
-        let ending = Ending { id, reason, frames, language, duration_s, speech_s: seconds(spoken) };
+        let ending = Ending { id, reason, frames, language, duration_s, speech_s: seconds(spoken), at };
         self.queue.send(Item::End(ending)).await.map_err(|_| Error::stopping())
     }
 
@@ -299,7 +300,7 @@ impl Listener {
     fn take_provisional(&mut self) {
         let done = self.provisional.as_mut().and_then(|work| Pin::new(&mut work.hearing).output_mut());
         let Some(Ok(Ok(heard))) = done else { return };
-        self.draft = heard.tokens.clone();
+        self.draft = heard.segment.tokens.clone();
         if self.partials && self.queue.capacity() > 1 {
             self.queue.try_send(Item::Partial(heard.segment.text.clone())).ok();
         }

@@ -94,9 +94,9 @@ impl Drop for Seat {
 
 impl Engine {
     pub fn interview(self: &Arc<Self>, options: InterviewOptions) -> Result<Interview> {
-        let speech = self.front(Role::Speech, &self.speech)?.clone();
         let vision =
             self.config.vision.as_ref().map(|_| self.front(Role::Vision, &self.vision).cloned()).transpose()?;
+        let speech = self.front(Role::Speech, &self.speech)?.clone();
         let (settings, audio) = (speech.settings(&options.speech)?, LiveAudio::new(options.format)?);
         Ok(Interview { seat: self.seat()?, engine: self.clone(), speech, vision, options, settings, audio })
     }
@@ -127,8 +127,8 @@ impl Interview {
     /// Runs until `inputs` end or fail. Answers that ended before a failure are still delivered.
     pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
         let (queue, queued) = mpsc::channel(QUEUE);
-        let (listener, _seat) = Listener::new(self, queue, events.clone());
+        let (listener, seat) = Listener::new(self, queue, events.clone());
         let listening = async { Ok(listener.run(inputs).await) };
-        tokio::try_join!(listening, reporter::run(queued, events))?.0
+        tokio::try_join!(listening, reporter::run(queued, events, &seat.0.metrics))?.0
     }
 }

@@ -1,9 +1,9 @@
 //! Sends an interview's results, in the order in which they were spoken.
 
 use super::{Answer, EndReason, Event, Events, frames::Frames};
-use crate::{Error, Result, Transcript, speech::Heard};
+use crate::{Error, Result, Transcript, metrics::Metrics, speech::Heard};
 use futures::future::MaybeDone;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::mpsc::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -26,9 +26,10 @@ pub struct Ending {
     pub language: String,
     pub duration_s: f32,
     pub speech_s: f32,
+    pub at: Instant,
 }
 
-pub async fn run(mut queue: Receiver<Item>, events: Events) -> Result<()> {
+pub async fn run(mut queue: Receiver<Item>, events: Events, metrics: &Metrics) -> Result<()> {
     let (mut answer, mut heard) = (0, Vec::new());
     while let Some(item) = queue.recv().await {
         let event = match item {
@@ -42,8 +43,10 @@ pub async fn run(mut queue: Receiver<Item>, events: Events) -> Result<()> {
                 heard.push(next.clone());
                 Event::Segment(next.segment)
             }
-            Item::End(Ending { id, reason, frames, language, duration_s, speech_s }) => {
+            Item::End(Ending { id, reason, frames, language, duration_s, speech_s, at }) => {
                 let (features, frames_dropped) = frames.finish().await;
+                metrics.dropped_frames.inc_by(frames_dropped.into());
+                metrics.answer_wait_seconds.observe(at.elapsed().as_secs_f64());
                 let transcript = Transcript::join(std::mem::take(&mut heard), language, duration_s);
                 Event::Answer(Answer { id, transcript, features, frames_dropped, reason, speech_s })
             }

@@ -4,14 +4,18 @@ use super::{Adapter, Llm};
 use crate::{
     Constraint, Done, Error, Held, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
     config::Limits,
-    device::{GenerationJob, Inbox, Job, Sampled, Task, step_failed},
+    device::{GenerationJob, Inbox, Job, Sampled, Shared, Task, step_failed},
     role::prepare,
 };
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::{
     sync::{OwnedSemaphorePermit, mpsc},
     task::spawn_blocking,
 };
+use tracing::Span;
 use vivad_text::{Guidance, Outcome, Reply, ReplyOptions, Sampler};
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
@@ -49,6 +53,8 @@ pub struct Generated {
     pub outcome: Outcome,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// From its first step to its first token.
+    pub prefill: Duration,
 }
 
 /// A call that has been accepted. Dropping it, or the future of [`Self::run`], frees its blocks by the next step.
@@ -62,6 +68,7 @@ pub struct Generation {
     provenance: Provenance,
     timing: Timing,
     inbox: Inbox,
+    shared: Arc<Shared>,
     _place: (OwnedSemaphorePermit, Held),
 }
 
@@ -69,11 +76,13 @@ impl Llm {
     pub async fn accept(
         self: Arc<Self>,
         request: GenerateRequest,
+        shared: Arc<Shared>,
         place: (OwnedSemaphorePermit, Held),
     ) -> Result<Generation> {
         let (timing, mut provenance) = (Timing::start(), self.provenance.clone());
         let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
             (provenance.adapter, provenance.adapter_digest) = (name, adapter.digest_text());
+            Span::current().record("adapter", &provenance.adapter).record("adapter_digest", &provenance.adapter_digest);
             adapter
         });
         if request.expected_adapter_digest.as_ref().is_some_and(|expected| *expected != provenance.adapter_digest) {
@@ -103,6 +112,7 @@ impl Llm {
                 provenance,
                 timing,
                 inbox,
+                shared,
                 _place: place,
             })
         })
@@ -113,8 +123,8 @@ impl Llm {
 impl Generation {
     /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
-        let Self { mut reply, prompt, sampler, adapter, priority, provenance, mut timing, inbox, .. } = self;
-        let (prompt_tokens, mut cached_tokens) = (prompt.len(), 0);
+        let Self { mut reply, prompt, sampler, adapter, priority, provenance, mut timing, inbox, shared, .. } = self;
+        let (prompt_tokens, mut cached_tokens, mut prefill) = (prompt.len(), 0, None);
         let ((guide, guidance), (sampled, tokens)) = (mpsc::channel(4), mpsc::channel(1));
         let limit = prompt_tokens + self.max_tokens;
         let job = GenerationJob { prompt, limit, adapter, sampler, guidance, sampled, mask: None, logits: None };
@@ -140,6 +150,7 @@ impl Generation {
                 None => link.inbox.wake(),
             }
             let sampled = link.tokens.recv().await.ok_or_else(step_failed)??;
+            prefill.get_or_insert_with(|| sampled.started.elapsed());
             timing.add(sampled.started..Instant::now());
             (token, cached_tokens) = (Some(sampled.token), sampled.cached_tokens);
         }
@@ -148,7 +159,16 @@ impl Generation {
         while let Some((pieces, piece)) = pieces.as_ref().zip(reply.take_piece()) {
             pieces.send(piece).await.ok();
         }
-        Ok(Done { value: Generated { outcome, prompt_tokens, cached_tokens }, provenance, timing })
+        for (field, counter, count) in [
+            ("prompt_tokens", &shared.metrics.prompt_tokens, prompt_tokens),
+            ("cached_tokens", &shared.metrics.cached_tokens, cached_tokens),
+            ("completion_tokens", &shared.metrics.completion_tokens, outcome.tokens),
+        ] {
+            counter.inc_by(count as u64);
+            Span::current().record(field, count);
+        }
+        let value = Generated { outcome, prompt_tokens, cached_tokens, prefill: prefill.unwrap_or_default() };
+        Ok(Done { value, provenance, timing })
     }
 }
 

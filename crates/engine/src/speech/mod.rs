@@ -69,7 +69,6 @@ pub struct Urgency {
 pub struct Heard {
     pub segment: Segment,
     pub language: String,
-    pub tokens: Arc<[u32]>,
     worked: Range<Instant>,
 }
 
@@ -156,14 +155,9 @@ impl Speech {
             let again = self.decode(&segment, FULL_WINDOW_S, &settings, &urgency).await?;
             (decoding, worked.end) = (again.0, again.1.end);
         }
-        let (language, tokens) = (self.tokens.code(decoding.language), decoding.text[..].into());
-        Ok(spawn_blocking(move || Heard {
-            segment: Segment::new(*decoding, &segment, &language),
-            language,
-            tokens,
-            worked,
-        })
-        .await?)
+        let language = self.tokens.code(decoding.language);
+        Ok(spawn_blocking(move || Heard { segment: Segment::new(*decoding, &segment, &language), language, worked })
+            .await?)
     }
 
     async fn decode(

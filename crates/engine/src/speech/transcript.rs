@@ -1,7 +1,7 @@
 //! Tokens to text and times. Times are seconds from the start of the recording or stream.
 
 use super::{Decoding, Heard, decoding::POSITIONS_PER_SECOND};
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use vivad_media::{self as media, seconds};
 
 /// Speech is noticed a little after it starts, and lost a little before it ends.
@@ -23,6 +23,7 @@ pub struct Segment {
     pub time_s: Range<f32>,
     pub avg_logprob: f32,
     pub words: Vec<Word>,
+    pub tokens: Arc<[u32]>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,7 +65,13 @@ impl Segment {
                 words.map(|tokens| Word { time_s: time(tokens.start)..time(tokens.end), text: text(&pieces[tokens]) });
             words.filter(|word| !word.text.is_empty()).collect()
         });
-        Self { text: text(&pieces), time_s, avg_logprob: decoding.mean_logprob(), words }
+        Self {
+            text: text(&pieces),
+            time_s,
+            avg_logprob: decoding.mean_logprob(),
+            words,
+            tokens: decoding.text[..].into(),
+        }
     }
 }
 

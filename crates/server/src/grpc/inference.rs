@@ -1,19 +1,17 @@
 //! `vivad.v1.InferenceService`
 
-use crate::{
+use super::{
+    replies::{Replies, deadline, replies},
     status::status,
-    streams::{Replies, deadline, follow},
     wire::{self, embedding, generation, interview, speech, vision},
 };
+use crate::streams::UNREAD;
 use futures::{StreamExt, stream};
 use std::{sync::Arc, time::Duration};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::{Request, Response, Status, Streaming};
 use vivad_engine::{Engine, Error};
 use vivad_proto::{self as proto, inference_service_server::InferenceService};
-
-/// Events that may wait for a client to read them.
-const UNREAD: usize = 64;
 
 pub struct Inference(pub Arc<Engine>);
 
@@ -62,7 +60,7 @@ impl InferenceService for Inference {
             ended.map(|()| None).map_err(|error| broken.unwrap_or_else(|| status(error)))
         };
         let first = stream::once(start).filter_map(async |started| started.ok().map(Ok));
-        Ok(Response::new(first.chain(follow(events, interview::event, deadline, work)).boxed()))
+        Ok(Response::new(first.chain(replies(events, interview::event, deadline, work)).boxed()))
     }
 
     async fn extract_features(
@@ -100,6 +98,6 @@ impl InferenceService for Inference {
         let accepted =
             self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
         let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };
-        Ok(Response::new(follow(pieces, generation::piece, deadline, work).boxed()))
+        Ok(Response::new(replies(pieces, generation::piece, deadline, work).boxed()))
     }
 }

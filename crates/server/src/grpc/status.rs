@@ -1,4 +1,4 @@
-//! The one mapping from errors to statuses.
+//! The one mapping from errors to gRPC statuses.
 
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
@@ -21,7 +21,5 @@ pub fn status(error: Error) -> Status {
             return status;
         }
     };
-    // Clients drop a status whose header passes 8 KiB, and a schema's keys can make a message long.
-    let message = error.to_string();
-    Status::new(code, &message[..message.floor_char_boundary(2000)])
+    Status::new(code, error.brief())
 }

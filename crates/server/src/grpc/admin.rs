@@ -1,6 +1,6 @@
 //! `vivad.v1.AdminService`
 
-use crate::{status::status, wire};
+use super::{status::status, wire};
 use std::sync::Arc;
 use tonic::{Request, Response, Status};
 use vivad_engine::{AdapterInfo, Engine, RoleStatus};

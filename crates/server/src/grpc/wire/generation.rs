@@ -53,7 +53,7 @@ fn tool_choice(choice: i32, name: String) -> Result<ToolChoice> {
 }
 
 pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
-    let ((provenance, timing), Generated { outcome, prompt_tokens, cached_tokens }) = (origin(&done), done.value);
+    let ((provenance, timing), Generated { outcome, prompt_tokens, cached_tokens, .. }) = (origin(&done), done.value);
     let call = |call: ToolCall| proto::ToolCall { id: call.id, name: call.name, arguments_json: call.arguments };
     let citation = |Citation { pointer, source, range }| proto::Citation {
         pointer,

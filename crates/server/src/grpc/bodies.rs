@@ -45,7 +45,7 @@ pub async fn charge(State(engine): State<Arc<Engine>>, request: Request, next: N
     let request = request.map(|body| {
         Body::from_stream(body.into_data_stream().map(move |piece| -> Result<_, axum::BoxError> {
             let (piece, mut held) = (piece?, growing.lock().unwrap_or_else(PoisonError::into_inner));
-            held.grow_to(BODY_COPIES * messages.follow(&piece) as u64).map_err(crate::status::status)?;
+            held.grow_to(BODY_COPIES * messages.follow(&piece) as u64).map_err(super::status::status)?;
             Ok(piece)
         }))
     });

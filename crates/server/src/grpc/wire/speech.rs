@@ -22,7 +22,7 @@ pub fn transcript(Transcript { text, language, segments, duration_s }: Transcrip
     proto::Transcript { text, language, segments: segments.into_iter().map(segment).collect(), duration_s }
 }
 
-pub fn segment(Segment { text, time_s, avg_logprob, words }: Segment) -> transcript::Segment {
+pub fn segment(Segment { text, time_s, avg_logprob, words, .. }: Segment) -> transcript::Segment {
     let word = |Word { text, time_s }| transcript::Word { text, start_s: time_s.start, end_s: time_s.end };
     transcript::Segment {
         text,

@@ -10,8 +10,8 @@ use vivad_engine::{Done, Error, Priority, Provenance, Result};
 use vivad_proto as proto;
 
 pub fn provenance(provenance: &Provenance) -> proto::Provenance {
-    let Provenance { model, revision, precision, adapter, adapter_digest } = provenance.clone();
-    proto::Provenance { model, revision, adapter, adapter_digest, precision, engine: "candle".into() }
+    let Provenance { model, revision, precision, adapter, adapter_digest, engine } = provenance.clone();
+    proto::Provenance { model, revision, adapter, adapter_digest, precision, engine: engine.into() }
 }
 
 pub fn origin<T>(done: &Done<T>) -> (Option<proto::Provenance>, Option<proto::Timing>) {

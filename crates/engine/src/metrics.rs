@@ -1,0 +1,111 @@
+//! What the engine counts for Prometheus. No label comes from a request.
+
+use crate::{Engine, Role, RoleStatus};
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+/// 0.6 is the goal for an answer's wait.
+const SECONDS: [f64; 15] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.4, 0.6, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0];
+
+type RoleLabel = [(&'static str, &'static str); 1];
+
+pub struct ByRole(Family<RoleLabel, Histogram>);
+
+impl ByRole {
+    fn new(histogram: fn() -> Histogram) -> Self {
+        Self(Family::new_with_constructor(histogram))
+    }
+
+    pub fn of(&self, role: Role) -> Histogram {
+        self.0.get_or_create_owned(&[("role", role.name())])
+    }
+}
+
+pub struct Metrics {
+    pub queue_seconds: ByRole,
+    pub compute_seconds: ByRole,
+    pub batch_size: ByRole,
+    pub answer_wait_seconds: Histogram,
+    pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
+    pub completion_tokens: Counter,
+    pub dropped_frames: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            queue_seconds: ByRole::new(|| Histogram::new(SECONDS)),
+            compute_seconds: ByRole::new(|| Histogram::new(SECONDS)),
+            batch_size: ByRole::new(|| Histogram::new(exponential_buckets(1.0, 2.0, 8))),
+            answer_wait_seconds: Histogram::new(SECONDS),
+            prompt_tokens: Counter::default(),
+            cached_tokens: Counter::default(),
+            completion_tokens: Counter::default(),
+            dropped_frames: Counter::default(),
+        }
+    }
+}
+
+impl Engine {
+    /// For one scrape: the gauges are read now.
+    pub fn registry(&self) -> Registry {
+        let (mut registry, own, status) = (Registry::with_prefix("vivad"), &self.shared.metrics, self.status());
+        for (name, help, histograms) in [
+            ("queue_seconds", "A job's wait for its first step", &own.queue_seconds),
+            ("compute_seconds", "The time of one step on the device", &own.compute_seconds),
+            ("batch_size", "Jobs in one step", &own.batch_size),
+        ] {
+            // A rate needs the zero that came before the first value.
+            self.config.roles().for_each(|role| drop(histograms.of(role)));
+            registry.register(name, help, histograms.0.clone());
+        }
+        let help = "From the end of a live answer to its transcript";
+        registry.register("answer_wait_seconds", help, own.answer_wait_seconds.clone());
+        for (name, help, counter) in [
+            ("prompt_tokens", "Tokens in the prompts of finished generations", &own.prompt_tokens),
+            ("cached_tokens", "Those of them that the prefix cache served", &own.cached_tokens),
+            ("completion_tokens", "Tokens that finished generations wrote", &own.completion_tokens),
+            ("dropped_frames", "Live frames that could not be served in time", &own.dropped_frames),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+        for (name, help, value) in [
+            ("open_interviews", "Live interviews", status.open_interviews as u64),
+            ("memory_used_bytes", "The device's memory in use", status.used_bytes),
+            ("memory_budget_bytes", "The memory budget", status.budget_bytes),
+            ("kv_tokens_used", "KV cache held by running generations", status.kv_tokens_used as u64),
+            ("kv_tokens_capacity", "The size of the KV cache", status.kv_tokens_total as u64),
+        ] {
+            registry.register(name, help, ConstGauge::new(value as i64));
+        }
+        let by_role = |value: fn(&RoleStatus) -> i64| {
+            gauges(status.roles.iter().map(|one| (vec![("role", one.role.to_string())], value(one))))
+        };
+        registry.register("queued", "Jobs that wait for their first step", by_role(|one| one.queued as i64));
+        registry.register("ready", "1 once the role's model is loaded", by_role(|one| one.ready.into()));
+        let adapters = status
+            .adapters
+            .into_iter()
+            .map(|one| (vec![("name", one.name), ("digest", one.digest), ("default", one.is_default.to_string())], 1));
+        registry.register("adapter", "The adapters being served", gauges(adapters));
+        registry
+    }
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+fn gauges(values: impl Iterator<Item = (Labels, i64)>) -> Family<Labels, Gauge> {
+    let family = Family::<Labels, Gauge>::default();
+    for (labels, value) in values {
+        family.get_or_create(&labels).set(value);
+    }
+    family
+}

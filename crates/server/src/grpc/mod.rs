@@ -1,0 +1,98 @@
+//! The gRPC services.
+
+mod admin;
+mod bodies;
+mod health;
+mod inference;
+mod reflection;
+mod replies;
+mod status;
+mod wire;
+
+use crate::{
+    Pem,
+    access::Denied,
+    guard::{Call, Guard},
+};
+use anyhow::Result;
+use axum::{
+    body::Body,
+    extract::{MatchedPath, Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::Response,
+};
+use http_body_util::BodyExt;
+use reflection::Until;
+use std::{sync::Arc, time::Duration};
+use tokio::net::TcpListener;
+use tonic::{
+    Code, Status,
+    service::Routes,
+    transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
+};
+use vivad_engine::Engine;
+use vivad_proto::{admin_service_server::AdminServiceServer, inference_service_server::InferenceServiceServer};
+
+/// Finds peers that have vanished without closing their connection.
+const KEEPALIVE: Duration = Duration::from_secs(20);
+/// Far more than one stream's window, so that streams which are held back do not stall their connection's others.
+const CONNECTION_WINDOW: u32 = 128 << 20;
+const STREAM_WINDOW: u32 = 512 << 10;
+/// Any other path is the caller's own text, and stays out of logs and labels.
+const METHODS: &str = "Transcribe StreamInterview ExtractFeatures Embed Generate GenerateStream \
+                       GetStatus ReloadAdapters Check Watch ServerReflectionInfo";
+
+/// Returns once the engine is stopping and open calls have ended.
+pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard>, tls: Option<&Pem>) -> Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health::report(engine, &health).await;
+    let inference = InferenceServiceServer::new(inference::Inference(engine.clone()));
+    let charged = Routes::new(inference.max_decoding_message_size(engine.config.limits.request_size.0 as usize))
+        .into_axum_router()
+        .layer(from_fn_with_state(engine.clone(), bodies::charge));
+    let guarded = Routes::from(charged)
+        .add_service(AdminServiceServer::new(admin::Admin(engine.clone())))
+        .add_service(health_service)
+        .add_service(Until(reflection::builder().build_v1()?, engine.stopping.clone()))
+        .add_service(Until(reflection::builder().build_v1alpha()?, engine.stopping.clone()))
+        .into_axum_router()
+        .layer(from_fn_with_state(guard, watch));
+    let mut server = Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_stream_window_size(STREAM_WINDOW);
+    if let Some(Pem { cert, key }) = tls {
+        let tls = ServerTlsConfig::new().identity(Identity::from_pem(cert, key));
+        server = server.tls_config(tls.timeout(crate::FIRST_REQUEST))?;
+    }
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let serving = server.add_routes(guarded.into()).serve_with_incoming_shutdown(incoming, engine.stopping.cancelled());
+    Ok(tokio::try_join!(serving, async { Ok(health::follow(engine, health).await) })?.0)
+}
+
+async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let known = request.extensions().get::<MatchedPath>().is_some()
+        && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
+    let mut call = guard.open(known.then_some(path), &request);
+    let response = call
+        .run(request, next, |denied| match denied {
+            Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),
+            Denied::NotAdmin => Status::permission_denied(denied.message()).into_http(),
+        })
+        .await;
+    note(&mut call, response.headers());
+    response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            frame.trailers_ref().into_iter().for_each(|trailers| note(&mut call, trailers));
+            frame
+        }))
+    })
+}
+
+/// The status comes in the trailers, or in the headers of a reply that has no body.
+fn note(call: &mut Call, headers: &axum::http::HeaderMap) {
+    if let Some(code) = headers.get("grpc-status") {
+        call.status = format!("{:?}", Code::from_bytes(code.as_bytes()));
+    }
+}

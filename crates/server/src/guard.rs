@@ -1,0 +1,109 @@
+//! What every call passes through, on both protocols: its key is checked, and its end is logged and counted.
+
+use crate::access::{Denied, Keys};
+use axum::{extract::Request, http::HeaderValue, middleware::Next, response::Response};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family},
+    registry::Registry,
+};
+use std::{sync::Arc, time::Instant};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tracing::{Instrument, Span, field::Empty};
+
+const REQUEST_ID: &str = "x-request-id";
+/// Each cause of a refusal, with its statuses over gRPC and HTTP.
+const REFUSALS: [(&str, &[&str]); 4] = [
+    ("overloaded", &["ResourceExhausted", "429"]),
+    ("unavailable", &["Unavailable", "503"]),
+    ("key", &["Unauthenticated", "PermissionDenied", "401"]),
+    ("size", &["OutOfRange", "413"]),
+];
+
+#[derive(Default)]
+pub struct Guard {
+    keys: Keys,
+    open: TaskTracker,
+    requests: Family<[(&'static str, String); 2], Counter>,
+    refusals: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+/// Logged and counted when it is dropped, which is when its reply has been sent or its caller has left.
+pub struct Call {
+    pub status: String,
+    guard: Arc<Guard>,
+    route: String,
+    id: String,
+    span: Span,
+    started: Instant,
+    /// A probe of health has none.
+    open: Option<TaskTrackerToken>,
+}
+
+impl Guard {
+    pub fn new(keys: Keys) -> Arc<Self> {
+        Arc::new(Self { keys, ..Self::default() })
+    }
+
+    /// `route` is never text that the caller chose.
+    pub fn open(self: Arc<Self>, route: Option<&str>, request: &Request) -> Call {
+        let plain = |id: &&str| {
+            (1..=64).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c))
+        };
+        let id = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(plain);
+        let id = id.map_or_else(|| format!("{:016x}", rand::random::<u64>()), Into::into);
+        let route = route.unwrap_or("unknown");
+        // The engine fills in the empty fields.
+        let span = tracing::error_span!(
+            "call",
+            request_id = id,
+            route,
+            model = Empty,
+            adapter = Empty,
+            adapter_digest = Empty,
+            prompt_tokens = Empty,
+            cached_tokens = Empty,
+            completion_tokens = Empty,
+        );
+        let is_probe = ["/healthz", "/readyz"].contains(&route) || route.starts_with("/grpc.health.v1.Health/");
+        let open = (!is_probe).then(|| self.open.token());
+        Call { status: "Cancelled".into(), guard: self, route: route.into(), id, span, started: Instant::now(), open }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn register(&self, registry: &mut Registry) {
+        REFUSALS.iter().for_each(|(cause, _)| drop(self.refusals.get_or_create(&[("cause", cause)])));
+        registry.register("requests", "Calls that have ended", self.requests.clone());
+        registry.register("refusals", "Calls that were turned away", self.refusals.clone());
+    }
+}
+
+impl Call {
+    pub async fn run(&self, request: Request, next: Next, refuse: impl FnOnce(Denied) -> Response) -> Response {
+        let needs_admin = request.uri().path().starts_with("/vivad.v1.AdminService/");
+        let mut response = match self.guard.keys.check(request.headers(), needs_admin) {
+            Err(denied) if self.open.is_some() => refuse(denied),
+            _ => next.run(request).instrument(self.span.clone()).await,
+        };
+        if let Ok(id) = HeaderValue::from_str(&self.id) {
+            response.headers_mut().insert(REQUEST_ID, id);
+        }
+        response
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let (_entered, status, ms) = (self.span.enter(), &*self.status, self.started.elapsed().as_millis() as u64);
+        if self.open.is_none() || (self.route == "/metrics" && status == "200") {
+            return tracing::debug!(status, ms, "call");
+        }
+        tracing::info!(status, ms, "call");
+        self.guard.requests.get_or_create(&[("route", self.route.clone()), ("status", status.into())]).inc();
+        if let Some((cause, _)) = REFUSALS.iter().find(|(_, statuses)| statuses.contains(&status)) {
+            self.guard.refusals.get_or_create(&[("cause", cause)]).inc();
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Reads a request's body, held to the limits while it comes in.
+
+use super::{Failure, Result, fields::Fields};
+use axum::{
+    body::HttpBody,
+    extract::{FromRequest, Multipart, Request},
+    http::{StatusCode, request::Parts},
+};
+use bytes::Bytes;
+use futures::StreamExt;
+use serde_json::{Map, Value};
+use std::{sync::Arc, time::Duration};
+use tokio::{task::spawn_blocking, time::timeout};
+use vivad_engine::{BODY_COPIES, Engine, Error, Held};
+
+/// Parsed, a value of two bytes takes this many.
+const VALUE_BYTES: u64 = 160;
+const MOST_VALUES: u64 = 1 << 20;
+const MOST_FORM_FIELDS: usize = 64;
+
+struct Whole {
+    parts: Parts,
+    bytes: Bytes,
+    held: Held,
+}
+
+impl Whole {
+    async fn read(request: Request, engine: &Engine) -> Result<Self> {
+        let ((parts, body), limits) = (request.into_parts(), &engine.config.limits);
+        let within = |size: u64| {
+            let limit = limits.request_size.0;
+            let message = || format!("the body has {size} bytes or more, and `limits.request_size` is {limit}");
+            (size <= limit).then_some(size).ok_or_else(|| Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message()))
+        };
+        within(body.size_hint().lower())?;
+        let (mut pieces, mut bytes, mut held) = (body.into_data_stream(), Vec::new(), engine.room.nothing());
+        let idle = |_| Error::TimedOut("the body stalled for `limits.idle_seconds`".into());
+        while let Some(piece) = timeout(Duration::from_secs(limits.idle_seconds), pieces.next()).await.map_err(idle)? {
+            let piece = piece.map_err(|_| Failure::invalid("the body broke off"))?;
+            held.grow_to(BODY_COPIES * within((bytes.len() + piece.len()) as u64)?)?;
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(Self { parts, bytes: bytes.into(), held })
+    }
+}
+
+/// A JSON object, whatever the content type says: Ollama's own examples send none.
+pub struct Object(pub Fields, pub Held);
+
+impl FromRequest<Arc<Engine>> for Object {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, engine: &Arc<Engine>) -> Result<Self> {
+        let Whole { bytes, mut held, .. } = Whole::read(request, engine).await?;
+        let parse = move || {
+            let values = count_values(&bytes);
+            if values > MOST_VALUES {
+                return Err(Failure::invalid(format!(
+                    "the body has {values} JSON values, and the limit is {MOST_VALUES}"
+                )));
+            }
+            held.grow_to(BODY_COPIES * bytes.len() as u64 + VALUE_BYTES * values)?;
+            match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+                Ok(Value::Object(map)) => Ok(Self(map.into(), held)),
+                Ok(_) => Err(Failure::invalid("the body is not a JSON object")),
+                Err(error) => Err(Failure::invalid(format!("the body is not JSON in UTF-8: {error}"))),
+            }
+        };
+        spawn_blocking(parse).await.map_err(Error::from)?
+    }
+}
+
+fn count_values(json: &[u8]) -> u64 {
+    let (mut count, mut quoted, mut bytes) = (1, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => quoted = !quoted,
+            b',' | b'[' | b'{' if !quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+/// A form's `file`, and its other fields as text. Those whose names end in `[]` make a list.
+pub struct Upload(pub Bytes, pub Fields, pub Held);
+
+impl FromRequest<Arc<Engine>> for Upload {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, engine: &Arc<Engine>) -> Result<Self> {
+        let Whole { parts, bytes, held } = Whole::read(request, engine).await?;
+        let broken = || Failure::invalid("the body is not whole multipart/form-data");
+        let request = Request::from_parts(parts, bytes.into());
+        let mut form = Multipart::from_request(request, &()).await.map_err(|_| broken())?;
+        let (mut file, mut map) = (None, Map::new());
+        for _ in 0..=MOST_FORM_FIELDS {
+            let Some(field) = form.next_field().await.map_err(|_| broken())? else {
+                let file = file.ok_or_else(|| Failure::of_field("file".into(), "is missing"))?;
+                return Ok(Self(file, map.into(), held));
+            };
+            let (name, bytes) =
+                (field.name().unwrap_or_default().to_owned(), field.bytes().await.map_err(|_| broken())?);
+            if name == "file" {
+                if file.replace(bytes).is_some() {
+                    return Err(Failure::of_field(name, "may come only once"));
+                }
+                continue;
+            }
+            let text = str::from_utf8(&bytes).map_err(|_| Failure::invalid("a field beside `file` is not UTF-8"))?;
+            match name.strip_suffix("[]").map(|name| map.entry(name).or_insert(Value::Array(Vec::new()))) {
+                Some(Value::Array(list)) => list.push(text.into()),
+                _ => _ = map.insert(name, text.into()),
+            }
+        }
+        Err(Failure::invalid(format!("the form has more than {MOST_FORM_FIELDS} fields")))
+    }
+}

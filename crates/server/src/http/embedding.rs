@@ -1,0 +1,29 @@
+//! What OpenAI's and Ollama's embedding routes have in common.
+
+use super::{Failure, Result, fields::Fields};
+use serde_json::Value;
+use std::num::NonZeroUsize;
+use vivad_engine::{Engine, Overflow, Priority, Provenance};
+
+pub struct Vectors {
+    pub values: Vec<Vec<f32>>,
+    pub tokens: usize,
+    pub provenance: Provenance,
+}
+
+/// Takes the fields that are left.
+pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, ignored: &str) -> Result<Vectors> {
+    if fields.peek("input").is_null() {
+        return Err(fields.refuse("input", "is missing"));
+    }
+    let (texts, dimensions) = (fields.strings("input")?, fields.optional::<NonZeroUsize>("dimensions")?);
+    fields.finish(ignored, &Value::Null)?;
+    let done = engine.embed(texts, true, overflow, Priority::Normal).await?;
+    if let Some((width, asked)) = done.value.first().map(|one| one.values.len()).zip(dimensions)
+        && width != asked.get()
+    {
+        return Err(Failure::of_field("dimensions".into(), &format!("is not supported, except as {width}")));
+    }
+    let tokens = done.value.iter().map(|one| one.tokens).sum();
+    Ok(Vectors { values: done.value.into_iter().map(|one| one.values).collect(), tokens, provenance: done.provenance })
+}

@@ -1,0 +1,74 @@
+//! The one mapping from errors to HTTP statuses, and each API's way to word them.
+
+use axum::{
+    Extension,
+    http::{StatusCode, header},
+    response::{AppendHeaders, IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use std::time::Duration;
+use vivad_engine::Error;
+
+#[derive(Clone)]
+pub struct Failure {
+    status: StatusCode,
+    message: String,
+    field: Option<String>,
+    retry: Option<Duration>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), field: None, retry: None }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn of_field(field: String, complaint: &str) -> Self {
+        let invalid = Self::invalid(format!("`{field}` {complaint}"));
+        Self { field: Some(field), ..invalid }
+    }
+
+    pub fn as_openai(&self) -> Value {
+        let (kind, code) = match self.status.as_u16() {
+            401 => ("invalid_request_error", Some("invalid_api_key")),
+            429 => ("rate_limit_error", Some("rate_limit_exceeded")),
+            500.. => ("server_error", None),
+            _ => ("invalid_request_error", None),
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": code}})
+    }
+
+    pub fn as_ollama(&self) -> Value {
+        json!({"error": self.message})
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let (status, retry) = match error {
+            Error::Invalid(_) => (StatusCode::BAD_REQUEST, None),
+            // The one precondition that these routes can miss is that the role has a model.
+            Error::NotFound(_) | Error::Precondition(_) => (StatusCode::NOT_FOUND, None),
+            Error::TimedOut(_) => (StatusCode::REQUEST_TIMEOUT, None),
+            Error::Exhausted { retry, .. } => (StatusCode::TOO_MANY_REQUESTS, Some(retry)),
+            Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Some(Duration::from_secs(2))),
+            Error::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
+        };
+        Self { retry, ..Self::new(status, error.brief()) }
+    }
+}
+
+/// The body is written on the way out, where it is known which API was called.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let headers = [
+            Some((header::CONTENT_TYPE, "application/json".into())),
+            self.retry.map(|retry| (header::RETRY_AFTER, retry.as_secs().to_string())),
+            (self.status == StatusCode::UNAUTHORIZED).then(|| (header::WWW_AUTHENTICATE, "Bearer".into())),
+        ];
+        (self.status, AppendHeaders(headers.into_iter().flatten()), Extension(self)).into_response()
+    }
+}

@@ -1,0 +1,86 @@
+//! OpenAI's and Ollama's routes, and those for operators.
+
+mod body;
+mod chat;
+mod embedding;
+mod failure;
+mod fields;
+mod names;
+mod ollama;
+mod openai;
+mod operations;
+
+use crate::guard::Guard;
+use axum::{
+    Extension, Router,
+    body::Body,
+    extract::{DefaultBodyLimit, MatchedPath, Request, State},
+    http::StatusCode,
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+};
+use axum_server::{
+    Handle,
+    accept::NoDelayAcceptor,
+    tls_rustls::{RustlsAcceptor, RustlsConfig},
+};
+use failure::Failure;
+use http_body_util::BodyExt;
+use std::{future::pending, sync::Arc};
+use tokio::net::TcpListener;
+use vivad_engine::Engine;
+
+type Result<T = Response> = std::result::Result<T, Failure>;
+type Served = State<Arc<Engine>>;
+
+/// Returns once the engine is stopping and open calls have ended.
+pub async fn serve(
+    listener: TcpListener,
+    engine: &Arc<Engine>,
+    guard: Arc<Guard>,
+    tls: Option<RustlsConfig>,
+) -> anyhow::Result<()> {
+    let routes = Router::new()
+        .nest("/v1", openai::routes())
+        .nest("/api", ollama::routes())
+        .merge(operations::routes().layer(Extension(guard.clone())))
+        .fallback(async || Failure::new(StatusCode::NOT_FOUND, "vivad has no such route"))
+        .method_not_allowed_fallback(async || {
+            Failure::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+        })
+        // `body::Whole` holds bodies to the configured limit.
+        .layer(DefaultBodyLimit::disable())
+        .layer(from_fn_with_state(guard, watch))
+        .with_state(engine.clone())
+        .into_make_service();
+    let handle = Handle::new();
+    let server =
+        axum_server::Server::from_listener(listener).handle(handle.clone()).first_request_timeout(crate::FIRST_REQUEST);
+    let serving = async {
+        match tls {
+            Some(tls) => server.acceptor(RustlsAcceptor::new(tls).acceptor(NoDelayAcceptor)).serve(routes).await,
+            None => server.acceptor(NoDelayAcceptor).serve(routes).await,
+        }
+    };
+    let stopping = async {
+        engine.stopping.cancelled().await;
+        axum_server::Handle::<std::net::SocketAddr>::graceful_shutdown(&handle, None);
+        pending().await
+    };
+    tokio::select! { served = serving => Ok(served?), never = stopping => never }
+}
+
+async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let words = if request.uri().path().starts_with("/api/") { Failure::as_ollama } else { Failure::as_openai };
+    let mut call = guard.open(request.extensions().get().map(MatchedPath::as_str), &request);
+    let refuse =
+        |denied: crate::access::Denied| Failure::new(StatusCode::UNAUTHORIZED, denied.message()).into_response();
+    let mut response = call.run(request, next, refuse).await;
+    if let Some(failure) = response.extensions_mut().remove() {
+        *response.body_mut() = words(&failure).to_string().into();
+        response.headers_mut().remove("content-length");
+    }
+    call.status = response.status().as_str().into();
+    // The call lasts as long as its reply's body.
+    response.map(|body| Body::new(body.map_err(move |error| (error, &call).0)))
+}

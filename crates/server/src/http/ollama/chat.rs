@@ -1,0 +1,164 @@
+//! `/api/chat` and `/api/generate`
+
+use super::IGNORED_OPTIONS;
+use crate::http::{
+    Failure, Result, Served,
+    body::Object,
+    chat::{self, Writer},
+    fields::Fields,
+    names,
+};
+use axum::{Json, extract::State, response::IntoResponse};
+use serde_json::{Value, json};
+use std::time::{Duration, Instant};
+use vivad_engine::{Constraint, Done, Engine, Finish, GenerateRequest, Generated, Message, Piece, Rules, ToolCall};
+
+pub async fn chat(State(engine): Served, mut body: Object) -> Result {
+    let messages = body.0.each("messages", chat::message)?;
+    respond(&engine, body, messages, true).await
+}
+
+pub async fn generate(State(engine): Served, mut body: Object) -> Result {
+    let (system, prompt): (String, String) = (body.0.or_default("system")?, body.0.or_default("prompt")?);
+    let turns = if prompt.is_empty() { Vec::new() } else { vec![("system", system), ("user", prompt)] };
+    let turns = turns.into_iter().filter(|(_, content)| !content.is_empty());
+    let messages = turns.map(|(role, content)| Message { role: role.into(), content, ..Message::default() });
+    respond(&engine, body, messages.collect(), false).await
+}
+
+async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Vec<Message>, is_chat: bool) -> Result {
+    let (start, model) = (Instant::now(), names::chat(engine, &fields.required::<String>("model")?)?);
+    let mut options = fields.object("options")?;
+    let request = GenerateRequest {
+        messages,
+        adapter: model.adapter,
+        rules: Rules {
+            constraint: constraint(&mut fields)?,
+            tools: if is_chat { fields.each("tools", chat::tool)? } else { Vec::new() },
+            sources: fields.or_default("sources")?,
+            ..Rules::default()
+        },
+        sampling: chat::sampling(&mut options)?,
+        // A negative number asks for all that the context has room for.
+        max_tokens: options
+            .optional::<i64>("num_predict")?
+            .filter(|&n| n != 0)
+            .map(|n| n.try_into().unwrap_or(usize::MAX)),
+        stop: options.strings("stop")?,
+        think: match fields.peek("think") {
+            Value::String(_) => fields.one_of("think", &["low", "medium", "high"]).map(|_| true)?,
+            _ => fields.or_default("think")?,
+        },
+        ..GenerateRequest::default()
+    };
+    let neutral =
+        json!({"repeat_penalty": 1, "frequency_penalty": 0, "min_p": 0, "typical_p": 1, "tfs_z": 1, "mirostat": 0});
+    options.finish(IGNORED_OPTIONS, &neutral)?;
+    let (streamed, writer) = (fields.optional("stream")?.unwrap_or(true), Lines { model: model.name, is_chat, start });
+    fields.finish(
+        "keep_alive",
+        &json!({"raw": false, "logprobs": false, "top_logprobs": 0, "truncate": false, "shift": false}),
+    )?;
+    // This is how Ollama's clients ask for a model to be loaded.
+    if request.messages.is_empty() {
+        let mut reply = writer.part("", "", &[]);
+        (reply["done"], reply["done_reason"]) = (true.into(), "load".into());
+        return Ok(Json(reply).into_response());
+    }
+    let generation = engine.generate(request).await?;
+    drop(held);
+    chat::reply(generation, writer, streamed).await
+}
+
+fn constraint(fields: &mut Fields) -> Result<Option<Constraint>> {
+    match fields.value("format").filter(|format| format != "") {
+        None => Ok(None),
+        Some(format) if format == "json" => Ok(Some(chat::any_object())),
+        Some(schema) if schema.is_object() => Ok(Some(Constraint::JsonSchema(schema.to_string()))),
+        Some(_) => Err(fields.refuse("format", "must be \"json\" or a JSON Schema")),
+    }
+}
+
+struct Lines {
+    model: String,
+    is_chat: bool,
+    start: Instant,
+}
+
+impl Lines {
+    fn part(&self, text: &str, thinking: &str, calls: &[ToolCall]) -> Value {
+        let mut part = json!({"model": self.model, "created_at": jiff::Timestamp::now().to_string(), "done": false});
+        let (said, key) = if self.is_chat {
+            part["message"] = json!({"role": "assistant"});
+            (&mut part["message"], "content")
+        } else {
+            (&mut part, "response")
+        };
+        said[key] = text.into();
+        if !thinking.is_empty() {
+            said["thinking"] = thinking.into();
+        }
+        if !calls.is_empty() {
+            let call = |(index, call): (usize, &ToolCall)| {
+                let arguments = serde_json::from_str::<Value>(&call.arguments).ok();
+                json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}})
+            };
+            said["tool_calls"] = calls.iter().enumerate().map(call).collect();
+        }
+        part
+    }
+
+    fn last(&self, mut part: Value, done: &Done<Generated>) -> Value {
+        let Generated { outcome, prompt_tokens, prefill, .. } = &done.value;
+        let decode = Duration::from_secs_f32(done.timing.compute_ms() / 1000.0).saturating_sub(*prefill);
+        // Clients divide by these.
+        let nanoseconds = |time: Duration| (time.as_nanos() as u64).max(1);
+        let reason = if matches!(outcome.finish, Finish::Length) { "length" } else { "stop" };
+        let end = json!({
+            "done": true, "done_reason": reason, "total_duration": nanoseconds(self.start.elapsed()), "load_duration": 0,
+            "prompt_eval_count": prompt_tokens, "prompt_eval_duration": nanoseconds(*prefill),
+            "eval_count": outcome.tokens, "eval_duration": nanoseconds(decode),
+        });
+        end.as_object().into_iter().flatten().for_each(|(key, value)| part[key] = value.clone());
+        chat::add_origin(&mut part, done);
+        part
+    }
+}
+
+impl Writer for Lines {
+    const STREAM_TYPE: &str = "application/x-ndjson";
+
+    fn whole(&self, done: &Done<Generated>) -> Value {
+        let outcome = &done.value.outcome;
+        self.last(self.part(&outcome.text, &outcome.reasoning, &outcome.tool_calls), done)
+    }
+
+    fn opening(&self) -> String {
+        String::new()
+    }
+
+    fn piece(&self, piece: Piece) -> String {
+        line(match piece {
+            Piece::Text(text) => self.part(&text, "", &[]),
+            Piece::Reasoning(text) => self.part("", &text, &[]),
+        })
+    }
+
+    fn closing(&self, done: &Done<Generated>) -> String {
+        let calls = Some(&done.value.outcome.tool_calls).filter(|calls| !calls.is_empty());
+        calls
+            .map(|calls| self.part("", "", calls))
+            .into_iter()
+            .chain([self.last(self.part("", "", &[]), done)])
+            .map(line)
+            .collect()
+    }
+
+    fn failure(&self, failure: Failure) -> String {
+        line(failure.as_ollama())
+    }
+}
+
+fn line(part: Value) -> String {
+    format!("{part}\n")
+}

@@ -1,0 +1,74 @@
+"""A valid call for every route of both protocols, around a text of the caller's choice."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import grpc
+from conftest import FIXTURES, ROOT
+from google.protobuf import descriptor_pb2, json_format, message_factory
+from grpc_tools import protoc
+
+
+def load_proto():
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "set")
+        assert protoc.main(["protoc", f"-I{ROOT}/proto", f"-o{path}", "vivad/v1/vivad.proto"]) == 0
+        (file,) = descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file
+    classes = message_factory.GetMessages([file])
+    return {
+        f"/vivad.v1.{service.name}/{method.name}": classes[method.input_type[1:]]
+        for service in file.service
+        for method in service.method
+    }
+
+
+METHODS = load_proto()
+INFERENCE = "/vivad.v1.InferenceService/"
+
+
+def rpc(channel, path, *messages, key=None):
+    """The call's status. Each message is bytes, or in protobuf's JSON form."""
+    messages = [
+        one if isinstance(one, bytes) else json_format.ParseDict(one, METHODS[path]()).SerializeToString()
+        for one in messages or [b""]
+    ]
+    try:
+        list(channel.stream_stream(path)(iter(messages), metadata=[("authorization", f"Bearer {key}")] * bool(key)))
+    except grpc.RpcError as error:
+        return error.code().name, error.details()
+    return "OK", ""
+
+
+def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noqa: B008
+    call = {"id": text, "function": {"name": "note", "arguments": json.dumps({"text": text})}}
+    messages = [
+        {"role": "user", "content": text},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": text, "content": text},
+    ]
+    schema = {"type": "string", "x-quote-from": "cv"}
+    tools = [
+        {"function": {"name": "note", "description": text, "parameters": {"properties": {"text": {"const": text}}}}}
+    ]
+    chat = {"model": "base", "messages": messages, "tools": tools, "sources": {"cv": text}}
+    brief = {"format": schema, "options": {"num_predict": 80}}
+    return [
+        (
+            "POST",
+            "/v1/audio/transcriptions",
+            {"files": {"file": (text, audio)}, "data": {"model": text, "prompt": text}},
+        ),
+        ("POST", "/v1/chat/completions", {"json": chat | {"max_tokens": 80, "tool_choice": "required", "user": text}}),
+        ("POST", "/v1/chat/completions", {"json": chat | {"max_tokens": 8, "stream": True}}),
+        ("POST", "/v1/embeddings", {"json": {"model": text, "input": text}}),
+        ("GET", "/v1/models", {}),
+        ("GET", "/v1/models/base", {}),
+        ("POST", "/api/chat", {"json": chat | brief}),
+        ("POST", "/api/generate", {"json": {"model": "base", "prompt": text, "sources": {"cv": text}} | brief}),
+        ("POST", "/api/embed", {"json": {"model": text, "input": [text]}}),
+        ("GET", "/api/tags", {}),
+        ("POST", "/api/show", {"json": {"model": "base"}}),
+        ("GET", "/api/version", {}),
+        ("GET", "/metrics", {}),
+    ]

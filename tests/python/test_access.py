@@ -1,0 +1,99 @@
+"""Keys and TLS, on both protocols."""
+
+import os
+import re
+import ssl
+import subprocess
+
+import grpc
+import httpx
+import pytest
+from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
+from routes import INFERENCE, METHODS, http_calls, rpc
+
+REFLECTION = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ["v1", "v1alpha"]]
+
+
+@pytest.fixture(scope="module")
+def locked(serve_for_module, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_bytes("# the backend\r\n first \r\n\r\nsecond".encode("utf-8-sig"))
+    env = {"VIVAD_API_KEYS": "third, fourth", "VIVAD_ADMIN_KEYS": "boss"}
+    return serve_for_module(f"server.api_keys_file = '{keys}'\n{TINY_LLM}{TINY_EMBEDDER}", env=env)
+
+
+def test_the_list_of_routes_is_whole():
+    source = "".join(path.read_text() for path in (ROOT / "crates/server/src/http").rglob("*.rs"))
+    served = {path.replace("{*name}", "base") for path in re.findall(r'\.route\(\s*"([^"]+)"', source)}
+    assert served - {"/healthz", "/readyz"} == {re.sub("^/(v1|api)", "", path) for _, path, _ in http_calls("")}
+
+
+@pytest.mark.parametrize("key", [None, "wrong", "firs", "# the backend"])
+def test_no_route_but_health_answers_without_a_key(locked, key):
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    for method, path, options in [*http_calls("가"), ("GET", "/", {}), ("POST", "/healthz/../api/tags", {})]:
+        reply = httpx.request(method, locked.http + path, headers=headers, **options)
+        assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer"), path
+        assert isinstance(reply.json()["error"], str if reply.url.path.startswith("/api/") else dict)
+    assert [httpx.get(locked.http + path, headers=headers).status_code for path in ["/healthz", "/readyz"]] == [
+        200,
+        200,
+    ]
+    with grpc.insecure_channel(locked.grpc) as channel:
+        assert {rpc(channel, path, key=key)[0] for path in [*METHODS, *REFLECTION, "/no/such"]} == {"UNAUTHENTICATED"}
+        assert rpc(channel, "/grpc.health.v1.Health/Check", key=key)[0] == "OK"
+
+
+@pytest.mark.parametrize("key", ["first", "second", "third", "fourth", "boss"])
+def test_every_key_calls_the_models_and_only_an_admin_key_administers(locked, key):
+    assert httpx.get(f"{locked.http}/v1/models", headers={"authorization": f"bearer {key}"}).status_code == 200
+    with grpc.insecure_channel(locked.grpc) as channel:
+        assert rpc(channel, INFERENCE + "Embed", key=key)[0] == "OK"
+        admin = {rpc(channel, path, key=key)[0] for path in METHODS if "AdminService" in path}
+    assert admin == {"OK" if key == "boss" else "PERMISSION_DENIED"}
+    assert locked.call("embed", "가", env={"VIVAD_API_KEY": key})["embeddings"]
+    assert key not in locked.log()
+
+
+def test_grpcurl_works_by_reflection(locked):
+    command = ["grpcurl", "-plaintext", "-H", "authorization: Bearer first", "-d", '{"texts": ["안녕하세요"]}']
+    assert b'"values"' in subprocess.check_output([*command, locked.grpc, "vivad.v1.InferenceService/Embed"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "arguments", "message"),
+    [
+        ("", ["--grpc=0.0.0.0:0"], "allow_unauthenticated"),
+        ("", ["--http=[::]:0"], "allow_unauthenticated"),
+        ("server.api_keys_file = 'empty'", [], "has no key"),
+        ("server.admin_keys_file = 'absent'", [], "cannot read"),
+        ("server.api_keys_file = 'spaced'", [], "line 2: a key is ASCII"),
+        ("server = { api_keys_file = 'one', admin_keys_file = 'one' }", [], "also among"),
+        ("server.tls = { cert = 'one', key = 'one' }", [], "as PEM"),
+    ],
+)
+def test_a_setup_that_would_leave_the_server_open_does_not_start(tmp_path, setting, arguments, message):
+    config = f"{setting}\n{TINY_EMBEDDER}"
+    for name, text in {"empty": "# none\n", "spaced": "a\nmy secret", "one": "secret", "models.toml": config}.items():
+        (tmp_path / name).write_text(text)
+    arguments = arguments if "grpc" in str(arguments) else ["--grpc=127.0.0.1:0", *arguments]
+    env = os.environ | {"VIVAD_API_KEYS": ""}
+    ended = subprocess.run(
+        [VIVAD, "serve", *arguments], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60
+    )
+    assert ended.returncode == 1 and message in ended.stderr and "secret" not in ended.stderr
+
+
+def test_tls_covers_both_protocols(serve, tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=vivad -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-addext", "basicConstraints=CA:FALSE", "-keyout", key, "-out", cert], check=True)
+    server = serve(f"server.tls = {{ cert = '{cert}', key = '{key}' }}\n{TINY_EMBEDDER}")
+    assert httpx.get(f"{server.http}/readyz", verify=ssl.create_default_context(cafile=cert)).text == "ok\n"
+    assert server.call("embed", "가", "--ca", cert)["embeddings"]
+    with grpc.secure_channel(server.grpc, grpc.ssl_channel_credentials(cert.read_bytes())) as channel:
+        assert rpc(channel, INFERENCE + "Embed")[0] == "OK"
+    with grpc.insecure_channel(server.grpc) as channel:
+        assert rpc(channel, INFERENCE + "Embed")[0] == "UNAVAILABLE"
+    with pytest.raises(httpx.TransportError):
+        httpx.get(server.http.replace("https", "http") + "/readyz")

@@ -1,0 +1,197 @@
+"""The official openai package against vivad. Results are held to what gRPC gives, which the Rust tests check."""
+
+import json
+import re
+from typing import Literal
+
+import numpy as np
+import openai
+import pytest
+from conftest import FIXTURES, WHISPER_TINY
+from pydantic import BaseModel
+
+HELLO = [{"role": "user", "content": "안녕하세요"}]
+STAGE = {
+    "type": "object",
+    "properties": {"id": {"enum": [12]}, "final": {"type": "boolean"}},
+    "required": ["id", "final"],
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": STAGE}} for name in ["look", "move"]]
+
+
+def client(server):
+    return openai.OpenAI(base_url=f"{server.http}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture
+def chat(tiny):
+    defaults = {"model": "qwen3:8b", "messages": HELLO, "temperature": 0, "max_completion_tokens": 24}
+    return lambda **options: client(tiny).chat.completions.create(**defaults | options)
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter"), [("qwen3:8b", "chat"), (f"{FIXTURES}/qwen3", "chat"), ("other", "other"), ("base", "")]
+)
+def test_a_model_name_selects_its_adapter_and_gives_what_grpc_gives(tiny, chat, model, adapter):
+    expected = tiny.call("generate", "안녕하세요", "--temperature=0", "--max-tokens=24", f"--adapter={adapter}")
+    reply = chat(model=model)
+    assert (reply.choices[0].message.content, reply.model) == (expected["text"], model)
+    assert reply.provenance == expected["provenance"]
+    assert reply.usage.total_tokens == expected["usage"]["prompt_tokens"] + expected["usage"]["completion_tokens"]
+
+
+def test_a_stream_adds_up_to_the_whole_reply_and_ends_with_usage(chat):
+    whole, chunks = chat(), list(chat(stream=True, stream_options={"include_usage": True}))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == whole.choices[0].message.content
+    assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 24)
+
+
+def test_parts_and_the_developer_role_read_like_plain_messages(chat):
+    parts = [
+        {"role": "developer", "content": "짧게"},
+        {"role": "user", "content": [{"type": "text", "text": "안녕하세요"}]},
+    ]
+    assert chat(messages=parts).choices == chat(messages=[{"role": "system", "content": "짧게"}, *HELLO]).choices
+
+
+def test_seed_and_stop_apply(chat):
+    texts = [chat(temperature=1.5, seed=seed).choices[0].message.content for seed in [1, 1, 2]]
+    assert texts[0] == texts[1] != texts[2]
+    stop = re.search("[a-z]", texts[0][1:])[0]
+    assert chat(temperature=1.5, seed=1, stop=stop).choices[0].message.content == texts[0].split(stop)[0]
+
+
+def test_a_pydantic_model_is_the_response_format(tiny):
+    class Stage(BaseModel):
+        name: Literal["서류", "면접"]
+
+    class Result(BaseModel):
+        stage: Stage
+        passed: bool
+
+    reply = client(tiny).chat.completions.parse(model="base", messages=HELLO, response_format=Result)
+    assert isinstance(reply.choices[0].message.parsed, Result)
+
+
+def test_json_mode_and_bound_values(chat):
+    assert chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer", "x-number-from": "cv"}}}
+    reply = chat(response_format=schema, extra_body={"sources": {"cv": "경력 13년"}})
+    assert reply.choices[0].message.content == "13"
+    assert reply.citations == [{"pointer": "", "source": "cv", "start": 3, "end": 5}]
+
+
+def test_reasoning_comes_apart(chat):
+    message = chat(reasoning_effort="low").choices[0].message
+    assert message.reasoning_content and "</think>" not in message.content
+
+
+def test_a_named_tool_makes_a_round_trip_whole_and_streamed(tiny, chat):
+    options = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "move"}}}
+    options |= {"model": "base", "messages": HELLO, "temperature": 0, "max_completion_tokens": 200}
+    first = chat(**options)
+    with client(tiny).chat.completions.stream(**options) as stream:
+        streamed = stream.get_final_completion()
+    for choice in [first.choices[0], streamed.choices[0]]:
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name, json.loads(call.function.arguments)["id"]) == (
+            "tool_calls",
+            "move",
+            12,
+        )
+        history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "옮겼습니다"}]
+        second = chat(messages=history, tools=TOOLS, tool_choice="none")
+        assert second.usage.prompt_tokens > first.usage.prompt_tokens + first.usage.completion_tokens / 2
+        assert not second.choices[0].message.tool_calls
+
+
+def test_one_call_is_required_without_parallel_calls(chat):
+    reply = chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_completion_tokens=200)
+    assert len(reply.choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"n": 2}, "n"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"logprobs": True}, "logprobs"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"extra_body": {"temprature": 1}}, "temprature"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    ],
+)
+def test_an_option_that_is_not_supported_is_refused_by_name(chat, options, field):
+    with pytest.raises(openai.BadRequestError) as refused:
+        chat(**options)
+    assert refused.value.param == field
+
+
+def test_options_that_change_nothing_pass(chat):
+    assert (
+        chat(n=1, frequency_penalty=0.0, logprobs=False, logit_bias={}, user="u", stop=None).choices == chat().choices
+    )
+
+
+def test_models_are_listed_and_an_unknown_one_is_not_found(tiny, chat):
+    names = {model.id for model in client(tiny).models.list()}
+    assert names == {"chat", "other", "base", "qwen3:8b", f"{FIXTURES}/qwen3", f"{FIXTURES}/roberta"}
+    assert client(tiny).models.retrieve(f"{FIXTURES}/qwen3").id == f"{FIXTURES}/qwen3"
+    with pytest.raises(openai.NotFoundError, match="qwen3:8b"):
+        chat(model="gpt-4o")
+    with pytest.raises(openai.NotFoundError, match="no speech model"):
+        client(tiny).audio.transcriptions.create(model="whisper-1", file=b"")
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_embeddings_count_a_long_text_whole(tiny, options):
+    texts = ["결제 시스템", "긴 문장입니다. " * 200]
+    reply = client(tiny).embeddings.create(model="text-embedding-3-small", input=texts, **options)
+    expected = tiny.call("embed", *texts, "--overflow=average")["embeddings"]
+    assert np.array_equal(
+        np.float32([one.embedding for one in reply.data]), np.float32([one["values"] for one in expected])
+    )
+    assert (reply.model, reply.usage.prompt_tokens) == (f"{FIXTURES}/roberta", sum(one["tokens"] for one in expected))
+
+
+@pytest.mark.parametrize("options", [{"input": [[1, 2]]}, {"dimensions": 3}])
+def test_tokens_and_other_dimensions_are_refused(tiny, options):
+    with pytest.raises(openai.BadRequestError) as refused:
+        client(tiny).embeddings.create(**{"model": "any", "input": "가"} | options)
+    assert [refused.value.param] == list(options)
+
+
+def test_a_transcription_comes_in_every_format(serve, data):
+    server, clip = serve(WHISPER_TINY), data / "audio/en_jfk.flac"
+    expected = server.call("transcribe", clip, "--words")["transcript"]
+    (segment,) = expected["segments"]
+
+    def transcribe(file=clip, **options):
+        return client(server).audio.transcriptions.create(model="whisper-1", file=file, **options)
+
+    plain = transcribe(language="en", temperature=0)
+    assert "fellow Americans" in plain.text
+    assert (plain.text, plain.model) == (expected["text"], "openai/whisper-tiny")
+    assert transcribe(response_format="text") == expected["text"] + "\n"
+    verbose = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    assert (verbose.language, verbose.duration, verbose.segments[0].text) == ("english", 11, expected["text"])
+    assert [(one.word, one.start) for one in verbose.words] == [
+        (one["text"], pytest.approx(one["start_s"], abs=1e-3)) for one in segment["words"]
+    ]
+    times = f"00:00:{segment['start_s']:06.3f} --> 00:00:{segment['end_s']:06.3f}"
+    assert transcribe(response_format="vtt") == f"WEBVTT\n\n{times}\n{expected['text']}\n\n"
+    assert transcribe(response_format="srt") == f"1\n{times.replace('.', ',')}\n{expected['text']}\n\n"
+    browser = FIXTURES / "audio/live.webm"
+    assert (
+        transcribe(("blob.wav", browser.read_bytes())).text == server.call("transcribe", browser)["transcript"]["text"]
+    )
+    for options in [
+        {"temperature": 0.4},
+        {"file": b"not audio"},
+        {"language": "xx"},
+        {"response_format": "diarized_json"},
+    ]:
+        with pytest.raises(openai.BadRequestError):
+            transcribe(**options)

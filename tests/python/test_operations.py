@@ -1,0 +1,130 @@
+"""Limits, probes, metrics, logs and stopping, as HTTP shows them."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx
+import pytest
+from conftest import TINY_EMBEDDER, TINY_LLM, until
+from routes import INFERENCE, rpc
+
+
+def long_chat(tokens, **more):
+    """It runs for exactly this many tokens."""
+    schema = {"type": "string", "minLength": 100_000}
+    return {"model": "base", "prompt": "Go on.", "format": schema, "options": {"num_predict": tokens}} | more
+
+
+def send(server, head, body=b""):
+    host, port = server.http.removeprefix("http://").split(":")
+    connection = socket.create_connection((host, port), timeout=60)
+    connection.sendall(f"POST /api/generate HTTP/1.1\r\nHost: vivad\r\n{head}\r\n\r\n".encode() + body)
+    return connection
+
+
+@pytest.fixture(scope="module")
+def narrow(serve_for_module):
+    return serve_for_module(
+        f"limits = {{ request_size = '4MiB', open_calls = 1, idle_seconds = 1, texts = 2 }}\n{TINY_LLM}{TINY_EMBEDDER}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("head", "body", "status"),
+    [
+        ("Content-Length: 99999999999", b"", b"413"),
+        ("Transfer-Encoding: chunked", b"FFFFFFF\r\n" + b" " * ((4 << 20) + 1), b"413"),
+        ("Content-Length: 10", b"{", b"408"),
+    ],
+    ids=["announced", "unannounced", "stalled"],
+)
+def test_a_body_is_refused_before_its_end(narrow, head, body, status):
+    with send(narrow, head, body) as connection:
+        assert connection.recv(100).split()[1] == status
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "not JSON"),
+        (b"[]", "not a JSON object"),
+        ('{"input": "가"}'.encode("cp949"), "UTF-8"),
+        (b'{"input": ' + b"[" * 100_000, "not JSON"),
+        (b'{"input": [' + b"0," * 1_500_000, "JSON values"),
+        (b"{}", "`input` is missing"),
+        (b'{"input": ["a", "b", "c"]}', "`limits.texts` is 2"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_body_is_named(narrow, body, message):
+    reply = httpx.post(f"{narrow.http}/v1/embeddings", content=body)
+    assert reply.status_code == 400 and message in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_says_when_to_retry_and_a_disconnect_cancels_the_work(narrow, stream):
+    body, before = json.dumps(long_chat(4000, stream=stream)).encode(), narrow.metrics()
+    with send(narrow, f"Content-Length: {len(body)}", body):
+        until(lambda: narrow.metrics()["vivad_kv_tokens_used"] > 4000)
+        refused = httpx.post(f"{narrow.http}/api/generate", json=long_chat(1))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    until(lambda: narrow.metrics()["vivad_kv_tokens_used"] == 0)
+    grown = {name: value - before.get(name, 0) for name, value in narrow.metrics().items()}
+    assert (grown["vivad_completion_tokens_total"], grown['vivad_refusals_total{cause="overloaded"}']) == (0, 1)
+
+
+def test_calls_are_logged_and_counted_on_both_protocols(tiny):
+    before, body = tiny.metrics(), long_chat(5, model="other", prompt="같은 시작 " * 20)
+    for name in ["first", "second"]:
+        reply = httpx.post(f"{tiny.http}/api/generate", json=body, headers={"x-request-id": name})
+    with grpc.insecure_channel(tiny.grpc) as channel:
+        rpc(
+            channel,
+            INFERENCE + "GenerateStream",
+            {"messages": [{"role": "user"}], "maxTokens": 3, "regex": "[a-z]{99}"},
+        )
+        rpc(channel, INFERENCE + "Generate")
+    until(lambda: tiny.records()[-1].get("status") == "InvalidArgument")
+    first, second, third, _ = tiny.records()[-4:]
+    assert reply.headers["x-request-id"] == second["request_id"] == "second"
+    assert (second["route"], second["status"], second["adapter"], second["completion_tokens"]) == (
+        "/api/generate",
+        "200",
+        "other",
+        5,
+    )
+    assert (
+        second["model"].endswith("qwen3")
+        and second["prompt_tokens"] >= second["cached_tokens"] > first["cached_tokens"]
+    )
+    assert (third["route"], third["status"], third["adapter"], third["completion_tokens"]) == (
+        INFERENCE + "GenerateStream",
+        "Ok",
+        "chat",
+        3,
+    )
+    after = tiny.metrics()
+    grown = {name: value - before.get(name, 0) for name, value in after.items()}
+    for count in ["prompt_tokens", "cached_tokens", "completion_tokens"]:
+        assert grown[f"vivad_{count}_total"] == first[count] + second[count] + third[count]
+    assert grown['vivad_requests_total{route="/api/generate",status="200"}'] == 2
+    assert grown['vivad_queue_seconds_count{role="llm"}'] == 3
+    assert grown['vivad_batch_size_count{role="llm"}'] >= 3 and grown['vivad_compute_seconds_sum{role="llm"}'] > 0
+    assert 0 < after["vivad_memory_used_bytes"] < after["vivad_memory_budget_bytes"]
+
+
+def test_a_stopping_server_turns_readiness_off_lingers_and_finishes_open_calls(serve):
+    server = serve(f"server.linger_seconds = 600\n{TINY_LLM}")
+    server.process.terminate()
+    until(lambda: httpx.get(f"{server.http}/readyz").status_code == 503)
+    assert httpx.get(f"{server.http}/healthz").status_code == 200
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(
+            httpx.post, f"{server.http}/api/generate", json=long_chat(3000, stream=False), timeout=600
+        )
+        until(lambda: server.metrics()["vivad_kv_tokens_used"])
+        server.process.terminate()
+        assert running.result().json()["eval_count"] == 3000
+    assert server.process.wait(60) == 0 and "cut off" not in server.log()
