@@ -48,9 +48,8 @@ def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noq
         {"role": "tool", "tool_call_id": text, "content": text},
     ]
     schema = {"type": "string", "x-quote-from": "cv"}
-    tools = [
-        {"function": {"name": "note", "description": text, "parameters": {"properties": {"text": {"const": text}}}}}
-    ]
+    parameters = {"type": "object", "properties": {"text": {"const": text}}, "required": ["text"]}
+    tools = [{"function": {"name": "note", "description": text, "parameters": parameters}}]
     chat = {"model": "base", "messages": messages, "tools": tools, "sources": {"cv": text}}
     brief = {"format": schema, "options": {"num_predict": 80}}
     return [
@@ -59,7 +58,11 @@ def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noq
             "/v1/audio/transcriptions",
             {"files": {"file": (text, audio)}, "data": {"model": text, "prompt": text}},
         ),
-        ("POST", "/v1/chat/completions", {"json": chat | {"max_tokens": 80, "tool_choice": "required", "user": text}}),
+        (
+            "POST",
+            "/v1/chat/completions",
+            {"json": chat | {"max_tokens": 80, "tool_choice": {"function": {"name": "note"}}, "user": text}},
+        ),
         ("POST", "/v1/chat/completions", {"json": chat | {"max_tokens": 8, "stream": True}}),
         ("POST", "/v1/embeddings", {"json": {"model": text, "input": text}}),
         ("GET", "/v1/models", {}),

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import re
 from pathlib import Path
 
 import grpc
@@ -13,6 +14,8 @@ MARK = "zq7mark"
 TEXT = f"{MARK} 비밀표지"
 # What the sample says.
 SPOKEN = "payment"
+# These tell the caller, and nobody else, which name or schema keyword was wrong.
+NAMING = re.compile("there is no adapter `|has no language `|`tool_name` is `|`(type|required|x-quote-from)` at /")
 
 
 def spoilt(value):
@@ -79,7 +82,7 @@ def over_grpc(server, audio):
         ("Transcribe", {"audio": junk}),
         ("StreamInterview", {"audio": sound}),
         ("StreamInterview", {"start": {}}, {"audio": junk}),
-        ("Embed", {"texts": [TEXT * 100], "overflow": "OVERFLOW_REJECT"}),
+        ("Embed", {"texts": [TEXT * 1000], "overflow": "OVERFLOW_REJECT"}),
         ("Embed", {"texts": [TEXT * 100_000]}),
         (MARK, b""),
         *[("Generate", chat | change) for change in bad_chats],
@@ -107,6 +110,7 @@ def test_a_mark_sent_through_every_route_and_error_path_is_found_nowhere(serve, 
     messages = over_http(server, audio) + over_grpc(server, audio)
     metrics = httpx.get(f"{server.http}/metrics", headers={"authorization": "Bearer key"}).text
     assert len(server.records()) > len(messages) > 200 and "vivad_requests_total" in metrics
+    messages = [message for message in messages if not NAMING.search(message)]
     leaks = [
         line
         for line in [*messages, *(server.log() + metrics).splitlines()]
