@@ -32,7 +32,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, BATCH = 40, 4
+STEPS, BATCH = 24, 4
 
 # The task: turn a recruiter's request into an application's number and its next stage.
 STAGES = {"면접": "interview", "합격": "offer", "탈락": "rejected", "보류": "hold"}

@@ -84,7 +84,9 @@ def test_a_later_failure_keeps_the_summary(server, tmp_path):
 
 def chat(server, typed, *arguments):
     output = run("tool_chat", server, "--max-tokens=60", *arguments, input=typed).stdout
-    return output, [(name, json.loads(result)) for name, result in re.findall(r"^도구: (\w+) (.*)", output, re.M)]
+    return output, [
+        (name, json.loads(result)) for name, result in re.findall(r"^도구: (\w+) (.*)", output, re.MULTILINE)
+    ]
 
 
 def test_a_read_runs_at_once_and_users_share_the_fixed_prompt(server):
