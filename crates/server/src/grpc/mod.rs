@@ -7,6 +7,7 @@ mod inference;
 mod reflection;
 mod replies;
 mod status;
+mod unread;
 mod wire;
 
 use crate::{
@@ -25,6 +26,7 @@ use http_body_util::BodyExt;
 use reflection::Until;
 use std::{sync::Arc, time::Duration};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tonic::{
     Code, Status,
     service::Routes,
@@ -75,6 +77,8 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let known = request.extensions().get::<MatchedPath>().is_some()
         && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
     let mut call = guard.open(known.then_some(path), &request);
+    let replied = CancellationToken::new();
+    let (request, replied) = (request.map(|body| unread::outlast(body, replied.clone())), replied.drop_guard());
     let response = call
         .run(request, next, |denied| match denied {
             Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),
@@ -84,6 +88,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     note(&mut call, response.headers());
     response.map(|body| {
         Body::new(body.map_frame(move |frame| {
+            let _until_the_reply_ends = &replied;
             frame.trailers_ref().into_iter().for_each(|trailers| note(&mut call, trailers));
             frame
         }))

@@ -1,0 +1,45 @@
+//! The part of a request that a call ended without reading.
+//!
+//! Dropping it resets the stream along with the reply's end, and HAProxy then discards what it holds of the reply:
+//! a refusal's status, or an interview's last answer.
+
+use axum::body::{Body, BodyDataStream};
+use futures::{
+    StreamExt,
+    stream::{self, Fuse},
+};
+use std::time::Duration;
+use tokio_util::sync::CancellationToken;
+
+/// Time for a proxy to pass the reply on.
+const GRACE: Duration = Duration::from_secs(1);
+
+struct Rest {
+    pieces: Fuse<BodyDataStream>,
+    replied: CancellationToken,
+}
+
+/// Whatever is left of the body is read and discarded, until shortly after the token is cancelled.
+pub fn outlast(body: Body, replied: CancellationToken) -> Body {
+    let mut rest = Rest { pieces: body.into_data_stream().fuse(), replied };
+    Body::from_stream(stream::poll_fn(move |context| {
+        let rest = &mut rest;
+        rest.pieces.poll_next_unpin(context)
+    }))
+}
+
+impl Drop for Rest {
+    fn drop(&mut self) {
+        if self.pieces.is_done() {
+            return;
+        }
+        let mut pieces = std::mem::replace(&mut self.pieces, Body::empty().into_data_stream().fuse());
+        let replied = self.replied.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = async { while let Some(Ok(_)) = pieces.next().await {} } => {}
+                () = async { replied.cancelled().await; tokio::time::sleep(GRACE).await } => {}
+            }
+        });
+    }
+}
