@@ -2,6 +2,9 @@
 //
 // A block takes 64 query rows of one sequence against one key head, 16 for each warp. A row is a token
 // and one of the `group` query heads that share that key head. Keys pass through shared memory 64 at a time.
+//
+// A decode step has too few rows to fill a card. Each block then takes one of `splits` parts of the keys, and leaves
+// its sums, peak and total in `parts`, as [token, head, split, WIDTH + 2], for `join_parts`.
 #pragma once
 
 constexpr int BLOCK_TOKENS = 16;
@@ -16,13 +19,14 @@ struct Span {
 
 template <int WIDTH, typename T>
 __device__ void attend(T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,
-                       int group, int first_key, int first_value, int head_stride, int row_stride, int causal) {
+                       int group, int first_key, int first_value, int head_stride, int row_stride, int causal,
+                       float* parts, int splits) {
     // Rows are 8 values longer than they need be, so that ldmatrix meets no bank conflict.
     __shared__ __align__(16) half keys[TILE_KEYS][WIDTH + 8], values[TILE_KEYS][WIDTH + 8];
 
     const Span span = reinterpret_cast<const Span*>(batch)[blockIdx.z];
     const int* table = batch + 5 * gridDim.z + tokens + span.first_key;
-    const int rows = span.queries * group, block_row = blockIdx.x * BLOCK_ROWS;
+    const int rows = span.queries * group, block_row = blockIdx.x / splits * BLOCK_ROWS;
     if (block_row >= rows) return;
     const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const int warp_row = block_row + threadIdx.x / 32 * 16;
@@ -45,8 +49,10 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
     }
 
     const float to_log2 = 1.44269504f * rsqrtf(float(WIDTH));
-    float sums[WIDTH / 8][4] = {}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
-    for (int tile = 0; tile < block_keys; tile += TILE_KEYS) {
+    // The peak starts finite, because a row may see none of a split's keys.
+    float sums[WIDTH / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, total[2] = {};
+    const int split = blockIdx.x % splits, split_keys = ((block_keys - 1) / (splits * TILE_KEYS) + 1) * TILE_KEYS;
+    for (int tile = split * split_keys; tile < min(block_keys, (split + 1) * split_keys); tile += TILE_KEYS) {
         __syncthreads();
 #pragma unroll
         for (int pass = 0; pass < TILE_KEYS * WIDTH / 8 / ATTENTION_THREADS; pass++) {
@@ -86,7 +92,6 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
             }
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-            // Every row sees key 0, so `top` is finite from the first tile on.
             const float shrink = exp2f(peak[h] - top);
             peak[h] = top;
             total[h] *= shrink;
@@ -120,6 +125,13 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
         total[h] += __shfl_xor_sync(~0u, total[h], 1);
         total[h] += __shfl_xor_sync(~0u, total[h], 2);
         if (warp_row + g + 8 * h >= rows) continue;
+        if (parts) {
+            float* part = parts + ((size_t(token[h]) * gridDim.y * group + column[h] / WIDTH) * splits + split) * (WIDTH + 2);
+#pragma unroll
+            for (int i = 0; i < WIDTH / 4; i++) part[i / 2 * 8 + 2 * t + i % 2] = sums[i / 2][2 * h + i % 2];
+            if (t == 0) part[WIDTH] = peak[h], part[WIDTH + 1] = total[h];
+            continue;
+        }
         T* to = output + size_t(token[h]) * gridDim.y * group * WIDTH + column[h];
         const float factor = 1.0f / total[h];
 #pragma unroll
@@ -132,9 +144,10 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
 
 #define ATTENTION(name, WIDTH, T)                                                                                  \
     KERNEL(name, T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,      \
-           int group, int first_key, int first_value, int head_stride, int row_stride, int causal) {               \
+           int group, int first_key, int first_value, int head_stride, int row_stride, int causal, float* parts,   \
+           int splits) {                                                                                           \
         attend<WIDTH>(output, queries, kv, batch, tokens, query_stride, group, first_key, first_value, head_stride, \
-                      row_stride, causal);                                                                         \
+                      row_stride, causal, parts, splits);                                                          \
     }
 ATTENTION(attention_32_f16, 32, half)
 ATTENTION(attention_64_f16, 64, half)
@@ -142,6 +155,25 @@ ATTENTION(attention_128_f16, 128, half)
 ATTENTION(attention_32_f32, 32, float)
 ATTENTION(attention_64_f32, 64, float)
 ATTENTION(attention_128_f32, 128, float)
+
+// A block for each head of each token, and a thread for each of its values.
+template <typename T>
+__device__ void join_head(T* output, const float* parts, int splits, int width) {
+    parts += size_t(blockIdx.x) * splits * (width + 2);
+    float peak = -1e30f, sum = 0.0f, total = 0.0f;
+    for (int split = 0; split < splits; split++) peak = fmaxf(peak, parts[split * (width + 2) + width]);
+    for (int split = 0; split < splits; split++, parts += width + 2) {
+        const float shrink = exp2f(parts[width] - peak);
+        sum += shrink * parts[threadIdx.x];
+        total += shrink * parts[width + 1];
+    }
+    output[size_t(blockIdx.x) * width + threadIdx.x] = T(sum / total);
+}
+
+#define JOIN(name, T) \
+    KERNEL(name, T* output, const float* parts, int splits, int width) { join_head(output, parts, splits, width); }
+JOIN(join_parts_f16, half)
+JOIN(join_parts_f32, float)
 
 // A block for each token copies its key and value into the cache.
 template <typename T>

@@ -70,7 +70,11 @@ pub(super) fn run(doctor: &mut Doctor) {
     for width in HEAD_WIDTHS {
         doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rotation(device, width));
         doctor.check(format!("packed attention, heads of {width}"), rounding, |device| packed_attention(device, width));
-        for (name, batch) in [("prefill", &[(0, 70), (37, 21), (5, 1)]), ("decode", &[(700, 1), (0, 1), (63, 1)])] {
+        for (name, batch) in [
+            ("prefill", &[(0, 70), (37, 21), (5, 1)]),
+            ("decode", &[(700, 1), (0, 1), (63, 1)]),
+            ("split keys", &[(62, 4), (600, 30), (255, 2)]),
+        ] {
             doctor.check(format!("paged attention, {name}, heads of {width}"), rounding, |device| {
                 paged_attention(device, width, batch)
             });

@@ -1,28 +1,36 @@
 //! Launches the kernels of `kernels/attention.cuh`. `KvLayout::check` has passed for every call.
 
 use super::{
-    Argument::{Int, Pointer},
+    Argument::{Int, Optional, Pointer},
     Gpu,
 };
 use crate::{Spans, attention::KvLayout};
 use candle_core::{
     Context,
-    DType::{F16, U32},
+    DType::{F16, F32, U32},
     Result, Tensor,
 };
 
 /// Query rows in a block, and its threads. `kernels/attention.cuh` has the same figures.
 const BLOCK_ROWS: usize = 64;
 const THREADS: u32 = 128;
+/// Keys are split until there are four blocks for each multiprocessor of a T4, but into no parts shorter than this.
+const ENOUGH_BLOCKS: usize = 160;
+const SPLIT_KEYS: usize = 256;
 
 impl Gpu {
     pub fn attention(&self, queries: &Tensor, kv: &Tensor, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
         let (dtype, group) = (queries.dtype(), queries.dim(1)? / layout.head_width / layout.heads);
         let longest = spans.spans.iter().map(|span| span.queries).max().unwrap_or(0);
-        let grid = [(longest * group).div_ceil(BLOCK_ROWS), layout.heads, spans.spans.len()];
-        // SAFETY: the blocks cover every head of every token, and read only the rows that `spans` names.
+        let mut grid = [(longest * group).div_ceil(BLOCK_ROWS), layout.heads, spans.spans.len()];
+        let keys = spans.spans.iter().map(|span| span.keys).max().unwrap_or(1);
+        let splits = ENOUGH_BLOCKS.div_ceil(grid.iter().product()).min(keys.div_ceil(SPLIT_KEYS));
+        grid[0] *= splits;
+        let (width, heads) = (layout.head_width, spans.tokens() * layout.heads * group);
+        // SAFETY: the blocks cover every split of every head of every token, and read only the rows that `spans` names.
         unsafe {
             let output = self.output(queries.shape(), dtype)?;
+            let parts = (splits > 1).then(|| self.output((heads, splits, width + 2), F32)).transpose()?;
             let arguments = [
                 Pointer(&output, dtype),
                 Pointer(queries, dtype),
@@ -36,8 +44,14 @@ impl Gpu {
                 Int(layout.head_stride),
                 Int(layout.row_stride),
                 Int(spans.causal.into()),
+                Optional(parts.as_ref()),
+                Int(splits),
             ];
             self.launch(&format!("attention_{}_{}", layout.head_width, dtype.as_str()), grid, THREADS, &arguments)?;
+            if let Some(parts) = &parts {
+                let arguments = [Pointer(&output, dtype), Pointer(parts, F32), Int(splits), Int(width)];
+                self.launch(&format!("join_parts_{}", dtype.as_str()), [heads, 1, 1], width as u32, &arguments)?;
+            }
             Ok(output)
         }
     }
