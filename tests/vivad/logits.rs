@@ -26,7 +26,7 @@ impl Model {
     fn new(config: &str, adapters: &'static str) -> Self {
         let blueprint = blueprint(config);
         let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
-        let llm = llm::Llm::load(config, &blueprint.loader(&Device::cpu())).unwrap();
+        let llm = llm::Llm::load(config, &blueprint.loader(&Device::cpu()).unwrap()).unwrap();
         Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters }
     }
 
@@ -122,8 +122,8 @@ fn write_gguf(blueprint: &Blueprint, path: &std::path::Path) {
         .chain(["token_embd".into(), "output_norm".into()]);
     let convert = |name: std::string::String| {
         let own = Gguf::transformers_name(&format!("{name}.weight"));
-        let shape = blueprint.checkpoint().shapes().find(|tensor| tensor.0 == own).unwrap().1;
-        let weight = blueprint.checkpoint().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
+        let shape = blueprint.checkpoint().unwrap().shapes().find(|tensor| tensor.0 == own).unwrap().1;
+        let weight = blueprint.checkpoint().unwrap().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
         let mut tensor = weight.to_tensor(DType::F32, &candle_core::Device::Cpu).unwrap();
         if name.ends_with("attn_q") || name.ends_with("attn_k") {
             tensor = tensor.reshape(((), 2, 32, 576)).unwrap().transpose(1, 2).unwrap();

@@ -34,6 +34,7 @@ impl SimpleBackend for Weights<'_> {
 
 pub struct Stock<'a> {
     pub blueprint: &'a Blueprint,
+    pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
     pub dtype: DType,
 }
@@ -43,12 +44,16 @@ pub type Decoder = Box<dyn FnMut(&[u32], usize) -> Result<Tensor>>;
 
 impl<'a> Stock<'a> {
     fn weights(&self) -> VarBuilder<'a> {
-        VarBuilder::from_backend(Box::new(Weights(self.blueprint.checkpoint())), self.dtype, self.device.clone())
+        VarBuilder::from_backend(Box::new(Weights(self.checkpoint)), self.dtype, self.device.clone())
     }
 
     /// The model's config, over defaults for what candle needs and files may lack.
     fn config<T: serde::de::DeserializeOwned>(&self, mut defaults: serde_json::Value) -> Result<T> {
         let stated: serde_json::Map<_, _> = self.blueprint.files.json("config.json")?;
+        // transformers 5 moved it.
+        if let Some(theta) = stated.get("rope_parameters").and_then(|rope| rope.get("rope_theta")) {
+            defaults["rope_theta"] = theta.clone();
+        }
         stated.into_iter().filter(|field| !field.1.is_null()).for_each(|(key, value)| defaults[key] = value);
         Ok(serde_json::from_value(defaults)?)
     }
@@ -117,7 +122,7 @@ impl<'a> Stock<'a> {
             tensors.extend((0..config.layers).map(|layer| (format!("blk.{layer}.{name}"), shape)));
         }
         let (checkpoint, mut tensor_infos, mut listed) =
-            (self.blueprint.checkpoint(), std::collections::HashMap::new(), Vec::new());
+            (self.checkpoint, std::collections::HashMap::new(), Vec::new());
         for (offset, (name, shape)) in (0..).zip(tensors) {
             let own = Gguf::transformers_name(&format!("{name}.weight"));
             let dimensions = Shape::from_dims(&shape[usize::from(shape[0] == 1)..]);

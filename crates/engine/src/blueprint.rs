@@ -1,15 +1,25 @@
 //! A role's model as its files describe it, before any weight is read.
 
-use crate::{Config, Files, Progress, Provenance, Role, config::Precision, device::Model, embedding};
+use crate::{
+    Config, Files, Progress, Provenance, Role,
+    config::{ModelEngine, Precision},
+    device::Model,
+    embedding,
+    files::Kind,
+    foreign::{self, Foreign},
+};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use vivad_models::{Checkpoint, Gguf, Loader, llm, sentence, vit, whisper};
-use vivad_ops::{Arithmetic, Device, Target, WeightType};
+use std::path::Path;
+use vivad_models::{Checkpoint, Gguf, Loader, engines::Ggml, llm, sentence, vit, whisper};
+use vivad_ops::{Arithmetic, Device, Target, WeightType, map_file};
 use vivad_scheduler as scheduler;
 
 pub enum Architecture {
     Speech(whisper::Config),
+    /// Whisper, for whisper.cpp.
+    Ggml(Ggml),
     Vision(vit::Config),
     Embedding(sentence::Config, sentence::Pooling),
     Llm(llm::Config),
@@ -26,6 +36,7 @@ pub struct Blueprint {
 enum Weights {
     Plain(Checkpoint),
     Gguf(Gguf, String),
+    Foreign(Foreign),
 }
 
 /// The values of `model_type` that a role takes, and the files that it may read beside its config and weights.
@@ -44,52 +55,88 @@ fn needs(role: Role) -> (&'static [&'static str], &'static [&'static str]) {
     }
 }
 
-impl Blueprint {
-    /// With `progress`, missing files are downloaded. This blocks.
-    pub fn read(role: Role, config: &Config, progress: Option<Progress>) -> Result<Self> {
-        let read = || {
-            let files = match config.synthetic {
-                Some(shapes) => Files::synthetic(shapes, role),
-                None => Files::open(config.location(role).context("it is not configured")?, config.folder(), progress)?,
-            };
-            let file = config.llm.as_ref().and_then(|llm| llm.file.as_deref()).filter(|_| !files.is_synthetic());
-            let gguf = match (role, files.single_file(), file) {
-                (Role::Llm, Some(path), _) => path.to_owned(),
-                (Role::Llm, _, Some(file)) => files.path(file)?,
-                (_, Some(path), _) => bail!("{} is a file; name the model's folder", path.display()),
-                _ => return Self::from_transformers(role, files, config.precision(role)),
-            };
-            let (name, gguf) =
-                (gguf.file_name().unwrap_or_default().to_string_lossy().into_owned(), Gguf::open(&gguf)?);
-            let architecture = Architecture::Llm(llm::Config::from_gguf(&gguf)?);
-            Ok(Self { role, files, architecture, weights: Weights::Gguf(gguf, name), precision: Precision::Auto })
-        };
-        read().with_context(|| format!("[{role}]"))
-    }
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
 
-    fn from_transformers(role: Role, files: Files, precision: Precision) -> Result<Self> {
-        let advice = if role == Role::Llm { "; for a GGUF model, name its file in `llm.file`" } else { "" };
+impl Architecture {
+    fn from_transformers(role: Role, files: &Files) -> Result<Self> {
+        if let Some(path) = files.single_file() {
+            bail!("{} is {}; name the model's folder", path.display(), Kind::of(path)?);
+        }
+        let advice = match role {
+            Role::Llm => "; for a GGUF model, name its file in `llm.file`",
+            Role::Speech => "; for a ggml model, set `engine` and `file`",
+            _ => "",
+        };
         let json: Value =
             files.optional("config.json")?.with_context(|| format!("{} has no config.json{advice}", files.name))?;
         let ((kinds, others), kind) = (needs(role), json["model_type"].as_str().unwrap_or("nameless"));
         ensure!(kinds.contains(&kind), "{} is a `{kind}` model, and this role takes {}", files.name, kinds.join(", "));
         others.iter().try_for_each(|file| files.find(file).map(drop))?;
         let unreadable = || format!("config.json of {} cannot be used", files.name);
-        let architecture = match role {
-            Role::Speech => Architecture::Speech(Deserialize::deserialize(&json).with_context(unreadable)?),
-            Role::Vision => Architecture::Vision(Deserialize::deserialize(&json).with_context(unreadable)?),
-            Role::Embedding => Architecture::Embedding(
+        Ok(match role {
+            Role::Speech => Self::Speech(Deserialize::deserialize(&json).with_context(unreadable)?),
+            Role::Vision => Self::Vision(Deserialize::deserialize(&json).with_context(unreadable)?),
+            Role::Embedding => Self::Embedding(
                 Deserialize::deserialize(&json).with_context(unreadable)?,
-                embedding::Modules::read(&files)?.pooling,
+                embedding::Modules::read(files)?.pooling,
             ),
-            Role::Llm => Architecture::Llm(llm::Config::from_json(&json).with_context(unreadable)?),
+            Role::Llm => Self::Llm(llm::Config::from_json(&json).with_context(unreadable)?),
+        })
+    }
+}
+
+impl Blueprint {
+    /// With `progress`, missing files are downloaded. This blocks.
+    pub fn read(role: Role, config: &Config, progress: Option<Progress>) -> Result<Self> {
+        let read = || {
+            let runner = config.runner(role);
+            foreign::ensure_built(runner.engine)?;
+            let files = match config.synthetic {
+                Some(shapes) => Files::synthetic(shapes, role),
+                None => Files::open(config.location(role).context("it is not configured")?, config.folder(), progress)?,
+            };
+            let gguf = match (role, files.single_file(), runner.file.filter(|_| !files.is_synthetic())) {
+                (Role::Llm, Some(path), _) => Some(path.to_owned()),
+                (Role::Llm, _, Some(file)) => Some(files.path(file)?),
+                _ => None,
+            };
+            let (architecture, weights) = match (runner.engine, gguf) {
+                (_, Some(path)) => {
+                    let gguf = Gguf::open(&path)?;
+                    (Architecture::Llm(llm::Config::from_gguf(&gguf)?), Weights::Gguf(gguf, file_name(&path)))
+                }
+                (ModelEngine::Candle, _) => {
+                    (Architecture::from_transformers(role, &files)?, Weights::Plain(files.checkpoint()?))
+                }
+                (ModelEngine::Onnx, _) => (
+                    Architecture::from_transformers(role, &files)?,
+                    Weights::Foreign(Foreign::find(role, &files, runner)?),
+                ),
+                (ModelEngine::WhisperCpp, _) => {
+                    let file = Foreign::find(role, &files, runner)?;
+                    let header = Ggml::read(map_file(&file.path)?).with_context(|| file.path.display().to_string())?;
+                    (Architecture::Ggml(header), Weights::Foreign(file))
+                }
+            };
+            anyhow::Ok(Self { role, files, architecture, weights, precision: runner.precision })
         };
-        Ok(Self { role, architecture, weights: Weights::Plain(files.checkpoint()?), files, precision })
+        read().with_context(|| format!("[{role}]"))
     }
 
-    pub fn checkpoint(&self) -> &Checkpoint {
+    fn foreign(&self) -> Option<&Foreign> {
+        if let Weights::Foreign(foreign) = &self.weights { Some(foreign) } else { None }
+    }
+
+    pub fn engine(&self) -> ModelEngine {
+        self.foreign().map_or(ModelEngine::Candle, |foreign| foreign.engine)
+    }
+
+    pub fn checkpoint(&self) -> Result<&Checkpoint> {
         match &self.weights {
-            Weights::Plain(checkpoint) | Weights::Gguf(Gguf { checkpoint, .. }, _) => checkpoint,
+            Weights::Plain(checkpoint) | Weights::Gguf(Gguf { checkpoint, .. }, _) => Ok(checkpoint),
+            Weights::Foreign(foreign) => bail!("its weights are {}'s to read", foreign.engine.name()),
         }
     }
 
@@ -102,8 +149,8 @@ impl Blueprint {
         }
     }
 
-    pub fn loader(&self, device: &Device) -> Loader<'_> {
-        Loader::new(self.checkpoint(), self.arithmetic(), device)
+    pub fn loader(&self, device: &Device) -> Result<Loader<'_>> {
+        Ok(Loader::new(self.checkpoint()?, self.arithmetic(), device))
     }
 
     pub fn gguf(&self) -> Option<&Gguf> {
@@ -111,37 +158,57 @@ impl Blueprint {
     }
 
     pub fn provenance(&self, target: Target) -> Provenance {
-        let seeded_q4 = self.checkpoint().dtype("", [2, 2]).is_ok_and(|dtype| dtype == WeightType::Q4K);
-        let precision = match &self.weights {
-            Weights::Gguf(gguf, name) => gguf.precision().unwrap_or(name),
-            Weights::Plain(_) if seeded_q4 => "Q4_K_M",
-            Weights::Plain(_) => self.arithmetic().name(target),
+        let is_seeded_q4 =
+            |checkpoint: &Checkpoint| checkpoint.dtype("", [2, 2]).is_ok_and(|dtype| dtype == WeightType::Q4K);
+        let precision = match (&self.weights, &self.architecture) {
+            (_, Architecture::Ggml(header)) => header.precision.into(),
+            (Weights::Foreign(foreign), _) => file_name(&foreign.path),
+            (Weights::Gguf(gguf, name), _) => gguf.precision().unwrap_or(name).into(),
+            (Weights::Plain(checkpoint), _) if is_seeded_q4(checkpoint) => "Q4_K_M".into(),
+            (Weights::Plain(_), _) => self.arithmetic().name(target).into(),
         };
         let (model, revision) = (self.files.name.clone(), self.files.revision().into());
-        Provenance { model, revision, precision: precision.into(), engine: "candle", ..Provenance::default() }
+        Provenance { model, revision, precision, engine: self.engine().name(), ..Provenance::default() }
     }
 
-    pub(crate) fn load(&self, loader: &Loader) -> Result<Model> {
+    pub fn load(&self, device: &Device) -> Result<Model> {
+        match self.foreign() {
+            Some(foreign) => foreign.load(&self.architecture, device).with_context(|| self.cannot_load()),
+            None => self.load_with(&self.loader(device)?),
+        }
+    }
+
+    fn cannot_load(&self) -> String {
+        format!("[{}]: cannot load {}", self.role, self.files.name)
+    }
+
+    fn load_with(&self, loader: &Loader) -> Result<Model> {
         let model = match &self.architecture {
             Architecture::Speech(config) => whisper::Whisper::load(config, loader).map(Model::Speech),
-            Architecture::Vision(config) => vit::Vit::load(config, loader).map(Model::Vision),
+            Architecture::Vision(config) => vit::Vit::load(config, loader).map(|model| Model::Vision(Box::new(model))),
             Architecture::Embedding(config, pooling) => {
-                sentence::SentenceEncoder::load(config, *pooling, loader).map(Model::Embedding)
+                sentence::SentenceEncoder::load(config, *pooling, loader).map(|model| Model::Embedding(Box::new(model)))
             }
             Architecture::Llm(config) => llm::Llm::load(config, loader).map(Model::Llm),
+            Architecture::Ggml(_) => bail!("candle does not read ggml files"),
         };
-        model.with_context(|| format!("[{}]: cannot load {}", self.role, self.files.name))
+        model.with_context(|| self.cannot_load())
     }
 
     pub(crate) fn weight_bytes(&self, target: Target) -> Result<usize> {
-        let loader = Loader::measuring(self.checkpoint(), self.arithmetic(), target);
-        self.load(&loader)?;
+        if let Some(foreign) = self.foreign() {
+            return Ok(foreign.weight_bytes(target));
+        }
+        let loader = Loader::measuring(self.checkpoint()?, self.arithmetic(), target);
+        self.load_with(&loader)?;
         Ok(loader.bytes())
     }
 
     /// The activations of the role's largest step.
     pub(crate) fn workspace_bytes(&self, target: Target) -> usize {
         match &self.architecture {
+            architecture if self.foreign().is_some() => foreign::workspace_bytes(architecture),
+            Architecture::Ggml(header) => header.workspace_bytes(),
             Architecture::Speech(config) => config.workspace_bytes(scheduler::MAX_WINDOWS, target),
             Architecture::Vision(config) => config.workspace_bytes(scheduler::MAX_CROPS, target),
             Architecture::Embedding(config, _) => config.workspace_bytes(scheduler::MAX_TEXT_TOKENS, target),

@@ -1,8 +1,10 @@
 //! Where the memory budget goes. It is settled before anything loads, and nothing grows past it.
 
 use crate::{
-    Architecture, BODY_COPIES, Blueprint, Config, Profile, Role, Shapes, config::DeviceKind,
-    interview::INTERVIEW_BYTES, vision::DECODING_BYTES_A_MEGAPIXEL,
+    Architecture, BODY_COPIES, Blueprint, Config, Profile, Role, Shapes,
+    config::{DeviceKind, ModelEngine},
+    interview::INTERVIEW_BYTES,
+    vision::DECODING_BYTES_A_MEGAPIXEL,
 };
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
@@ -45,11 +47,9 @@ impl Plan {
         let read = |role| {
             Blueprint::read(role, config, None).or_else(|error| {
                 let same = |own: &Config| {
-                    let file = |config: &Config| {
-                        config.llm.as_ref().and_then(|llm| llm.file.clone()).filter(|_| role == Role::Llm)
-                    };
+                    let (theirs, ours) = (own.runner(role), config.runner(role));
                     own.location(role).map(|at| at.model) == config.location(role).map(|at| at.model)
-                        && file(own) == file(config)
+                        && (theirs.engine, theirs.file) == (ours.engine, ours.file)
                 };
                 let profile =
                     [Profile::T4, Profile::Small].into_iter().find(|profile| same(&profile.config())).ok_or(error)?;
@@ -63,18 +63,20 @@ impl Plan {
         let target = device
             .map_or(if config.device.kind == DeviceKind::Cuda { Target::Cuda } else { Target::Cpu }, Device::target);
         let budget = budget(config, target, device)?;
-        let (mut parts, mut demand) = (Vec::new(), None);
+        let (mut parts, mut demand, mut workspace) = (Vec::new(), None, 0);
         for blueprint in blueprints {
             let mut add =
                 |name, bytes: usize| parts.push(Part { role: Some(blueprint.role), name, bytes: bytes as u64 });
             add("weights", blueprint.weight_bytes(target)?);
+            match blueprint.engine() {
+                ModelEngine::Candle => workspace = workspace.max(blueprint.workspace_bytes(target)),
+                _ => add("own workspace", blueprint.workspace_bytes(target)),
+            }
+            if blueprint.role == Role::Speech && target == Target::Cpu {
+                add("interviews", config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES);
+            }
             match (&blueprint.architecture, &config.llm) {
-                (Architecture::Speech(model), _) => {
-                    add("slots", SPEECH_SLOTS * model.slot_bytes(target));
-                    if target == Target::Cpu {
-                        add("interviews", config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES);
-                    }
-                }
+                (Architecture::Speech(model), _) => add("slots", SPEECH_SLOTS * model.slot_bytes(target)),
                 (Architecture::Vision(_), _) if target == Target::Cpu => add(
                     "image decoding",
                     (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as usize,
@@ -99,7 +101,6 @@ impl Plan {
                 _ => {}
             }
         }
-        let workspace = blueprints.iter().map(|blueprint| blueprint.workspace_bytes(target)).max().unwrap_or(0);
         parts.push(Part { role: None, name: "workspace", bytes: workspace as u64 });
         parts.push(Part {
             role: None,

@@ -7,13 +7,14 @@ use crate::{
     embedding::Embedder,
     engine::Placed,
     llm::{Llm, Saved},
-    speech::Speech,
+    speech::{Speech, Tokens},
     vision::Vision,
 };
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use std::{sync::Arc, time::Instant};
 use tokio::{sync::Barrier, task::spawn_blocking};
+use vivad_media::LogMel;
 use vivad_ops::{Device, Target};
 
 pub fn open_device(kind: DeviceKind) -> Result<Device> {
@@ -96,7 +97,13 @@ impl Engine {
         let front = || -> Result<Front> {
             Ok(match &blueprint.architecture {
                 Architecture::Speech(model) => {
-                    Front::Speech(Speech::new(files, model, config, provenance, inbox)?.into())
+                    let mel = LogMel::new(model.num_mel_bins);
+                    Front::Speech(
+                        Speech::new(Tokens::read(files, model)?, Some(mel), config, provenance, inbox)?.into(),
+                    )
+                }
+                Architecture::Ggml(header) => {
+                    Front::Speech(Speech::new(Tokens::of_ggml(header)?, None, config, provenance, inbox)?.into())
                 }
                 Architecture::Vision(model) => {
                     Front::Vision(Vision::new(files, model, config, provenance, inbox)?.into())
@@ -112,6 +119,10 @@ impl Engine {
             })
         };
         let front = front().with_context(|| format!("[{}]: {}", blueprint.role, files.name))?;
-        Ok((front, blueprint.load(&blueprint.loader(&self.device))?))
+        let model = blueprint.load(&self.device)?;
+        if matches!(&model, Model::Vision(model) if !model.gives_vectors()) {
+            tracing::warn!("{} gives no hidden state, so features have probabilities and an empty vector", files.name);
+        }
+        Ok((front, model))
     }
 }

@@ -1,9 +1,10 @@
 //! Weights and forward passes, one module for each architecture.
 //!
-//! It depends on `vivad-ops` alone, and knows nothing of requests, text or media.
+//! It depends on `vivad-ops` and the optional engines' libraries alone, and knows nothing of requests, text or media.
 
 mod block;
 mod checkpoint;
+pub mod engines;
 pub mod llm;
 mod loader;
 pub mod sentence;

@@ -38,8 +38,12 @@ impl Config {
         labels.into_iter().map(|(_, label)| label.clone()).collect()
     }
 
+    pub fn label_count(&self) -> usize {
+        self.id2label.len()
+    }
+
     /// The patches and the class token.
-    fn tokens(&self) -> usize {
+    pub fn tokens(&self) -> usize {
         (self.image_size / self.patch_size).pow(2) + 1
     }
 
@@ -81,7 +85,7 @@ impl Vit {
         for ((position, class), bias) in positions.iter_mut().zip(class).zip(loader.bias(&projection, width)?) {
             *position += class - bias;
         }
-        let labels = config.id2label.len();
+        let labels = config.label_count();
         Ok(Self {
             config: config.clone(),
             patches: loader.linear(&projection, [width, config.patch_values()])?,

@@ -67,6 +67,10 @@ impl Device {
         Tensor::from_vec(values, ((), width), self.candle())?.to_dtype(self.dtype())
     }
 
+    pub fn cpu_threads(&self) -> usize {
+        cpu::pool().current_num_threads()
+    }
+
     /// Runs a series of operations. On the CPU this is much faster than calling them from
     /// outside, because the worker threads then stay awake between one and the next.
     pub fn run<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {

@@ -1,6 +1,6 @@
 //! How long a step takes, and so how much goes into one.
 
-use crate::{FULL_WINDOW_S, JobId, Part, SPEECH_SLOTS, TOKENS_PER_SECOND};
+use crate::{FULL_WINDOW_S, JobId, Part, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -86,8 +86,7 @@ impl Costs {
 
     /// With more interviews than this, speech would come in faster than the device can transcribe it.
     pub fn interview_capacity(&self) -> usize {
-        /// The speech in an average segment, and the share of the device that live speech may take.
-        const SEGMENT_S: f64 = 18.0;
+        /// The share of the device that live speech may take.
         const SHARE: f64 = 0.8;
         let token_ms = self.spell.fixed_ms / SPEECH_SLOTS as f64 + self.spell.unit_ms;
         let segment_ms = self.listen.of(Load::window(FULL_WINDOW_S)) + SEGMENT_S * TOKENS_PER_SECOND * token_ms;

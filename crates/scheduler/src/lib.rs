@@ -16,7 +16,7 @@ pub use blocks::{BLOCK_TOKENS, Salt};
 pub use costs::{Cost, Costs, Load, Work};
 pub use generations::Generation;
 pub use memory::{KvDemand, KvPlan, Shortfall, plan_kv};
-pub use speech::{FULL_WINDOW_S, SPEECH_SLOTS, TOKENS_PER_SECOND, fitted_window_s};
+pub use speech::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND, fitted_window_s};
 
 use batches::Batches;
 use generations::Generations;

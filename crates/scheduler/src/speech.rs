@@ -8,6 +8,8 @@ pub const SPEECH_SLOTS: usize = 8;
 const SPARE_SLOTS: usize = 2;
 
 pub const FULL_WINDOW_S: usize = 30;
+/// The speech in an average segment.
+pub const SEGMENT_S: f64 = 18.0;
 /// What Whisper writes for Korean speech.
 pub const TOKENS_PER_SECOND: f64 = 5.0;
 

@@ -17,6 +17,7 @@ pub use passages::{Passage, SentenceTokenizer};
 pub use reply::{Finish, Guidance, Outcome, Piece, Reply, ReplyOptions};
 pub use sampling::{Mask, Sampler, Sampling};
 pub use schema::Citation;
+pub use source::numerals;
 pub use vocabulary::{GgufVocabulary, Vocabulary};
 
 #[derive(Debug, thiserror::Error)]

@@ -27,6 +27,11 @@ pub struct Source {
     pub numerals: Vec<(f64, Range<usize>)>,
 }
 
+/// In order, with their code points. One that can be read in several ways comes once for each.
+pub fn numerals(text: &str) -> Vec<(f64, Range<usize>)> {
+    Source::new(text).numerals
+}
+
 impl Source {
     pub fn new(text: &str) -> Self {
         let mut this = Self { pieces: Vec::new(), numerals: Vec::new() };

@@ -1,10 +1,12 @@
 //! Measurements, each beside a baseline from the same run.
 
+mod engines;
 mod generation;
 mod limits;
 mod models;
 mod shapes;
 
+pub use engines::other_engine;
 pub use generation::{generation, prefix};
 pub use limits::{Limits, Saved};
 pub use models::{adapters, against_stock};

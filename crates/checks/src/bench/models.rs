@@ -12,8 +12,9 @@ use vivad_ops::{BLOCK_TOKENS, Device};
 const STOCK: &str = "stock candle";
 
 pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let loader = blueprint.loader(device);
-    let stock = Stock { blueprint, device: device.candle(), dtype: device.dtype() };
+    let loader = blueprint.loader(device)?;
+    let stock =
+        Stock { blueprint, checkpoint: blueprint.checkpoint()?, device: device.candle(), dtype: device.dtype() };
     match &blueprint.architecture {
         // candle's Whisper has its positions and its mask in f32 only.
         Architecture::Speech(config) => {
@@ -24,6 +25,7 @@ pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figur
             embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock, device)
         }
         Architecture::Llm(config) => language(llm::Llm::load(config, &loader)?, config, &stock, device),
+        Architecture::Ggml(_) => Ok(Vec::new()),
     }
 }
 
@@ -76,8 +78,12 @@ fn vision(model: &vit::Vit, stock: &Stock, device: &Device) -> Result<Vec<Figure
     [1, 8].into_iter().map(batch).collect()
 }
 
+pub(super) fn sentences() -> Vec<Vec<u32>> {
+    (0..64).map(|index| tokens(index, 8 + index * 7 % 41)).collect()
+}
+
 fn embedding(model: &sentence::SentenceEncoder, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
-    let texts: Vec<_> = (0..64).map(|index| tokens(index, 8 + index * 7 % 41)).collect();
+    let texts = sentences();
     let ours = fastest(|| device.run(|| model.forward(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())))?;
     let padded = texts.iter().flat_map(|text| (0..48).map(|at| text.get(at).copied().unwrap_or(0)));
     let ids = Tensor::from_iter(padded, stock.device)?.reshape((texts.len(), ()))?;
@@ -118,12 +124,8 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
         })
     })?;
     drop((model, cache));
-    let quantised = stock
-        .blueprint
-        .checkpoint()
-        .dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?
-        .block_size()
-        > 1;
+    let quantised =
+        stock.checkpoint.dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?.block_size() > 1;
     let mut theirs = if quantised { stock.quantised_qwen3(config) } else { stock.dense_llm() }?;
     let baseline = time(&mut |tokens, past| flat(&theirs(tokens, past)?).map(drop))?;
     Ok(vec![
@@ -137,7 +139,7 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
 /// A decode step of 8 sequences over three adapters of rank 16 on all seven projections.
 pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Figure> {
     let Architecture::Llm(config) = &blueprint.architecture else { bail!("only a language model takes adapters") };
-    let model = llm::Llm::load(config, &blueprint.loader(device))?;
+    let model = llm::Llm::load(config, &blueprint.loader(device)?)?;
     let adapters = (0..3).map(|seed| seeded_adapter(seed, 16, config, device)).collect::<Result<Vec<_>>>()?;
     let (blocks, mut cache): (Vec<_>, _) = ((0..64).collect(), model.cache(64)?);
     let mut step = |adapted: bool| {

@@ -13,7 +13,7 @@ fn milliseconds<T: Send>(name: String, device: &Device, mut work: impl FnMut() -
 }
 
 pub fn latency(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let (loader, length) = (blueprint.loader(device), 3 * TOKENS_PER_SECOND as usize);
+    let (loader, length) = (blueprint.loader(device)?, 3 * TOKENS_PER_SECOND as usize);
     match &blueprint.architecture {
         Architecture::Speech(config) => {
             let model = whisper::Whisper::load(config, &loader)?;
@@ -31,7 +31,7 @@ pub fn latency(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
 
 /// Sentences are timed from text to vectors, so through a server.
 pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let loader = blueprint.loader(device);
+    let loader = blueprint.loader(device)?;
     match &blueprint.architecture {
         Architecture::Speech(config) => {
             let model = whisper::Whisper::load(config, &loader)?;
@@ -50,7 +50,7 @@ pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
             let model = vit::Vit::load(config, &loader)?;
             [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
         }
-        Architecture::Embedding(..) => Ok(Vec::new()),
+        Architecture::Embedding(..) | Architecture::Ggml(_) => Ok(Vec::new()),
         Architecture::Llm(config) => language(&llm::Llm::load(config, &loader)?, device),
     }
 }

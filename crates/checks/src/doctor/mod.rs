@@ -1,5 +1,6 @@
 //! Checks every fused operation and every model on a device, against references that run in f32 on the CPU.
 
+mod engines;
 mod models;
 mod operations;
 
@@ -32,6 +33,7 @@ pub fn run(device: &Device, mut report: impl FnMut(Check)) {
     let mut doctor = Doctor { device, report: &mut report };
     operations::run(&mut doctor);
     models::run(&mut doctor);
+    engines::run(&mut doctor);
 }
 
 impl Doctor<'_> {
@@ -58,6 +60,10 @@ impl Doctor<'_> {
             failure,
         });
     }
+}
+
+fn rows(got: Vec<Vec<f32>>, expected: Vec<Vec<f32>>) -> Result<Comparison> {
+    Ok((got.concat(), expected.concat(), expected.first().map_or(1, Vec::len)))
 }
 
 fn distance((got, expected, width): &Comparison) -> Result<f64> {

@@ -1,6 +1,6 @@
 //! Tiny seeded models of each architecture, batched and cached, against candle-transformers one input at a time.
 
-use super::{Comparison, Doctor};
+use super::{Comparison, Doctor, rows};
 use crate::{flat, noise, stock::Stock, tokens};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu};
@@ -15,8 +15,10 @@ pub(super) fn run(doctor: &mut Doctor) {
         doctor.check(format!("{role} model"), tolerance, |device| {
             let blueprint =
                 Blueprint::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
-            let (loader, stock) =
-                (blueprint.loader(device), Stock { blueprint: &blueprint, device: &Cpu, dtype: DType::F32 });
+            let (loader, stock) = (
+                blueprint.loader(device)?,
+                Stock { blueprint: &blueprint, checkpoint: blueprint.checkpoint()?, device: &Cpu, dtype: DType::F32 },
+            );
             match &blueprint.architecture {
                 Architecture::Speech(config) => speech(&whisper::Whisper::load(config, &loader)?, &stock),
                 Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &stock),
@@ -24,13 +26,10 @@ pub(super) fn run(doctor: &mut Doctor) {
                     embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock)
                 }
                 Architecture::Llm(config) => language(&llm::Llm::load(config, &loader)?, &stock),
+                Architecture::Ggml(_) => anyhow::bail!("seeded models are candle's"),
             }
         });
     }
-}
-
-fn rows(got: Vec<Vec<f32>>, expected: Vec<Vec<f32>>) -> Result<Comparison> {
-    Ok((got.concat(), expected.concat(), expected.first().map_or(1, Vec::len)))
 }
 
 fn speech(model: &whisper::Whisper, stock: &Stock) -> Result<Comparison> {

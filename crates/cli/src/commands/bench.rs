@@ -18,7 +18,10 @@ use std::{
 use tokio::task::block_in_place;
 use vivad_checks::bench::{self, Figure, Limits, Saved};
 use vivad_engine::{
-    Blueprint, Config, Costs, Profile, Role, Shapes, config::DeviceKind, open_device, simulation::Scenario,
+    Blueprint, Config, Costs, Profile, Role, Shapes,
+    config::{DeviceKind, ModelEngine},
+    open_device,
+    simulation::Scenario,
 };
 
 #[derive(clap::Args)]
@@ -137,10 +140,17 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
     let blueprint = |role| Blueprint::read(role, &config, Some(terminal::download_progress()));
     for role in config.roles() {
+        let own_part = wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
+        if config.engine(role) != ModelEngine::Candle {
+            if own_part {
+                add(block_in_place(|| bench::other_engine(&blueprint(role)?, &device))?)?;
+            }
+            continue;
+        }
         if wanted(Part::Latency) && role <= Role::Vision {
             add(block_in_place(|| bench::latency(&blueprint(role)?, &device))?)?;
         }
-        if wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]) {
+        if own_part {
             add(block_in_place(|| bench::against_stock(&blueprint(role)?, &device))?)?;
         }
         if wanted(Part::Shapes) {

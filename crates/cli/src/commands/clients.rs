@@ -209,10 +209,10 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
         let (used, budget) = (ByteSize(status.memory_used_bytes), ByteSize(status.memory_budget_bytes));
         let mut text = format!("vivad {} on {}, using {used} of {budget}\n", status.version, status.device);
         for model in &status.models {
-            let proto::Provenance { model: name, precision, .. } = model.provenance.clone().unwrap_or_default();
+            let proto::Provenance { model: name, precision, engine, .. } = model.provenance.clone().unwrap_or_default();
             let (state, planned) = (if model.ready { "ready" } else { "loading" }, ByteSize(model.memory_bytes));
             text += &format!(
-                "{:<10} {state:<8} {name} ({precision}), {planned} planned, {} queued\n",
+                "{:<10} {state:<8} {name} ({precision}, {engine}), {planned} planned, {} queued\n",
                 model.role, model.queued
             );
         }

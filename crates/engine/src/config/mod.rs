@@ -6,7 +6,7 @@ mod values;
 
 pub use limits::Limits;
 pub use server::Server;
-pub use values::{Address, DeviceKind, Precision, Size, Window};
+pub use values::{Address, DeviceKind, ModelEngine, Precision, Size, Window};
 
 use crate::{Role, Shapes, read_text};
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,6 @@ use std::{
     num::NonZeroUsize,
     path::{Path, PathBuf},
 };
-use values::ModelEngine;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Profile {
@@ -72,7 +71,9 @@ pub struct Speech {
     pub window: Window,
     #[serde(default)]
     pub precision: Precision,
-    engine: Option<ModelEngine>,
+    #[serde(default)]
+    pub engine: ModelEngine,
+    pub file: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -82,7 +83,9 @@ pub struct Encoder {
     pub revision: Option<String>,
     #[serde(default)]
     pub precision: Precision,
-    engine: Option<ModelEngine>,
+    #[serde(default)]
+    pub engine: ModelEngine,
+    pub file: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -121,6 +124,35 @@ pub struct Location<'a> {
     pub revision: Option<&'a str>,
 }
 
+/// What runs a role's model, and from which of its files.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Runner<'a> {
+    pub engine: ModelEngine,
+    pub precision: Precision,
+    pub file: Option<&'a str>,
+}
+
+impl Runner<'_> {
+    fn check(self, role: Role) -> Result<()> {
+        let (name, other) =
+            (self.engine.name(), if role == Role::Speech { ModelEngine::WhisperCpp } else { ModelEngine::Onnx });
+        if self.engine == ModelEngine::Candle {
+            ensure!(role == Role::Llm || self.file.is_none(), "`{role}.file` needs `engine = \"{}\"`", other.name());
+            return Ok(());
+        }
+        ensure!(
+            self.engine == other,
+            "`{role}.engine` is `{name}`, and this role takes `candle` or `{}`",
+            other.name()
+        );
+        ensure!(
+            self.precision == Precision::Auto,
+            "`{role}.precision` is for candle; `{name}` runs a file as it is stored"
+        );
+        Ok(())
+    }
+}
+
 impl AdapterSource {
     pub fn location(&self) -> Location<'_> {
         match self {
@@ -142,6 +174,7 @@ impl Config {
         let mut config: Self = toml::from_str(text)?;
         ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
         ensure!(config.limits.open_calls > 0, "`limits.open_calls` is 0, which would refuse every call");
+        config.roles().try_for_each(|role| config.runner(role).check(role))?;
         if let Some(llm) = &mut config.llm {
             llm.default_adapter.take_if(|name| name.is_empty());
             ensure!(!llm.adapters.contains_key(""), "an adapter has no name");
@@ -165,14 +198,18 @@ impl Config {
         Role::ALL.into_iter().filter(|&role| self.location(role).is_some())
     }
 
-    pub fn precision(&self, role: Role) -> Precision {
-        match role {
-            Role::Speech => self.speech.as_ref().map(|table| table.precision),
-            Role::Vision => self.vision.as_ref().map(|table| table.precision),
-            Role::Embedding => self.embedding.as_ref().map(|table| table.precision),
-            Role::Llm => None,
-        }
-        .unwrap_or_default()
+    pub fn engine(&self, role: Role) -> ModelEngine {
+        self.runner(role).engine
+    }
+
+    pub(crate) fn runner(&self, role: Role) -> Runner<'_> {
+        let table = match role {
+            Role::Speech => self.speech.as_ref().map(|table| (table.engine, table.precision, &table.file)),
+            Role::Vision => self.vision.as_ref().map(|table| (table.engine, table.precision, &table.file)),
+            Role::Embedding => self.embedding.as_ref().map(|table| (table.engine, table.precision, &table.file)),
+            Role::Llm => self.llm.as_ref().map(|table| (ModelEngine::Candle, Precision::Auto, &table.file)),
+        };
+        table.map(|(engine, precision, file)| Runner { engine, precision, file: file.as_deref() }).unwrap_or_default()
     }
 
     pub fn location(&self, role: Role) -> Option<Location<'_>> {

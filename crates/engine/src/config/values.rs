@@ -63,17 +63,28 @@ impl TryFrom<String> for Precision {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
-pub(super) enum ModelEngine {
+pub enum ModelEngine {
+    #[default]
     Candle,
+    WhisperCpp,
+    Onnx,
+}
+
+impl ModelEngine {
+    /// Also that of its cargo feature.
+    pub fn name(self) -> &'static str {
+        ["candle", "whisper-cpp", "onnx"][self as usize]
+    }
 }
 
 impl TryFrom<String> for ModelEngine {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        one_of(&text, &[("candle", Self::Candle)])
+        let text = text.replace(['.', '_'], "-");
+        one_of(&text, &[Self::Candle, Self::WhisperCpp, Self::Onnx].map(|engine| (engine.name(), engine)))
     }
 }
 

@@ -2,9 +2,12 @@
 
 use anyhow::Result;
 use std::time::Instant;
-use vivad_models::{llm, sentence::SentenceEncoder, vit::Vit, whisper};
+use vivad_models::{
+    engines::{ImageEncoder, TextEncoder, Transcriber},
+    llm, whisper,
+};
 use vivad_ops::{BLOCK_TOKENS, Target};
-use vivad_scheduler::{Cost, Load};
+use vivad_scheduler::{Cost, FULL_WINDOW_S, Load, SEGMENT_S, TOKENS_PER_SECOND};
 
 /// A CPU gets the smaller sizes, so that it starts in seconds.
 fn sizes(target: Target, cpu: [usize; 2], cuda: [usize; 2]) -> [usize; 2] {
@@ -47,13 +50,24 @@ pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache, target: Targ
     Ok((listen, spell))
 }
 
-pub fn vision(model: &Vit, target: Target) -> Result<Cost> {
-    let image = vec![0.0; 3 * model.config().image_size.pow(2)];
-    line(target, sizes(target, [1, 2], [1, 16]), |count| model.forward(&vec![&image[..]; count]))
+/// A window's cost includes an average segment's tokens, one by one. Admission and step sizes then count them.
+pub fn whole_speech(model: &mut dyn Transcriber, target: Target) -> Result<Cost> {
+    let window_ms = time(target, || model.listen(&[0.0; vivad_media::SAMPLE_RATE]))?;
+    model.spell(0, 0)?;
+    let token_ms = time(target, || (1..=4).try_for_each(|past| model.spell(0, past).map(drop)))? / 4.0;
+    Ok(Cost {
+        unit_ms: (window_ms + SEGMENT_S * TOKENS_PER_SECOND * token_ms) / FULL_WINDOW_S as f64,
+        ..Cost::default()
+    })
 }
 
-pub fn embedding(model: &SentenceEncoder, target: Target) -> Result<Cost> {
-    line(target, sizes(target, [16, 128], [64, 2048]), |tokens| model.forward(&vec![&[0; 16][..]; tokens / 16]))
+pub fn vision(model: &mut dyn ImageEncoder, target: Target) -> Result<Cost> {
+    let image = vec![0.0; 3 * model.config().image_size.pow(2)];
+    line(target, sizes(target, [1, 2], [1, 16]), |count| model.encode(&vec![&image[..]; count]))
+}
+
+pub fn embedding(model: &mut dyn TextEncoder, target: Target) -> Result<Cost> {
+    line(target, sizes(target, [16, 128], [64, 2048]), |tokens| model.encode(&vec![&[0; 16][..]; tokens / 16]))
 }
 
 /// The costs of decoding and of prefill. No generation holds a block yet.

@@ -19,9 +19,20 @@ pub struct Job {
 }
 
 pub enum Task {
-    Speech { mel: Vec<f32>, decoding: Box<Decoding>, reply: Reply<Box<Decoding>> },
-    Crop { pixels: Vec<f32>, reply: Reply<Features> },
-    Text { tokens: Vec<u32>, reply: Reply<Vec<f32>> },
+    /// Its input is log-mel frames or samples, as the engine takes them.
+    Speech {
+        input: Vec<f32>,
+        decoding: Box<Decoding>,
+        reply: Reply<Box<Decoding>>,
+    },
+    Crop {
+        pixels: Vec<f32>,
+        reply: Reply<Features>,
+    },
+    Text {
+        tokens: Vec<u32>,
+        reply: Reply<Vec<f32>>,
+    },
     Generation(Box<GenerationJob>),
 }
 

@@ -4,7 +4,10 @@ use super::{Reply, Task, calibrate, thread::Entry};
 use crate::{Costs, Error, speech::Decoding};
 use anyhow::{Context, Result};
 use std::time::Instant;
-use vivad_models::{llm, sentence::SentenceEncoder, vit::Vit, whisper};
+use vivad_models::{
+    engines::{ImageEncoder, TextEncoder, Transcriber},
+    llm, whisper,
+};
 use vivad_ops::Target;
 use vivad_scheduler::{SPEECH_SLOTS, Scheduler, Step, Work};
 
@@ -13,16 +16,19 @@ const _: () = assert!(vivad_ops::BLOCK_TOKENS == vivad_scheduler::BLOCK_TOKENS);
 #[allow(clippy::large_enum_variant, reason = "there are four of these, and each is moved once")]
 pub enum Model {
     Speech(whisper::Whisper),
-    Vision(Vit),
-    Embedding(SentenceEncoder),
+    /// It does all of a segment in the step that would only encode it.
+    WholeSpeech(Box<dyn Transcriber>),
+    Vision(Box<dyn ImageEncoder>),
+    Embedding(Box<dyn TextEncoder>),
     Llm(llm::Llm),
 }
 
 pub struct Models {
     kv_blocks: usize,
     speech: Option<(whisper::Whisper, whisper::Cache)>,
-    vision: Option<Vit>,
-    embedding: Option<SentenceEncoder>,
+    whole_speech: Option<Box<dyn Transcriber>>,
+    vision: Option<Box<dyn ImageEncoder>>,
+    embedding: Option<Box<dyn TextEncoder>>,
     llm: Option<(llm::Llm, llm::Cache)>,
 }
 
@@ -30,7 +36,7 @@ const ABSENT: &str = "its model is not loaded";
 
 impl Models {
     pub fn new(kv_blocks: usize) -> Self {
-        Self { kv_blocks, speech: None, vision: None, embedding: None, llm: None }
+        Self { kv_blocks, speech: None, whole_speech: None, vision: None, embedding: None, llm: None }
     }
 
     pub fn install(&mut self, model: Model, target: Target, costs: &mut Costs) -> Result<()> {
@@ -40,8 +46,11 @@ impl Models {
                 (costs.listen, costs.spell) = calibrate::speech(&model, &mut cache, target)?;
                 self.speech = Some((model, cache));
             }
-            Model::Vision(model) => costs.crops = calibrate::vision(self.vision.insert(model), target)?,
-            Model::Embedding(model) => costs.texts = calibrate::embedding(self.embedding.insert(model), target)?,
+            Model::WholeSpeech(model) => {
+                costs.listen = calibrate::whole_speech(&mut **self.whole_speech.insert(model), target)?
+            }
+            Model::Vision(model) => costs.crops = calibrate::vision(&mut **self.vision.insert(model), target)?,
+            Model::Embedding(model) => costs.texts = calibrate::embedding(&mut **self.embedding.insert(model), target)?,
             Model::Llm(model) => {
                 let mut cache = model.cache(self.kv_blocks)?;
                 (costs.decode, costs.prefill) = calibrate::llm(&model, &mut cache, self.kv_blocks, target)?;
@@ -57,19 +66,20 @@ impl Models {
             Work::Crops => return self.crops(entries).map(|()| Vec::new()),
             Work::Texts => return self.texts(entries).map(|()| Vec::new()),
             Work::Spell => return self.spell(step, entries),
+            Work::Listen if self.whole_speech.is_some() => return self.transcribe(entries).map(|()| Vec::new()),
             Work::Listen => self.listen(step, &mut entries)?,
             Work::Prefill | Work::Decode => self.generate(step, &mut entries, scheduler)?,
         }
         Ok(entries.into_iter().map(Some).collect())
     }
 
-    fn crops(&self, entries: Vec<Entry>) -> Result<()> {
+    fn crops(&mut self, entries: Vec<Entry>) -> Result<()> {
         let start = Instant::now();
         let crop =
             |entry: Entry| if let Task::Crop { pixels, reply } = entry.job.task { Some((pixels, reply)) } else { None };
         let (images, replies): (Vec<_>, Vec<_>) = entries.into_iter().filter_map(crop).unzip();
         let features =
-            self.vision.as_ref().context(ABSENT)?.forward(&images.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+            self.vision.as_mut().context(ABSENT)?.encode(&images.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         for (reply, features) in replies.into_iter().zip(features) {
             let finite = is_finite(&features.embedding) && is_finite(&features.probabilities);
             answer(reply, finite.then_some(features), start);
@@ -77,15 +87,27 @@ impl Models {
         Ok(())
     }
 
-    fn texts(&self, entries: Vec<Entry>) -> Result<()> {
+    fn texts(&mut self, entries: Vec<Entry>) -> Result<()> {
         let start = Instant::now();
         let text =
             |entry: Entry| if let Task::Text { tokens, reply } = entry.job.task { Some((tokens, reply)) } else { None };
         let (texts, replies): (Vec<_>, Vec<_>) = entries.into_iter().filter_map(text).unzip();
         let vectors =
-            self.embedding.as_ref().context(ABSENT)?.forward(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+            self.embedding.as_mut().context(ABSENT)?.encode(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         for (reply, vector) in replies.into_iter().zip(vectors) {
             answer(reply, Some(vector).filter(|vector| is_finite(vector)), start);
+        }
+        Ok(())
+    }
+
+    fn transcribe(&mut self, entries: Vec<Entry>) -> Result<()> {
+        let model = self.whole_speech.as_mut().context(ABSENT)?;
+        for entry in entries {
+            if let Task::Speech { input, mut decoding, reply } = entry.job.task {
+                let start = Instant::now();
+                decoding.run_whole(&mut **model, &input)?;
+                answer(reply, Some(decoding).filter(|decoding| decoding.is_finite()), start);
+            }
         }
         Ok(())
     }
@@ -93,7 +115,7 @@ impl Models {
     fn listen(&mut self, step: &Step, entries: &mut [Entry]) -> Result<()> {
         let (model, cache) = self.speech.as_mut().context(ABSENT)?;
         let take = |entry: &mut Entry| {
-            if let Task::Speech { mel, .. } = &mut entry.job.task { std::mem::take(mel) } else { Vec::new() }
+            if let Task::Speech { input, .. } = &mut entry.job.task { std::mem::take(input) } else { Vec::new() }
         };
         let mels: Vec<_> = entries.iter_mut().map(take).collect();
         model.listen(cache, &step.parts.iter().zip(&mels).map(|(part, mel)| (part.value, &mel[..])).collect::<Vec<_>>())

@@ -119,11 +119,13 @@ fn is_commit(text: &str) -> bool {
 }
 
 fn is_weights(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| ["safetensors", "bin", "gguf"].iter().any(|known| extension == *known))
+    path.extension()
+        .is_some_and(|extension| ["safetensors", "bin", "gguf", "onnx"].iter().any(|known| extension == *known))
 }
 
 fn has_weights(snapshot: &Path) -> bool {
-    fs::read_dir(snapshot).into_iter().flatten().flatten().any(|entry| is_weights(&entry.path()))
+    let folders = [snapshot.into(), snapshot.join("onnx")].into_iter().flat_map(fs::read_dir);
+    folders.flatten().flatten().any(|entry| is_weights(&entry.path()))
 }
 
 /// Names come from the hub and from a model's own files, and must not lead out of the cache.

@@ -2,8 +2,10 @@
 
 mod download;
 mod hub;
+mod kind;
 mod synthetic;
 
+pub use kind::Kind;
 pub use synthetic::Shapes;
 
 use crate::{Role, config::Location};
@@ -120,7 +122,7 @@ impl Files {
                 return Checkpoint::open(&shards.collect::<Result<Vec<_>>>()?);
             }
         }
-        bail!(self.lacks("model.safetensors or pytorch_model.bin"))
+        bail!("{}; ONNX and ggml files need another `engine`", self.lacks("model.safetensors or pytorch_model.bin"))
     }
 }
 

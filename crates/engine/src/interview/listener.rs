@@ -279,7 +279,12 @@ impl Listener {
     /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one partial or draft going.
     fn look_ahead(&mut self) {
         let (Some(range), paused) = (self.segmenter.tail_range(), self.segmenter.is_paused()) else { return };
-        let interval = if self.partials { PARTIAL_SAMPLES } else { DRAFT_SAMPLES };
+        let interval = match (self.partials, self.speech.is_stepped()) {
+            (true, _) => PARTIAL_SAMPLES,
+            (false, true) => DRAFT_SAMPLES,
+            (false, false) if paused => 0,
+            (false, false) => return,
+        };
         let due = match &self.provisional {
             Some(work) if paused => !(work.speculative && work.range == range),
             Some(work) => !matches!(work.hearing, MaybeDone::Future(_)) && range.end >= work.range.end + interval,

@@ -2,7 +2,10 @@
 
 use super::{Settings, draft, tokens::Tokens};
 use std::sync::Arc;
-use vivad_models::whisper::{Alignment, Cache, Sequence, Whisper};
+use vivad_models::{
+    engines::{Speech, Transcriber},
+    whisper::{Alignment, Cache, Sequence, Whisper},
+};
 use vivad_scheduler::TOKENS_PER_SECOND;
 
 pub const POSITIONS_PER_SECOND: f32 = 50.0;
@@ -19,13 +22,20 @@ enum Stage {
     Over,
 }
 
+/// What word times come from.
+pub(super) enum Times {
+    /// With the row whose query chose the first token of text.
+    Attention(Alignment, usize),
+    /// Each token's first position.
+    Starts(Vec<usize>),
+}
+
 pub struct Decoding {
     pub(super) tokens: Arc<Tokens>,
     pub window_s: usize,
     pub(super) language: Option<u32>,
     pub(super) text: Vec<u32>,
-    /// With the row whose query chose the first token of text.
-    pub(super) alignment: Option<(Alignment, usize)>,
+    pub(super) times: Option<Times>,
     audio_s: f32,
     prompt: Vec<u32>,
     draft: Arc<[u32]>,
@@ -54,7 +64,7 @@ impl Decoding {
             window_s,
             language: settings.language,
             text: Vec::new(),
-            alignment: None,
+            times: None,
             audio_s,
             prompt: settings.prompt.clone(),
             word_times: settings.word_times,
@@ -77,7 +87,8 @@ impl Decoding {
         let (aligning, writing): (Vec<_>, Vec<_>) = batch.into_iter().partition(|(_, this)| this.stage == Stage::Align);
         for (slot, this) in aligning {
             let alignment = model.align(cache, this.sequence(slot), &this.tokens.alignment_heads)?;
-            (this.alignment, this.stage) = (Some((alignment, this.next.len() - this.text.len() - 1)), Stage::Over);
+            (this.times, this.stage) =
+                (Some(Times::Attention(alignment, this.next.len() - this.text.len() - 1)), Stage::Over);
         }
         if !writing.is_empty() {
             let sequences: Vec<_> = writing.iter().map(|(slot, this)| this.sequence(*slot)).collect();
@@ -86,6 +97,20 @@ impl Decoding {
                 this.check_guesses(logits.by_ref().take(1 + this.guesses).collect());
             }
         }
+        Ok(())
+    }
+
+    /// All of it at once, on an engine that cannot be stepped.
+    pub fn run_whole(&mut self, model: &mut dyn Transcriber, samples: &[f32]) -> anyhow::Result<()> {
+        let first = self.tokens.start + 1;
+        // A model without languages knows only the first, which is English.
+        let language = self.language.map(|token| token - first).or(self.tokens.languages.is_empty().then_some(0));
+        let written =
+            model.transcribe(Speech { samples, positions: self.positions(), language, prompt: &self.prompt })?;
+        self.finite = written.logprobs.iter().all(|logprob| logprob.is_finite());
+        (self.language, self.text, self.logprobs) = (Some(first + written.language), written.tokens, written.logprobs);
+        (self.times, self.stage) = (self.word_times.then_some(Times::Starts(written.starts)), Stage::Over);
+        self.cut_loop(written.is_cut);
         Ok(())
     }
 
@@ -105,14 +130,12 @@ impl Decoding {
         self.logprobs.iter().sum::<f32>() / self.logprobs.len().max(1) as f32
     }
 
+    fn positions(&self) -> usize {
+        self.window_s * POSITIONS_PER_SECOND as usize
+    }
+
     fn sequence(&self, slot: usize) -> Sequence<'_> {
-        Sequence {
-            slot,
-            positions: self.window_s * POSITIONS_PER_SECOND as usize,
-            past: self.past,
-            tokens: &self.next,
-            guesses: self.guesses,
-        }
+        Sequence { slot, positions: self.positions(), past: self.past, tokens: &self.next, guesses: self.guesses }
     }
 
     fn opening(&self) -> impl Iterator<Item = u32> {
@@ -178,13 +201,17 @@ impl Decoding {
             return self.text.len() as f32 >= self.audio_s * TOKENS_PER_SECOND as f32;
         }
         let full = self.past + 1 >= self.tokens.max_tokens;
+        self.cut_loop(full);
+        full || self.looped
+    }
+
+    fn cut_loop(&mut self, full: bool) {
         if (full || self.text.len() as f32 > 16.0 + self.audio_s * PLAUSIBLE_TOKENS_PER_SECOND)
             && let Some(length) = without_loop(&self.text)
         {
             self.text.truncate(length);
             self.looped = true;
         }
-        full || self.looped
     }
 }
 

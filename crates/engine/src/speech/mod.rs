@@ -2,14 +2,17 @@
 
 mod decoding;
 mod draft;
+mod languages;
 mod tokens;
 mod transcript;
 
 pub use decoding::Decoding;
+pub use languages::language_name;
+pub use tokens::Tokens;
 pub use transcript::{Segment, Transcript, Word};
 
 use crate::{
-    AudioFormat, Config, Done, Error, Files, Priority, Provenance, Result, Timing,
+    AudioFormat, Config, Done, Error, Priority, Provenance, Result, Timing,
     config::Window,
     device::{Inbox, Job, Pending, Task},
     role::prepare,
@@ -22,10 +25,8 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Instant,
 };
-use tokens::Tokens;
 use tokio::task::spawn_blocking;
 use vivad_media::{self as media, FRAME_SAMPLES, LogMel, Recording, SAMPLE_RATE, Segmenter};
-use vivad_models::whisper;
 use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
 
 /// An upload is decoded only this many segments ahead of its transcript.
@@ -75,7 +76,8 @@ pub struct Heard {
 pub struct Speech {
     pub provenance: Provenance,
     tokens: Arc<Tokens>,
-    mel: LogMel,
+    /// `None` for an engine that takes samples, and does the rest by itself.
+    mel: Option<LogMel>,
     language: Option<u32>,
     window: Window,
     max_seconds: u64,
@@ -84,21 +86,26 @@ pub struct Speech {
 
 impl Speech {
     pub fn new(
-        files: &Files,
-        model: &whisper::Config,
+        tokens: Tokens,
+        mel: Option<LogMel>,
         config: &Config,
         provenance: Provenance,
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
-        let (tokens, table) = (Arc::new(Tokens::read(files, model)?), config.speech.as_ref());
+        let (tokens, table) = (Arc::new(tokens), config.speech.as_ref());
         let language = tokens.language(table.and_then(|table| table.language.as_deref()).unwrap_or("auto"))?;
         let (window, max_seconds) =
             (table.map(|table| table.window).unwrap_or_default(), config.limits.recording_seconds);
-        Ok(Self { provenance, tokens, mel: LogMel::new(model.num_mel_bins), language, window, max_seconds, inbox })
+        Ok(Self { provenance, tokens, mel, language, window, max_seconds, inbox })
+    }
+
+    /// Only a decoder that is run step by step can check a draft, or needs to be told the alignment heads.
+    pub fn is_stepped(&self) -> bool {
+        self.mel.is_some()
     }
 
     pub fn settings(&self, options: &SpeechOptions) -> Result<Settings> {
-        if options.word_times && self.tokens.alignment_heads.is_empty() {
+        if options.word_times && self.is_stepped() && self.tokens.alignment_heads.is_empty() {
             return Err(Error::Invalid(
                 "word times need `alignment_heads` in the model's generation_config.json".into(),
             ));
@@ -168,12 +175,15 @@ impl Speech {
         urgency: &Urgency,
     ) -> Result<(Box<Decoding>, Range<Instant>)> {
         let (this, audio) = (self.clone(), segment.clone());
-        let mel =
-            spawn_blocking(move || this.mel.compute(&audio.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES)).await?;
+        let input = spawn_blocking(move || match &this.mel {
+            Some(mel) => mel.compute(&audio.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES),
+            None => audio.samples.clone(),
+        })
+        .await?;
         let ((reply, pending), Urgency { priority, awaited, draft }) = (Pending::new(), urgency.clone());
         let audio_s = media::seconds(segment.samples.len());
         let decoding = Box::new(Decoding::new(self.tokens.clone(), settings, draft, window_s, audio_s));
-        self.inbox.submit(vec![Job { task: Task::Speech { mel, decoding, reply }, priority, awaited }]).await?;
+        self.inbox.submit(vec![Job { task: Task::Speech { input, decoding, reply }, priority, awaited }]).await?;
         pending.wait().await
     }
 }

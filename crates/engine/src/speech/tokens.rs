@@ -1,11 +1,12 @@
 //! What Whisper's tokens mean.
 
+use super::languages;
 use crate::{Error, Files, Result};
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use unicode_normalization::UnicodeNormalization;
-use vivad_models::whisper;
-use vivad_text::Vocabulary;
+use vivad_models::{engines::Ggml, whisper};
+use vivad_text::{GgufVocabulary, Vocabulary};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -39,8 +40,33 @@ impl Tokens {
         let vocabulary = Vocabulary::from_json(files.json("tokenizer.json")?)?;
         let generation: Generation =
             files.optional("generation_config.json")?.map_or_else(|| files.json("config.json"), Ok)?;
+        let sizes = [model.vocab_size, model.max_source_positions, model.max_target_positions];
+        Ok(Self { paced: files.is_synthetic(), ..Self::new(vocabulary, generation, sizes)? })
+    }
+
+    pub fn of_ggml(header: &Ggml) -> anyhow::Result<Self> {
+        const TIMES: usize = 1501;
+        let (before, after) =
+            ("endoftext startoftranscript", "translate transcribe startoflm startofprev nospeech notimestamps");
+        let text = 50_256 + usize::from(header.is_multilingual());
+        let (pieces, languages) = header
+            .pieces
+            .get(..text)
+            .zip(header.vocab_size.checked_sub(text + 8 + TIMES))
+            .context("its vocabulary is not Whisper's")?;
+        let markup = before.split(' ').chain(languages::codes().take(languages)).chain(after.split(' '));
+        let vocabulary = GgufVocabulary::ranked(pieces, markup.map(|name| format!("<|{name}|>")).collect()).build()?;
+        let generation = Generation { is_multilingual: Some(header.is_multilingual()), ..Generation::default() };
+        Self::new(vocabulary, generation, [header.vocab_size, header.audio_positions, header.text_positions])
+    }
+
+    fn new(
+        vocabulary: Vocabulary,
+        generation: Generation,
+        [size, positions, max_tokens]: [usize; 3],
+    ) -> anyhow::Result<Self> {
         let id = |name: &str| {
-            let id = vocabulary.markup(&format!("<|{name}|>")).filter(|&id| (id as usize) < model.vocab_size);
+            let id = vocabulary.markup(&format!("<|{name}|>")).filter(|&id| (id as usize) < size);
             id.with_context(|| format!("its tokenizer has no <|{name}|>"))
         };
         let (start, previous, end, mut task) =
@@ -55,7 +81,7 @@ impl Tokens {
                 (start + 1..task[0]).filter_map(|token| Some((code(token).filter(|code| code.len() <= 3)?, token))),
             );
         }
-        ensure!(model.max_source_positions == 1500, "its encoder does not take windows of 30 s");
+        ensure!(positions == 1500, "its encoder does not take windows of 30 s");
         Ok(Self {
             end,
             start,
@@ -65,8 +91,8 @@ impl Tokens {
             suppressed: generation.suppress_tokens.unwrap_or_default(),
             suppressed_first: generation.begin_suppress_tokens.unwrap_or_default(),
             alignment_heads: generation.alignment_heads.unwrap_or_default(),
-            max_tokens: model.max_target_positions,
-            paced: files.is_synthetic(),
+            max_tokens,
+            paced: false,
             vocabulary,
         })
     }

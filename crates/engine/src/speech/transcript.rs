@@ -1,6 +1,9 @@
 //! Tokens to text and times. Times are seconds from the start of the recording or stream.
 
-use super::{Decoding, Heard, decoding::POSITIONS_PER_SECOND};
+use super::{
+    Decoding, Heard,
+    decoding::{POSITIONS_PER_SECOND, Times},
+};
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use vivad_media::{self as media, seconds};
 
@@ -52,10 +55,13 @@ impl Segment {
         let (first, length) = (seconds(audio.start), seconds(audio.samples.len()));
         let time_s = (seconds(audio.speech.start) - MARGIN_S).max(first)
             ..(seconds(audio.speech.end) + MARGIN_S).min(first + length);
-        let alignment = decoding.alignment.take();
+        let times = decoding.times.take();
         let pieces: Vec<_> = decoding.text.iter().map(|&token| decoding.tokens.vocabulary.bytes(token)).collect();
-        let words = alignment.map_or_else(Vec::new, |(alignment, first_row)| {
-            let starts = alignment.starts(first_row, (length * POSITIONS_PER_SECOND) as usize);
+        let words = times.map_or_else(Vec::new, |times| {
+            let starts = match times {
+                Times::Attention(alignment, row) => alignment.starts(row, (length * POSITIONS_PER_SECOND) as usize),
+                Times::Starts(starts) => starts,
+            };
             let time = |token: usize| {
                 (first + starts.get(token).map_or(length, |&at| at as f32 / POSITIONS_PER_SECOND))
                     .clamp(time_s.start, time_s.end)

@@ -38,7 +38,7 @@ impl InferenceService for Inference {
         &self,
         request: Request<Streaming<proto::StreamInterviewRequest>>,
     ) -> Reply<Self::StreamInterviewStream> {
-        let (engine, deadline) = (self.0.clone(), deadline(request.metadata()));
+        let (engine, deadline) = (self.0.clone(), deadline(request.metadata().as_ref()));
         let (mut requests, (sender, events)) = (request.into_inner(), mpsc::channel(UNREAD));
         let (started, start) = tokio::sync::oneshot::channel();
         // Some clients send nothing until the reply has begun, so even `start` is read inside it.
@@ -94,7 +94,7 @@ impl InferenceService for Inference {
     }
 
     async fn generate_stream(&self, request: Request<proto::GenerateRequest>) -> Reply<Self::GenerateStreamStream> {
-        let (deadline, (sender, pieces)) = (deadline(request.metadata()), mpsc::channel(UNREAD));
+        let (deadline, (sender, pieces)) = (deadline(request.metadata().as_ref()), mpsc::channel(UNREAD));
         let accepted =
             self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
         let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };

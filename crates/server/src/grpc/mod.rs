@@ -79,12 +79,14 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let mut call = guard.open(known.then_some(path), &request);
     let replied = CancellationToken::new();
     let (request, replied) = (request.map(|body| unread::outlast(body, replied.clone())), replied.drop_guard());
-    let response = call
-        .run(request, next, |denied| match denied {
-            Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),
-            Denied::NotAdmin => Status::permission_denied(denied.message()).into_http(),
-        })
-        .await;
+    // Just ahead of tonic's own timer, which would answer CANCELLED.
+    let deadline = replies::deadline(request.headers()).map(|time| time.saturating_sub(Duration::from_millis(2)));
+    let running = call.run(request, next, |denied| match denied {
+        Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),
+        Denied::NotAdmin => Status::permission_denied(denied.message()).into_http(),
+    });
+    let response = tokio::time::timeout(deadline.unwrap_or(Duration::MAX), running).await;
+    let response = response.unwrap_or_else(|_| replies::too_late().into_http());
     note(&mut call, response.headers());
     response.map(|body| {
         Body::new(body.map_frame(move |frame| {

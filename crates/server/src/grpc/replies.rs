@@ -2,10 +2,11 @@
 
 use super::status::status;
 use crate::streams::{Step, follow};
+use axum::http::HeaderMap;
 use futures::{Stream, StreamExt, future::ready, stream};
 use std::time::Duration;
 use tokio::{sync::mpsc, time::timeout};
-use tonic::{Status, metadata::MetadataMap};
+use tonic::Status;
 
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Status>>;
 
@@ -20,15 +21,19 @@ pub fn replies<E: Send + 'static, T: Send + 'static>(
         ready(match step {
             Step::Event(event) => Some(Ok(to_reply(event))),
             Step::End(Ok(Ok(result))) => result.transpose(),
-            Step::End(Ok(Err(_))) => Some(Err(Status::deadline_exceeded("the call's deadline has passed"))),
+            Step::End(Ok(Err(_))) => Some(Err(too_late())),
             Step::End(Err(error)) => Some(Err(status(error))),
         })
     })
 }
 
+pub fn too_late() -> Status {
+    Status::deadline_exceeded("the call's deadline has passed")
+}
+
 /// tonic holds a call to its deadline only until the reply begins.
-pub fn deadline(metadata: &MetadataMap) -> Option<Duration> {
-    let text = metadata.get("grpc-timeout")?.to_str().ok()?;
+pub fn deadline(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let units = [("H", 3600.0), ("M", 60.0), ("S", 1.0), ("m", 1e-3), ("u", 1e-6), ("n", 1e-9)];
     Duration::try_from_secs_f64(count.parse::<f64>().ok()? * units.iter().find(|known| known.0 == unit)?.1).ok()

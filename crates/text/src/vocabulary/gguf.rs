@@ -3,6 +3,7 @@
 use super::Vocabulary;
 use crate::{Result, bad_tokenizer};
 use serde_json::{Map, Value, json};
+use std::collections::HashSet;
 
 /// The `tokenizer.ggml.*` values.
 #[derive(Default)]
@@ -18,7 +19,33 @@ pub struct GgufVocabulary {
 /// Unknown, control, user-defined and unused tokens.
 const MARKUP_TYPES: std::ops::RangeInclusive<i32> = 2..=5;
 
+/// Every way to make each token from two others, in the tokens' order.
+fn merges<'a>(
+    tokens: impl Iterator<Item = &'a String>,
+    is_token: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (&'a str, &'a str)> {
+    let splits = tokens.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    splits.filter(move |(left, right)| is_token(left) && is_token(right))
+}
+
 impl GgufVocabulary {
+    /// A vocabulary in tiktoken's manner, as ggml's Whisper files hold it: an earlier piece is merged sooner.
+    pub fn ranked(pieces: &[impl AsRef<[u8]>], markup: Vec<String>) -> Self {
+        let alphabet: Vec<_> = Vocabulary::byte_alphabet().collect();
+        let spelt = |piece: &[u8]| piece.iter().map(|&byte| alphabet[usize::from(byte)]).collect::<String>();
+        let plain: Vec<_> = pieces.iter().map(|piece| spelt(piece.as_ref())).collect();
+        let known: HashSet<_> = plain.iter().map(String::as_str).collect();
+        Self {
+            model: "gpt2".into(),
+            merges: merges(plain.iter(), |piece| known.contains(piece))
+                .map(|(left, right)| format!("{left} {right}"))
+                .collect(),
+            token_type: [vec![1; plain.len()], vec![*MARKUP_TYPES.start(); markup.len()]].concat(),
+            tokens: [plain, markup].concat(),
+            ..Self::default()
+        }
+    }
+
     pub fn build(self) -> Result<Vocabulary> {
         let pieces: Map<_, _> = self.tokens.iter().enumerate().map(|(id, token)| (token.clone(), id.into())).collect();
         let typed = self.tokens.iter().zip(&self.token_type).enumerate();
@@ -62,10 +89,8 @@ impl GgufVocabulary {
     fn sentence_piece(&self, pieces: &Map<String, Value>) -> Value {
         let mut ranked: Vec<_> = self.tokens.iter().zip(&self.scores).collect();
         ranked.sort_by(|a, b| b.1.total_cmp(a.1));
-        let splits =
-            ranked.iter().flat_map(|(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
         let merges: Vec<_> =
-            splits.filter(|(left, right)| pieces.contains_key(*left) && pieces.contains_key(*right)).collect();
+            merges(ranked.into_iter().map(|(token, _)| token), |piece| pieces.contains_key(piece)).collect();
         json!({
             "normalizer": {"type": "Sequence", "normalizers": [
                 {"type": "Prepend", "prepend": "▁"},

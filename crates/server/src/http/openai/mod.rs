@@ -2,7 +2,6 @@
 
 mod chat;
 mod embeddings;
-mod languages;
 mod subtitles;
 mod transcriptions;
 

@@ -1,10 +1,10 @@
 //! `/v1/audio/transcriptions`
 
-use super::{languages, subtitles};
+use super::subtitles;
 use crate::http::{Result, Served, body::Upload};
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
-use vivad_engine::{AudioFormat, Done, Segment, SpeechOptions, Transcript};
+use vivad_engine::{AudioFormat, Done, Segment, SpeechOptions, Transcript, language_name};
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
@@ -44,7 +44,7 @@ fn rounded(value: f32) -> f64 {
 
 fn verbose(transcript: &Transcript, with_words: bool) -> Value {
     let mut reply = json!({
-        "task": "transcribe", "language": languages::name(&transcript.language), "duration": rounded(transcript.duration_s),
+        "task": "transcribe", "language": language_name(&transcript.language), "duration": rounded(transcript.duration_s),
         "text": transcript.text, "segments": transcript.segments.iter().enumerate().map(segment).collect::<Value>(),
     });
     if with_words {

@@ -1,4 +1,4 @@
-//! `verbose_json` names a language in English, where every other reply gives its code.
+//! Whisper's languages, in the order of their tokens.
 
 const NAMES: &str = "\
     en english, zh chinese, de german, es spanish, ru russian, ko korean, fr french, ja japanese, pt portuguese, tr \
@@ -14,6 +14,15 @@ const NAMES: &str = "\
     tagalog, mg malagasy, as assamese, tt tatar, haw hawaiian, ln lingala, ha hausa, ba bashkir, jw javanese, su \
     sundanese, yue cantonese";
 
-pub fn name(code: &str) -> &str {
-    NAMES.split(", ").find_map(|pair| pair.strip_prefix(code)?.strip_prefix(' ')).unwrap_or(code)
+fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
+    NAMES.split(", ").filter_map(|pair| pair.split_once(' '))
+}
+
+pub fn codes() -> impl Iterator<Item = &'static str> {
+    all().map(|(code, _)| code)
+}
+
+/// In English.
+pub fn language_name(code: &str) -> &str {
+    all().find(|language| language.0 == code).map_or(code, |(_, name)| name)
 }
