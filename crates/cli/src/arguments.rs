@@ -1,7 +1,7 @@
 //! The command line.
 
 use crate::{
-    commands::{bench, clients, demo, interview, serve},
+    commands::{bench, clients, demo, eval, interview, serve},
     connection::Server,
 };
 use anyhow::{Result, bail};
@@ -65,6 +65,9 @@ pub enum Command {
     Generate(clients::Generate),
     /// Play a recording as live interviews, in real time, and report the wait for each answer
     Interview(interview::Arguments),
+    /// Judge a model or an adapter on cases, and compare runs
+    #[command(subcommand)]
+    Eval(eval::Command),
     /// Show a server's models, adapters and memory
     Status {
         #[command(flatten)]

@@ -12,7 +12,7 @@ mod terminal;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{bench, clients, demo, doctor, interview, plan, serve};
+use commands::{bench, clients, demo, doctor, eval, interview, plan, serve};
 use std::{ffi::OsString, io, process::ExitCode};
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -55,6 +55,7 @@ async fn run(command: Command, output: terminal::Output) -> anyhow::Result<()> {
         Command::Embed(arguments) => clients::embed(arguments, output).await,
         Command::Generate(arguments) => clients::generate(arguments, output).await,
         Command::Interview(arguments) => interview::run(arguments, output).await,
+        Command::Eval(command) => eval::run(command, output).await,
         Command::Status { server } => clients::status(server, output).await,
         Command::Reload { server } => clients::reload(server, output).await,
     }

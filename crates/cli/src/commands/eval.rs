@@ -1,0 +1,115 @@
+//! `vivad eval`
+
+use crate::{
+    connection::{self, Server},
+    terminal::Output,
+};
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand, value_parser};
+use indicatif::{ProgressBar, ProgressFinish};
+use std::path::PathBuf;
+use vivad_eval::{Answers, Comparison, Run, Sampling, Summary, read_cases};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Get an answer to each case, judge it, and store the run
+    Run(Box<Arguments>),
+    /// Compare two runs; exit 1 on a regression, or if nothing can be compared
+    Compare { old: PathBuf, new: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Cases, as JSON Lines
+    cases: PathBuf,
+    /// Where to store the run
+    #[arg(short, long = "output", value_name = "RUN")]
+    output: PathBuf,
+    #[command(flatten)]
+    server: Server,
+    /// An adapter's name, or "" for the base model [default: the server's]
+    #[arg(long, value_name = "NAME")]
+    adapter: Option<String>,
+    /// Ask an OpenAI-compatible API instead. Its key is read from VIVAD_EVAL_API_KEY
+    #[arg(long, requires = "model", group = "other", conflicts_with_all = ["address", "adapter"])]
+    url: Option<String>,
+    /// The model's name at that URL
+    #[arg(long, requires = "url", conflicts_with_all = ["address", "adapter", "outputs", "gold"])]
+    model: Option<String>,
+    /// Judge these saved outputs instead
+    #[arg(long, value_name = "FILE", group = "other", conflicts_with_all = ["address", "adapter"])]
+    outputs: Option<PathBuf>,
+    /// Judge the expected answers themselves, which shows the best score that the cases allow
+    #[arg(long, group = "other", conflicts_with_all = ["address", "adapter"])]
+    gold: bool,
+    /// Cases at once
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u8).range(1..))]
+    concurrency: u8,
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..))]
+    max_tokens: u32,
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f64,
+}
+
+pub async fn run(command: Command, output: Output) -> Result<()> {
+    match command {
+        Command::Run(arguments) => judge(*arguments, output).await,
+        Command::Compare { old, new } => {
+            let comparison = Comparison::new(&Run::read(&old)?, &Run::read(&new)?);
+            output.report(&comparison, || changes(&comparison))?;
+            comparison.gate()
+        }
+    }
+}
+
+async fn judge(arguments: Arguments, output: Output) -> Result<()> {
+    let Arguments { cases, output: path, server, adapter, url, model, outputs, gold, max_tokens, temperature, .. } =
+        arguments;
+    let is_run =
+        |input: &PathBuf| path.canonicalize().is_ok_and(|run| input.canonicalize().is_ok_and(|input| input == run));
+    ensure!(!outputs.iter().chain([&cases]).any(is_run), "the run would overwrite {}", path.display());
+    let (cases, sampling) = (read_cases(&cases)?, Sampling { temperature, max_tokens });
+    let answers = match (url.zip(model), outputs) {
+        (Some((url, model)), _) => Answers::url(&url, model, connection::key("VIVAD_EVAL_API_KEY"), sampling)?,
+        (_, Some(outputs)) => Answers::file(&outputs)?,
+        _ if gold => Answers::gold(),
+        _ => Answers::server(server.connect().await?.0, adapter, sampling).await?,
+    };
+    let bar = ProgressBar::new(cases.len() as u64).with_finish(ProgressFinish::AndClear);
+    let run =
+        Run::make(&cases, &answers, &path, arguments.concurrency.into(), move |done| bar.set_position(done as u64));
+    let summary = run.await?.summary();
+    output.report(&summary, || report(&summary))
+}
+
+fn list(name: &str, ids: &[String]) -> String {
+    if ids.is_empty() { String::new() } else { format!("{name} ({}): {}\n", ids.len(), ids.join(", ")) }
+}
+
+fn report(summary: &Summary) -> String {
+    let [rate, low, high] = [summary.pass_rate, summary.interval[0], summary.interval[1]].map(|share| 100.0 * share);
+    let axes =
+        summary.axes.iter().map(|(name, axis)| format!("{name:<13} {} of {}\n", axis["passed"], axis["applied"]));
+    let notes = [
+        (summary.dangerous, "dangerous: an unknown tool, or a write that was not expected"),
+        (summary.cut_off, "cut off by --max-tokens"),
+        (summary.unchecked, "passed without a check, because they expect nothing"),
+    ];
+    let notes = notes.into_iter().filter(|(count, _)| *count > 0).map(|(count, note)| format!("{count} {note}\n"));
+    let total =
+        format!("{} of {} passed: {rate:.1}% (95% interval {low:.1} to {high:.1})\n", summary.passed, summary.cases);
+    axes.chain([total]).chain(notes).chain([list("failed", &summary.failed)]).collect()
+}
+
+fn changes(comparison: &Comparison) -> String {
+    [
+        format!("{} cases compared\n", comparison.compared),
+        list("regressions", &comparison.regressions),
+        list("improvements", &comparison.improvements),
+        list("notes changed", &comparison.annotation_changes),
+        list("changed, so not compared", &comparison.contract_changes),
+        list("added", &comparison.added),
+        list("removed", &comparison.removed),
+    ]
+    .concat()
+}

@@ -1,0 +1,16 @@
+//! Cases, the judge, stored runs and their comparison. It is a client of the server.
+//!
+//! It depends on `vivad-proto`, and on `vivad-engine` and `-text` only to read files and numerals as the server does.
+
+mod answers;
+mod cases;
+mod compare;
+mod journal;
+mod json;
+mod judge;
+mod run;
+
+pub use answers::{Answers, Sampling};
+pub use cases::read_cases;
+pub use compare::Comparison;
+pub use run::{Run, Summary};
