@@ -32,7 +32,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, BATCH = 24, 4
+STEPS, BATCH = 32, 4
 
 # The task: turn a recruiter's request into an application's number and its next stage.
 STAGES = {"면접": "interview", "합격": "offer", "탈락": "rejected", "보류": "hold"}
@@ -41,8 +41,8 @@ SCHEMA = {
     "properties": {"id": {"type": "integer"}, "stage": {"enum": list(STAGES.values())}},
     "required": ["id", "stage"],
 }
-# The held-out cases share no wording and no number with the training set.
-TRAINING = ["{id}번 {stage} 처리", "{id}번은 {stage}", "{stage}: {id}번", "{id}번 {stage} 부탁"], range(10, 80)
+# The held-out cases share no template and no number with the training set.
+TRAINING = ["{id}번 {stage} 처리", "{id}번은 {stage}", "{stage}: {id}번", "지원자 {id}번을 {stage} 부탁"], range(10, 80)
 HELD_OUT = ["{id}번 {stage} 해줘", "지원자 {id}번 {stage}"], range(80, 100)
 
 
@@ -108,7 +108,7 @@ def configure(folder: Path, *, live: bool) -> None:
 def serve(folder: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    with subprocess.Popen(["vivad", "serve", "--grpc", address], cwd=folder) as server:
+    with subprocess.Popen(["vivad", "serve", "--grpc", address, "--log-level", "warn"], cwd=folder) as server:
         try:
             yield address
         finally:

@@ -126,7 +126,9 @@ def test_each_posting_is_dropped_cleaned_or_left_for_a_person(server, tmp_path):
 
 def test_an_adapter_gains_goes_live_and_its_rollback_is_a_regression(tmp_path):
     path = f"{Path(shutil.which(VIVAD)).absolute().parent}{os.pathsep}{os.environ['PATH']}"
-    output = run("adapter_round_trip", tmp_path / "trip", env=os.environ | {"PATH": path}).stdout
+    # PyTorch's threads spin by default, which makes training many times slower on a busy machine.
+    env = os.environ | {"PATH": path, "OMP_WAIT_POLICY": "PASSIVE"}
+    output = run("adapter_round_trip", tmp_path / "trip", env=env).stdout
     start, before, candidate, forward, live, back, after, backward = lines(output)
     assert [event["serving"] for event in (start, live, back)] == ["base", "stages", "base"]
     gain = candidate["passed"] - before["passed"]
