@@ -60,13 +60,17 @@ impl Models {
         Ok(())
     }
 
+    pub fn is_whole_speech(&self, work: Work) -> bool {
+        work == Work::Listen && self.whole_speech.is_some()
+    }
+
     /// `entries` are those of the step's parts. Each is given back, in order, unless it has been answered.
     pub fn run(&mut self, step: &Step, mut entries: Vec<Entry>, scheduler: &Scheduler) -> Result<Vec<Option<Entry>>> {
         match step.work {
             Work::Crops => return self.crops(entries).map(|()| Vec::new()),
             Work::Texts => return self.texts(entries).map(|()| Vec::new()),
             Work::Spell => return self.spell(step, entries),
-            Work::Listen if self.whole_speech.is_some() => return self.transcribe(entries).map(|()| Vec::new()),
+            work if self.is_whole_speech(work) => return self.transcribe(entries).map(|()| Vec::new()),
             Work::Listen => self.listen(step, &mut entries)?,
             Work::Prefill | Work::Decode => self.generate(step, &mut entries, scheduler)?,
         }

@@ -1,6 +1,6 @@
 //! The loop: admit, plan, run, commit.
 
-use super::{Job, Message, Shared, Task, steps::Models};
+use super::{Job, Message, Model, Shared, Task, steps::Models};
 use crate::{Costs, Priority, Role};
 use anyhow::anyhow;
 use std::{
@@ -63,12 +63,18 @@ pub fn run(device: Device, kv_blocks: usize, shared: Arc<Shared>, mut inbox: Rec
     }
 }
 
+/// whisper.cpp starts threads for each graph. Started from a worker, they would all be pinned to that worker's core.
+fn run_on<R: Send>(device: &Device, own_threads: bool, work: impl FnOnce() -> R + Send) -> R {
+    if own_threads { work() } else { device.run(work) }
+}
+
 impl Thread {
     fn admit(&mut self, message: Message) {
         match message {
             Message::Install(model, installed) => {
-                let result =
-                    self.device.run(|| self.models.install(*model, self.device.target(), &mut self.scheduler.costs));
+                let own_threads = matches!(*model, Model::WholeSpeech(_));
+                let install = || self.models.install(*model, self.device.target(), &mut self.scheduler.costs);
+                let result = run_on(&self.device, own_threads, install);
                 self.publish();
                 installed.send(result).ok();
             }
@@ -143,7 +149,9 @@ impl Thread {
                 metrics.queue_seconds.of(role).observe((start - entry.submitted).as_secs_f64());
             }
         }
-        let run = AssertUnwindSafe(|| self.device.run(|| self.models.run(step, entries, &self.scheduler)));
+        let own_threads = self.models.is_whole_speech(step.work);
+        let run =
+            AssertUnwindSafe(|| run_on(&self.device, own_threads, || self.models.run(step, entries, &self.scheduler)));
         let unfinished = match catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
             Ok(unfinished) => {
                 self.failures = 0;
