@@ -52,7 +52,9 @@ def whisper() -> dict[str, Any]:
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 64}
     halves = {f"{half}_{key}": value for half in ["encoder", "decoder"] for key, value in sizes.items()}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
-    config = transformers.WhisperConfig(d_model=16, vocab_size=256, max_target_positions=32, init_std=0.3, **halves, **ids)
+    config = transformers.WhisperConfig(
+        d_model=16, vocab_size=256, max_target_positions=32, init_std=0.3, **halves, **ids
+    )
     model = transformers.WhisperForConditionalGeneration(config).eval().half().float()
     export_ggml.write(model, [bytes([byte]) for byte in range(256)], SAMPLES / "whisper.ggml", "f16")
     mel = transformers.WhisperFeatureExtractor()(chirp(16_000), sampling_rate=16_000, return_tensors="pt")

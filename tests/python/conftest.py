@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import time
+import tomllib
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,7 +43,7 @@ class Server:
             self.process = subprocess.Popen(
                 [VIVAD, "serve", *arguments], cwd=folder, env=os.environ | (env or {}), stdout=log, stderr=log
             )
-        roles = len(re.findall(r"^\[(speech|vision|embedding|llm)]", config, re.MULTILINE))
+        roles = len(tomllib.loads(config).keys() & {"speech", "vision", "embedding", "llm"})
         until(lambda: self.process.poll() is not None or self.log().count(" is ready after ") == roles)
         assert self.process.poll() is None, self.log()
         self.grpc = re.search(r"listening on ([^,]+),", self.log())[1]

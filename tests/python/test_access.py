@@ -79,7 +79,7 @@ def test_a_setup_that_would_leave_the_server_open_does_not_start(tmp_path, setti
     arguments = arguments if "grpc" in str(arguments) else ["--grpc=127.0.0.1:0", *arguments]
     env = os.environ | {"VIVAD_API_KEYS": ""}
     ended = subprocess.run(
-        [VIVAD, "serve", *arguments], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60
+        [VIVAD, "serve", *arguments], cwd=tmp_path, env=env, check=False, capture_output=True, text=True, timeout=60
     )
     assert ended.returncode == 1 and message in ended.stderr and "secret" not in ended.stderr
 

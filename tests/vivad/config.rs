@@ -100,3 +100,13 @@ fn the_t4_profile_is_planned_without_a_gpu_or_a_download_and_a_smaller_budget_ge
     let context = advice.split("`llm.").nth(1).unwrap().split('`').next().unwrap();
     assert!(plan(&smaller.replace("context = 32768", context)).status.success());
 }
+
+#[test]
+#[cfg(not(any(feature = "onnx", feature = "whisper-cpp")))]
+fn an_engine_that_the_build_lacks_names_its_feature() {
+    for (role, engine) in [("speech", "whisper-cpp"), ("vision", "onnx")] {
+        let config = vivad_engine::Config::parse(&format!("{role} = {{ model = 'any/model', engine = '{engine}' }}"));
+        let error = vivad_engine::Plan::predict(&config.unwrap()).unwrap_err();
+        assert!(format!("{error:#}").contains(&format!("`--features {engine}`")));
+    }
+}

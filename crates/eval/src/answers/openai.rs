@@ -102,7 +102,10 @@ fn message(message: &Message) -> Value {
 }
 
 fn tool(tool: &Tool) -> Value {
-    let parameters = tool.parameters.as_ref().map_or(json!({"type": "object", "properties": {}}), unbound);
+    let parameters = tool
+        .parameters
+        .as_ref()
+        .map_or(json!({"type": "object", "properties": {}, "additionalProperties": false}), unbound);
     json!({"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": parameters}})
 }
 
