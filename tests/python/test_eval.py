@@ -99,6 +99,9 @@ FIELDS = {"fields": {"/a/0": "가", "/b": None}}
         (FIELDS, {"text": '{"a": ["가"]}'}, "response", False),
         (FIELDS, {"text": "가"}, "response", False),
         ({"grounded": True}, {"text": "12번은 2019년 3월에 1200만 원, 2019.03"}, None, False),
+        ({"grounded": True}, {"text": "[12,2019,3]"}, None, False),
+        ({"grounded": True}, {"text": "[1,200]"}, "response", False),
+        ({"grounded": True}, {"text": "12번, 1234567890123456"}, "response", False),
         ({"grounded": True}, {"text": "200만 원"}, "response", False),
         ({"grounded": True}, {"text": "2019.04"}, "response", False),
     ],
@@ -144,6 +147,7 @@ def test_a_file_gives_the_same_run_however_it_was_saved(desk):
         (case("b", {"fields": {"years": 3}}), "`expect.fields` has the key `years`"),
         (case("b", messages=[{"role": "human"}]), "`input.messages[0].role`"),
         (case("b", tools="absent.json"), "`input.tools`: cannot read"),
+        (case("b", []), "`expect` is not an object"),
         ([], "it is not a JSON object"),
     ],
 )

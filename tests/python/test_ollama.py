@@ -54,6 +54,19 @@ def test_format_and_think(client):
     assert client.generate("base", "안녕", format="json", options=GREEDY).response.startswith("{")
 
 
+def test_tools_as_the_client_writes_them_are_accepted(client):
+    def find(key: int | str, limit: int | None = None) -> str:
+        """Finds an applicant."""
+        return str(key)
+
+    parameters = {"$defs": {"id": {"type": "integer"}}, "properties": {"id": {"$ref": "#/$defs/id"}}}
+    tools = [find, {"type": "function", "function": {"name": "read", "parameters": parameters}}]
+    assert (
+        client.chat("base", HELLO, tools=tools, options=GREEDY).prompt_eval_count
+        > client.chat("base", HELLO, options=GREEDY).prompt_eval_count
+    )
+
+
 def test_an_empty_request_loads_the_model(client):
     assert client.chat("base").done_reason == client.generate("base").done_reason == "load"
 

@@ -63,6 +63,14 @@ def test_a_bad_body_is_named(narrow, body, message):
     assert reply.status_code == 400 and message in reply.json()["error"]["message"]
 
 
+def test_huge_arguments_are_refused_before_they_are_parsed(narrow):
+    call = {"function": {"name": "f", "arguments": "[" + "0," * 1_000_000}}
+    reply = httpx.post(
+        f"{narrow.http}/api/chat", json={"model": "base", "messages": [{"role": "assistant", "tool_calls": [call]}]}
+    )
+    assert reply.status_code == 400 and "2000001 bytes of arguments" in reply.text
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_says_when_to_retry_and_a_disconnect_cancels_the_work(narrow, stream):
     body, before = json.dumps(long_chat(4000, stream=stream)).encode(), narrow.metrics()
@@ -71,6 +79,8 @@ def test_a_full_queue_says_when_to_retry_and_a_disconnect_cancels_the_work(narro
         refused = httpx.post(f"{narrow.http}/api/generate", json=long_chat(1))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     until(lambda: narrow.metrics()["vivad_kv_tokens_used"] == 0)
+    cancelled = 'vivad_requests_total{route="/api/generate",status="Cancelled"}'
+    until(lambda: narrow.metrics().get(cancelled, 0) == before.get(cancelled, 0) + 1, patience_s=60)
     grown = {name: value - before.get(name, 0) for name, value in narrow.metrics().items()}
     assert (grown["vivad_completion_tokens_total"], grown['vivad_refusals_total{cause="overloaded"}']) == (0, 1)
 

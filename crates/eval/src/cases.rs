@@ -90,6 +90,7 @@ impl Case {
                 value[key] = json!({});
             }
         }
+        ensure!(value["expect"].is_object(), "`expect` is not an object");
         if let Some(input) = value.get_mut("input") {
             take_files_in(input, folder)?;
         }
@@ -119,6 +120,8 @@ impl Case {
                 "`expect.{key}` has an empty phrase, which every text contains"
             );
         }
+        let is_deep = |pointer: &String| pointer.matches('/').count() > 100;
+        ensure!(!expect.fields.keys().any(is_deep), "`expect.fields` has a pointer of more than 100 levels");
         if let Some(key) = expect.fields.keys().find(|key| !key.is_empty() && !key.starts_with('/')) {
             bail!("`expect.fields` has the key `{key}`, which is not a JSON Pointer such as `/{key}`");
         }

@@ -88,29 +88,34 @@ fn has_fields(case: &Case, text: &str) -> bool {
     case.expect.fields.iter().all(|(pointer, value)| output.as_ref().and_then(|it| it.pointer(pointer)) == Some(value))
 }
 
-fn is_grounded(case: &Case, text: &str) -> bool {
-    fn gather(value: &Value, known: &mut HashSet<u64>) {
-        match value {
-            Value::String(text) => known.extend(numerals(text).into_iter().map(|(number, _)| number.to_bits())),
-            Value::Number(number) => gather(&number.to_string().into(), known),
-            Value::Array(items) => items.iter().for_each(|item| gather(item, known)),
-            Value::Object(map) => map.values().for_each(|item| gather(item, known)),
-            Value::Null | Value::Bool(_) => {}
-        }
+/// Its strings and numbers, one to a line, so that `[12,345]` is not read as one numeral.
+fn leaves(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("{text}\n"),
+        Value::Array(items) => items.iter().map(leaves).collect(),
+        Value::Object(map) => map.values().map(leaves).collect(),
+        other => format!("{other}\n"),
     }
-    let (mut known, found) = (HashSet::new(), numerals(text));
+}
+
+fn is_grounded(Case { input, .. }: &Case, text: &str) -> bool {
     // Call ids are not facts.
-    for message in &case.input.messages {
-        gather(
-            &json!([message.content, message.tool_calls.iter().map(|call| &call.arguments).collect::<Vec<_>>()]),
-            &mut known,
-        );
-    }
-    gather(&json!([case.input.tools, case.input.schema, case.input.sources]), &mut known);
+    let said = input.messages.iter().map(|message| {
+        json!([message.content, message.tool_calls.iter().map(|call| &call.arguments).collect::<Vec<_>>()])
+    });
+    let input = leaves(&json!([said.collect::<Value>(), input.tools, input.schema, input.sources]));
+    let text = serde_json::from_str(text).map_or(text.into(), |json| leaves(&json));
+    let known: HashSet<_> = numerals(&input).into_iter().map(|(number, _)| number.to_bits()).collect();
+    let found = numerals(&text);
     // The readings of one numeral overlap and stand together, and one of them is enough.
-    found.iter().enumerate().all(|(index, (_, place))| {
+    let all_known = found.iter().enumerate().all(|(index, (_, place))| {
         let near = found.iter().skip(index.saturating_sub(2)).take(5);
         near.filter(|(_, other)| other.start < place.end && place.start < other.end)
             .any(|(number, _)| known.contains(&number.to_bits()))
-    })
+    });
+    all_known && too_long_for_a_number(&text).is_subset(&too_long_for_a_number(&input))
+}
+
+fn too_long_for_a_number(text: &str) -> HashSet<&str> {
+    text.split(|c: char| !c.is_ascii_digit()).filter(|digits| digits.len() > 15).collect()
 }

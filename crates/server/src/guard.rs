@@ -6,7 +6,10 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
 };
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use tracing::{Instrument, Span, field::Empty};
 
@@ -27,9 +30,12 @@ pub struct Guard {
     refusals: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
+/// How a call ended. It is never set if the caller left first.
+pub type Status = Arc<OnceLock<String>>;
+
 /// Logged and counted when it is dropped, which is when its reply has been sent or its caller has left.
 pub struct Call {
-    pub status: String,
+    pub status: Status,
     guard: Arc<Guard>,
     route: String,
     id: String,
@@ -66,7 +72,7 @@ impl Guard {
         );
         let is_probe = ["/healthz", "/readyz"].contains(&route) || route.starts_with("/grpc.health.v1.Health/");
         let open = (!is_probe).then(|| self.open.token());
-        Call { status: "Cancelled".into(), guard: self, route: route.into(), id, span, started: Instant::now(), open }
+        Call { status: Status::default(), guard: self, route: route.into(), id, span, started: Instant::now(), open }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -96,7 +102,11 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let (_entered, status, ms) = (self.span.enter(), &*self.status, self.started.elapsed().as_millis() as u64);
+        let (_entered, status, ms) = (
+            self.span.enter(),
+            self.status.get().map_or("Cancelled", String::as_str),
+            self.started.elapsed().as_millis() as u64,
+        );
         if self.open.is_none() || (self.route == "/metrics" && status == "200") {
             return tracing::debug!(status, ms, "call");
         }

@@ -76,7 +76,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let path = request.uri().path();
     let known = request.extensions().get::<MatchedPath>().is_some()
         && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
-    let mut call = guard.open(known.then_some(path), &request);
+    let call = guard.open(known.then_some(path), &request);
     let replied = CancellationToken::new();
     let (request, replied) = (request.map(|body| unread::outlast(body, replied.clone())), replied.drop_guard());
     // Just ahead of tonic's own timer, which would answer CANCELLED.
@@ -87,19 +87,19 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     });
     let response = tokio::time::timeout(deadline.unwrap_or(Duration::MAX), running).await;
     let response = response.unwrap_or_else(|_| replies::too_late().into_http());
-    note(&mut call, response.headers());
+    note(&call, response.headers());
     response.map(|body| {
         Body::new(body.map_frame(move |frame| {
             let _until_the_reply_ends = &replied;
-            frame.trailers_ref().into_iter().for_each(|trailers| note(&mut call, trailers));
+            frame.trailers_ref().into_iter().for_each(|trailers| note(&call, trailers));
             frame
         }))
     })
 }
 
 /// The status comes in the trailers, or in the headers of a reply that has no body.
-fn note(call: &mut Call, headers: &axum::http::HeaderMap) {
+fn note(call: &Call, headers: &axum::http::HeaderMap) {
     if let Some(code) = headers.get("grpc-status") {
-        call.status = format!("{:?}", Code::from_bytes(code.as_bytes()));
+        call.status.get_or_init(|| format!("{:?}", Code::from_bytes(code.as_bytes())));
     }
 }

@@ -1,10 +1,17 @@
 //! What OpenAI's and Ollama's chat routes have in common.
 
 use super::{Failure, Result, fields::Fields};
-use crate::streams::{Step, UNREAD, follow};
+use crate::{
+    guard::Status,
+    streams::{Step, UNREAD, follow},
+};
 use axum::{
+    Extension,
     body::Body,
-    http::header::{CACHE_CONTROL, CONTENT_TYPE},
+    http::{
+        StatusCode,
+        header::{CACHE_CONTROL, CONTENT_TYPE},
+    },
     response::{IntoResponse, Response},
 };
 use futures::StreamExt;
@@ -59,16 +66,26 @@ fn tool_call(mut fields: Fields) -> Result<ToolCall> {
 pub fn tool(mut fields: Fields) -> Result<Tool> {
     fields.one_of("type", &["function"])?;
     let mut function = fields.object("function")?;
-    let parameters = function.optional::<Map<_, _>>("parameters")?.map(|schema| {
-        // Ollama's Python client drops the `$`.
-        let keys = schema.into_iter().map(|(key, value)| (if key == "defs" { "$defs".into() } else { key }, value));
-        keys.collect::<Value>().to_string()
-    });
+    let parameters = function.optional("parameters")?.map(|schema| standard(schema).to_string());
     Ok(Tool {
         name: function.required("name")?,
         description: function.or_default("description")?,
         parameters: parameters.unwrap_or_default(),
     })
+}
+
+/// Ollama's Python client drops the `$` of `$defs`, and writes a union of types as one string.
+fn standard(mut schema: Map<String, Value>) -> Value {
+    if let Some(definitions) = schema.shift_remove("defs") {
+        schema.insert("$defs".into(), definitions);
+    }
+    let properties = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+    for kind in properties.filter_map(|(_, property)| property.get_mut("type")) {
+        if let Some(union) = kind.as_str().filter(|kind| kind.contains(", ")) {
+            *kind = union.split(", ").collect();
+        }
+    }
+    schema.into()
 }
 
 /// Adds what vivad says beyond either API.
@@ -96,11 +113,20 @@ pub async fn reply<W: Writer>(generation: Generation, writer: W, streamed: bool)
         return Ok(axum::Json(writer.whole(&done)).into_response());
     }
     let ((sender, pieces), opening) = (mpsc::channel(UNREAD), writer.opening());
-    let rest = follow(pieces, generation.run(Some(sender))).map(move |step| match step {
-        Step::Event(piece) => writer.piece(piece),
-        Step::End(Ok(Ok(done))) => writer.closing(&done),
-        Step::End(Ok(Err(error)) | Err(error)) => writer.failure(error.into()),
+    let status = Status::default();
+    let extension = Extension(status.clone());
+    let rest = follow(pieces, generation.run(Some(sender))).map(move |step| {
+        let (code, text) = match step {
+            Step::Event(piece) => return writer.piece(piece),
+            Step::End(Ok(Ok(done))) => (StatusCode::OK, writer.closing(&done)),
+            Step::End(Ok(Err(error)) | Err(error)) => {
+                let failure = Failure::from(error);
+                (failure.status, writer.failure(failure))
+            }
+        };
+        status.get_or_init(|| code.as_str().into());
+        text
     });
     let body = Body::from_stream(futures::stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, W::STREAM_TYPE), (CACHE_CONTROL, "no-cache")], body).into_response())
+    Ok(([(CONTENT_TYPE, W::STREAM_TYPE), (CACHE_CONTROL, "no-cache")], extension, body).into_response())
 }

@@ -11,7 +11,7 @@ use vivad_engine::Error;
 
 #[derive(Clone)]
 pub struct Failure {
-    status: StatusCode,
+    pub status: StatusCode,
     message: String,
     field: Option<String>,
     retry: Option<Duration>,

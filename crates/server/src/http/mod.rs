@@ -80,7 +80,9 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
         *response.body_mut() = words(&failure).to_string().into();
         response.headers_mut().remove("content-length");
     }
-    call.status = response.status().as_str().into();
+    // A stream brings a status of its own, and sets it when it ends.
+    call.status =
+        response.extensions_mut().remove().unwrap_or_else(|| Arc::new(response.status().as_str().to_owned().into()));
     // The call lasts as long as its reply's body.
     response.map(|body| Body::new(body.map_err(move |error| (error, &call).0)))
 }

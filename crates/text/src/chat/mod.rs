@@ -15,6 +15,7 @@ pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
 
+const MOST_ARGUMENT_BYTES_A_TOKEN: usize = 16;
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 #[derive(Clone, Default)]
@@ -66,6 +67,13 @@ impl ChatTemplate {
 
     /// The prompt's tokens, of which there are at most `context`. With `think`, the reasoning has been opened.
     pub fn prompt(&self, messages: &[Message], tools: &[Tool], think: bool, context: usize) -> Result<Vec<u32>> {
+        // They are parsed before any token is counted, and a parsed value is many times its text.
+        let arguments: usize = messages.iter().flat_map(|one| &one.tool_calls).map(|call| call.arguments.len()).sum();
+        if arguments / MOST_ARGUMENT_BYTES_A_TOKEN > context {
+            refuse!(
+                "the prompt's tool calls have {arguments} bytes of arguments, too many for an `llm.context` of {context}"
+            );
+        }
         let (text, shield) = self.render(messages, tools, think)?;
         let count = match self.vocabulary.encode_markup(&text, shield, context)? {
             Ok(tokens) if tokens.is_empty() => refuse!("the model's chat template made an empty prompt"),

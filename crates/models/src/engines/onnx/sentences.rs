@@ -29,7 +29,7 @@ impl Sentences {
             ids.zip(mask).filter(|_| inputs.len() == 2 + usize::from(types.is_some())).with_context(|| {
                 format!("its graph takes {:?}, and not token ids with their attention mask", names(inputs))
             })?;
-        let output = find(outputs, 3, |_| true).or_else(|| find(outputs, 2, |name| name.contains("embedding")));
+        let output = find(outputs, 2, |name| name.contains("embedding")).or_else(|| find(outputs, 3, |_| true));
         let output = output
             .with_context(|| format!("its graph gives {:?}, and no hidden state or embedding", names(outputs)))?;
         Ok(Self { session, ids, mask, types, output, pooling })
