@@ -38,7 +38,6 @@ def noise(*shape: int) -> Any:
     return torch.randn(*shape, device="cuda", dtype=torch.float16)
 
 
-@torch.inference_mode()
 def encoders() -> None:
     """The peer's inputs are on the card already, while vivad's times include their upload."""
     ours = bench("--profile=t4", "--synthetic", "--device=cuda")
@@ -106,6 +105,7 @@ def start() -> None:
 if __name__ == "__main__":
     CACHE.mkdir(parents=True, exist_ok=True)
     head()
+    torch.set_grad_enabled(False)
     parts = {part.__name__: part for part in [encoders, sentences, llm, bound_replies, start]}
     for name in sys.argv[1:] or parts:
         parts[name]()
