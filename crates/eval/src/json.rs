@@ -42,8 +42,9 @@ pub fn read_lines<T>(path: &Path, read: impl Fn(Value) -> Result<T>) -> Result<V
     let mut one = |line: &str, number: usize| {
         // Files that were joined have a byte-order mark at each joint.
         let parsed = serde_json::from_str(line.trim_start_matches('\u{feff}'));
+        let reason = |error: serde_json::Error| error.to_string().replace("line 1 ", "");
         let value =
-            normal(parsed.map_err(|error| anyhow!("it is not one whole JSON object, at column {}", error.column()))?);
+            normal(parsed.map_err(|error| anyhow!("{}; each line holds one whole JSON object", reason(error)))?);
         anyhow::ensure!(value.is_object(), "it is not a JSON object");
         let earlier = value["id"].as_str().and_then(|id| seen.insert(id.to_owned(), number));
         earlier.map_or_else(|| read(value), |earlier| Err(anyhow!("`id` is that of line {earlier}")))
