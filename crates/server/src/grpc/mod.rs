@@ -22,6 +22,7 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     response::Response,
 };
+use futures::FutureExt;
 use http_body_util::BodyExt;
 use reflection::Until;
 use std::{sync::Arc, time::Duration};
@@ -69,7 +70,8 @@ pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard
     }
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
     let serving = server.add_routes(guarded.into()).serve_with_incoming_shutdown(incoming, engine.stopping.cancelled());
-    Ok(tokio::try_join!(serving, async { Ok(health::follow(engine, health).await) })?.0)
+    tokio::try_join!(serving, health::follow(engine, health).map(Ok))?;
+    Ok(())
 }
 
 async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {

@@ -32,8 +32,8 @@ fn open(source: Source, Placement { device, bytes }: Placement) -> Result<Sessio
     let plain = |built: BuilderResult| built.map_err(|error| anyhow!("{error}"));
     let builder = Session::builder(ENVIRONMENT.as_ref().map_err(|error| anyhow!("{error}"))?)?;
     // Its threads would spin on the cores that the next step needs, and a pattern is kept for every shape of batch.
-    let builder = builder.with_intra_threads(device.cpu_threads()).and_then(|it| it.with_intra_op_spinning(false));
-    let mut builder = plain(builder.and_then(|it| it.with_memory_pattern(false)))?;
+    let builder = plain(plain(builder.with_intra_threads(device.cpu_threads()))?.with_intra_op_spinning(false))?;
+    let mut builder = plain(builder.with_memory_pattern(false))?;
     if device.target() == Target::Cuda {
         let cuda = CUDA::default()
             .with_memory_limit(bytes)
