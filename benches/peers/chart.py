@@ -15,6 +15,6 @@ if __name__ == "__main__":
     bars = axes.barh([f"{work}\nagainst {peer}" for work, peer, _ in rows], [float(row[2]) for row in rows], 0.6)
     axes.bar_label(bars, fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set_xlabel("vivad's speed against its peer, on 2 Xeon cores")
+    axes.set_xlabel("vivad's speed against its peer, on 2 CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "peers.svg", metadata={"Date": None, "Creator": None})
