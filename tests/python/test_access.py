@@ -7,8 +7,10 @@ import subprocess
 
 import grpc
 import httpx
+import ollama
+import openai
 import pytest
-from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
+from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
 from routes import INFERENCE, METHODS, http_calls, rpc
 
 REFLECTION = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ["v1", "v1alpha"]]
@@ -20,6 +22,10 @@ def locked(serve_for_module, tmp_path_factory):
     keys.write_bytes("# the backend\r\n first \r\n\r\nsecond".encode("utf-8-sig"))
     env = {"VIVAD_API_KEYS": "third, fourth", "VIVAD_ADMIN_KEYS": "boss"}
     return serve_for_module(f"server.api_keys_file = '{keys}'\n{TINY_LLM}{TINY_EMBEDDER}", env=env)
+
+
+def complaint(*arguments):
+    return subprocess.run([VIVAD, *arguments], check=False, capture_output=True, text=True).stderr
 
 
 def test_the_list_of_routes_is_whole():
@@ -88,7 +94,7 @@ def test_tls_covers_both_protocols(serve, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=vivad -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-addext", "basicConstraints=CA:FALSE", "-keyout", key, "-out", cert], check=True)
-    server = serve(f"server.tls = {{ cert = '{cert}', key = '{key}' }}\n{TINY_EMBEDDER}")
+    server = serve(f"server.tls = {{ cert = '{cert}', key = '{key}' }}\n{TINY_EMBEDDER}{TINY_LLM}")
     assert httpx.get(f"{server.http}/readyz", verify=ssl.create_default_context(cafile=cert)).text == "ok\n"
     assert server.call("embed", "가", "--ca", cert)["embeddings"]
     with grpc.secure_channel(server.grpc, grpc.ssl_channel_credentials(cert.read_bytes())) as channel:
@@ -97,3 +103,18 @@ def test_tls_covers_both_protocols(serve, tmp_path):
         assert rpc(channel, INFERENCE + "Embed")[0] == "UNAVAILABLE"
     with pytest.raises(httpx.TransportError):
         httpx.get(server.http.replace("https", "http") + "/readyz")
+    trust = ssl.create_default_context(cafile=cert)
+    client = openai.OpenAI(
+        base_url=f"{server.http}/v1", api_key="-", http_client=openai.DefaultHttpxClient(verify=trust)
+    )
+    assert client.models.list().data and ollama.Client(server.http, verify=trust).list().models
+    judge = ["eval", "run", FIXTURES / "stored/cases.jsonl", "-o", tmp_path / "run", "--max-tokens=1"]
+    judge += [f"--url={server.http}", "--model=base"]
+    assert "certificate" in complaint(*judge) and not complaint(*judge, "--ca", cert)
+    assert "--ca" in complaint("status", f"--server=https://{server.grpc}")
+    assert "https://" in complaint("status", f"--server={server.grpc}")
+
+
+def test_a_command_says_what_it_lacks_to_reach_a_server(locked, tiny):
+    assert "VIVAD_API_KEY" in complaint("status", f"--server={locked.grpc}")
+    assert "gRPC port" in complaint("status", f"--server={tiny.http}")

@@ -110,6 +110,7 @@ def test_a_wrong_answer_fails_its_own_axis_alone(desk, expect, output, failing, 
     (judged,) = desk.judge([case("one", expect)], [output])
     assert [axis for axis, passed in judged["axes"].items() if not passed] == [failing] * bool(failing)
     assert (judged["passed"], judged["dangerous"]) == (not failing, dangerous) and judged["axes"]
+    assert [axis for axis, it in desk.summary["axes"].items() if it["failed"] == ["one"]] == [failing] * bool(failing)
 
 
 def test_the_interval_is_wilsons(desk):
@@ -171,6 +172,7 @@ def test_compare_survives_edited_notes_and_lists_each_kind_of_change(desk):
         "contract_changes": ["edited"],
         "added": ["new"],
         "removed": ["gone"],
+        "sampling_differs": False,
         "judge_versions": [1, 1],
     }
     assert desk.eval("compare", "new", "new")["compared"] == 5
@@ -232,6 +234,12 @@ def test_cases_run_at_once_and_reach_a_url_without_vivads_keywords(desk, model):
         "/v1/chat/completions",
         {"properties": {"n": {"type": "integer"}}},
     )
+
+
+def test_compare_says_when_the_runs_were_sampled_differently(desk, model):
+    for tokens in ["5", "9"]:
+        desk.run([case("a")], *model.arguments, "--max-tokens", tokens, to=tokens)
+    assert [desk.eval("compare", "5", other)["sampling_differs"] for other in "59"] == [False, True]
 
 
 def test_an_unreachable_server_or_a_missing_output_is_an_error(desk):

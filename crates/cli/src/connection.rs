@@ -1,8 +1,11 @@
 //! How the client commands reach a server.
 
 use anyhow::{Context, Result, anyhow};
-use std::{path::PathBuf, time::Duration};
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use std::{error::Error, path::PathBuf, time::Duration};
+use tonic::{
+    Code, Status,
+    transport::{Certificate, ClientTlsConfig, Endpoint},
+};
 use vivad_engine::read_text;
 use vivad_proto::{Admin, Bearer, Inference};
 
@@ -20,7 +23,24 @@ pub fn key(variable: &str) -> Option<String> {
     std::env::var(variable).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
 }
 
+/// A failed call, in the terms of the command line.
+pub fn explain(status: &Status) -> String {
+    // A status has a source when it was made here, from a failure of the connection.
+    let advice = match (status.code(), status.source()) {
+        (Code::Unauthenticated, _) => "; this command reads its key from VIVAD_API_KEY",
+        (Code::Unimplemented, _) | (_, Some(_)) => {
+            "; if the server is up, check that `--server` names its gRPC port, with https:// if it has TLS"
+        }
+        _ => "",
+    };
+    format!("{} ({:?}){advice}", status.message(), status.code())
+}
+
 impl Server {
+    pub fn authority(&self) -> Result<Option<String>> {
+        self.ca.as_deref().map(read_text).transpose()
+    }
+
     pub async fn connect(&self) -> Result<(Inference, Admin)> {
         let header = key("VIVAD_API_KEY").map(|key| format!("Bearer {key}").parse()).transpose();
         self.connect_as(Bearer(header.context("VIVAD_API_KEY is not plain ASCII")?)).await
@@ -33,13 +53,17 @@ impl Server {
         let mut endpoint =
             Endpoint::from_shared(url).ok().with_context(|| format!("`{address}` is not a host and port"))?;
         if secure {
-            endpoint = endpoint.tls_config(match &self.ca {
-                Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_text(path)?)),
+            endpoint = endpoint.tls_config(match self.authority()? {
+                Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
                 None => ClientTlsConfig::new().with_native_roots(),
             })?;
         }
         let channel = endpoint.connect_timeout(Duration::from_secs(10)).connect().await.map_err(|error| {
-            let advice = "start one with `vivad serve`, or name another with `--server HOST:PORT`";
+            let advice = if secure {
+                "check that it is up with TLS, and name a private authority with `--ca FILE`"
+            } else {
+                "start one with `vivad serve`, or name another with `--server HOST:PORT`"
+            };
             anyhow!("no server answers at {address} ({}); {advice}", anyhow!(error).root_cause())
         })?;
         Ok(vivad_proto::clients(channel, bearer))

@@ -32,9 +32,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let status = error
-                .downcast_ref::<tonic::Status>()
-                .map(|status| format!("{} ({:?})", status.message(), status.code()));
+            let status = error.downcast_ref::<tonic::Status>().map(connection::explain);
             eprintln!("error: {}", status.unwrap_or_else(|| format!("{error:#}")).trim_end());
             ExitCode::FAILURE
         }

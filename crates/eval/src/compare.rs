@@ -14,12 +14,15 @@ pub struct Comparison {
     pub contract_changes: Vec<String>,
     pub added: Vec<String>,
     pub removed: Vec<String>,
+    /// Both runs asked a model, with another temperature or limit of tokens.
+    pub sampling_differs: bool,
     judge_versions: [u32; 2],
 }
 
 impl Comparison {
     pub fn new(old: &Run, new: &Run) -> Self {
         let mut this = Self { judge_versions: [old.judge_version, new.judge_version], ..Self::default() };
+        this.sampling_differs = !old.sampling.is_null() && !new.sampling.is_null() && old.sampling != new.sampling;
         let mut left: HashMap<_, _> = old.cases.iter().map(|case| (&case.id, case)).collect();
         for case in &new.cases {
             match left.remove(&case.id) {

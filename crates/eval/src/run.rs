@@ -10,8 +10,8 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
-use std::{fs, path::Path};
+use serde_json::{Value, json};
+use std::{collections::BTreeMap, fs, path::Path};
 use vivad_engine::read_text;
 
 const FORMAT: u64 = 1;
@@ -21,7 +21,7 @@ pub struct Run {
     format: u64,
     pub(crate) judge_version: u32,
     provenance: Value,
-    sampling: Value,
+    pub(crate) sampling: Value,
     pub(crate) cases: Vec<Judged>,
 }
 
@@ -42,12 +42,19 @@ pub struct Summary {
     pub pass_rate: f64,
     /// Wilson's, at 95%.
     pub interval: [f64; 2],
-    pub axes: Map<String, Value>,
+    pub axes: BTreeMap<&'static str, Axis>,
     pub dangerous: usize,
     pub failed: Vec<String>,
     pub cut_off: usize,
     /// Cases to which no axis applied. They pass.
     pub unchecked: usize,
+}
+
+#[derive(Serialize)]
+pub struct Axis {
+    pub passed: usize,
+    pub applied: usize,
+    pub failed: Vec<String>,
 }
 
 impl Run {
@@ -112,12 +119,13 @@ impl Run {
 
     pub fn summary(&self) -> Summary {
         let count = |is: &dyn Fn(&Judged) -> bool| self.cases.iter().filter(|case| is(case)).count();
-        let axis = |name: &str| {
-            let (passed, applied) = (
-                count(&|case| case.verdict.axes.get(name) == Some(&true)),
-                count(&|case| case.verdict.axes.contains_key(name)),
-            );
-            (name.into(), json!({"passed": passed, "applied": applied}))
+        let ids = |is: &dyn Fn(&Judged) -> bool| -> Vec<_> {
+            self.cases.iter().filter(|case| is(case)).map(|case| case.id.clone()).collect()
+        };
+        let axis = |name: &'static str| {
+            let failed = ids(&|case| case.verdict.axes.get(name) == Some(&false));
+            let applied = count(&|case| case.verdict.axes.contains_key(name));
+            (name, Axis { passed: applied - failed.len(), applied, failed })
         };
         let (cases, passed) = (self.cases.len(), count(&|case| case.verdict.passed));
         Summary {
@@ -127,7 +135,7 @@ impl Run {
             interval: wilson(passed as f64, cases as f64),
             axes: AXES.into_iter().map(axis).collect(),
             dangerous: count(&|case| case.verdict.dangerous),
-            failed: self.cases.iter().filter(|case| !case.verdict.passed).map(|case| case.id.clone()).collect(),
+            failed: ids(&|case| !case.verdict.passed),
             cut_off: count(&|case| case.output.cut_off),
             unchecked: count(&|case| case.verdict.axes.is_empty()),
         }

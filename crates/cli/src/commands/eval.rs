@@ -70,7 +70,10 @@ async fn judge(arguments: Arguments, output: Output) -> Result<()> {
     ensure!(!outputs.iter().chain([&cases]).any(is_run), "the run would overwrite {}", path.display());
     let (cases, sampling) = (read_cases(&cases)?, Sampling { temperature, max_tokens });
     let answers = match (url.zip(model), outputs) {
-        (Some((url, model)), _) => Answers::url(&url, model, connection::key("VIVAD_EVAL_API_KEY"), sampling)?,
+        (Some((url, model)), _) => {
+            let key = connection::key("VIVAD_EVAL_API_KEY");
+            Answers::url(&url, model, key, server.authority()?.as_deref(), sampling)?
+        }
         (_, Some(outputs)) => Answers::file(&outputs)?,
         _ if gold => Answers::gold(),
         _ => Answers::server(server.connect().await?.0, adapter, sampling).await?,
@@ -88,8 +91,9 @@ fn list(name: &str, ids: &[String]) -> String {
 
 fn report(summary: &Summary) -> String {
     let [rate, low, high] = [summary.pass_rate, summary.interval[0], summary.interval[1]].map(|share| 100.0 * share);
-    let axes =
-        summary.axes.iter().map(|(name, axis)| format!("{name:<13} {} of {}\n", axis["passed"], axis["applied"]));
+    let axes = summary.axes.iter().map(|(name, axis)| {
+        format!("{name:<13} {} of {}\n{}", axis.passed, axis.applied, list("    failed", &axis.failed))
+    });
     let notes = [
         (summary.dangerous, "dangerous: an unknown tool, or a write that was not expected"),
         (summary.cut_off, "cut off by --max-tokens"),
@@ -98,12 +102,13 @@ fn report(summary: &Summary) -> String {
     let notes = notes.into_iter().filter(|(count, _)| *count > 0).map(|(count, note)| format!("{count} {note}\n"));
     let total =
         format!("{} of {} passed: {rate:.1}% (95% interval {low:.1} to {high:.1})\n", summary.passed, summary.cases);
-    axes.chain([total]).chain(notes).chain([list("failed", &summary.failed)]).collect()
+    axes.chain([total]).chain(notes).collect()
 }
 
 fn changes(comparison: &Comparison) -> String {
+    let caveat = if comparison.sampling_differs { ", though --temperature or --max-tokens differed" } else { "" };
     [
-        format!("{} cases compared\n", comparison.compared),
+        format!("{} cases compared{caveat}\n", comparison.compared),
         list("regressions", &comparison.regressions),
         list("improvements", &comparison.improvements),
         list("notes changed", &comparison.annotation_changes),

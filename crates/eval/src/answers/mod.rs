@@ -51,8 +51,14 @@ impl Answers {
         })
     }
 
-    pub fn url(url: &str, model: String, key: Option<String>, sampling: Sampling) -> Result<Self> {
-        let endpoint = openai::Endpoint::new(url, model, key, sampling)?;
+    pub fn url(
+        url: &str,
+        model: String,
+        key: Option<String>,
+        authority: Option<&str>,
+        sampling: Sampling,
+    ) -> Result<Self> {
+        let endpoint = openai::Endpoint::new(url, model, key, authority, sampling)?;
         Ok(Self { provenance: endpoint.provenance(), sampling: Some(sampling), origin: Origin::Url(endpoint) })
     }
 

@@ -6,7 +6,7 @@ use crate::{
     judge::Output,
 };
 use anyhow::{Context, Result, anyhow, bail};
-use reqwest::{Client, StatusCode, Url, header::RETRY_AFTER};
+use reqwest::{Certificate, Client, StatusCode, Url, header::RETRY_AFTER};
 use serde_json::{Map, Value, json};
 use std::time::Duration;
 
@@ -19,19 +19,23 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// It takes the API's base, the route itself, or a bare host.
-    pub fn new(url: &str, model: String, key: Option<String>, sampling: Sampling) -> Result<Self> {
+    /// It takes the API's base, the route itself, or a bare host. `authority` is PEM, trusted in place of the system's.
+    pub fn new(
+        url: &str,
+        model: String,
+        key: Option<String>,
+        authority: Option<&str>,
+        sampling: Sampling,
+    ) -> Result<Self> {
         let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let mut url = url.context("`--url` takes a URL such as http://127.0.0.1:8080/v1")?;
         let base = url.path().trim_end_matches('/').trim_end_matches("/chat/completions");
         url.set_path(&format!("{}/chat/completions", if base.is_empty() { "/v1" } else { base }));
-        Ok(Self {
-            client: Client::builder().connect_timeout(Duration::from_secs(10)).build()?,
-            url,
-            model,
-            key,
-            sampling,
-        })
+        let mut client = Client::builder().connect_timeout(Duration::from_secs(10));
+        if let Some(pem) = authority {
+            client = client.tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes())?);
+        }
+        Ok(Self { client: client.build()?, url, model, key, sampling })
     }
 
     /// Without a password or a query, which may hold a key.
