@@ -2,12 +2,13 @@
 
 import json
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import pytest
-from conftest import TINY_EMBEDDER, TINY_LLM, until
+from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIT, VIVAD, WHISPER_TINY, until
 from routes import INFERENCE, rpc
 
 
@@ -138,3 +139,13 @@ def test_a_stopping_server_turns_readiness_off_lingers_and_finishes_open_calls(s
         server.process.terminate()
         assert running.result().json()["eval_count"] == 3000
     assert server.process.wait(60) == 0 and "cut off" not in server.log()
+
+
+def test_the_interview_command_shows_what_it_heard_before_the_server_stopped(serve, data):
+    server = serve(WHISPER_TINY + VIT)
+    command = [VIVAD, "interview", ROOT / "crates/cli/samples/answer.opus", "--answers=100", "--server", server.grpc]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as playing:
+        until(lambda: playing.poll() is not None or server.metrics()["vivad_answer_wait_seconds_count"])
+        server.process.terminate()
+        shown, said = playing.communicate(timeout=120)
+    assert playing.returncode == 1 and "Unavailable" in said and len(shown.splitlines()[1].split()) > 8

@@ -49,6 +49,9 @@ pub struct Played {
 pub struct Report {
     pub streams: usize,
     pub refused: usize,
+    /// What the server said to the first that it refused.
+    #[serde(skip)]
+    pub refusal: String,
     pub wait_p50_ms: f64,
     pub wait_p95_ms: f64,
     pub wait_worst_ms: f64,
@@ -68,6 +71,13 @@ pub struct Line {
 pub fn to_pcm(file: Bytes) -> Result<Bytes> {
     let samples = Recording::open(file, AudioFormat::File, 7200)?.read_all()?;
     Ok(samples.iter().flat_map(|sample| ((sample * 32768.0).round() as i16).to_le_bytes()).collect())
+}
+
+impl Played {
+    fn line(&self, stream: usize) -> Line {
+        let text = self.answer.transcript.as_ref().map_or(String::new(), |transcript| transcript.text.clone());
+        Line { stream, wait_ms: self.wait_ms, text }
+    }
 }
 
 impl Script {
@@ -97,7 +107,8 @@ impl Script {
         messages
     }
 
-    pub async fn play(&self, mut client: Inference) -> Result<Vec<Played>, tonic::Status> {
+    /// `heard` is told each answer as it comes.
+    pub async fn play(&self, mut client: Inference, heard: impl Fn(&Played)) -> Result<Vec<Played>, tonic::Status> {
         let (begun, messages) = (Instant::now(), self.messages());
         // Counted from when the button was due, so that back-pressure cannot hide a wait.
         let ends: Vec<_> = messages
@@ -112,14 +123,22 @@ impl Script {
         let (mut replies, mut played) = (client.stream_interview(requests).await?.into_inner(), Vec::new());
         while let Some(reply) = replies.message().await? {
             if let (Some(Event::Answer(answer)), Some(end)) = (reply.event, ends.get(played.len())) {
-                played.push(Played { wait_ms: end.elapsed().as_secs_f64() * 1000.0, answer });
+                let one = Played { wait_ms: end.elapsed().as_secs_f64() * 1000.0, answer };
+                heard(&one);
+                played.push(one);
             }
         }
         Ok(played)
     }
 
     /// The streams start evenly over the length of one answer.
-    pub async fn load(&self, client: &Inference, streams: usize, generations: usize) -> Result<Report> {
+    pub async fn load(
+        &self,
+        client: &Inference,
+        streams: usize,
+        generations: usize,
+        heard: impl Fn(Line),
+    ) -> Result<Report> {
         let (start, tokens, (failed, mut failure)) = (Instant::now(), Arc::new(AtomicU64::new(0)), mpsc::channel(1));
         let mut generating = tokio::task::JoinSet::new();
         for index in 0..generations {
@@ -128,35 +147,39 @@ impl Script {
         }
         let playing = try_join_all((0..streams).map(async |index| {
             sleep(self.duration().mul_f64(index as f64 / streams as f64)).await;
-            match self.play(client.clone()).await {
-                Err(status) if status.code() == Code::ResourceExhausted => Ok(None),
-                played => played.map(Some),
+            match self.play(client.clone(), |one| heard(one.line(index))).await {
+                // A server that is stopping still owes the other streams their answers.
+                Err(status) if matches!(status.code(), Code::ResourceExhausted | Code::Unavailable) => Ok(Err(status)),
+                played => played.map(Ok),
             }
         }));
         let played = tokio::select! {
             played = playing => played?,
             Some(Err(status)) = failure.recv() => return Err(status.into()),
         };
-        let refused = played.iter().filter(|played| played.is_none()).count();
-        ensure!(refused < streams, "the server refused every interview; it is full");
+        let refusals: Vec<_> = played.iter().filter_map(|played| played.as_ref().err()).collect();
+        if let Some(&gone) = refusals.iter().find(|status| status.code() == Code::Unavailable) {
+            return Err(gone.clone().into());
+        }
+        let (refused, refusal) = (refusals.len(), refusals.first().map_or("", |status| status.message()));
+        ensure!(refused < streams, "the server refused every interview: {refusal}");
         let answers = || {
             played.iter().enumerate().flat_map(|(stream, played)| played.iter().flatten().map(move |one| (stream, one)))
         };
         let mut waits: Vec<_> = answers().map(|(_, one)| one.wait_ms).collect();
         waits.sort_by(f64::total_cmp);
         let [wait_p50_ms, wait_p95_ms, wait_worst_ms] = [0.5, 0.95, 1.0].map(|share| percentile(&waits, share));
-        let text =
-            |one: &Played| one.answer.transcript.as_ref().map_or(String::new(), |transcript| transcript.text.clone());
         Ok(Report {
             streams,
             refused,
+            refusal: refusal.into(),
             wait_p50_ms,
             wait_p95_ms,
             wait_worst_ms,
             frames: answers().filter_map(|(_, one)| one.answer.features.as_ref()).map(|features| features.count).sum(),
             frames_dropped: answers().map(|(_, one)| one.answer.frames_dropped).sum(),
             llm_tokens_per_second: tokens.load(Relaxed) as f64 / start.elapsed().as_secs_f64(),
-            answers: answers().map(|(stream, one)| Line { stream, wait_ms: one.wait_ms, text: text(one) }).collect(),
+            answers: answers().map(|(stream, one)| one.line(stream)).collect(),
         })
     }
 }
@@ -201,9 +224,10 @@ impl Report {
             llm_tokens_per_second,
             ..
         } = self;
+        let why = if *refused > 0 { format!("the first refusal: {}\n", self.refusal) } else { String::new() };
         format!(
             "interviews: {streams}, refused: {refused}, answers: {}; wait p50 {wait_p50_ms:.0} ms, p95 {wait_p95_ms:.0} ms, worst {wait_worst_ms:.0} ms\n\
-             {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n",
+             {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n{why}",
             self.answers.len()
         )
     }

@@ -192,7 +192,7 @@ async fn serve(
             live::to_pcm(Bytes::from_static(SAMPLE_AUDIO))?.iter().cycle().take(30 * 32_000).copied().collect();
         let script =
             Script { pcm: answer, image: Some(Bytes::from_static(SAMPLE_IMAGE)), language: "ko".into(), answers: 2 };
-        script.load(client, arguments.interviews.into(), arguments.generations.into()).await.map(Some)
+        script.load(client, arguments.interviews.into(), arguments.generations.into(), drop).await.map(Some)
     };
     let watching = async {
         loop {

@@ -48,7 +48,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
 
     let script = Script { pcm, image: Some(image), language: String::new(), answers: 1 };
     eprintln!("playing {:.1} s of audio as a live interview", script.duration().as_secs_f32());
-    let Played { wait_ms, answer } = script.play(client.clone()).await?.pop().context("no answer came back")?;
+    let Played { wait_ms, answer } = script.play(client.clone(), |_| ()).await?.pop().context("no answer came back")?;
     let (transcript, frames) =
         (answer.transcript.clone().unwrap_or_default(), answer.features.clone().unwrap_or_default());
     output.show(&format!(

@@ -2,7 +2,7 @@
 
 use crate::{
     connection::Server,
-    live::{SAMPLE_IMAGE, Script, to_pcm},
+    live::{Line, SAMPLE_IMAGE, Script, to_pcm},
     terminal::{Output, read},
 };
 use anyhow::{Result, ensure};
@@ -51,10 +51,9 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         }
     }
     eprintln!("playing {:.1} s in real time", script.duration().as_secs_f32() * f32::from(arguments.answers));
-    let report = script.load(&client, arguments.streams.into(), arguments.generations.into()).await?;
-    output.report(&report, || {
-        let lines =
-            report.answers.iter().map(|line| format!("{:>4} {:>7.0} ms  {}\n", line.stream, line.wait_ms, line.text));
-        lines.chain([report.summary()]).collect()
-    })
+    output.show("stream       wait  text\n")?;
+    // Output that is closed fails the report as well.
+    let show = |Line { stream, wait_ms, text }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
+    let report = script.load(&client, arguments.streams.into(), arguments.generations.into(), show).await?;
+    output.report(&report, || report.summary())
 }
