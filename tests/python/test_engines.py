@@ -207,7 +207,8 @@ def test_a_classifier_without_a_hidden_state_gives_probabilities_and_says_so(ser
         ("speech = { model = 'pointer', engine = 'whisper-cpp' }", "Git LFS pointer"),
         ("speech = { model = 'short', engine = 'whisper-cpp' }", "cut off"),
         ("speech = { model = '.', engine = 'whisper-cpp' }", "`speech.file`"),
-        (f"speech.model = '{SAMPLES}/whisper.ggml'", 'is a ggml file, for `engine = "whisper-cpp"`'),
+        (f"speech.model = '{SAMPLES}/whisper.ggml'", 'is a ggml file, for `engine = "whisper-cpp"`; set that'),
+        ("embedding = { model = 'short.onnx', engine = 'onnx' }", "and the graph in `file`"),
         ("speech = { model = '.', engine = 'onnx' }", "takes `candle` or `whisper-cpp`"),
         ("embedding = { model = 'bert', engine = 'onnx' }", "`embedding.file`"),
         ("embedding = { model = 'bert', engine = 'onnx', file = 'pytorch_model.bin' }", "it is a PyTorch checkpoint"),
@@ -215,7 +216,7 @@ def test_a_classifier_without_a_hidden_state_gives_probabilities_and_says_so(ser
         (f"embedding = {{ model = 'bert', engine = 'onnx', file = '{SAMPLES}/vit.onnx' }}", "pixel_values"),
         ("embedding = { model = 'bert', engine = 'onnx', precision = 'int8' }", "is for candle"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_of_the_wrong_kind_is_named(tmp_path, table, message):
     shutil.copytree(FIXTURES / "roberta", tmp_path / "bert")

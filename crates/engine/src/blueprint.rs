@@ -62,7 +62,13 @@ fn file_name(path: &Path) -> String {
 impl Architecture {
     fn from_transformers(role: Role, files: &Files) -> Result<Self> {
         if let Some(path) = files.single_file() {
-            bail!("{} is {}; name the model's folder", path.display(), Kind::of(path)?);
+            let kind = Kind::of(path)?;
+            let advice = match (kind, role) {
+                (Kind::Ggml, Role::Speech) => "set that engine",
+                (Kind::Onnx, Role::Vision | Role::Embedding) => "name its folder in `model`, and the graph in `file`",
+                _ => "name the model's folder",
+            };
+            bail!("{} is {kind}; {advice}", path.display());
         }
         let advice = match role {
             Role::Llm => "; for a GGUF model, name its file in `llm.file`",

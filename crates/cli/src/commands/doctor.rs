@@ -21,6 +21,8 @@ pub fn run(kind: DeviceKind, output: Output) -> Result<()> {
     output.report(&json!({"device": device.name(), "passed": failed == 0, "checks": checks}), || {
         format!("{} of {} checks pass on {}", checks.len() - failed, checks.len(), device.name())
     })?;
-    ensure!(failed == 0, "{failed} checks failed, so results on this device cannot be trusted");
+    let wrong = checks.iter().filter(|check| !check.passed && check.failure.is_none()).count();
+    ensure!(wrong == 0, "{failed} checks failed, so results on this device cannot be trusted");
+    ensure!(failed == 0, "{failed} checks could not run, and each says why");
     Ok(())
 }

@@ -111,7 +111,11 @@ fn number<const N: usize>() -> usize {
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(untagged, deny_unknown_fields, expecting = "a folder, a hub name, or a table of `model` and `revision`")]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "expected a folder, a hub name, or a table of `model` and `revision`"
+)]
 pub enum AdapterSource {
     Named(String),
     Pinned { model: String, revision: Option<String> },

@@ -41,7 +41,7 @@ impl Files {
             Some(folder) => {
                 ensure!(
                     folder.exists(),
-                    "{} does not exist; name a folder, or a hub model as owner/name",
+                    "{} does not exist; name a path that does, or a hub model as owner/name",
                     folder.display()
                 );
                 Origin::Folder(folder)

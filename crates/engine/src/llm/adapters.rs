@@ -107,7 +107,9 @@ impl Adapters {
         match set.named.get(name) {
             None if !name.is_empty() => {
                 let (name, known): (String, Vec<_>) = (name.chars().take(100).collect(), set.named.keys().collect());
-                Err(Error::NotFound(format!("there is no adapter `{name}`; the known ones are {known:?}")))
+                Err(Error::NotFound(format!(
+                    "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
+                )))
             }
             adapter => Ok(adapter.map(|adapter| (name.into(), adapter.clone()))),
         }

@@ -44,7 +44,12 @@ pub async fn serve(
         .nest("/v1", openai::routes())
         .nest("/api", ollama::routes())
         .merge(operations::routes().layer(Extension(guard.clone())))
-        .fallback(async || Failure::new(StatusCode::NOT_FOUND, "vivad has no such route"))
+        .fallback(async || {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                "vivad has no such route; OpenAI's are under /v1, and Ollama's under /api",
+            )
+        })
         .method_not_allowed_fallback(async || {
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })

@@ -103,7 +103,7 @@ impl ChatTemplate {
         let mut text = jinja::render(&self.environment, &context)?;
         let thinks = self.vocabulary.markup(THINK_OPEN).and(self.vocabulary.markup(THINK_CLOSE)).is_some();
         match (think, text.trim_end().ends_with(THINK_OPEN)) {
-            (true, _) if !thinks => refuse!("`think` is set, but this model has no {THINK_OPEN} token"),
+            (true, _) if !thinks => refuse!("thinking was asked for, but this model has no {THINK_OPEN} token"),
             (true, false) => text += "<think>\n",
             (false, true) => text += "\n</think>\n\n",
             _ => {}
