@@ -28,9 +28,7 @@ pub fn explain(status: &Status) -> String {
     // A status has a source when it was made here, from a failure of the connection.
     let advice = match (status.code(), status.source()) {
         (Code::Unauthenticated, _) => "; this command reads its key from VIVAD_API_KEY",
-        (Code::Unimplemented, _) | (_, Some(_)) => {
-            "; if the server is up, check that `--server` names its gRPC port, with https:// if it has TLS"
-        }
+        (_, Some(_)) => "; if the server is up, check that `--server` names its gRPC port, with https:// if it has TLS",
         _ => "",
     };
     format!("{} ({:?}){advice}", status.message(), status.code())

@@ -15,7 +15,7 @@ use axum::{
     Extension, Router,
     body::Body,
     extract::{DefaultBodyLimit, MatchedPath, Request, State},
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_TYPE},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
@@ -76,8 +76,15 @@ pub async fn serve(
 }
 
 async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let route = request.extensions().get().map(MatchedPath::as_str);
+    // A gRPC client would take an error's JSON for a broken message.
+    if route.is_none()
+        && request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+    {
+        return tonic::Status::unimplemented("this is vivad's HTTP port; call its gRPC port").into_http();
+    }
     let words = if request.uri().path().starts_with("/api/") { Failure::as_ollama } else { Failure::as_openai };
-    let mut call = guard.open(request.extensions().get().map(MatchedPath::as_str), &request);
+    let mut call = guard.open(route, &request);
     let refuse =
         |denied: crate::access::Denied| Failure::new(StatusCode::UNAUTHORIZED, denied.message()).into_response();
     let mut response = call.run(request, next, refuse).await;
