@@ -80,6 +80,29 @@ fn tiny_models_and_their_adapters_match_transformers_and_peft() {
     }
 }
 
+#[test]
+fn sequences_that_share_a_prefix_get_the_logits_that_they_get_alone() {
+    let Model { llm, .. } = Model::new(&table("llm", "qwen3"), "qwen3");
+    let mut cache = llm.cache(50).unwrap();
+    // Two prefixes of 20 blocks, taken in turns, and a block of its own for each sequence.
+    let tables: Vec<Vec<u32>> =
+        (0..5).map(|at| (0..20).map(|block| 2 * block + at % 2).chain([49 - at]).collect()).collect();
+    let text: Vec<u32> = (0..330).map(|at| at * at % 251).collect();
+    let sequence = |at: usize, past, count| llm::Sequence {
+        tokens: &text[at..][..count],
+        past,
+        blocks: &tables[at],
+        adapter: None,
+        wants_logits: at != 1,
+    };
+    llm.forward(&mut cache, &[sequence(0, 0, 320), sequence(1, 0, 320)]).unwrap();
+    let batch: Vec<_> = (0..5).map(|at| sequence(at, 320, 1 + at % 3)).collect();
+    let alone: Vec<_> = batch.iter().flat_map(|&one| llm.forward(&mut cache, &[one]).unwrap()).collect();
+    let together = llm.forward(&mut cache, &batch).unwrap();
+    assert!(together.len() == 4 && furthest(&alone[0], &alone[1]) > 0.1);
+    assert!(furthest(&together.concat(), &alone.concat()) < 1e-3);
+}
+
 /// llama.cpp rounds activations to 8 bits, which the reference above does not.
 #[test]
 fn gguf_models_match_llama_cpp() {

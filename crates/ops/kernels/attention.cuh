@@ -4,7 +4,8 @@
 // and one of the `group` query heads that share that key head. Keys pass through shared memory 64 at a time.
 //
 // A decode step has too few rows to fill a card. Each block then takes one of `splits` parts of the keys, and leaves
-// its sums, peak and total in `parts`, as [token, head, split, WIDTH + 2], for `join_parts`.
+// its sums, peak and total in `parts`, as [token, head, all_parts, WIDTH + 2], for `join_parts`. A launch fills them
+// from `first_part` on, so that a shared prefix can be a launch of its own. A span with no keys leaves empty parts.
 #pragma once
 
 constexpr int BLOCK_TOKENS = 16;
@@ -20,7 +21,7 @@ struct Span {
 template <int WIDTH, typename T>
 __device__ void attend(T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,
                        int group, int first_key, int first_value, int head_stride, int row_stride, int causal,
-                       float* parts, int splits) {
+                       float* parts, int splits, int first_part, int all_parts) {
     // Rows are 8 values longer than they need be, so that ldmatrix meets no bank conflict.
     __shared__ __align__(16) half keys[TILE_KEYS][WIDTH + 8], values[TILE_KEYS][WIDTH + 8];
 
@@ -126,7 +127,8 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
         total[h] += __shfl_xor_sync(~0u, total[h], 2);
         if (warp_row + g + 8 * h >= rows) continue;
         if (parts) {
-            float* part = parts + ((size_t(token[h]) * gridDim.y * group + column[h] / WIDTH) * splits + split) * (WIDTH + 2);
+            const size_t head = size_t(token[h]) * gridDim.y * group + column[h] / WIDTH;
+            float* part = parts + (head * all_parts + first_part + split) * (WIDTH + 2);
 #pragma unroll
             for (int i = 0; i < WIDTH / 4; i++) part[i / 2 * 8 + 2 * t + i % 2] = sums[i / 2][2 * h + i % 2];
             if (t == 0) part[WIDTH] = peak[h], part[WIDTH + 1] = total[h];
@@ -145,9 +147,9 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
 #define ATTENTION(name, WIDTH, T)                                                                                  \
     KERNEL(name, T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,      \
            int group, int first_key, int first_value, int head_stride, int row_stride, int causal, float* parts,   \
-           int splits) {                                                                                           \
+           int splits, int first_part, int all_parts) {                                                            \
         attend<WIDTH>(output, queries, kv, batch, tokens, query_stride, group, first_key, first_value, head_stride, \
-                      row_stride, causal, parts, splits);                                                          \
+                      row_stride, causal, parts, splits, first_part, all_parts);                                   \
     }
 ATTENTION(attention_32_f16, 32, half)
 ATTENTION(attention_64_f16, 64, half)

@@ -12,6 +12,7 @@ mod gpu;
 mod linear;
 mod low_rank;
 mod norm;
+mod prefixes;
 pub mod reference;
 mod rotary;
 mod spans;

@@ -1,6 +1,6 @@
 //! How a packed batch divides into sequences, and where each one's keys are.
 
-use crate::Device;
+use crate::{Device, prefixes::Passes};
 use candle_core::{Result, Tensor, bail};
 
 /// Tokens in one block of a paged cache. `kernels/attention.cuh` has the same figure.
@@ -19,8 +19,8 @@ pub(crate) struct Span {
     pub queries: usize,
     pub keys: usize,
     /// A row, or an index into the block table if `paged`.
-    first_key: usize,
-    paged: bool,
+    pub first_key: usize,
+    pub paged: bool,
 }
 
 pub struct Spans {
@@ -31,6 +31,7 @@ pub struct Spans {
     pub(crate) device: Device,
     /// For kernels: five values a span, each token's cache row, then the block table.
     pub(crate) uploaded: Option<Tensor>,
+    pub(crate) passes: Option<Box<Passes>>,
     table: Vec<u32>,
 }
 
@@ -50,14 +51,23 @@ impl Spans {
         Self::new(sequences, false, device)
     }
 
-    /// The same, but the queries are a sequence's last tokens, and none sees a later one.
+    /// The same, but the queries are a sequence's last tokens, and none sees a later one. Put sequences that open
+    /// with the same blocks side by side, and those are read once.
     pub fn causal<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
-        Self::new(sequences, true, device)
+        let this = Self::new(sequences, true, device)?;
+        Ok(Self { passes: Passes::of(&this)?.map(Box::new), ..this })
     }
 
     fn new<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, causal: bool, device: &Device) -> Result<Self> {
-        let mut this =
-            Self { spans: Vec::new(), causal, key_rows: 0, device: device.clone(), uploaded: None, table: Vec::new() };
+        let mut this = Self {
+            spans: Vec::new(),
+            causal,
+            key_rows: 0,
+            device: device.clone(),
+            uploaded: None,
+            passes: None,
+            table: Vec::new(),
+        };
         for (queries, keys) in sequences {
             let (count, first_key, paged, end) = match keys {
                 Keys::Rows { first, count } => (count, first, false, first + count),
@@ -79,12 +89,27 @@ impl Spans {
         if this.spans.is_empty() {
             bail!("a batch has no sequences");
         }
-        if device.gpu.is_some() {
-            let spans = this.spans.iter().flat_map(|s| [s.first_query, s.queries, s.keys, s.first_key, s.paged.into()]);
-            let values = spans.chain(this.new_rows()).map(|value| value as u32).chain(this.table.iter().copied());
-            this.uploaded = Some(Tensor::from_iter(values, device.candle())?);
+        this.upload()
+    }
+
+    /// The same queries over some of the same keys.
+    pub(crate) fn with_spans(&self, spans: Vec<Span>, causal: bool) -> Result<Self> {
+        let (device, table) = (self.device.clone(), self.table.clone());
+        Self { spans, causal, key_rows: self.key_rows, device, uploaded: None, passes: None, table }.upload()
+    }
+
+    fn upload(mut self) -> Result<Self> {
+        if self.device.gpu.is_some() {
+            let spans = self.spans.iter().flat_map(|s| [s.first_query, s.queries, s.keys, s.first_key, s.paged.into()]);
+            let values = spans.chain(self.new_rows()).map(|value| value as u32).chain(self.table.iter().copied());
+            self.uploaded = Some(Tensor::from_iter(values, self.device.candle())?);
         }
-        Ok(this)
+        Ok(self)
+    }
+
+    /// The full blocks before a causal span's first query.
+    pub(crate) fn past_blocks(&self, span: &Span) -> &[u32] {
+        if span.paged { &self.table[span.first_key..][..(span.keys - span.queries) / BLOCK_TOKENS] } else { &[] }
     }
 
     pub fn tokens(&self) -> usize {
@@ -119,7 +144,7 @@ impl Spans {
 
 impl Span {
     fn positions(&self) -> impl Iterator<Item = usize> + use<> {
-        let (first, last) = (self.keys.saturating_sub(self.queries), self.keys - 1);
+        let (first, last) = (self.keys.saturating_sub(self.queries), self.keys.saturating_sub(1));
         (first..first + self.queries).map(move |position| position.min(last))
     }
 }

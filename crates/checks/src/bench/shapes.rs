@@ -85,7 +85,7 @@ fn crops(name: String, model: &vit::Vit, count: usize, device: &Device) -> Resul
     milliseconds(name, device, || model.forward(&vec![&image[..]; count]))
 }
 
-/// Each sequence has a context of its own, as in the peer.
+/// Each sequence has a context of its own, as in the peer, except in the last figure.
 fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
     const PROMPT: usize = 512;
     const STEPS: usize = 16;
@@ -99,21 +99,21 @@ fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
             |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, wants_logits: false };
         device.run(|| model.forward(&mut cache, &part.chunks(1).map(sequence).collect::<Vec<_>>()))?;
     }
-    let mut step = |count: usize, tokens: &[u32], past: usize| {
-        let sequence = |blocks| llm::Sequence { tokens, past, blocks, adapter: None, wants_logits: true };
-        device
-            .run(|| model.forward(&mut cache, &blocks.chunks(each).take(count).map(sequence).collect::<Vec<_>>()))
-            .map(drop)
+    let apart: Vec<_> = blocks.chunks(each).map(Vec::from).collect();
+    let common = contexts[1] / BLOCK_TOKENS;
+    let together: Vec<_> = apart.iter().map(|own| [&blocks[..common], &own[common..]].concat()).collect();
+    let mut step = |tables: &[Vec<u32>], tokens: &[u32], past: usize| {
+        let sequences =
+            tables.iter().map(|blocks| llm::Sequence { tokens, past, blocks, adapter: None, wants_logits: true });
+        device.run(|| model.forward(&mut cache, &sequences.collect::<Vec<_>>())).map(drop)
     };
-    let prefill = PROMPT as f64 / fastest(|| step(1, &text, 0))?;
+    let prefill = PROMPT as f64 / fastest(|| step(&apart[..1], &text, 0))?;
     let mut figures = vec![Figure::alone(format!("llm: prefill of {PROMPT}"), "tokens/s", prefill)];
-    for (&past, count) in contexts.iter().flat_map(|past| [(past, 1), (past, 8)]) {
-        let seconds = fastest(|| (past..past + STEPS).try_for_each(|past| step(count, &text[..1], past)))?;
-        figures.push(Figure::alone(
-            format!("llm: decode of {count} at {past}"),
-            "tokens/s",
-            (count * STEPS) as f64 / seconds,
-        ));
+    let decodes = contexts.iter().flat_map(|&past| [(past, &apart[..1], ""), (past, &apart[..], "")]);
+    for (past, tables, kind) in decodes.chain([(contexts[1], &together[..], ", shared")]) {
+        let seconds = fastest(|| (past..past + STEPS).try_for_each(|past| step(tables, &text[..1], past)))?;
+        let name = format!("llm: decode of {} at {past}{kind}", tables.len());
+        figures.push(Figure::alone(name, "tokens/s", (tables.len() * STEPS) as f64 / seconds));
     }
     Ok(figures)
 }

@@ -71,9 +71,10 @@ pub(super) fn run(doctor: &mut Doctor) {
         doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rotation(device, width));
         doctor.check(format!("packed attention, heads of {width}"), rounding, |device| packed_attention(device, width));
         for (name, batch) in [
-            ("prefill", &[(0, 70), (37, 21), (5, 1)]),
-            ("decode", &[(700, 1), (0, 1), (63, 1)]),
-            ("split keys", &[(62, 4), (600, 30), (255, 2)]),
+            ("prefill", &[[0, 0, 70], [0, 37, 21], [0, 5, 1]][..]),
+            ("decode", &[[0, 700, 1], [0, 0, 1], [0, 63, 1]]),
+            ("split keys", &[[0, 62, 4], [0, 600, 30], [0, 255, 2]]),
+            ("shared prefixes", &[[0, 300, 1], [17, 272, 1], [0, 9, 2], [0, 1100, 1], [66, 1056, 25], [67, 1080, 3]]),
         ] {
             doctor.check(format!("paged attention, {name}, heads of {width}"), rounding, |device| {
                 paged_attention(device, width, batch)
@@ -157,25 +158,30 @@ fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>, _>>()?, 0)?)
 }
 
-/// Each sequence has so many cached tokens and so many new ones, in blocks that are out of order.
-fn paged_attention(device: &Device, head_width: usize, batch: &[(usize, usize); 3]) -> Result<Comparison> {
-    const BLOCKS: u32 = 48;
-    let mut cache = KvCache::new(3 * BLOCKS as usize * BLOCK_TOKENS, 2, head_width, device)?;
-    let tables = [0, 1, 2].map(|sequence| (0..BLOCKS).rev().map(|block| 3 * block + sequence).collect::<Vec<_>>());
-    let (mut queries, mut expected, mut spans) = (Vec::new(), Vec::new(), Vec::new());
-    for ((&(past, new), table), seed) in batch.iter().zip(&tables).zip([10, 20, 30]) {
-        let (count, width) = (past + new, 2 * head_width);
-        let (own, keys, values) = (
-            host(seed, [new, 3 * width], 2.0)?,
-            host(seed + 1, [count, width], 2.0)?,
-            host(seed + 2, [count, width], 2.0)?,
-        );
-        let whole = Spans::causal([(count, Keys::Blocks { table, count })], device)?;
+/// Each sequence shares so many blocks with the one before, and has so many cached tokens and so many new ones. Its
+/// blocks are out of order.
+fn paged_attention(device: &Device, head_width: usize, batch: &[[usize; 3]]) -> Result<Comparison> {
+    const BLOCKS: usize = 70;
+    let (mut cache, width) =
+        (KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, device)?, 2 * head_width);
+    let (mut queries, mut expected, mut tables) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut table, mut stored) = (Vec::new(), [Vec::new(), Vec::new()]);
+    for (index, &[shared, past, new]) in batch.iter().enumerate() {
+        let (count, seed, kept) = (past + new, 10 * index as u64, shared * BLOCK_TOKENS);
+        table.splice(shared.., (shared..BLOCKS).rev().map(|block| (batch.len() * block + index) as u32));
+        for (rows, seed) in stored.iter_mut().zip(seed + 1..) {
+            rows.splice(kept * width.., noise(seed, [count - kept, width], 2.0)?);
+        }
+        let [keys, values] = stored.each_ref().map(|rows| Tensor::from_slice(rows, (count, width), &Cpu));
+        let (own, keys, values) = (host(seed + 3, [new, 3 * width], 2.0)?, keys?, values?);
+        let whole = Spans::causal([(count, Keys::Blocks { table: &table, count })], device)?;
         cache.append(&on(device, &keys, DType::F32)?, &on(device, &values, DType::F32)?, &whole)?;
         expected.push(reference::attention(&own, &keys, &values, head_width, true)?);
         queries.push(own);
-        spans.push((new, Keys::Blocks { table, count }));
+        tables.push(table.clone());
     }
+    let spans =
+        batch.iter().zip(&tables).map(|(&[_, past, new], table)| (new, Keys::Blocks { table, count: past + new }));
     let got = cache.attend(&on(device, &Tensor::cat(&queries, 0)?, DType::F32)?, &Spans::causal(spans, device)?)?;
     compare(&got, &Tensor::cat(&expected, 0)?)
 }

@@ -9,6 +9,7 @@ pub use config::{ARCHITECTURES, Config, PROJECTIONS};
 use crate::{Loader, packed, select_rows, to_rows};
 use anyhow::Result;
 use candle_core::Tensor;
+use std::collections::BTreeMap;
 use vivad_ops::{
     BLOCK_TOKENS, Device, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight, swiglu,
 };
@@ -74,6 +75,10 @@ impl Llm {
 
     /// The logits after the last token of each sequence that wants them.
     pub fn forward(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
+        // This puts those that share a prefix side by side.
+        let mut order: Vec<_> = sequences.iter().enumerate().collect();
+        order.sort_by_key(|(_, s)| s.blocks);
+        let (places, sequences): (Vec<_>, Vec<&Sequence>) = order.into_iter().unzip();
         let keys = sequences
             .iter()
             .map(|s| (s.tokens.len(), Keys::Blocks { table: s.blocks, count: s.past + s.tokens.len() }));
@@ -90,7 +95,8 @@ impl Llm {
             x = layer.forward(&x, cache, &batch)?;
         }
         let ends = packed(sequences.iter().map(|s| s.tokens.len())).map(|(start, length)| start + length - 1);
-        let wanted: Vec<_> = ends.zip(sequences).filter(|(_, s)| s.wants_logits).map(|(row, _)| row).collect();
+        let rows: BTreeMap<_, _> = places.into_iter().zip(ends.zip(&sequences)).collect();
+        let wanted: Vec<_> = rows.into_values().filter(|(_, s)| s.wants_logits).map(|(row, _)| row).collect();
         if wanted.is_empty() {
             // The step must be over when this returns, or its cost would be charged to the next one.
             self.device.candle().synchronize()?;

@@ -16,6 +16,8 @@ const TILE_KEYS: usize = 256;
 const TILE_ROWS: usize = 24;
 /// Below this many query rows, packing the keys into panels costs more than it saves.
 const FEW_ROWS: usize = 9;
+/// A shared prefix is cut into tasks of this many keys, since it has few others for the threads.
+const SHARED_KEYS: usize = 1024;
 const WIDEST_HEAD: usize = 128;
 
 thread_local! {
@@ -41,29 +43,23 @@ pub fn attention(queries: &Tensor, kv: &[f32], layout: KvLayout, spans: &Spans) 
     let (tokens, width) = queries.dims2()?;
     let (stride, queries) = (queries.stride()[0], Values::of(queries)?);
     let group = width / layout.head_width / layout.heads;
-    let mut tasks = Vec::new();
-    for span in &spans.spans {
-        let rows = span.queries * group;
-        let parts = rows.div_ceil(TASK_ROWS);
-        for head in 0..layout.heads {
-            let part = |part| rows * part / parts..rows * (part + 1) / parts;
-            tasks.extend((0..parts).map(|i| Task { kv, layout, spans, span, head, group, rows: part(i) }));
-        }
-    }
+    let tasks = |spans, most_keys| Task::all(kv, layout, spans, group, most_keys);
+    let (shared, own) = match &spans.passes {
+        Some(passes) => (tasks(&passes.prefixes, SHARED_KEYS), tasks(&passes.rests, usize::MAX)),
+        None => (Vec::new(), tasks(spans, usize::MAX)),
+    };
     let output = Output::new(tokens, width);
     pool().install(|| {
-        tasks.par_iter().for_each(|task| {
-            SCRATCH.with_borrow_mut(|scratch| {
-                let scratch = bytemuck::cast_slice_mut(scratch);
-                // SAFETY: the macro runs only what the processor has.
-                unsafe {
-                    with_lanes!(L, WIDE => match layout.head_width {
-                        32 => task.run::<L, 32>(&queries, stride, scratch, &output),
-                        64 => task.run::<L, 64>(&queries, stride, scratch, &output),
-                        _ => task.run::<L, WIDEST_HEAD>(&queries, stride, scratch, &output),
-                    })
+        let shared: Vec<_> = shared.par_iter().map(|task| (task, task.mix(&queries, stride))).collect();
+        own.par_iter().for_each(|task| {
+            let mut mixed = task.mix(&queries, stride);
+            for (other, theirs) in shared.iter().filter(|(other, _)| other.head == task.head) {
+                let (rows, their_rows) = (task.batch_rows(), other.batch_rows());
+                for row in rows.start.max(their_rows.start)..rows.end.min(their_rows.end) {
+                    mixed.join(row - rows.start, theirs, row - their_rows.start);
                 }
-            })
+            }
+            task.store(mixed, &output)
         })
     });
     // SAFETY: the tasks cover every head of every token.
@@ -80,6 +76,28 @@ struct Task<'a> {
     head: usize,
     group: usize,
     rows: Range<usize>,
+    keys: Range<usize>,
+}
+
+/// A task's weighted sums of values, not yet divided by their softmaxes' totals.
+struct Mixed {
+    sums: Vec<f32>,
+    stride: usize,
+    softmaxes: Vec<Softmax>,
+}
+
+impl Mixed {
+    /// Adds what the same query found among other keys.
+    fn join(&mut self, row: usize, other: &Self, other_row: usize) {
+        let (ours, theirs) = (self.softmaxes[row], other.softmaxes[other_row]);
+        let peak = ours.peak.max(theirs.peak);
+        let (kept, added) = ((ours.peak - peak).exp(), (theirs.peak - peak).exp());
+        let sums = &mut self.sums[row * self.stride..][..self.stride];
+        for (sum, other) in sums.iter_mut().zip(&other.sums[other_row * self.stride..]) {
+            *sum = kept * *sum + added * other;
+        }
+        self.softmaxes[row] = Softmax { peak, total: kept * ours.total + added * theirs.total };
+    }
 }
 
 /// A softmax taken tile by tile.
@@ -107,22 +125,65 @@ impl Softmax {
     }
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    fn all(kv: &'a [f32], layout: KvLayout, spans: &'a Spans, group: usize, most_keys: usize) -> Vec<Self> {
+        let mut tasks = Vec::new();
+        for span in &spans.spans {
+            let rows = span.queries * group;
+            let parts = rows.div_ceil(TASK_ROWS);
+            for (head, part) in (0..layout.heads).flat_map(|head| (0..parts).map(move |part| (head, part))) {
+                tasks.extend((0..span.keys).step_by(most_keys).map(|first| {
+                    let (rows, keys) = (rows * part / parts..rows * (part + 1) / parts, first..first + most_keys);
+                    Self { kv, layout, spans, span, head, group, rows, keys }
+                }));
+            }
+        }
+        tasks
+    }
+
+    /// Its rows, counted from the batch's first.
+    fn batch_rows(&self) -> Range<usize> {
+        let first = self.span.first_query * self.group;
+        first + self.rows.start..first + self.rows.end
+    }
+
+    /// Each row's token and column.
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.batch_rows()
+            .map(|row| (row / self.group, (self.head * self.group + row % self.group) * self.layout.head_width))
+    }
+
+    fn mix(&self, queries: &[f32], stride: usize) -> Mixed {
+        SCRATCH.with_borrow_mut(|scratch| {
+            let scratch = bytemuck::cast_slice_mut(scratch);
+            // SAFETY: the macro runs only what the processor has.
+            unsafe {
+                with_lanes!(L, WIDE => match self.layout.head_width {
+                    32 => self.run::<L, 32>(queries, stride, scratch),
+                    64 => self.run::<L, 64>(queries, stride, scratch),
+                    _ => self.run::<L, WIDEST_HEAD>(queries, stride, scratch),
+                })
+            }
+        })
+    }
+
+    fn store(&self, Mixed { mut sums, stride, softmaxes }: Mixed, output: &Output) {
+        for (((token, column), sums), softmax) in self.places().zip(sums.chunks_exact_mut(stride)).zip(softmaxes) {
+            let sums = &mut sums[..self.layout.head_width];
+            for sum in &mut *sums {
+                *sum /= softmax.total;
+            }
+            // SAFETY: no other task that stores has this head of this token.
+            unsafe { output.part(token, column, sums) }
+        }
+    }
+
     #[inline(always)]
-    fn run<L: Lanes, const WIDTH: usize>(
-        &self,
-        all_queries: &[f32],
-        stride: usize,
-        scratch: &mut [f32],
-        output: &Output,
-    ) {
-        let place = |row: usize| {
-            (self.span.first_query + row / self.group, (self.head * self.group + row % self.group) * WIDTH)
-        };
+    fn run<L: Lanes, const WIDTH: usize>(&self, all_queries: &[f32], stride: usize, scratch: &mut [f32]) -> Mixed {
         let visible = |index: usize| self.spans.visible(self.span, (self.rows.start + index) / self.group);
         let (count, padded, scale) = (self.rows.len(), WIDTH.max(PANEL), (WIDTH as f32).powf(-0.5));
         let mut queries = vec![[0.0; WIDTH]; count];
-        for (query, (token, column)) in queries.iter_mut().zip(self.rows.clone().map(place)) {
+        for (query, (token, column)) in queries.iter_mut().zip(self.places()) {
             for (scaled, value) in query.iter_mut().zip(&all_queries[token * stride + column..][..WIDTH]) {
                 *scaled = value * scale;
             }
@@ -132,9 +193,9 @@ impl Task<'_> {
         let (scores, panels) = scratch.split_at_mut(TILE_ROWS * TILE_KEYS);
         let (key_panels, value_panels) = panels.split_at_mut(WIDEST_HEAD * TILE_KEYS);
 
-        let mut offsets = [0; TILE_KEYS];
-        for first_key in (0..visible(count - 1)).step_by(TILE_KEYS) {
-            let offsets = &mut offsets[..TILE_KEYS.min(visible(count - 1) - first_key)];
+        let (mut offsets, end) = ([0; TILE_KEYS], visible(count - 1).min(self.keys.end));
+        for first_key in (self.keys.start..end).step_by(TILE_KEYS) {
+            let offsets = &mut offsets[..TILE_KEYS.min(end - first_key)];
             for (key, offset) in offsets.iter_mut().enumerate() {
                 *offset = self.layout.offset(self.head, self.spans.key_row(self.span, first_key + key));
             }
@@ -174,14 +235,7 @@ impl Task<'_> {
                 }
             }
         }
-        for ((row, sums), softmax) in self.rows.clone().zip(sums.chunks_exact_mut(padded)).zip(softmaxes) {
-            for sum in &mut *sums {
-                *sum /= softmax.total;
-            }
-            let (token, column) = place(row);
-            // SAFETY: no other task has this head of this token.
-            unsafe { output.part(token, column, &sums[..WIDTH]) }
-        }
+        Mixed { sums, stride: padded, softmaxes }
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use super::{
     Argument::{Int, Optional, Pointer},
     Gpu,
 };
-use crate::{Spans, attention::KvLayout};
+use crate::{Spans, attention::KvLayout, spans::Span};
 use candle_core::{
     Context,
     DType::{F16, F32, U32},
@@ -21,35 +21,45 @@ const SPLIT_KEYS: usize = 256;
 impl Gpu {
     pub fn attention(&self, queries: &Tensor, kv: &Tensor, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
         let (dtype, group) = (queries.dtype(), queries.dim(1)? / layout.head_width / layout.heads);
-        let longest = spans.spans.iter().map(|span| span.queries).max().unwrap_or(0);
-        let mut grid = [(longest * group).div_ceil(BLOCK_ROWS), layout.heads, spans.spans.len()];
-        let keys = spans.spans.iter().map(|span| span.keys).max().unwrap_or(1);
-        let splits = ENOUGH_BLOCKS.div_ceil(grid.iter().product()).min(keys.div_ceil(SPLIT_KEYS));
-        grid[0] *= splits;
+        let passes = spans.passes.as_ref().map_or(vec![spans], |passes| vec![&passes.prefixes, &passes.rests]);
+        let row_blocks = |span: &Span| (span.queries * group).div_ceil(BLOCK_ROWS);
+        let splits = |pass: &Spans| {
+            let busy: usize = pass.spans.iter().filter(|span| span.keys > 0).map(row_blocks).sum();
+            let keys = pass.spans.iter().map(|span| span.keys).max().unwrap_or(1);
+            ENOUGH_BLOCKS.div_ceil(busy * layout.heads).min(keys.div_ceil(SPLIT_KEYS))
+        };
+        let (mut first_part, all_parts) = (0, passes.iter().copied().map(splits).sum::<usize>());
         let (width, heads) = (layout.head_width, spans.tokens() * layout.heads * group);
-        // SAFETY: the blocks cover every split of every head of every token, and read only the rows that `spans` names.
+        // SAFETY: each pass covers its parts of every head of every token, and reads only the rows that `spans` names.
         unsafe {
             let output = self.output(queries.shape(), dtype)?;
-            let parts = (splits > 1).then(|| self.output((heads, splits, width + 2), F32)).transpose()?;
-            let arguments = [
-                Pointer(&output, dtype),
-                Pointer(queries, dtype),
-                Pointer(kv, F16),
-                Pointer(spans.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
-                Int(spans.tokens()),
-                Int(queries.stride()[0]),
-                Int(group),
-                Int(layout.first_key),
-                Int(layout.first_value),
-                Int(layout.head_stride),
-                Int(layout.row_stride),
-                Int(spans.causal.into()),
-                Optional(parts.as_ref()),
-                Int(splits),
-            ];
-            self.launch(&format!("attention_{}_{}", layout.head_width, dtype.as_str()), grid, THREADS, &arguments)?;
+            let parts = (all_parts > 1).then(|| self.output((heads, all_parts, width + 2), F32)).transpose()?;
+            for pass in passes {
+                let (splits, longest) = (splits(pass), pass.spans.iter().map(row_blocks).max().unwrap_or(0));
+                let arguments = [
+                    Pointer(&output, dtype),
+                    Pointer(queries, dtype),
+                    Pointer(kv, F16),
+                    Pointer(pass.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
+                    Int(pass.tokens()),
+                    Int(queries.stride()[0]),
+                    Int(group),
+                    Int(layout.first_key),
+                    Int(layout.first_value),
+                    Int(layout.head_stride),
+                    Int(layout.row_stride),
+                    Int(pass.causal.into()),
+                    Optional(parts.as_ref()),
+                    Int(splits),
+                    Int(first_part),
+                    Int(all_parts),
+                ];
+                let grid = [longest * splits, layout.heads, pass.spans.len()];
+                self.launch(&format!("attention_{width}_{}", dtype.as_str()), grid, THREADS, &arguments)?;
+                first_part += splits;
+            }
             if let Some(parts) = &parts {
-                let arguments = [Pointer(&output, dtype), Pointer(parts, F32), Int(splits), Int(width)];
+                let arguments = [Pointer(&output, dtype), Pointer(parts, F32), Int(all_parts), Int(width)];
                 self.launch(&format!("join_parts_{}", dtype.as_str()), [heads, 1, 1], width as u32, &arguments)?;
             }
             Ok(output)

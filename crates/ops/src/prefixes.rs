@@ -1,0 +1,86 @@
+//! Neighbouring sequences whose caches open with the same blocks, which attention then reads once for them all.
+
+use crate::{BLOCK_TOKENS, Spans, spans::Span};
+use candle_core::Result;
+use std::ops::Range;
+
+/// A shorter prefix saves less than its second pass costs.
+const LEAST_BLOCKS: usize = 16;
+/// With more queries than this, a step is bound by its arithmetic and not by its reads.
+const MOST_TOKENS: usize = 128;
+
+/// A causal batch as two passes over the same queries, whose softmaxes are joined.
+pub(crate) struct Passes {
+    /// A span for each run of sequences, with the keys that they share. A run of one has none.
+    pub prefixes: Spans,
+    /// Each sequence with the rest of its keys.
+    pub rests: Spans,
+}
+
+impl Passes {
+    /// `None` where there is nothing to gain.
+    pub fn of(batch: &Spans) -> Result<Option<Self>> {
+        if batch.tokens() > MOST_TOKENS {
+            return Ok(None);
+        }
+        let common = |[a, b]: &[Span; 2]| {
+            batch.past_blocks(a).iter().zip(batch.past_blocks(b)).take_while(|(a, b)| a == b).count()
+        };
+        let runs = runs(&batch.spans.array_windows().map(common).collect::<Vec<_>>());
+        if runs.len() == batch.spans.len() {
+            return Ok(None);
+        }
+        let (mut prefixes, mut rests) = (Vec::new(), Vec::new());
+        for (run, blocks) in runs {
+            let (run, keys) = (&batch.spans[run], blocks * BLOCK_TOKENS);
+            prefixes.push(Span { queries: run.iter().map(|span| span.queries).sum(), keys, ..run[0] });
+            let rest = |span: &Span| Span { keys: span.keys - keys, first_key: span.first_key + blocks, ..*span };
+            rests.extend(run.iter().map(rest));
+        }
+        Ok(Some(Self { prefixes: batch.with_spans(prefixes, false)?, rests: batch.with_spans(rests, true)? }))
+    }
+}
+
+/// The runs that save the most reads, each with the blocks that it shares. `common` has those of each two neighbours.
+fn runs(common: &[usize]) -> Vec<(Range<usize>, usize)> {
+    // For each count of sequences: the blocks saved, and where the last run starts and what it shares.
+    let mut best = vec![(0, 0, 0)];
+    for last in 0..=common.len() {
+        let (mut choice, mut blocks) = ((best[last].0, last, 0), usize::MAX);
+        for first in (0..last).rev().take_while(|&first| common[first] >= LEAST_BLOCKS) {
+            blocks = blocks.min(common[first]);
+            choice = choice.max((best[first].0 + (last - first) * blocks, first, blocks));
+        }
+        best.push(choice);
+    }
+    let (mut runs, mut end) = (Vec::new(), common.len() + 1);
+    while end > 0 {
+        let (_, first, blocks) = best[end];
+        runs.push((first..end, blocks));
+        end = first;
+    }
+    runs.reverse();
+    runs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, Keys};
+
+    #[test]
+    fn a_short_match_does_not_spoil_a_long_one() {
+        assert_eq!(runs(&[]), [(0..1, 0)]);
+        assert_eq!(runs(&[20, 300, 310, 15, 40]), [(0..1, 0), (1..4, 300), (4..6, 40)]);
+        assert_eq!(runs(&[290, 300, 310]), [(0..4, 290)]);
+    }
+
+    #[test]
+    fn a_block_that_holds_a_query_is_not_shared() {
+        let table: Vec<_> = (0..30).collect();
+        let sequences = [(3, 322), (1, 400)].map(|(queries, count)| (queries, Keys::Blocks { table: &table, count }));
+        let passes = Spans::causal(sequences, &Device::cpu()).unwrap().passes.unwrap();
+        let shapes = |spans: Spans| spans.spans.iter().map(|span| (span.queries, span.keys)).collect::<Vec<_>>();
+        assert_eq!([shapes(passes.prefixes), shapes(passes.rests)], [vec![(4, 304)], vec![(3, 18), (1, 96)]]);
+    }
+}
