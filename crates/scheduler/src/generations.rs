@@ -31,6 +31,16 @@ impl Generation {
         (self.computed < self.tokens.len()).then_some(Lane(self.priority, work))
     }
 
+    /// The tokens of context that a decode step is charged for. A long prefix that one of `others` has too is read
+    /// once, which leaves its arithmetic: on a CPU, about a third of its cost.
+    fn charged_context(&self, others: &[&[u32]]) -> usize {
+        /// `vivad-ops` shares no less.
+        const LEAST_BLOCKS: usize = 16;
+        let common = |other: &&[u32]| self.blocks.iter().zip(*other).take_while(|(a, b)| a == b).count();
+        let shared = others.iter().map(common).filter(|&blocks| blocks >= LEAST_BLOCKS).max().unwrap_or(0);
+        self.computed - shared * BLOCK_TOKENS * 2 / 3
+    }
+
     /// Whether this one's prefill is about to compute the first `count` tokens of `other`.
     fn will_compute(&self, other: &Self, count: usize) -> bool {
         (self.salt == other.salt && self.priority <= other.priority)
@@ -127,13 +137,15 @@ impl Generations {
         let mut ready: Vec<_> =
             self.running.iter_mut().filter(|(_, generation)| generation.lane() == Some(lane)).collect();
         ready.sort_by_key(|(_, generation)| generation.last_turn);
+        let mut decoding = Vec::new();
         for (&job, generation) in ready {
-            let past = generation.computed;
-            let most = (generation.tokens.len() - past).min(MAX_LLM_TOKENS - batch.load.units as usize);
+            let past = generation.charged_context(&decoding);
+            let most = (generation.tokens.len() - generation.computed).min(MAX_LLM_TOKENS - batch.load.units as usize);
             let fitting = (1..=most).take_while(|&count| batch.fits(Load::tokens(past, count))).last();
             let count = fitting.unwrap_or(most.min(BLOCK_TOKENS));
             if count > 0 && batch.offer(job, count, Load::tokens(past, count)) {
                 generation.last_turn = self.turn;
+                decoding.extend((lane.1 == Work::Decode).then_some(&generation.blocks[..]));
             }
         }
         batch

@@ -30,6 +30,21 @@ fn calls_that_arrive_together_compute_their_prefix_once() {
 }
 
 #[test]
+fn a_decode_step_holds_more_calls_when_they_share_their_prefix() {
+    let decoded = |prefixes: u32| {
+        let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 12_000);
+        for job in 0..32 {
+            let prompt = [vec![job % prefixes; 5000], vec![job; 5]].concat();
+            scheduler.add_generation(job.into(), Priority::Normal, [0; 32], prompt, 5100);
+        }
+        while step(&mut scheduler).is_some() {}
+        (0..32).for_each(|job| scheduler.extend(job, &[1]));
+        step(&mut scheduler).unwrap().parts.len()
+    };
+    assert!(decoded(1) > decoded(32) * 3 / 2);
+}
+
+#[test]
 fn the_least_recently_used_prefix_is_evicted_first() {
     let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 9);
     let mut cached = |token| {
