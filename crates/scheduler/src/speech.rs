@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 pub const SPEECH_SLOTS: usize = 8;
 /// The slots that uploads and partials may hold while interviews are open, and those that they leave otherwise.
 const SPARE_SLOTS: usize = 2;
+/// The decode steps after which an ended answer is well under way. It was chosen in the simulation, on a T4's costs.
+const UNDER_WAY: usize = 30;
 
 pub const FULL_WINDOW_S: usize = 30;
 /// The speech in an average segment.
@@ -22,6 +24,7 @@ struct Job {
     priority: Priority,
     window_s: usize,
     slot: Option<usize>,
+    decode_steps: usize,
 }
 
 #[derive(Default)]
@@ -36,7 +39,7 @@ fn is_live(priority: Priority) -> bool {
 
 impl Speech {
     pub fn add(&mut self, job: JobId, priority: Priority, window_s: usize) {
-        self.jobs.insert(job, Job { priority, window_s, slot: None });
+        self.jobs.insert(job, Job { priority, window_s, slot: None, decode_steps: 0 });
     }
 
     pub fn promote(&mut self, job: JobId) {
@@ -71,11 +74,20 @@ impl Speech {
         ready.map(|job| job.priority)
     }
 
+    /// Whether ended answers that are well under way should finish before the next is encoded. They are the ones that
+    /// would be late. Once any live speech queues, batching gains more, and frames would go stale without it.
+    fn finishes_first(&self) -> bool {
+        let waiting = self.jobs.values().filter(|job| is_live(job.priority) && job.slot.is_none());
+        waiting.count() == 1
+            && self.jobs.values().any(|job| job.priority == Priority::Awaited && job.decode_steps >= UNDER_WAY)
+    }
+
     /// Encoding comes first while there are slots, so that more jobs share each decode step.
     pub fn take(&mut self, priority: Priority, costs: &Costs) -> (Work, Batch) {
         let (mut batch, slots) = (costs.batch(Work::Listen), self.free_slots(priority));
+        let most = if self.finishes_first() { 0 } else { MAX_WINDOWS };
         let waiting = self.jobs.iter_mut().filter(|(_, job)| job.priority == priority && job.slot.is_none());
-        for ((&id, job), slot) in waiting.zip(slots).take(MAX_WINDOWS) {
+        for ((&id, job), slot) in waiting.zip(slots).take(most) {
             if !batch.offer(id, slot, Load::window(job.window_s)) {
                 break;
             }
@@ -85,11 +97,10 @@ impl Speech {
             return (Work::Listen, batch);
         }
         let mut batch = costs.batch(Work::Spell);
-        let mut decoding: Vec<_> =
-            self.jobs.iter().filter_map(|(&id, job)| Some((job.priority, id, job.slot?))).collect();
-        decoding.sort_by_key(|job| job.0 != priority);
-        for (_, id, slot) in decoding.into_iter().filter(|job| is_live(job.0) == is_live(priority)) {
-            batch.offer(id, slot, Load::units(1));
+        let mut decoding: Vec<_> = self.jobs.iter_mut().filter_map(|(&id, job)| Some((id, job.slot?, job))).collect();
+        decoding.sort_by_key(|(.., job)| job.priority != priority);
+        for (id, slot, job) in decoding.into_iter().filter(|(.., job)| is_live(job.priority) == is_live(priority)) {
+            job.decode_steps += usize::from(batch.offer(id, slot, Load::units(1)));
         }
         (Work::Spell, batch)
     }

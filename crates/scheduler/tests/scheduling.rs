@@ -45,6 +45,18 @@ fn a_decode_step_holds_more_calls_when_they_share_their_prefix() {
 }
 
 #[test]
+fn an_answer_that_is_well_under_way_is_interrupted_only_by_a_queue() {
+    let next = |steps: usize, newcomers: u64| {
+        let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 0);
+        scheduler.add_speech(0, Priority::Awaited, 30);
+        (0..steps).for_each(|_| drop(step(&mut scheduler)));
+        (1..=newcomers).for_each(|job| scheduler.add_speech(job, Priority::Awaited, 30));
+        step(&mut scheduler).unwrap().work
+    };
+    assert_eq!([next(5, 1), next(60, 1), next(60, 2)], [Work::Listen, Work::Spell, Work::Listen]);
+}
+
+#[test]
 fn the_least_recently_used_prefix_is_evicted_first() {
     let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 9);
     let mut cached = |token| {
