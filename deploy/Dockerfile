@@ -12,7 +12,7 @@ COPY --from=rust /usr/local/cargo /usr/local/cargo
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    CUDA_COMPUTE_CAP=75 cargo build --release --locked --features cuda \
+    cargo build --release --locked --features cuda \
     && install --strip target/release/vivad /usr/local/bin/vivad
 
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
@@ -22,8 +22,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends ca-certifica
     && useradd --uid 10001 --user-group --home-dir /models --no-create-home --shell /usr/sbin/nologin vivad \
     && install --directory --owner vivad --group vivad /models
 COPY --from=build /usr/local/bin/vivad /usr/local/bin/vivad
-# Only /models is written to: the downloads, and the kernels that the driver compiles at the first start.
-ENV HF_HOME=/models/hub-cache CUDA_CACHE_PATH=/models/cuda-cache
+# Only /models is written to: the downloads, and the kernels that the first start compiles and tries.
+ENV HF_HOME=/models/hub-cache CUDA_CACHE_PATH=/models/cuda-cache XDG_CACHE_HOME=/models/cache
 USER 10001:10001
 WORKDIR /etc/vivad
 EXPOSE 50051 8080

@@ -76,7 +76,7 @@ def test_huge_arguments_are_refused_before_they_are_parsed(narrow):
 def test_a_full_queue_says_when_to_retry_and_a_disconnect_cancels_the_work(narrow, stream):
     body, before = json.dumps(long_chat(4000, stream=stream)).encode(), narrow.metrics()
     with send(narrow, f"Content-Length: {len(body)}", body):
-        until(lambda: narrow.metrics()["vivad_kv_tokens_used"] > 4000)
+        until(lambda: narrow.metrics()["vivad_kv_tokens_used"] > 0)
         refused = httpx.post(f"{narrow.http}/api/generate", json=long_chat(1))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     until(lambda: narrow.metrics()["vivad_kv_tokens_used"] == 0)

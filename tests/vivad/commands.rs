@@ -57,6 +57,23 @@ fn bench_fails_past_a_limit_and_compares_with_a_saved_run() {
 }
 
 #[test]
+fn a_bench_run_that_the_first_release_saved_is_still_planned_with_and_compared_with() {
+    let saved = fixture("stored/bench-1.json");
+    let stored: Value = serde_json::from_slice(&read(saved.clone())).unwrap();
+    let planned = json(&[&"plan", &"--profile=t4", &"--costs", &saved]);
+    assert_eq!(planned["simulation"]["costs"], format!("measured on {}", stored["device"].as_str().unwrap()));
+    let costs: vivad_engine::Costs = serde_json::from_value(stored["costs"].clone()).unwrap();
+    assert_eq!(serde_json::to_value(costs).unwrap(), stored["costs"]);
+
+    let folder = TempDir::new().unwrap();
+    let config = folder.path().join("models.toml");
+    std::fs::write(&config, table("llm", "qwen3")).unwrap();
+    let run = json(&[&"bench", &"--config", &config, &"--only=adapters", &"--compare", &saved]);
+    let old = stored["figures"].as_array().unwrap().iter().find(|figure| figure["name"] == run["figures"][0]["name"]);
+    assert_eq!(run["figures"][0]["saved"], old.unwrap()["value"]);
+}
+
+#[test]
 fn exit_codes_tell_failure_from_wrong_usage() {
     let elsewhere = TempDir::new().unwrap();
     let run = |arguments: &[&str]| {

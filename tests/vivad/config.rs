@@ -82,7 +82,7 @@ fn the_t4_profile_is_planned_without_a_gpu_or_a_download_and_a_smaller_budget_ge
     };
     let report: Value = serde_json::from_slice(&plan(Profile::T4.text()).stdout).unwrap();
     let number = |value: &Value| value.as_u64().unwrap();
-    assert!(number(&report["total_bytes"]) <= 14 << 30 && number(&report["kv_tokens"]) >= 32_768);
+    assert!(number(&report["total_bytes"]) <= 14 << 30 && number(&report["kv_tokens"]) >= 80_000);
     assert!(
         number(&report["simulation"]["most_interviews"]) >= 32 && report["estimated"].as_array().unwrap().len() == 4
     );

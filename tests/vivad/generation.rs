@@ -143,7 +143,7 @@ async fn a_caller_that_leaves_or_runs_out_of_time_gives_its_blocks_back() {
     let steps = async || server.status().await.models[0].items;
     let mut stream = server.client().generate_stream(endless(4000)).await.unwrap().into_inner();
     stream.message().await.unwrap();
-    assert!(server.status().await.kv_tokens_used > 4000);
+    assert!((1..4000).contains(&server.status().await.kv_tokens_used), "`max_tokens` reserves nothing");
     drop(stream);
     until(async || server.status().await.kv_tokens_used == 0).await;
 
@@ -164,7 +164,7 @@ async fn a_caller_that_leaves_or_runs_out_of_time_gives_its_blocks_back() {
 }
 
 #[tokio::test]
-async fn calls_that_do_not_fit_the_cache_together_wait_and_all_finish() {
+async fn calls_that_outgrow_the_cache_together_are_preempted_and_write_what_they_write_alone() {
     let server = qwen3("context = 128").await;
     assert_eq!(server.status().await.kv_tokens_total, 1024);
     let request = |index: i32| GenerateRequest {
@@ -173,5 +173,9 @@ async fn calls_that_do_not_fit_the_cache_together_wait_and_all_finish() {
         ..endless(80)
     };
     let replies = join_all((0..40).map(|index| server.generate(request(index)))).await;
-    assert!(replies.into_iter().all(|reply| reply.unwrap().usage.unwrap().completion_tokens == 80));
+    for (index, reply) in (0..).zip(replies.into_iter().map(Result::unwrap)) {
+        let usage = reply.usage.unwrap();
+        assert!(usage.completion_tokens == 80 && usage.cached_tokens < usage.prompt_tokens);
+        assert_eq!(reply.text, server.generate(request(index)).await.unwrap().text);
+    }
 }

@@ -47,8 +47,11 @@ impl Server {
     }
 
     pub async fn start_in(folder: TempDir) -> Self {
+        Self::start_with(vivad(), folder).await
+    }
+
+    pub async fn start_with(mut command: Command, folder: TempDir) -> Self {
         let log = folder.path().join("log");
-        let mut command = vivad();
         command.args(["serve", "--grpc", "127.0.0.1:0"]).current_dir(&folder).stdout(Stdio::null());
         let (mut process, mut address) = (command.stderr(File::create(&log).unwrap()).spawn().unwrap(), None);
         until(async || {

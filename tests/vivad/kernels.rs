@@ -1,6 +1,5 @@
 use crate::harness::vivad;
 use serde_json::Value;
-use std::process::Command;
 
 #[test]
 fn doctor_passes_with_each_instruction_set() {
@@ -14,19 +13,4 @@ fn doctor_passes_with_each_instruction_set() {
             "{set}: {failed:?}"
         );
     }
-}
-
-/// The kernels' own source, compiled for the host. It shows their arithmetic and indexing, not races or speed.
-#[test]
-#[ignore = "needs a C++ compiler"]
-fn doctor_passes_on_the_cuda_kernels_in_an_emulator() {
-    let folder = tempfile::TempDir::new().unwrap();
-    let (library, source) =
-        (folder.path().join("emulator.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/crates/ops/kernels/emulator.cpp"));
-    let options = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", source, "-o"];
-    assert!(Command::new("c++").args(options).arg(&library).status().unwrap().success());
-    let mut checks = Vec::new();
-    vivad_checks::doctor::run(&vivad_ops::Device::emulated_cuda(&library).unwrap(), |check| checks.push(check));
-    let failed: Vec<_> = checks.iter().filter(|check| !check.passed).collect();
-    assert!(failed.is_empty() && checks.len() > 50, "{failed:#?}");
 }

@@ -7,16 +7,17 @@ use serde_json::Value;
 use std::sync::Arc;
 use vivad_engine::{Architecture, Blueprint, Config, Role};
 use vivad_models::{Checkpoint, Gguf, llm, softmax};
-use vivad_ops::{Device, LowRank};
+use vivad_ops::{Device, LlmKernels, Lora};
 
 struct Model {
     llm: llm::Llm,
     config: llm::Config,
     cache: llm::Cache,
     adapters: &'static str,
+    device: Device,
 }
 
-fn blueprint(config: &str) -> Blueprint {
+pub fn blueprint(config: &str) -> Blueprint {
     tokio::task::block_in_place(|| {
         Blueprint::read(Role::Llm, &Config::parse(config).unwrap(), Some(Arc::new(|_, _, _| ()))).unwrap()
     })
@@ -24,17 +25,22 @@ fn blueprint(config: &str) -> Blueprint {
 
 impl Model {
     fn new(config: &str, adapters: &'static str) -> Self {
-        let blueprint = blueprint(config);
-        let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
-        let llm = llm::Llm::load(config, &blueprint.loader(&Device::cpu()).unwrap()).unwrap();
-        Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters }
+        Self::on(Device::cpu(), LlmKernels::Plain, config, adapters)
     }
 
-    fn adapter(&self, name: &str) -> Option<LowRank> {
+    fn on(device: Device, kernels: LlmKernels, config: &str, adapters: &'static str) -> Self {
+        let blueprint = blueprint(config);
+        let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
+        let options = llm::Options { kernels, ..blueprint.llm_options };
+        let llm = llm::Llm::load(config, options, &blueprint.loader(&device).unwrap()).unwrap();
+        Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters, device }
+    }
+
+    fn adapter(&self, name: &str) -> Option<Lora> {
         let folder = (!name.is_empty()).then(|| fixture(self.adapters).join(name))?;
         let config = serde_json::from_slice(&read(folder.join("adapter_config.json"))).unwrap();
         let weights = Checkpoint::open(&[folder.join("adapter_model.safetensors")]).unwrap();
-        Some(llm::load_adapter(&config, &weights, &self.config, 16, &Device::cpu()).unwrap())
+        Some(llm::load_adapter(&config, &weights, &self.config, 16, &self.device).unwrap())
     }
 
     /// One batch with a sequence for each adapter, computed `chunk` tokens at a time.
@@ -42,14 +48,15 @@ impl Model {
         let adapters: Vec<_> = adapters.iter().map(|name| self.adapter(name)).collect();
         let blocks: Vec<_> = (0..4).map(|index| [8 + index, index, 4 + index]).collect();
         let steps = prompt.chunks(chunk).enumerate().map(|(index, tokens)| {
+            let outputs = &[tokens.len() - 1];
             let sequences = adapters.iter().zip(&blocks).map(|(adapter, blocks)| llm::Sequence {
                 tokens,
                 past: index * chunk,
                 blocks,
                 adapter: adapter.as_ref(),
-                wants_logits: true,
+                outputs,
             });
-            self.llm.forward(&mut self.cache, &sequences.collect::<Vec<_>>()).unwrap()
+            self.llm.logits(&mut self.cache, &sequences.collect::<Vec<_>>()).unwrap()
         });
         steps.fold(Vec::new(), |_, logits| logits)
     }
@@ -81,6 +88,25 @@ fn tiny_models_and_their_adapters_match_transformers_and_peft() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
+fn the_fused_step_matches_transformers_and_peft_on_a_real_gguf_file() {
+    let mut model =
+        Model::on(crate::emulator::device(), LlmKernels::FusedGraphs, &table("llm", "qwen3/model.gguf"), "qwen3");
+    let expected = expected("qwen3");
+    let references = expected["gguf"].as_object().unwrap();
+    let names: Vec<_> = references.keys().map(String::as_str).collect();
+    for chunk in [45, 7] {
+        for (logits, name) in model.logits(&list(&expected["prompt"]), &names, chunk).iter().zip(&names) {
+            let reference = list(&references[*name]);
+            let off = furthest(logits, &reference);
+            // Its activations are f16.
+            assert!(off < 0.02, "`{name}`: {off}");
+            assert!(name.is_empty() || furthest(&reference, &list(&references[""])) > 0.1, "`{name}` does too little");
+        }
+    }
+}
+
+#[test]
 fn sequences_that_share_a_prefix_get_the_logits_that_they_get_alone() {
     let Model { llm, .. } = Model::new(&table("llm", "qwen3"), "qwen3");
     let mut cache = llm.cache(50).unwrap();
@@ -88,17 +114,18 @@ fn sequences_that_share_a_prefix_get_the_logits_that_they_get_alone() {
     let tables: Vec<Vec<u32>> =
         (0..5).map(|at| (0..20).map(|block| 2 * block + at % 2).chain([49 - at]).collect()).collect();
     let text: Vec<u32> = (0..330).map(|at| at * at % 251).collect();
-    let sequence = |at: usize, past, count| llm::Sequence {
+    let lasts = Vec::from_iter(0..320);
+    let sequence = |at: usize, past, count: usize| llm::Sequence {
         tokens: &text[at..][..count],
         past,
         blocks: &tables[at],
         adapter: None,
-        wants_logits: at != 1,
+        outputs: if at == 1 { &[] } else { &lasts[count - 1..count] },
     };
-    llm.forward(&mut cache, &[sequence(0, 0, 320), sequence(1, 0, 320)]).unwrap();
+    llm.logits(&mut cache, &[sequence(0, 0, 320), sequence(1, 0, 320)]).unwrap();
     let batch: Vec<_> = (0..5).map(|at| sequence(at, 320, 1 + at % 3)).collect();
-    let alone: Vec<_> = batch.iter().flat_map(|&one| llm.forward(&mut cache, &[one]).unwrap()).collect();
-    let together = llm.forward(&mut cache, &batch).unwrap();
+    let alone: Vec<_> = batch.iter().flat_map(|&one| llm.logits(&mut cache, &[one]).unwrap()).collect();
+    let together = llm.logits(&mut cache, &batch).unwrap();
     assert!(together.len() == 4 && furthest(&alone[0], &alone[1]) > 0.1);
     assert!(furthest(&together.concat(), &alone.concat()) < 1e-3);
 }

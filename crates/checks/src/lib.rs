@@ -1,15 +1,19 @@
-//! `vivad doctor` and `vivad bench`, which hold vivad against plain references and stock candle-transformers.
+//! `vivad doctor`, `vivad bench` and the kernels' trial, which hold vivad against plain references and stock candle-transformers.
 //!
 //! It depends on `vivad-engine`, `-models` and `-ops`.
 
 pub mod bench;
 pub mod doctor;
+mod llm_steps;
 mod stock;
+pub mod trial;
+
+pub use vivad_ops::PTX;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use vivad_models::llm;
-use vivad_ops::{Device, Factors, LowRank, Weight, WeightType};
+use vivad_ops::{Device, Factors, Lora, Weight, WeightType};
 
 /// Values between `-spread` and `spread`.
 fn noise(seed: u64, [rows, columns]: [usize; 2], spread: f32) -> Result<Vec<f32>> {
@@ -26,9 +30,18 @@ fn factors(seed: u64, rank: usize, [outputs, inputs]: [usize; 2]) -> Result<Fact
 }
 
 /// An adapter on every projection.
-fn seeded_adapter(seed: u64, rank: usize, model: &llm::Config, device: &Device) -> Result<LowRank> {
+fn seeded_adapter(seed: u64, rank: usize, model: &llm::Config, device: &Device) -> Result<Lora> {
     let shapes = model.shapes().repeat(model.layers).into_iter().zip(seed << 16..);
-    Ok(LowRank::new(shapes.map(|(shape, seed)| factors(seed, rank, shape).map(Some)).collect::<Result<_>>()?, device)?)
+    Ok(Lora::new(shapes.map(|(shape, seed)| factors(seed, rank, shape).map(Some)).collect::<Result<_>>()?, device)?)
+}
+
+/// A narrow Qwen3 whose vocabulary fills no whole block of the fused matmul or of a mask.
+fn tiny_llm(heads: usize, kv_heads: usize, head_width: usize, layers: usize) -> Result<llm::Config> {
+    llm::Config::from_json(&serde_json::json!({
+        "model_type": "qwen3", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": layers,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_width, "vocab_size": 1100,
+        "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
+    }))
 }
 
 /// Token ids that every vocabulary has.

@@ -53,6 +53,8 @@ pub enum Command {
         #[arg(long, default_value = "auto", value_parser = device_kind)]
         device: DeviceKind,
     },
+    #[command(hide = true)]
+    Trial { request: String },
     /// Measure speed, beside stock candle-transformers
     Bench(bench::Arguments),
     /// Transcribe a recording

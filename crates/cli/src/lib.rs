@@ -12,7 +12,7 @@ mod terminal;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{bench, clients, demo, doctor, eval, interview, plan, serve};
+use commands::{bench, clients, demo, doctor, eval, interview, plan, serve, trial};
 use std::{ffi::OsString, io, process::ExitCode};
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -47,6 +47,7 @@ async fn run(command: Command, output: terminal::Output) -> anyhow::Result<()> {
         Command::Pull { source } => serve::pull(source.config()?, output).await,
         Command::Plan { source, costs } => plan::run(source.config()?, costs, output).await,
         Command::Doctor { device } => doctor::run(device, output),
+        Command::Trial { request } => trial::run(&request),
         Command::Bench(arguments) => bench::run(arguments, output).await,
         Command::Transcribe(arguments) => clients::transcribe(arguments, output).await,
         Command::Features(arguments) => clients::features(arguments, output).await,

@@ -30,3 +30,9 @@ impl Local {
         Ok(Self { client, engine, _serving: serving })
     }
 }
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.engine.stop_device();
+    }
+}

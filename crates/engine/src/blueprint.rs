@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
 use vivad_models::{Checkpoint, Gguf, Loader, engines::Ggml, llm, sentence, vit, whisper};
-use vivad_ops::{Arithmetic, Device, Target, WeightType, map_file};
+use vivad_ops::{Arithmetic, Device, KvType, LlmKernels, Target, WeightType, map_file};
 use vivad_scheduler as scheduler;
 
 pub enum Architecture {
@@ -29,6 +29,8 @@ pub struct Blueprint {
     pub role: Role,
     pub files: Files,
     pub architecture: Architecture,
+    /// Its kernels are the plain ones until [`crate::choose_kernels`] has tried the others.
+    pub llm_options: llm::Options,
     weights: Weights,
     precision: Precision,
 }
@@ -52,6 +54,17 @@ fn needs(role: Role) -> (&'static [&'static str], &'static [&'static str]) {
             &llm::ARCHITECTURES,
             &["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"],
         ),
+    }
+}
+
+fn llm_options(config: &Config) -> llm::Options {
+    let table = config.llm.as_ref();
+    llm::Options {
+        kernels: LlmKernels::Plain,
+        kv_type: if table.is_some_and(|llm| llm.kv_cache == Precision::Int8) { KvType::Int8 } else { KvType::Float },
+        max_tokens: scheduler::MAX_LLM_TOKENS,
+        max_sequences: scheduler::MAX_SEQUENCES,
+        max_lora_rank: table.filter(|llm| llm.adapter_slots > 0).map_or(0, |llm| llm.max_adapter_rank.min(1 << 20)),
     }
 }
 
@@ -126,7 +139,14 @@ impl Blueprint {
                     (Architecture::Ggml(header), Weights::Foreign(file))
                 }
             };
-            anyhow::Ok(Self { role, files, architecture, weights, precision: runner.precision })
+            anyhow::Ok(Self {
+                role,
+                files,
+                architecture,
+                llm_options: llm_options(config),
+                weights,
+                precision: runner.precision,
+            })
         };
         read().with_context(|| format!("[{role}]"))
     }
@@ -195,7 +215,7 @@ impl Blueprint {
             Architecture::Embedding(config, pooling) => {
                 sentence::SentenceEncoder::load(config, *pooling, loader).map(|model| Model::Embedding(Box::new(model)))
             }
-            Architecture::Llm(config) => llm::Llm::load(config, loader).map(Model::Llm),
+            Architecture::Llm(config) => llm::Llm::load(config, self.llm_options, loader).map(Model::Llm),
             Architecture::Ggml(_) => bail!("candle does not read ggml files"),
         };
         model.with_context(|| self.cannot_load())
@@ -218,7 +238,7 @@ impl Blueprint {
             Architecture::Speech(config) => config.workspace_bytes(scheduler::MAX_WINDOWS, target),
             Architecture::Vision(config) => config.workspace_bytes(scheduler::MAX_CROPS, target),
             Architecture::Embedding(config, _) => config.workspace_bytes(scheduler::MAX_TEXT_TOKENS, target),
-            Architecture::Llm(config) => config.workspace_bytes(scheduler::MAX_LLM_TOKENS, scheduler::MAX_SEQUENCES),
+            Architecture::Llm(config) => config.workspace_bytes(scheduler::MAX_LLM_TOKENS, scheduler::MAX_LOGIT_ROWS),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use crate::{
     AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
-    Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
-    device::Shared,
+    KernelChoice, Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
+    device::{Inbox, Shared},
     embedding::Embedder,
     llm::{self, Llm},
     plan::CUDA_RUNTIME_BYTES,
@@ -12,7 +12,8 @@ use crate::{
 };
 use bytes::Bytes;
 use std::{
-    sync::{Arc, OnceLock, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::Ordering::Relaxed},
+    thread::JoinHandle,
     time::Duration,
 };
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -27,6 +28,7 @@ pub struct Engine {
     pub(crate) device: Device,
     pub(crate) progress: Progress,
     pub(crate) shared: Arc<Shared>,
+    pub(crate) device_thread: Mutex<Option<(Inbox, JoinHandle<()>)>>,
     pub(crate) placed: OnceLock<Placed>,
     pub(crate) speech: OnceLock<Arc<Speech>>,
     pub(crate) vision: OnceLock<Arc<Vision>>,
@@ -45,6 +47,7 @@ pub struct Engine {
 pub(crate) struct Placed {
     pub plan: Plan,
     pub provenances: Vec<(Role, Provenance)>,
+    pub llm_kernels: Option<KernelChoice>,
 }
 
 pub struct Status {
@@ -56,6 +59,7 @@ pub struct Status {
     pub open_interviews: usize,
     pub kv_tokens_used: usize,
     pub kv_tokens_total: usize,
+    pub llm_kernels: Option<KernelChoice>,
 }
 
 pub struct RoleStatus {
@@ -79,6 +83,7 @@ impl Engine {
             device,
             progress,
             shared: Arc::default(),
+            device_thread: Mutex::default(),
             placed: OnceLock::new(),
             speech: OnceLock::new(),
             vision: OnceLock::new(),
@@ -249,12 +254,16 @@ impl Engine {
             adapters: self.llm.get().map(|llm| llm.adapters.list()).unwrap_or_default(),
             open_interviews: self.shared.open_interviews.load(Relaxed),
             kv_tokens_used: self.shared.kv_blocks_used.load(Relaxed) * BLOCK_TOKENS,
-            kv_tokens_total: self.plan().map_or(0, |plan| plan.kv_tokens),
+            kv_tokens_total: match self.shared.kv_blocks.load(Relaxed) {
+                0 => self.plan().map_or(0, |plan| plan.kv_tokens),
+                blocks => blocks * BLOCK_TOKENS,
+            },
+            llm_kernels: self.placed.get().and_then(|placed| placed.llm_kernels.clone()),
         }
     }
 
     /// On a GPU, what the driver has handed out since the context was made, and the context. Else the resident size.
-    fn used_bytes(&self) -> u64 {
+    pub(crate) fn used_bytes(&self) -> u64 {
         if let Some((free, total)) = self.device.gpu_memory() {
             return self.gpu_free_at_start.saturating_sub(free)
                 + CUDA_RUNTIME_BYTES.min(total - self.gpu_free_at_start);

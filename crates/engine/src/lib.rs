@@ -28,7 +28,7 @@ pub use engine::{Engine, RoleStatus, Status};
 pub use error::{Error, Result};
 pub use files::{Files, Progress, Shapes, read_text};
 pub use interview::{Answer, EndReason, Event, Input, Interview, InterviewOptions};
-pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};
+pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation, KernelChoice, Trial, TrialRequest, choose_kernels};
 pub use plan::Plan;
 pub use role::{Done, Provenance, Role, Timing};
 pub use room::{BODY_COPIES, Held, Room};

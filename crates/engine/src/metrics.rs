@@ -36,6 +36,9 @@ pub struct Metrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub completion_tokens: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_draft_tokens: Counter,
+    pub preemptions: Counter,
     pub dropped_frames: Counter,
 }
 
@@ -49,6 +52,9 @@ impl Default for Metrics {
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             completion_tokens: Counter::default(),
+            draft_tokens: Counter::default(),
+            accepted_draft_tokens: Counter::default(),
+            preemptions: Counter::default(),
             dropped_frames: Counter::default(),
         }
     }
@@ -73,6 +79,9 @@ impl Engine {
             ("prompt_tokens", "Tokens in the prompts of finished generations", &own.prompt_tokens),
             ("cached_tokens", "Those of them that the prefix cache served", &own.cached_tokens),
             ("completion_tokens", "Tokens that finished generations wrote", &own.completion_tokens),
+            ("draft_tokens", "Draft tokens that the LLM computed", &own.draft_tokens),
+            ("accepted_draft_tokens", "Those of them that were right", &own.accepted_draft_tokens),
+            ("preemptions", "Times that a generation gave its KV cache up and waited again", &own.preemptions),
             ("dropped_frames", "Live frames that could not be served in time", &own.dropped_frames),
         ] {
             registry.register(name, help, counter.clone());

@@ -2,7 +2,7 @@
 
 use crate::{
     Architecture, BODY_COPIES, Blueprint, Config, Profile, Role, Shapes,
-    config::{DeviceKind, ModelEngine},
+    config::{DeviceKind, Kernels, ModelEngine},
     interview::INTERVIEW_BYTES,
     vision::DECODING_BYTES_A_MEGAPIXEL,
 };
@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use vivad_models::llm;
 use vivad_ops::{Device, Target};
 use vivad_scheduler::{BLOCK_TOKENS, KvDemand, SPEECH_SLOTS, plan_kv};
 
@@ -17,6 +18,7 @@ use vivad_scheduler::{BLOCK_TOKENS, KvDemand, SPEECH_SLOTS, plan_kv};
 pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
 /// The program, its tokenizers, and inputs that have been prepared for the next steps.
 const CPU_RUNTIME_BYTES: u64 = 900 << 20;
+const KV_CACHE: &str = "KV cache";
 const OPEN_CALLS: &str = "open calls";
 /// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
 const T4_BUDGET: u64 = 14 << 30;
@@ -82,6 +84,7 @@ impl Plan {
                     (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as usize,
                 ),
                 (Architecture::Llm(model), Some(llm)) => {
+                    let options = &blueprint.llm_options;
                     add(
                         "adapter slots",
                         llm.adapter_slots
@@ -94,7 +97,11 @@ impl Plan {
                     }
                     // A host has other uses for its memory; a GPU that is given to vivad has none.
                     let most_contexts = if target == Target::Cpu { 8 } else { 64 };
-                    let token_bytes = model.kv_token_bytes(target) as u64;
+                    let token_bytes = model.kv_token_bytes(options.kv_type, target) as u64;
+                    let may_be_fused = target == Target::Cuda && config.device.kernels == Kernels::Auto;
+                    if may_be_fused && llm::fused_obstacle(model, options, blueprint.checkpoint()?).is_none() {
+                        add("step buffers", model.step_shape(options).device_bytes());
+                    }
                     demand =
                         Some(KvDemand { token_bytes, model_context: model.context, configured_context, most_contexts });
                 }
@@ -126,7 +133,7 @@ impl Plan {
                 )),
             ),
         };
-        parts.extend(demand.map(|_| Part { role: Some(Role::Llm), name: "KV cache", bytes: kv.bytes }));
+        parts.extend(demand.map(|_| Part { role: Some(Role::Llm), name: KV_CACHE, bytes: kv.bytes }));
         parts.sort_by_key(|part| (part.role.is_none(), part.role));
         Ok(Self {
             device: if target == Target::Cpu { "cpu" } else { "cuda" },
@@ -149,6 +156,11 @@ impl Plan {
             .iter()
             .find(|part| part.name == OPEN_CALLS)
             .map(|part| part.bytes + self.budget_bytes - self.total_bytes)
+    }
+
+    /// `None` without an LLM.
+    pub fn kv_token_bytes(&self) -> Option<u64> {
+        self.parts.iter().find(|part| part.name == KV_CACHE)?.bytes.checked_div(self.kv_tokens as u64)
     }
 
     pub fn kv_blocks(&self) -> usize {

@@ -1,9 +1,9 @@
 //! From a config to models that are ready.
 
 use crate::{
-    Architecture, Blueprint, Config, Engine, Plan, Progress, Provenance, Role,
+    Architecture, Blueprint, Config, Engine, Plan, Progress, choose_kernels,
     config::DeviceKind,
-    device::{Inbox, Model},
+    device::{Inbox, KvBudget, Model},
     embedding::Embedder,
     engine::Placed,
     llm::{Llm, Saved},
@@ -12,12 +12,20 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use std::{sync::Arc, time::Instant};
-use tokio::{sync::Barrier, task::spawn_blocking};
+use std::{
+    sync::{Arc, PoisonError},
+    time::{Duration, Instant},
+};
+use tokio::task::spawn_blocking;
 use vivad_media::LogMel;
-use vivad_ops::{Device, Target};
+use vivad_ops::{BLOCK_TOKENS, Device, Target};
 
 pub fn open_device(kind: DeviceKind) -> Result<Device> {
+    // For tests: the CUDA kernels compiled for the host stand in for a card.
+    let emulator = std::env::var_os("VIVAD_EMULATOR").filter(|_| kind == DeviceKind::Cuda);
+    if let Some(library) = emulator {
+        return Ok(Device::emulated_cuda(library.as_ref())?);
+    }
     match kind {
         DeviceKind::Cpu => Ok(Device::cpu()),
         DeviceKind::Cuda => Device::cuda().map_err(|cause| {
@@ -55,41 +63,84 @@ enum Front {
 }
 
 impl Engine {
-    /// Downloads, plans the memory, and loads the models side by side. Each role serves as soon as it is ready.
+    /// Downloads, plans the memory, and loads the models side by side. Each role serves once its steps have been timed.
     pub async fn load(self: &Arc<Self>) -> Result<()> {
-        let (start, blueprints) = (Instant::now(), pull(&self.config, &self.progress).await?);
+        let start = Instant::now();
+        let blueprints = pull(&self.config, &self.progress).await?;
         let this = self.clone();
-        let (plan, blueprints) =
+        let (plan, mut blueprints) =
             spawn_blocking(move || (Plan::new(&this.config, &blueprints, Some(&this.device)), blueprints)).await?;
         let plan = plan?;
         plan.room_bytes().into_iter().for_each(|bytes| self.room.bound(bytes));
-        let inbox = Inbox::start(self.device.clone(), plan.kv_blocks(), self.shared.clone())?;
-        let provenances: Vec<(Role, Provenance)> =
-            blueprints.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();
-        let context = self.placed.get_or_init(|| Placed { plan, provenances }).plan.context;
+        let mut llm_kernels = None;
+        for blueprint in &mut blueprints {
+            llm_kernels = choose_kernels(blueprint, &self.config, &self.device).await?.or(llm_kernels);
+        }
+        llm_kernels.iter().for_each(|choice| tracing::info!("the LLM's kernels are {choice}"));
+        let provenances = blueprints.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();
+        let plan = &self.placed.get_or_init(|| Placed { plan, provenances, llm_kernels }).plan;
+        let (inbox, thread) = Inbox::start(self.device.clone(), self.shared.clone())?;
+        *self.device_thread.lock().unwrap_or_else(PoisonError::into_inner) = Some((inbox.clone(), thread));
 
-        // On a CPU, loading one model would spoil the timing of another's steps.
-        let loaded = &Barrier::new(if self.device.target() == Target::Cpu { blueprints.len() } else { 1 });
-        try_join_all(blueprints.into_iter().map(|blueprint| {
-            let (this, inbox, role) = (self.clone(), inbox.clone(), blueprint.role);
-            async move {
-                let own = inbox.clone();
-                let (front, model) = spawn_blocking(move || this.build(&blueprint, context, own)).await??;
-                loaded.wait().await;
-                inbox.install(model).await.with_context(|| format!("[{role}]: the model cannot run"))?;
-                match front {
-                    Front::Speech(front) => drop(self.speech.set(front)),
-                    Front::Vision(front) => drop(self.vision.set(front)),
-                    Front::Embedding(front) => drop(self.embedding.set(front)),
-                    Front::Llm(front) => drop(self.llm.set(front)),
-                };
-                self.ready.send_modify(|ready| ready.push(role));
-                tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
-                anyhow::Ok(())
-            }
-        }))
-        .await?;
+        // All load before any is timed, because loading one would spoil the timing of another's steps.
+        let built =
+            try_join_all(
+                blueprints.into_iter().map(|blueprint| {
+                    let this = self.clone();
+                    let inbox = inbox.clone();
+                    let context = plan.context;
+                    async move {
+                        spawn_blocking(move || Ok((blueprint.role, this.build(&blueprint, context, inbox)?))).await?
+                    }
+                }),
+            );
+        let built: Result<Vec<_>> = built.await;
+        let built = built?;
+        self.device.trim_memory()?;
+        // The LLM comes last, so its cache gets what the others' largest steps have left.
+        for (role, (front, model)) in built {
+            let kv = if let Front::Llm(llm) = &front { self.kv_budget(plan, llm) } else { KvBudget::default() };
+            inbox.install(model, kv).await.with_context(|| format!("[{role}]: the model cannot run"))?;
+            match front {
+                Front::Speech(front) => drop(self.speech.set(front)),
+                Front::Vision(front) => drop(self.vision.set(front)),
+                Front::Embedding(front) => drop(self.embedding.set(front)),
+                Front::Llm(front) => drop(self.llm.set(front)),
+            };
+            self.ready.send_modify(|ready| ready.push(role));
+            tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
+        }
         Ok(())
+    }
+
+    fn kv_budget(&self, plan: &Plan, llm: &Llm) -> KvBudget {
+        /// For the driver's own growth, and for steps whose sizes split the memory pool otherwise than the largest did.
+        const MARGIN_BYTES: u64 = 128 << 20;
+        let free = self.device.gpu_memory().map_or(0, |(free, _)| free);
+        let outside_budget = (free + self.used_bytes()).saturating_sub(plan.budget_bytes);
+        KvBudget {
+            planned_blocks: plan.kv_blocks(),
+            least_blocks: plan.context.div_ceil(BLOCK_TOKENS),
+            keep_free_bytes: outside_budget + llm.adapters.unused_bytes() + MARGIN_BYTES,
+        }
+    }
+
+    /// Ends the device thread after its step, and frees the models. A process that exits while that thread is inside the
+    /// driver can crash or hang. This blocks, but not for a step that hangs, nor for a CPU's, which can take long.
+    pub fn stop_device(&self) {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let Some((inbox, thread)) = self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).take() else {
+            return;
+        };
+        self.shared.stop.cancel();
+        inbox.wake();
+        let start = Instant::now();
+        while self.device.target() == Target::Cuda && !thread.is_finished() && start.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        if thread.is_finished() {
+            thread.join().ok();
+        }
     }
 
     fn build(&self, blueprint: &Blueprint, context: usize, inbox: Inbox) -> Result<(Front, Model)> {

@@ -4,7 +4,7 @@ use crate::Checkpoint;
 use anyhow::Result;
 use candle_core::Tensor;
 use std::cell::Cell;
-use vivad_ops::{Arithmetic, Device, Linear, Norm, Target, Weight, WeightType};
+use vivad_ops::{Arithmetic, Device, Linear, Norm, ProjectionPart, Target, Weight, WeightType};
 
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
@@ -44,6 +44,10 @@ impl<'a> Loader<'a> {
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.checkpoint.has(name)
+    }
+
+    pub(crate) fn dtype(&self, name: &str, shape: [usize; 2]) -> Result<WeightType> {
+        self.checkpoint.dtype(name, shape)
     }
 
     /// The prefix under which `name` is stored, which depends on the class that saved the model.
@@ -103,6 +107,23 @@ impl<'a> Loader<'a> {
         let mut parts = names.iter().map(|name| self.checkpoint.get(name, shape)).collect::<Result<Vec<_>>>()?;
         let weight = if parts.len() == 1 { parts.remove(0) } else { Weight::stack(&parts)? };
         Ok(Linear::new(&arrange(weight)?, bias, self.arithmetic, &self.device)?)
+    }
+
+    /// One of an LLM's matrices, with its bias if it has one, passed through `arrange`.
+    pub(crate) fn projection_part(
+        &self,
+        layer: &str,
+        shape: [usize; 2],
+        arrange: impl FnOnce(ProjectionPart) -> Result<ProjectionPart>,
+    ) -> Result<ProjectionPart> {
+        let name = format!("{layer}.weight");
+        let bias = self.has(&format!("{layer}.bias")).then(|| self.bias(layer, shape[0])).transpose()?;
+        self.count(Linear::footprint(self.dtype(&name, shape)?, shape, Arithmetic::Float, self.target));
+        self.count(bias.as_ref().map_or(0, |bias| size_of_val(&bias[..])));
+        if self.measuring {
+            return Ok(ProjectionPart { weight: stand_in()?, bias: None });
+        }
+        arrange(ProjectionPart { weight: self.checkpoint.get(&name, shape)?, bias })
     }
 
     pub(crate) fn layer_norm(&self, layer: &str, width: usize, epsilon: f32) -> Result<Norm> {

@@ -1,16 +1,15 @@
 // Attention on tensor cores with a running softmax. Scores stay in registers.
 //
 // A block takes 64 query rows of one sequence against one key head, 16 for each warp. A row is a token
-// and one of the `group` query heads that share that key head. Keys pass through shared memory 64 at a time.
+// and one of the `group` query heads that share that key head. Keys pass through shared memory in tiles.
 //
 // A decode step has too few rows to fill a card. Each block then takes one of `splits` parts of the keys, and leaves
-// its sums, peak and total in `parts`, as [token, head, all_parts, WIDTH + 2], for `join_parts`. A launch fills them
+// its sums, row max and row sum in `parts`, as [token, head, all_parts, WIDTH + 2], for `merge_splits`. A launch fills them
 // from `first_part` on, so that a shared prefix can be a launch of its own. A span with no keys leaves empty parts.
 #pragma once
+#include "kv_cache.cuh"
 
-constexpr int BLOCK_TOKENS = 16;
 constexpr int BLOCK_ROWS = 64;
-constexpr int TILE_KEYS = 64;
 constexpr int ATTENTION_THREADS = 128;
 
 // `batch`, as Spans uploads it: these for each sequence, each token's cache row, then the block table.
@@ -18,10 +17,12 @@ struct Span {
     int first_query, queries, keys, first_key, paged;
 };
 
-template <int WIDTH, typename T>
-__device__ void attend(T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,
-                       int group, int first_key, int first_value, int head_stride, int row_stride, int causal,
-                       float* parts, int splits, int first_part, int all_parts) {
+template <int WIDTH, typename Values, typename T>
+__device__ void attend(T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,
+                       int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride,
+                       int causal, float* parts, int splits, int first_part, int all_parts) {
+    // A tile takes 18 KiB at most, so that three blocks fit in a T4's shared memory.
+    constexpr int TILE_KEYS = WIDTH > 64 ? 32 : 64;
     // Rows are 8 values longer than they need be, so that ldmatrix meets no bank conflict.
     __shared__ __align__(16) half keys[TILE_KEYS][WIDTH + 8], values[TILE_KEYS][WIDTH + 8];
 
@@ -33,7 +34,6 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
     const int warp_row = block_row + threadIdx.x / 32 * 16;
     const int earlier = span.keys - span.queries;
     const int block_keys = causal ? earlier + (min(block_row + BLOCK_ROWS, rows) - 1) / group + 1 : span.keys;
-    kv += size_t(blockIdx.y) * head_stride;
 
     // Index h picks row g or row g + 8. A row past the end repeats the last one, and is not stored.
     uint32_t query[WIDTH / 8][2];
@@ -50,8 +50,8 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
     }
 
     const float to_log2 = 1.44269504f * rsqrtf(float(WIDTH));
-    // The peak starts finite, because a row may see none of a split's keys.
-    float sums[WIDTH / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, total[2] = {};
+    // The row max starts finite, because a row may see none of a split's keys.
+    float sums[WIDTH / 8][4] = {}, row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
     const int split = blockIdx.x % splits, split_keys = ((block_keys - 1) / (splits * TILE_KEYS) + 1) * TILE_KEYS;
     for (int tile = split * split_keys; tile < min(block_keys, (split + 1) * split_keys); tile += TILE_KEYS) {
         __syncthreads();
@@ -62,9 +62,9 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
             const int position = min(tile + key, block_keys - 1);
             const int row = span.paged ? table[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
                                        : span.first_key + position;
-            const half* from = kv + size_t(row) * row_stride + depth;
-            *reinterpret_cast<uint4*>(&keys[key][depth]) = *reinterpret_cast<const uint4*>(from + first_key);
-            *reinterpret_cast<uint4*>(&values[key][depth]) = *reinterpret_cast<const uint4*>(from + first_value);
+            const size_t from = size_t(blockIdx.y) * head_stride + size_t(row) * row_stride + depth;
+            *reinterpret_cast<uint4*>(&keys[key][depth]) = Values::load(kv, scales, from + first_key).to_halves();
+            *reinterpret_cast<uint4*>(&values[key][depth]) = Values::load(kv, scales, from + first_value).to_halves();
         }
         __syncthreads();
         if (warp_row >= rows) continue;
@@ -84,7 +84,7 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
         uint32_t weights[TILE_KEYS / 8][2];
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            float top = peak[h];
+            float top = row_max[h];
 #pragma unroll
             for (int i = 0; i < TILE_KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * h + i % 2];
@@ -93,9 +93,9 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
             }
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-            const float shrink = exp2f(peak[h] - top);
-            peak[h] = top;
-            total[h] *= shrink;
+            const float shrink = exp2f(row_max[h] - top);
+            row_max[h] = top;
+            row_sum[h] *= shrink;
 #pragma unroll
             for (int d = 0; d < WIDTH / 8; d++) {
                 sums[d][2 * h] *= shrink;
@@ -104,7 +104,7 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
 #pragma unroll
             for (int k = 0; k < TILE_KEYS / 8; k++) {
                 const float low = exp2f(scores[k][2 * h] - top), high = exp2f(scores[k][2 * h + 1] - top);
-                total[h] += low + high;
+                row_sum[h] += low + high;
                 weights[k][h] = pack_halves(low, high);
             }
         }
@@ -123,19 +123,19 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
 
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        total[h] += __shfl_xor_sync(~0u, total[h], 1);
-        total[h] += __shfl_xor_sync(~0u, total[h], 2);
+        row_sum[h] += __shfl_xor_sync(~0u, row_sum[h], 1);
+        row_sum[h] += __shfl_xor_sync(~0u, row_sum[h], 2);
         if (warp_row + g + 8 * h >= rows) continue;
         if (parts) {
             const size_t head = size_t(token[h]) * gridDim.y * group + column[h] / WIDTH;
             float* part = parts + (head * all_parts + first_part + split) * (WIDTH + 2);
 #pragma unroll
             for (int i = 0; i < WIDTH / 4; i++) part[i / 2 * 8 + 2 * t + i % 2] = sums[i / 2][2 * h + i % 2];
-            if (t == 0) part[WIDTH] = peak[h], part[WIDTH + 1] = total[h];
+            if (t == 0) part[WIDTH] = row_max[h], part[WIDTH + 1] = row_sum[h];
             continue;
         }
         T* to = output + size_t(token[h]) * gridDim.y * group * WIDTH + column[h];
-        const float factor = 1.0f / total[h];
+        const float factor = 1.0f / row_sum[h];
 #pragma unroll
         for (int d = 0; d < WIDTH / 8; d++) {
             to[8 * d] = T(sums[d][2 * h] * factor);
@@ -144,55 +144,57 @@ __device__ void attend(T* output, const T* queries, const half* kv, const int* b
     }
 }
 
-#define ATTENTION(name, WIDTH, T)                                                                                  \
-    KERNEL(name, T* output, const T* queries, const half* kv, const int* batch, int tokens, int query_stride,      \
-           int group, int first_key, int first_value, int head_stride, int row_stride, int causal, float* parts,   \
-           int splits, int first_part, int all_parts) {                                                            \
-        attend<WIDTH>(output, queries, kv, batch, tokens, query_stride, group, first_key, first_value, head_stride, \
-                      row_stride, causal, parts, splits, first_part, all_parts);                                   \
+#define ATTENTION(name, WIDTH, T, Values)                                                                            \
+    KERNEL(name, T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,      \
+           int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride, int causal, \
+           float* parts, int splits, int first_part, int all_parts) {                                                \
+        attend<WIDTH, Values>(output, queries, kv, scales, batch, tokens, query_stride, group, first_key, first_value, \
+                              head_stride, row_stride, causal, parts, splits, first_part, all_parts);                \
     }
-ATTENTION(attention_32_f16, 32, half)
-ATTENTION(attention_64_f16, 64, half)
-ATTENTION(attention_128_f16, 128, half)
-ATTENTION(attention_32_f32, 32, float)
-ATTENTION(attention_64_f32, 64, float)
-ATTENTION(attention_128_f32, 128, float)
+#define ATTENTIONS(WIDTH)                                               \
+    ATTENTION(attention_##WIDTH##_f16_f16, WIDTH, half, F16Values)      \
+    ATTENTION(attention_##WIDTH##_f32_f16, WIDTH, float, F16Values)     \
+    ATTENTION(attention_##WIDTH##_f32_int8, WIDTH, float, Int8Values)
+ATTENTIONS(32)
+ATTENTIONS(64)
+ATTENTIONS(128)
 
 // A block for each head of each token, and a thread for each of its values.
 template <typename T>
-__device__ void join_head(T* output, const float* parts, int splits, int width) {
+__device__ void merge_head(T* output, const float* parts, int splits, int width) {
     parts += size_t(blockIdx.x) * splits * (width + 2);
-    float peak = -1e30f, sum = 0.0f, total = 0.0f;
-    for (int split = 0; split < splits; split++) peak = fmaxf(peak, parts[split * (width + 2) + width]);
+    float row_max = -1e30f, sum = 0.0f, row_sum = 0.0f;
+    for (int split = 0; split < splits; split++) row_max = fmaxf(row_max, parts[split * (width + 2) + width]);
     for (int split = 0; split < splits; split++, parts += width + 2) {
-        const float shrink = exp2f(parts[width] - peak);
+        const float shrink = exp2f(parts[width] - row_max);
         sum += shrink * parts[threadIdx.x];
-        total += shrink * parts[width + 1];
+        row_sum += shrink * parts[width + 1];
     }
-    output[size_t(blockIdx.x) * width + threadIdx.x] = T(sum / total);
+    output[size_t(blockIdx.x) * width + threadIdx.x] = T(sum / row_sum);
 }
 
-#define JOIN(name, T) \
-    KERNEL(name, T* output, const float* parts, int splits, int width) { join_head(output, parts, splits, width); }
-JOIN(join_parts_f16, half)
-JOIN(join_parts_f32, float)
+#define MERGE(name, T) \
+    KERNEL(name, T* output, const float* parts, int splits, int width) { merge_head(output, parts, splits, width); }
+MERGE(merge_splits_f16, half)
+MERGE(merge_splits_f32, float)
 
-// A block for each token copies its key and value into the cache.
+// A warp copies one head of a token's key and value into the cache. The grid is [tokens, heads].
 template <typename T>
-__device__ void append_token(half* cache, const T* keys, const T* values, const int* batch, int spans, int stride,
-                             int heads, int width, int first_value, int head_stride) {
-    const size_t from = size_t(blockIdx.x) * stride, row = batch[5 * spans + blockIdx.x];
-    for (int i = threadIdx.x; i < heads * width; i += ATTENTION_THREADS) {
-        half* to = cache + size_t(i / width) * head_stride + row * width + i % width;
-        to[0] = half(keys[from + i]);
-        to[first_value] = half(values[from + i]);
+__device__ void append_head(void* cache, half* scales, const T* keys, const T* values, const int* batch, int spans,
+                            int stride, int width, int first_value, int head_stride) {
+    const size_t from = size_t(blockIdx.x) * stride + blockIdx.y * width;
+    const size_t to = size_t(blockIdx.y) * head_stride + size_t(batch[5 * spans + blockIdx.x]) * width;
+    for (int first = 0; first < width; first += 32) {
+        const auto part = [&](const T* all) { return Head<32>::load([&](int column) { return float(all[from + first + column]); }); };
+        store_head(cache, scales, to + first, part(keys));
+        store_head(cache, scales, to + first + first_value, part(values));
     }
 }
 
-#define APPEND(name, T)                                                                                        \
-    KERNEL(name, half* cache, const T* keys, const T* values, const int* batch, int spans, int stride, int heads, \
-           int width, int first_value, int head_stride) {                                                      \
-        append_token(cache, keys, values, batch, spans, stride, heads, width, first_value, head_stride);       \
+#define APPEND(name, T)                                                                                              \
+    KERNEL(name, void* cache, half* scales, const T* keys, const T* values, const int* batch, int spans, int stride, \
+           int width, int first_value, int head_stride) {                                                            \
+        append_head(cache, scales, keys, values, batch, spans, stride, width, first_value, head_stride);             \
     }
 APPEND(append_f16, half)
 APPEND(append_f32, float)

@@ -5,6 +5,9 @@
 #include <stdint.h>
 
 #define KERNEL(name, ...) extern "C" __global__ void name(__VA_ARGS__)
+// The compiler keeps to the registers with which `blocks` blocks of `threads` threads fit on a multiprocessor.
+#define BOUNDED_KERNEL(name, threads, blocks, ...) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(__VA_ARGS__)
 
 // sums[16][8] += a[16][8] · b[8][8] across a warp. With g = lane / 4 and t = lane % 4, a lane holds
 // columns 2t and 2t + 1 of rows g and g + 8 in `a` and `sums`, and rows 2t and 2t + 1 of column g in `b`.
@@ -32,7 +35,30 @@ __device__ inline void load_matrices(uint32_t (&out)[4], const half* row) {
     }
 }
 
-__device__ inline uint32_t pack_halves(float low, float high) {
-    const half2 pair = __floats2half2_rn(low, high);
-    return *reinterpret_cast<const uint32_t*>(&pair);
+// A load of data that the kernel reads once, which should not push anything out of the L1 cache.
+__device__ inline uint4 load_streaming(const uint4* from) {
+    uint4 value;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from));
+    return value;
+}
+
+// (bits & mask) | set, as one instruction. The compiler makes two of it when both are constants.
+__device__ inline uint32_t and_or(uint32_t bits, uint32_t mask, uint32_t set) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
+    return result;
+}
+
+// Arithmetic on two f16 values in one register, the first in its low bits.
+__device__ inline half2 as_half2(uint32_t bits) { return *reinterpret_cast<const half2*>(&bits); }
+__device__ inline uint32_t as_bits(half2 pair) { return *reinterpret_cast<const uint32_t*>(&pair); }
+__device__ inline uint32_t pack_halves(float low, float high) { return as_bits(__floats2half2_rn(low, high)); }
+__device__ inline float low_half(uint32_t pair) { return __low2float(as_half2(pair)); }
+__device__ inline float high_half(uint32_t pair) { return __high2float(as_half2(pair)); }
+__device__ inline uint32_t sub_halves(uint32_t a, uint32_t b) { return as_bits(__hsub2_rn(as_half2(a), as_half2(b))); }
+__device__ inline uint32_t mul_halves(uint32_t a, uint32_t b) { return as_bits(__hmul2_rn(as_half2(a), as_half2(b))); }
+__device__ inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    return as_bits(__hfma2(as_half2(a), as_half2(b), as_half2(c)));
 }

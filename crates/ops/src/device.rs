@@ -1,6 +1,6 @@
 //! Where operations run.
 
-use crate::{cpu, gpu::Gpu};
+use crate::{Card, GpuCounts, cpu, gpu::Gpu};
 use candle_core::{DType, Result, Tensor};
 use std::{path::Path, sync::Arc};
 
@@ -54,7 +54,25 @@ impl Device {
     }
 
     pub fn name(&self) -> String {
-        self.gpu.as_ref().map_or_else(cpu::name, |gpu| format!("cuda ({})", gpu.name))
+        self.gpu.as_ref().map_or_else(cpu::name, |gpu| format!("cuda ({})", gpu.card.name))
+    }
+
+    pub fn card(&self) -> Option<&Card> {
+        self.gpu.as_ref().map(|gpu| &gpu.card)
+    }
+
+    pub fn gpu_counts(&self) -> Option<GpuCounts> {
+        self.gpu.as_ref().map(|gpu| *gpu.counts())
+    }
+
+    /// Waits for all that has been launched.
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.synchronize())
+    }
+
+    /// Hands GPU memory that has been freed back to the driver. Until then it is kept for the next allocation.
+    pub fn trim_memory(&self) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.trim())
     }
 
     /// Free and total bytes as the GPU's driver reports them.

@@ -9,21 +9,31 @@ mod attention;
 mod cpu;
 mod device;
 mod gpu;
+mod kv_cache;
 mod linear;
-mod low_rank;
+mod llm;
+mod lora;
 mod norm;
 mod prefixes;
 pub mod reference;
-mod rotary;
+mod rope;
+mod sampler;
 mod spans;
 mod weight;
 
-pub use attention::{HEAD_WIDTHS, KvCache, self_attention};
+pub use attention::{HEAD_WIDTHS, self_attention};
 pub use candle_core::quantized::GgmlDType as WeightType;
 pub use device::{Device, Target};
-pub use linear::{Arithmetic, Linear, swiglu};
-pub use low_rank::{Factors, LowRank, LowRankBatch};
+pub use gpu::{
+    Card, GpuCounts, PTX,
+    fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape},
+};
+pub use kv_cache::{KvCache, KvType};
+pub use linear::{Arithmetic, Linear, check_quantized_matmul, swiglu};
+pub use llm::{EagerStep, LlmBatch, LlmKernels, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
+pub use lora::{Factors, Lora, LoraBatch};
 pub use norm::Norm;
-pub use rotary::Rotation;
+pub use rope::Rope;
+pub use sampler::SamplerRow;
 pub use spans::{BLOCK_TOKENS, Keys, Spans};
 pub use weight::{Weight, map_file};

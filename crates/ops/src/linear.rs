@@ -6,10 +6,11 @@ use crate::{
     gpu,
 };
 use candle_core::{Result, Tensor, bail};
+use std::collections::HashSet;
 
 /// What happens to a product before it is stored.
 #[derive(Clone, Copy)]
-pub(crate) enum Finish<'a> {
+pub(crate) enum Epilogue<'a> {
     Plain,
     Gelu,
     Add(&'a Tensor),
@@ -82,16 +83,16 @@ impl Linear {
                 None => cpu::packed_bytes(dtype, outputs, inputs),
             },
             Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
-            Target::Cuda => Weight::stored_bytes(dtype, outputs * inputs),
+            Target::Cuda => Weight::stored_bytes(dtype, outputs.next_multiple_of(gpu::fused::BLOCK_ROWS) * inputs),
         }
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply(x, Finish::Plain)
+        self.apply(x, Epilogue::Plain)
     }
 
     pub fn forward_gelu(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply(x, Finish::Gelu)
+        self.apply(x, Epilogue::Gelu)
     }
 
     /// `residual + forward(x)`. An f32 `x` may pass the range of f16 here.
@@ -99,18 +100,45 @@ impl Linear {
         if residual.dims() != [x.dim(0)?, self.outputs] || residual.dtype() != x.dtype() {
             bail!("a residual of {:?} does not fit a product with {} outputs", residual.shape(), self.outputs);
         }
-        self.apply(x, Finish::Add(&residual.contiguous()?))
+        self.apply(x, Epilogue::Add(&residual.contiguous()?))
     }
 
-    fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
+    fn apply(&self, x: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
         if x.dims2()?.1 != self.inputs {
             bail!("a product with {} inputs was given {:?}", self.inputs, x.shape());
         }
         match &self.product {
-            Product::Cpu(linear) => linear.apply(&x.contiguous()?, finish),
-            Product::Gpu(linear) => linear.apply(&x.contiguous()?, finish),
+            Product::Cpu(linear) => linear.apply(&x.contiguous()?, epilogue),
+            Product::Gpu(linear) => linear.apply(&x.contiguous()?, epilogue),
         }
     }
+}
+
+/// Holds candle's quantised GPU kernels to the CPU's result. candle does not check their launches, so on a card that
+/// they were not built for they leave garbage and report nothing.
+pub fn check_quantized_matmul(types: HashSet<WeightType>, device: &Device) -> Result<()> {
+    const WIDTH: usize = 512;
+    for dtype in types.into_iter().filter(|dtype| dtype.block_size() > 1 && device.target() == Target::Cuda) {
+        let weight = Weight::seeded(1, dtype, [128, WIDTH], 0.0, 0.1)?;
+        // Up to 8 rows take one kernel, and more take another.
+        for rows in [1, 33] {
+            let x = Weight::seeded(2, WeightType::F32, [rows, WIDTH], 0.0, 1.0)?;
+            let matmul = |device: &Device| {
+                let x = x.to_tensor(candle_core::DType::F32, device.candle())?;
+                Linear::new(&weight, None, Arithmetic::Float, device)?.forward(&x)?.to_device(&candle_core::Device::Cpu)
+            };
+            let expected = matmul(&Device::cpu())?;
+            let error = ((matmul(device)? - &expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;
+            if error.is_nan() || error > 0.05 {
+                bail!(
+                    "the {dtype:?} kernels give wrong results on {}; build vivad from its repository's root, where \
+                     `.cargo/config.toml` adds the PTX that this card needs",
+                    device.name()
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// `silu(gate) * up`, in f32.

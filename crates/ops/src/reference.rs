@@ -19,7 +19,7 @@ pub fn layer_norm(x: &Tensor, scale: &Tensor, shift: &Tensor, epsilon: f64) -> R
 }
 
 /// `x`: [tokens, heads, width]. `angles`: [tokens, 1, width / 2].
-pub fn rotate(x: &Tensor, angles: &Tensor) -> Result<Tensor> {
+pub fn rope(x: &Tensor, angles: &Tensor) -> Result<Tensor> {
     let (cos, sin) = (angles.cos()?, angles.sin()?);
     let halves = x.chunk(2, 2)?;
     let first = (halves[0].broadcast_mul(&cos)? - halves[1].broadcast_mul(&sin)?)?;

@@ -3,7 +3,7 @@
 use crate::{Device, prefixes::Passes};
 use candle_core::{Result, Tensor, bail};
 
-/// Tokens in one block of a paged cache. `kernels/attention.cuh` has the same figure.
+/// Tokens in one block of a paged cache. `kernels/kv_cache.cuh` has the same figure.
 pub const BLOCK_TOKENS: usize = 16;
 
 /// The rows of keys and values that a sequence attends to.
@@ -110,6 +110,11 @@ impl Spans {
     /// The full blocks before a causal span's first query.
     pub(crate) fn past_blocks(&self, span: &Span) -> &[u32] {
         if span.paged { &self.table[span.first_key..][..(span.keys - span.queries) / BLOCK_TOKENS] } else { &[] }
+    }
+
+    /// Every sequence's blocks, end to end.
+    pub(crate) fn table(&self) -> &[u32] {
+        &self.table
     }
 
     pub fn tokens(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Jobs that take one step each: crops and texts.
 
-use crate::{JobId, Load, Priority, costs::Batch};
+use crate::{JobId, Load, Priority, costs::Budget};
 use std::collections::BTreeMap;
 
 pub struct Batches {
@@ -32,15 +32,16 @@ impl Batches {
         self.queues.iter().filter(|(_, queue)| !queue.is_empty()).map(|(priority, _)| *priority)
     }
 
-    pub fn take(&mut self, priority: Priority, mut batch: Batch) -> Batch {
+    pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> Vec<JobId> {
         let queue = self.queues.entry(priority).or_default();
+        let mut jobs = Vec::new();
         while let Some(first) = queue.first_entry() {
-            let full = !batch.parts.is_empty() && batch.load.units as usize + first.get() > self.max_units;
-            if full || !batch.offer(*first.key(), 0, Load::units(*first.get())) {
+            let full = !jobs.is_empty() && budget.load.units as usize + first.get() > self.max_units;
+            if full || !budget.offer(Load::units(*first.get())) {
                 break;
             }
-            first.remove();
+            jobs.push(first.remove_entry().0);
         }
-        batch
+        jobs
     }
 }

@@ -63,25 +63,40 @@ impl Pool {
         hit
     }
 
-    /// `count` blocks that begin with the hit's, if that leaves at least `spare` available.
-    pub fn reserve(&mut self, hit: &Hit, count: usize, spare: usize) -> Option<Vec<u32>> {
-        let shared = hit.blocks.iter().filter(|&&block| self.blocks[block as usize].users > 0).count();
-        if count - shared + spare > self.available() {
-            return None;
+    /// Whether `count` blocks that begin with the hit's could be had, once the `released` tables had been given up.
+    pub fn has_room<'a>(&self, hit: &Hit, count: usize, released: impl Iterator<Item = &'a [u32]>) -> bool {
+        let mut releases: HashMap<u32, usize> = HashMap::new();
+        released.flatten().for_each(|&block| *releases.entry(block).or_default() += 1);
+        let is_held = |block: &u32| self.blocks[*block as usize].users > releases.get(block).copied().unwrap_or(0);
+        let freed = releases.keys().filter(|block| !is_held(block)).count();
+        let shared = hit.blocks.iter().filter(|block| is_held(block)).count();
+        count - shared <= self.available() + freed
+    }
+
+    /// A table that begins with the hit's blocks.
+    pub fn share(&mut self, hit: &Hit) -> Vec<u32> {
+        for &id in &hit.blocks {
+            let block = &mut self.blocks[id as usize];
+            self.idle.remove(&block.released);
+            block.users += 1;
         }
-        let mut blocks = hit.blocks.clone();
-        for &block in &blocks {
-            self.idle.remove(&self.blocks[block as usize].released);
+        hit.blocks.clone()
+    }
+
+    /// Adds `count` blocks to the table, or none if there are too few. The least recently used are evicted for it.
+    pub fn grow(&mut self, count: usize, table: &mut Vec<u32>) -> bool {
+        if count > self.available() {
+            return false;
         }
-        while blocks.len() < count {
-            let block = self.empty.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
-            if let Some(key) = self.blocks[block as usize].key.take() {
+        for id in (0..count).filter_map(|_| self.empty.pop().or_else(|| Some(self.idle.pop_first()?.1))) {
+            let block = &mut self.blocks[id as usize];
+            if let Some(key) = block.key.take() {
                 self.cached.remove(&key);
             }
-            blocks.push(block);
+            block.users = 1;
+            table.push(id);
         }
-        blocks.iter().for_each(|&block| self.blocks[block as usize].users += 1);
-        Some(blocks)
+        true
     }
 
     /// The block now holds these tokens. Gives the prefix that they end.

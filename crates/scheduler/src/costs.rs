@@ -1,26 +1,29 @@
 //! How long a step takes, and so how much goes into one.
 
-use crate::{FULL_WINDOW_S, JobId, Part, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
+use crate::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Work {
     Crops,
     /// Whisper's encoder.
-    Listen,
+    Encode,
     /// One step of Whisper's decoder.
-    Spell,
-    Texts,
     Decode,
-    Prefill,
+    Texts,
+    Llm,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     /// Seconds of window, sequences, crops or tokens.
     pub units: f64,
-    /// Attention: a window's seconds squared, or a generation's new tokens times its length.
+    /// Attention's arithmetic: a window's seconds squared, or the LLM's pairs of a new token and an earlier one.
     pub pairs: f64,
+    /// The LLM's rows of logits.
+    pub logit_rows: f64,
+    /// The tokens of KV cache that the LLM reads.
+    pub context: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -32,55 +35,85 @@ pub struct Cost {
 
 impl Cost {
     pub fn of(&self, load: Load) -> f64 {
-        self.fixed_ms + self.unit_ms * load.units + self.pair_ms * load.pairs
+        self.line(load.units) + self.pair_ms * load.pairs
     }
 
-    /// Follows the device as it warms up or throttles. One odd step moves the estimate by 7% at most.
-    pub(crate) fn observe(&mut self, load: Load, milliseconds: f64) {
-        let factor = (milliseconds / self.of(load).max(1e-6)).clamp(0.5, 2.0).powf(0.1);
-        *self =
-            Self { fixed_ms: self.fixed_ms * factor, unit_ms: self.unit_ms * factor, pair_ms: self.pair_ms * factor };
+    fn line(&self, units: f64) -> f64 {
+        self.fixed_ms + self.unit_ms * units
     }
 }
 
+/// `bench --json` saves these, so the names in JSON stay as they are.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Costs {
     /// Work is split into steps of about this length, which is the longest that live speech waits for its turn.
     pub step_ms: f64,
-    pub listen: Cost,
-    pub spell: Cost,
+    #[serde(rename = "listen")]
+    pub speech_encode: Cost,
+    #[serde(rename = "spell")]
+    pub speech_decode: Cost,
     pub crops: Cost,
     pub texts: Cost,
+    /// An LLM step that is bound by memory. Its units are rows of logits, and its pairs are tokens of context.
     pub decode: Cost,
+    /// An LLM step that is bound by arithmetic. Its units are tokens. A step takes the longer of the two.
     pub prefill: Cost,
 }
 
 impl Costs {
-    /// The t4 profile on a T4, computed from the card's arithmetic and bandwidth. They were not measured.
+    /// What attention is estimated to read in a millisecond on a T4.
+    pub const T4_KV_BYTES_A_MS: f64 = 240e6;
+
+    /// The t4 profile on a T4, on the fused step. They were computed, not measured; `docs/performance.md` says how.
     pub const T4_ESTIMATE: Self = Self {
         step_ms: 120.0,
-        listen: Cost { fixed_ms: 0.0, unit_ms: 3.2, pair_ms: 0.0211 },
-        spell: Cost { fixed_ms: 2.0, unit_ms: 0.2, pair_ms: 0.0 },
+        speech_encode: Cost { fixed_ms: 0.0, unit_ms: 3.2, pair_ms: 0.0211 },
+        speech_decode: Cost { fixed_ms: 2.0, unit_ms: 0.2, pair_ms: 0.0 },
         crops: Cost { fixed_ms: 1.7, unit_ms: 1.7, pair_ms: 0.0 },
         texts: Cost { fixed_ms: 1.7, unit_ms: 0.009, pair_ms: 0.0 },
-        // 144 KiB of cache for each token of context, read at 240 GB/s.
-        decode: Cost { fixed_ms: 27.5, unit_ms: 2.5, pair_ms: 0.000_614 },
-        // 0.59 MFLOP for each pair of tokens, at 15 TFLOP/s.
-        prefill: Cost { fixed_ms: 20.0, unit_ms: 0.9, pair_ms: 0.000_039 },
+        // 4.67 GB of weights at 250 GB/s, and 363 kernels that each idle the memory for 6 µs. A token of int8 cache
+        // has 78,336 bytes.
+        decode: Cost { fixed_ms: 21.0, unit_ms: 0.05, pair_ms: 78_336.0 / Self::T4_KV_BYTES_A_MS },
+        // A token is 13.9 GFLOP at a throttled 22 TFLOP/s, and dequantising adds an eighth. A pair is 0.59 MFLOP at 12.
+        prefill: Cost { fixed_ms: 7.0, unit_ms: 0.72, pair_ms: 0.000_049 },
     };
 
-    pub fn of(mut self, work: Work) -> Cost {
-        *self.of_mut(work)
+    pub fn of(&self, work: Work, load: Load) -> f64 {
+        match work {
+            Work::Encode => self.speech_encode.of(load),
+            Work::Decode => self.speech_decode.of(load),
+            Work::Crops => self.crops.of(load),
+            Work::Texts => self.texts.of(load),
+            Work::Llm => {
+                self.decode.line(load.logit_rows).max(self.prefill.line(load.units)) + self.llm_attention(load)
+            }
+        }
     }
 
-    pub fn of_mut(&mut self, work: Work) -> &mut Cost {
-        match work {
-            Work::Listen => &mut self.listen,
-            Work::Spell => &mut self.spell,
-            Work::Crops => &mut self.crops,
-            Work::Texts => &mut self.texts,
-            Work::Decode => &mut self.decode,
-            Work::Prefill => &mut self.prefill,
+    /// The most that the load can add to an LLM step, whatever else is in it.
+    pub(crate) fn most_added_by(&self, load: Load) -> f64 {
+        let matmuls = (self.decode.unit_ms * load.logit_rows).max(self.prefill.unit_ms * load.units);
+        matmuls + self.llm_attention(load)
+    }
+
+    fn llm_attention(&self, load: Load) -> f64 {
+        self.decode.pair_ms * load.context + self.prefill.pair_ms * load.pairs
+    }
+
+    /// Follows the device as it warms up or throttles. One odd step moves the estimate by 7% at most.
+    pub(crate) fn observe(&mut self, work: Work, load: Load, milliseconds: f64) {
+        let factor = (milliseconds / self.of(work, load).max(1e-6)).clamp(0.5, 2.0).powf(0.1);
+        let costs = match work {
+            Work::Encode => vec![&mut self.speech_encode],
+            Work::Decode => vec![&mut self.speech_decode],
+            Work::Crops => vec![&mut self.crops],
+            Work::Texts => vec![&mut self.texts],
+            Work::Llm => vec![&mut self.decode, &mut self.prefill],
+        };
+        for cost in costs {
+            cost.fixed_ms *= factor;
+            cost.unit_ms *= factor;
+            cost.pair_ms *= factor;
         }
     }
 
@@ -88,55 +121,81 @@ impl Costs {
     pub fn interview_capacity(&self) -> usize {
         /// The share of the device that live speech may take.
         const SHARE: f64 = 0.8;
-        let token_ms = self.spell.fixed_ms / SPEECH_SLOTS as f64 + self.spell.unit_ms;
-        let segment_ms = self.listen.of(Load::window(FULL_WINDOW_S)) + SEGMENT_S * TOKENS_PER_SECOND * token_ms;
+        let token_ms = self.speech_decode.fixed_ms / SPEECH_SLOTS as f64 + self.speech_decode.unit_ms;
+        let segment_ms = self.speech_encode.of(Load::window(FULL_WINDOW_S)) + SEGMENT_S * TOKENS_PER_SECOND * token_ms;
         ((SHARE * SEGMENT_S * 1000.0 / segment_ms) as usize).max(1)
     }
 
-    pub(crate) fn batch(&self, work: Work) -> Batch {
-        let cost = self.of(work);
+    pub(crate) fn budget(&self, work: Work) -> Budget {
         // On a slow device a step runs over its length rather than spend most of it on the fixed part.
-        Batch { cost, budget_ms: self.step_ms.max(2.0 * cost.fixed_ms), parts: Vec::new(), load: Load::default() }
+        let limit_ms = self.step_ms.max(2.0 * self.of(work, Load::default()));
+        Budget { costs: *self, work, limit_ms, load: Load::default() }
     }
 }
 
 impl Load {
     pub fn units(units: usize) -> Self {
-        Self { units: units as f64, pairs: 0.0 }
+        Self { units: units as f64, ..Self::default() }
     }
 
     pub fn window(seconds: usize) -> Self {
-        Self { units: seconds as f64, pairs: seconds.pow(2) as f64 }
+        Self { pairs: seconds.pow(2) as f64, ..Self::units(seconds) }
     }
 
-    pub fn tokens(past: usize, count: usize) -> Self {
-        Self { units: count as f64, pairs: count as f64 * (past as f64 + count as f64 / 2.0) }
+    /// A sequence's first token in a step, which reads its context.
+    pub fn first_token(context: usize) -> Self {
+        Self { context: context as f64, ..Self::units(1) }
     }
 
-    fn plus(self, other: Self) -> Self {
-        Self { units: self.units + other.units, pairs: self.pairs + other.pairs }
+    /// Further tokens of that sequence, after `past` others.
+    pub fn more_tokens(past: usize, count: usize) -> Self {
+        Self { pairs: count as f64 * (past as f64 + count as f64 / 2.0), ..Self::units(count) }
+    }
+
+    pub fn with_logits(self) -> Self {
+        Self { logit_rows: self.logit_rows + 1.0, ..self }
     }
 }
 
-/// A step being filled.
-pub(crate) struct Batch {
-    cost: Cost,
-    budget_ms: f64,
-    pub parts: Vec<Part>,
+impl std::ops::Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            units: self.units + other.units,
+            pairs: self.pairs + other.pairs,
+            logit_rows: self.logit_rows + other.logit_rows,
+            context: self.context + other.context,
+        }
+    }
+}
+
+/// The time of a step that is being filled.
+pub(crate) struct Budget {
+    pub costs: Costs,
+    work: Work,
+    pub limit_ms: f64,
     pub load: Load,
 }
 
-impl Batch {
-    pub fn fits(&self, load: Load) -> bool {
-        self.cost.of(self.load.plus(load)) <= self.budget_ms
+impl Budget {
+    pub fn milliseconds_with(&self, load: Load) -> f64 {
+        self.costs.of(self.work, self.load + load)
     }
 
-    /// Adds the part if it fits, or is the first.
-    pub fn offer(&mut self, job: JobId, value: usize, load: Load) -> bool {
-        let taken = self.parts.is_empty() || self.fits(load);
+    pub fn fits(&self, load: Load) -> bool {
+        self.milliseconds_with(load) <= self.limit_ms
+    }
+
+    pub fn spend(&mut self, load: Load) {
+        self.load = self.load + load;
+    }
+
+    /// Takes the load if it fits, or is the first.
+    pub fn offer(&mut self, load: Load) -> bool {
+        let taken = self.load.units == 0.0 || self.fits(load);
         if taken {
-            self.parts.push(Part { job, value });
-            self.load = self.load.plus(load);
+            self.spend(load);
         }
         taken
     }

@@ -6,7 +6,7 @@
 mod batches;
 mod blocks;
 mod costs;
-mod generations;
+mod llm;
 mod memory;
 mod shares;
 pub mod simulation;
@@ -14,12 +14,12 @@ mod speech;
 
 pub use blocks::{BLOCK_TOKENS, Salt};
 pub use costs::{Cost, Costs, Load, Work};
-pub use generations::Generation;
+pub use llm::{Chunk, Generation, LlmBatch};
 pub use memory::{KvDemand, KvPlan, Shortfall, plan_kv};
-pub use speech::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND, fitted_window_s};
+pub use speech::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, SpeechSlot, TOKENS_PER_SECOND, fitted_window_s};
 
 use batches::Batches;
-use generations::Generations;
+use llm::Generations;
 use shares::{Lane, Shares};
 use speech::Speech;
 
@@ -31,6 +31,7 @@ pub const MAX_CROPS: usize = 32;
 pub const MAX_TEXT_TOKENS: usize = 8192;
 pub const MAX_LLM_TOKENS: usize = 512;
 pub const MAX_SEQUENCES: usize = 32;
+pub const MAX_LOGIT_ROWS: usize = 64;
 
 /// The first two always go first. The others share what is left by weight, so that none starves.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -47,17 +48,39 @@ pub enum Priority {
 
 /// One piece of work for the device.
 pub struct Step {
-    pub work: Work,
-    pub parts: Vec<Part>,
+    pub batch: Batch,
     pub load: Load,
     lane: Lane,
 }
 
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub job: JobId,
-    /// For speech, the job's slot. For a generation, how many tokens to compute.
-    pub value: usize,
+pub enum Batch {
+    /// Windows for Whisper's encoder.
+    Encode(Vec<SpeechSlot>),
+    /// One step of Whisper's decoder.
+    Decode(Vec<SpeechSlot>),
+    Crops(Vec<JobId>),
+    Texts(Vec<JobId>),
+    Llm(LlmBatch),
+}
+
+impl Step {
+    pub fn work(&self) -> Work {
+        match self.batch {
+            Batch::Encode(_) => Work::Encode,
+            Batch::Decode(_) => Work::Decode,
+            Batch::Crops(_) => Work::Crops,
+            Batch::Texts(_) => Work::Texts,
+            Batch::Llm(_) => Work::Llm,
+        }
+    }
+
+    pub fn jobs(&self) -> Vec<JobId> {
+        match &self.batch {
+            Batch::Encode(slots) | Batch::Decode(slots) => slots.iter().map(|slot| slot.job).collect(),
+            Batch::Crops(jobs) | Batch::Texts(jobs) => jobs.clone(),
+            Batch::Llm(batch) => batch.chunks.iter().map(|chunk| chunk.job).collect(),
+        }
+    }
 }
 
 pub struct Scheduler {
@@ -81,6 +104,11 @@ impl Scheduler {
         }
     }
 
+    /// For a pool whose size is known only later. It forgets every generation.
+    pub fn set_kv_blocks(&mut self, count: usize) {
+        self.generations = Generations::new(count);
+    }
+
     /// While interviews are open, most speech slots are kept for them.
     pub fn set_open_interviews(&mut self, count: usize) {
         self.speech.has_interviews = count > 0;
@@ -99,16 +127,23 @@ impl Scheduler {
         self.texts.add(job, priority, tokens);
     }
 
-    /// `limit` counts the prompt and all that may follow, and must fit the pool.
-    pub fn add_generation(&mut self, job: JobId, priority: Priority, salt: Salt, prompt: Vec<u32>, limit: usize) {
-        self.generations.add(job, priority, salt, prompt, limit);
+    /// The prompt and all that follows it must fit the pool. Ids must rise with time.
+    pub fn add_generation(&mut self, job: JobId, priority: Priority, salt: Salt, prompt: Vec<u32>) {
+        self.generations.add(job, Generation::new(priority, salt, prompt));
     }
 
-    /// A generation runs whenever it has tokens that are not computed yet.
-    pub fn extend(&mut self, job: JobId, tokens: &[u32]) {
-        self.generations.extend(job, tokens);
+    /// A generation whose last token has been computed runs again once it is given more. Each of `drafts` is a run of
+    /// tokens that may follow the one before: a guess, and whatever a grammar would then force.
+    pub fn extend(&mut self, job: JobId, tokens: &[u32], drafts: Vec<Vec<u32>>) {
+        self.generations.extend(job, tokens, drafts);
     }
 
+    /// After a step has been committed: the first `count` of the drafts that it computed were right.
+    pub fn accept_drafts(&mut self, job: JobId, count: usize) {
+        self.generations.accept_drafts(job, count);
+    }
+
+    /// `None` while it waits for blocks.
     pub fn generation(&self, job: JobId) -> Option<&Generation> {
         self.generations.get(job)
     }
@@ -132,28 +167,39 @@ impl Scheduler {
         self.generations.blocks_used()
     }
 
+    /// How often a generation has had to give its blocks up.
+    pub fn preemptions(&self) -> u64 {
+        self.generations.preemptions
+    }
+
+    /// Whether the next step belongs to a live answer.
+    pub fn has_live_work(&self) -> bool {
+        self.speech.ready().chain(self.crops.ready()).any(|priority| priority <= Priority::Live)
+    }
+
     pub fn plan(&mut self) -> Option<Step> {
-        self.generations.admit();
-        let lanes = self.speech.ready().map(|priority| Lane(priority, Work::Listen));
+        self.generations.allocate();
+        let lanes = self.speech.ready().map(|priority| Lane(priority, Work::Encode));
         let lanes = lanes.chain(self.crops.ready().map(|priority| Lane(priority, Work::Crops)));
         let lanes = lanes.chain(self.texts.ready().map(|priority| Lane(priority, Work::Texts)));
-        let lane = self.shares.pick(lanes.chain(self.generations.ready()))?;
-        let (Lane(priority, work), costs) = (lane, &self.costs);
-        let (work, batch) = match work {
-            Work::Listen | Work::Spell => self.speech.take(priority, costs),
-            Work::Crops => (work, self.crops.take(priority, costs.batch(work))),
-            Work::Texts => (work, self.texts.take(priority, costs.batch(work))),
-            Work::Prefill | Work::Decode => (work, self.generations.take(lane, costs.batch(work))),
+        let lanes = lanes.chain(self.generations.ready().map(|priority| Lane(priority, Work::Llm)));
+        let lane @ Lane(priority, work) = self.shares.pick(lanes)?;
+        let mut budget = self.costs.budget(work);
+        let batch = match work {
+            Work::Encode | Work::Decode => self.speech.take(priority, &mut budget),
+            Work::Crops => Batch::Crops(self.crops.take(priority, &mut budget)),
+            Work::Texts => Batch::Texts(self.texts.take(priority, &mut budget)),
+            Work::Llm => Batch::Llm(self.generations.take(priority, &mut budget)),
         };
-        Some(Step { work, parts: batch.parts, load: batch.load, lane })
+        Some(Step { batch, load: budget.load, lane })
     }
 
     /// The step ran, and took this long. The jobs of a step that failed are removed instead.
     pub fn commit(&mut self, step: &Step, milliseconds: f64) {
         self.shares.charge(step.lane, milliseconds);
-        self.costs.of_mut(step.work).observe(step.load, milliseconds);
-        if matches!(step.work, Work::Prefill | Work::Decode) {
-            step.parts.iter().for_each(|part| self.generations.advance(part.job, part.value));
+        self.costs.observe(step.work(), step.load, milliseconds);
+        if let Batch::Llm(batch) = &step.batch {
+            batch.chunks.iter().for_each(|chunk| self.generations.advance(chunk));
         }
     }
 }

@@ -1,11 +1,11 @@
 //! Divides the device's time among the kinds of work that are ready.
 //!
-//! Strict priority throughout would starve prefill, because a decode step is always ready.
+//! Strict priority throughout would starve all else, because a running reply is always ready.
 
 use crate::{Priority, Work};
 use std::collections::BTreeMap;
 
-/// Speech of one priority is a single lane, under [`Work::Listen`].
+/// Speech of one priority is a single lane, under [`Work::Encode`].
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Lane(pub Priority, pub Work);
 

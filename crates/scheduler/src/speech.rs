@@ -1,6 +1,6 @@
 //! Speech jobs wait for a slot, are encoded into it, and are then decoded together.
 
-use crate::{Costs, JobId, Load, MAX_WINDOWS, Priority, Work, costs::Batch};
+use crate::{Batch, JobId, Load, MAX_WINDOWS, Priority, Work, costs::Budget};
 use std::collections::BTreeMap;
 
 pub const SPEECH_SLOTS: usize = 8;
@@ -18,6 +18,13 @@ pub const TOKENS_PER_SECOND: f64 = 5.0;
 /// The shortest window that leaves a second of silence after the audio. Whisper loops in windows under 10 s.
 pub fn fitted_window_s(audio_s: f64) -> usize {
     [10, 15, 20].into_iter().find(|&window| audio_s + 1.0 <= window as f64).unwrap_or(FULL_WINDOW_S)
+}
+
+/// A job, and the slot of Whisper's cache that holds its audio.
+#[derive(Clone, Copy)]
+pub struct SpeechSlot {
+    pub job: JobId,
+    pub slot: usize,
 }
 
 struct Job {
@@ -83,25 +90,30 @@ impl Speech {
     }
 
     /// Encoding comes first while there are slots, so that more jobs share each decode step.
-    pub fn take(&mut self, priority: Priority, costs: &Costs) -> (Work, Batch) {
-        let (mut batch, slots) = (costs.batch(Work::Listen), self.free_slots(priority));
+    pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> Batch {
+        let slots = self.free_slots(priority);
         let most = if self.finishes_first() { 0 } else { MAX_WINDOWS };
         let waiting = self.jobs.iter_mut().filter(|(_, job)| job.priority == priority && job.slot.is_none());
+        let mut taken = Vec::new();
         for ((&id, job), slot) in waiting.zip(slots).take(most) {
-            if !batch.offer(id, slot, Load::window(job.window_s)) {
+            if !budget.offer(Load::window(job.window_s)) {
                 break;
             }
             job.slot = Some(slot);
+            taken.push(SpeechSlot { job: id, slot });
         }
-        if !batch.parts.is_empty() {
-            return (Work::Listen, batch);
+        if !taken.is_empty() {
+            return Batch::Encode(taken);
         }
-        let mut batch = costs.batch(Work::Spell);
+        *budget = budget.costs.budget(Work::Decode);
         let mut decoding: Vec<_> = self.jobs.iter_mut().filter_map(|(&id, job)| Some((id, job.slot?, job))).collect();
         decoding.sort_by_key(|(.., job)| job.priority != priority);
         for (id, slot, job) in decoding.into_iter().filter(|(.., job)| is_live(job.priority) == is_live(priority)) {
-            job.decode_steps += usize::from(batch.offer(id, slot, Load::units(1)));
+            if budget.offer(Load::units(1)) {
+                job.decode_steps += 1;
+                taken.push(SpeechSlot { job: id, slot });
+            }
         }
-        (Work::Spell, batch)
+        Batch::Decode(taken)
     }
 }

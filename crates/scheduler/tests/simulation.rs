@@ -6,7 +6,7 @@ use vivad_scheduler::{
 };
 
 fn t4(interviews: usize) -> Scenario {
-    Scenario::new(Costs::T4_ESTIMATE, 2300, interviews)
+    Scenario::new(Costs::T4_ESTIMATE, 5200, interviews)
 }
 
 #[test]

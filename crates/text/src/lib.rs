@@ -3,6 +3,7 @@
 //! It depends on no other vivad crate. No error here quotes a message, a source or an output.
 
 mod chat;
+mod draft;
 mod grammar;
 mod passages;
 mod reply;
@@ -12,10 +13,11 @@ mod source;
 mod vocabulary;
 
 pub use chat::{ChatTemplate, Message, Tool, ToolCall};
+pub use draft::{Guidance, Guide};
 pub use grammar::{Compiler, Constraint, Grammar, GrammarLimits, Rules, ToolChoice};
 pub use passages::{Passage, SentenceTokenizer};
-pub use reply::{Finish, Guidance, Outcome, Piece, Reply, ReplyOptions};
-pub use sampling::{Mask, Sampler, Sampling};
+pub use reply::{Finish, Outcome, Piece, Reply, ReplyOptions};
+pub use sampling::{Choice, Mask, Sampling, SamplingParams};
 pub use schema::Citation;
 pub use source::numerals;
 pub use vocabulary::{GgufVocabulary, Vocabulary};

@@ -236,3 +236,4 @@ class Status:
     open_interviews: int
     kv_tokens_used: int
     kv_tokens_total: int
+    llm_kernels: str = ""  # on a GPU; for people to read

@@ -11,9 +11,9 @@ pub fn other_engine(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure
     Ok(match blueprint.load(device)? {
         Model::WholeSpeech(mut model) => {
             let (samples, text) = (noise(1, [10, 16_000], 0.1)?, tokens(0, 50));
-            let encoder = fastest(|| model.listen(&samples))?;
+            let encoder = fastest(|| model.encode(&samples))?;
             let decoder =
-                fastest(|| text.iter().enumerate().try_for_each(|(past, &token)| model.spell(token, past).map(drop)))?;
+                fastest(|| text.iter().enumerate().try_for_each(|(past, &token)| model.decode(token, past).map(drop)))?;
             vec![
                 figure("speech: encoder, 30 s window", "ms", 1000.0 * encoder),
                 figure("speech: 10 s, 50 tokens", "real-time factor", (encoder + decoder) / 10.0),

@@ -17,6 +17,8 @@ fn request(digits: &str, question: usize, max_tokens: usize) -> GenerateRequest 
         messages: vec![Message { role: "user".into(), content, ..Message::default() }],
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         max_tokens: Some(max_tokens),
+        // These figures are for a token a step. `drafting.rs` measures drafts.
+        max_draft_tokens: Some(0),
         ..GenerateRequest::default()
     }
 }

@@ -1,16 +1,22 @@
 //! Measurements, each beside a baseline from the same run.
 
+mod drafting;
 mod engines;
 mod generation;
+mod kernels;
 mod limits;
 mod models;
 mod shapes;
+mod step;
 
+pub use drafting::drafting;
 pub use engines::other_engine;
 pub use generation::{generation, prefix};
+pub use kernels::kernel_resources;
 pub use limits::{Limits, Saved};
 pub use models::{adapters, against_stock};
 pub use shapes::{latency, shapes};
+pub use step::step_counts;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -59,9 +65,9 @@ impl Figure {
         Self { name, unit, value, ..Self::default() }
     }
 
-    /// How many times as fast as `other` this is.
+    /// How many times as fast as `other` this is. More is better for a rate and for warps, and less for all else.
     pub fn speed_against(&self, other: f64) -> f64 {
-        if self.unit.ends_with("/s") { self.value / other } else { other / self.value }
+        if self.unit.contains('/') || self.unit == "a multiprocessor" { self.value / other } else { other / self.value }
     }
 
     pub fn is_past_limit(&self) -> bool {

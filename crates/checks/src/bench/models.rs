@@ -7,7 +7,7 @@ use candle_core::{DType, Tensor};
 use std::time::Instant;
 use vivad_engine::{Architecture, Blueprint};
 use vivad_models::{llm, sentence, vit, whisper};
-use vivad_ops::{BLOCK_TOKENS, Device};
+use vivad_ops::{BLOCK_TOKENS, Device, Lora};
 
 const STOCK: &str = "stock candle";
 
@@ -24,7 +24,9 @@ pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figur
         Architecture::Embedding(config, pooling) => {
             embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock, device)
         }
-        Architecture::Llm(config) => language(llm::Llm::load(config, &loader)?, config, &stock, device),
+        Architecture::Llm(config) => {
+            language(llm::Llm::load(config, blueprint.llm_options, &loader)?, config, &stock, device)
+        }
         Architecture::Ggml(_) => Ok(Vec::new()),
     }
 }
@@ -40,7 +42,7 @@ fn speech(model: &whisper::Whisper, stock: &Stock, device: &Device) -> Result<Ve
     let encoder = fastest(|| device.run(|| flat(&model.encode(&[&mel])?.get(0)?)))?;
     let whole = fastest(|| {
         device.run(|| {
-            model.listen(&mut cache, &[(0, &mel)])?;
+            model.encode_into(&mut cache, &[(0, &mel)])?;
             let sequence =
                 |past| whisper::Sequence { slot: 0, positions, past, tokens: &text[past..=past], guesses: 0 };
             (0..text.len()).try_for_each(|past| model.decode(&mut cache, &[sequence(past)]).map(drop))
@@ -116,9 +118,9 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
     let ours = time(&mut |tokens, past| {
         device.run(|| {
             model
-                .forward(
+                .greedy(
                     &mut cache,
-                    &[llm::Sequence { tokens, past, blocks: &blocks, adapter: None, wants_logits: true }],
+                    &[llm::Sequence { tokens, past, blocks: &blocks, adapter: None, outputs: &[tokens.len() - 1] }],
                 )
                 .map(drop)
         })
@@ -136,20 +138,28 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
     ])
 }
 
-/// A decode step of 8 sequences over three adapters of rank 16 on all seven projections.
-pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Figure> {
+/// Decode steps over three adapters of rank 16 on all seven projections.
+pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+    const RANK: usize = 16;
+    const SEQUENCE_BLOCKS: usize = 8;
     let Architecture::Llm(config) = &blueprint.architecture else { bail!("only a language model takes adapters") };
-    let model = llm::Llm::load(config, &blueprint.loader(device)?)?;
-    let adapters = (0..3).map(|seed| seeded_adapter(seed, 16, config, device)).collect::<Result<Vec<_>>>()?;
-    let (blocks, mut cache): (Vec<_>, _) = ((0..64).collect(), model.cache(64)?);
-    let mut step = |adapted: bool| {
+    let options = llm::Options { max_lora_rank: RANK, ..blueprint.llm_options };
+    let model = llm::Llm::load(config, options, &blueprint.loader(device)?)?;
+    let adapters = (0..3).map(|seed| seeded_adapter(seed, RANK, config, device)).collect::<Result<Vec<_>>>()?;
+    let blocks: Vec<_> = (0..32 * SEQUENCE_BLOCKS as u32).collect();
+    let mut cache = model.cache(blocks.len())?;
+    let mut step = |count: usize, adapters: &[Lora]| {
         let sequence = |(index, blocks)| {
-            let adapter = adapters.get(index % 3usize).filter(|_| adapted);
-            llm::Sequence { tokens: &[2], past: 8 * BLOCK_TOKENS - 1, blocks, adapter, wants_logits: true }
+            let adapter = adapters.get(index % 3usize);
+            llm::Sequence { tokens: &[2], past: SEQUENCE_BLOCKS * BLOCK_TOKENS - 1, blocks, adapter, outputs: &[0] }
         };
-        let sequences: Vec<_> = blocks.chunks(8).enumerate().map(sequence).collect();
-        fastest(|| device.run(|| model.forward(&mut cache, &sequences)))
+        let sequences: Vec<_> = blocks.chunks(SEQUENCE_BLOCKS).take(count).enumerate().map(sequence).collect();
+        fastest(|| device.run(|| model.greedy(&mut cache, &sequences)))
     };
-    let (base, adapted) = (step(false), step(true)?);
-    Ok(Figure::new("llm: 8 sequences, 3 adapters", "ms a step", adapted, ("no adapter", base), milliseconds))
+    let figure = |count| {
+        let base = ("no adapter", step(count, &[]));
+        let name = format!("llm: {count} sequences, 3 adapters");
+        Ok(Figure::new(&name, "ms a step", step(count, &adapters)?, base, milliseconds))
+    };
+    [8, 32].into_iter().map(figure).collect()
 }

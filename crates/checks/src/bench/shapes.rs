@@ -51,7 +51,7 @@ pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
             [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
         }
         Architecture::Embedding(..) | Architecture::Ggml(_) => Ok(Vec::new()),
-        Architecture::Llm(config) => language(&llm::Llm::load(config, &loader)?, device),
+        Architecture::Llm(config) => language(&llm::Llm::load(config, blueprint.llm_options, &loader)?, device),
     }
 }
 
@@ -64,7 +64,7 @@ fn transcription(
     let (mel, text) = (noise(1, [100 * window_s, model.config().num_mel_bins], 1.0)?, tokens(0, 3 + length));
     let mut cache = model.cache(count)?;
     milliseconds(name, device, || {
-        model.listen(&mut cache, &(0..count).map(|slot| (slot, &mel[..])).collect::<Vec<_>>())?;
+        model.encode_into(&mut cache, &(0..count).map(|slot| (slot, &mel[..])).collect::<Vec<_>>())?;
         // The first step takes the four tokens that open a text.
         (3..text.len()).try_for_each(|last| {
             let past = if last == 3 { 0 } else { last };
@@ -95,21 +95,22 @@ fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
         ((0..8 * each as u32).collect(), tokens(0, PROMPT), model.cache(8 * each)?);
     // A host would serve cache that was never written from one page of zeros, and so too fast.
     for part in blocks.chunks(PROMPT) {
-        let sequence =
-            |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, wants_logits: false };
-        device.run(|| model.forward(&mut cache, &part.chunks(1).map(sequence).collect::<Vec<_>>()))?;
+        let sequence = |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, outputs: &[] };
+        device.run(|| model.greedy(&mut cache, &part.chunks(1).map(sequence).collect::<Vec<_>>()))?;
     }
     let apart: Vec<_> = blocks.chunks(each).map(Vec::from).collect();
     let common = contexts[1] / BLOCK_TOKENS;
     let together: Vec<_> = apart.iter().map(|own| [&blocks[..common], &own[common..]].concat()).collect();
     let mut step = |tables: &[Vec<u32>], tokens: &[u32], past: usize| {
-        let sequences =
-            tables.iter().map(|blocks| llm::Sequence { tokens, past, blocks, adapter: None, wants_logits: true });
-        device.run(|| model.forward(&mut cache, &sequences.collect::<Vec<_>>())).map(drop)
+        let outputs = &[tokens.len() - 1];
+        let sequences = tables.iter().map(|blocks| llm::Sequence { tokens, past, blocks, adapter: None, outputs });
+        device.run(|| model.greedy(&mut cache, &sequences.collect::<Vec<_>>())).map(drop)
     };
     let prefill = PROMPT as f64 / fastest(|| step(&apart[..1], &text, 0))?;
     let mut figures = vec![Figure::alone(format!("llm: prefill of {PROMPT}"), "tokens/s", prefill)];
-    let decodes = contexts.iter().flat_map(|&past| [(past, &apart[..1], ""), (past, &apart[..], "")]);
+    let short: Vec<_> = blocks.chunks((PROMPT + STEPS).div_ceil(BLOCK_TOKENS)).map(Vec::from).collect();
+    let decodes = [1, 8, 16, 32].map(|count| (PROMPT, &short[..count], "")).into_iter();
+    let decodes = decodes.chain([1, 8].map(|count| (contexts[1], &apart[..count], "")));
     for (past, tables, kind) in decodes.chain([(contexts[1], &together[..], ", shared")]) {
         let seconds = fastest(|| (past..past + STEPS).try_for_each(|past| step(tables, &text[..1], past)))?;
         let name = format!("llm: decode of {} at {past}{kind}", tables.len());

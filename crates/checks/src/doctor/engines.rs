@@ -42,8 +42,8 @@ fn chirp(length: usize) -> Vec<f32> {
 fn speech(device: &Device) -> Result<Comparison> {
     let file: &[u8] = include_bytes!("../../samples/whisper.ggml");
     let mut model = Source::Memory(file).whisper_cpp(&Ggml::read(file.into())?, device)?;
-    model.listen(&chirp(16_000))?;
-    let logits = tokens(0, 3).into_iter().enumerate().map(|(past, token)| model.spell(token, past));
+    model.encode(&chirp(16_000))?;
+    let logits = tokens(0, 3).into_iter().enumerate().map(|(past, token)| model.decode(token, past));
     rows(logits.collect::<Result<_>>()?, expected()?.whisper)
 }
 

@@ -1,6 +1,7 @@
 //! Checks every fused operation and every model on a device, against references that run in f32 on the CPU.
 
 mod engines;
+mod fused;
 mod models;
 mod operations;
 
@@ -34,6 +35,8 @@ pub fn run(device: &Device, mut report: impl FnMut(Check)) {
     operations::run(&mut doctor);
     models::run(&mut doctor);
     engines::run(&mut doctor);
+    // Last, because a bad address here would fail every later check too.
+    fused::run(&mut doctor);
 }
 
 impl Doctor<'_> {
@@ -66,7 +69,7 @@ fn rows(got: Vec<Vec<f32>>, expected: Vec<Vec<f32>>) -> Result<Comparison> {
     Ok((got.concat(), expected.concat(), expected.first().map_or(1, Vec::len)))
 }
 
-fn distance((got, expected, width): &Comparison) -> Result<f64> {
+pub(crate) fn distance((got, expected, width): &Comparison) -> Result<f64> {
     ensure!(got.len() == expected.len() && !got.is_empty(), "it gave {} values for {}", got.len(), expected.len());
     ensure!(got.iter().chain(expected).all(|value| value.is_finite()), "it gave NaN or infinite values");
     let row = |(got, expected): (&[f32], &[f32])| {

@@ -25,7 +25,7 @@ pub(super) fn run(doctor: &mut Doctor) {
                 Architecture::Embedding(config, pooling) => {
                     embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock)
                 }
-                Architecture::Llm(config) => language(&llm::Llm::load(config, &loader)?, &stock),
+                Architecture::Llm(config) => language(&llm::Llm::load(config, blueprint.llm_options, &loader)?, &stock),
                 Architecture::Ggml(_) => anyhow::bail!("seeded models are candle's"),
             }
         });
@@ -36,7 +36,7 @@ fn speech(model: &whisper::Whisper, stock: &Stock) -> Result<Comparison> {
     let (bins, frames, text) = (model.config().num_mel_bins, [200, 130], [tokens(0, 6), tokens(1, 6)]);
     let mels = [noise(1, [frames[0], bins], 1.0)?, noise(2, [frames[1], bins], 1.0)?];
     let mut cache = model.cache(2)?;
-    model.listen(&mut cache, &[(1, &mels[0]), (0, &mels[1])])?;
+    model.encode_into(&mut cache, &[(1, &mels[0]), (0, &mels[1])])?;
     let mut decode = |past, end| {
         let sequence = |i: usize| whisper::Sequence {
             slot: 1 - i,
@@ -85,9 +85,9 @@ fn language(model: &llm::Llm, stock: &Stock) -> Result<Comparison> {
             past,
             blocks: &blocks[i],
             adapter: None,
-            wants_logits: end == 40,
+            outputs: if end == 40 { &[0] } else { &[] },
         };
-        got = model.forward(&mut cache, &[sequence(0), sequence(1)])?;
+        got = model.logits(&mut cache, &[sequence(0), sequence(1)])?;
     }
     let mut theirs = stock.dense_llm()?;
     rows(got, texts.iter().map(|text| flat(&theirs(text, 0)?)).collect::<Result<_>>()?)

@@ -6,11 +6,11 @@ use anyhow::Result;
 use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{
     Arithmetic::{self, Float, Int8, Rounded},
-    BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight,
+    BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, KvType, Linear, Lora, LoraBatch, Norm, Rope, Spans, Weight,
     WeightType, reference, self_attention, swiglu,
 };
 
-/// Quantised products round their input to 8 bits.
+/// Quantised products round their input to 8 bits, as an int8 cache does its keys and values.
 const QUANTISED: f64 = 2e-2;
 
 pub(super) fn run(doctor: &mut Doctor) {
@@ -76,8 +76,13 @@ pub(super) fn run(doctor: &mut Doctor) {
             ("split keys", &[[0, 62, 4], [0, 600, 30], [0, 255, 2]]),
             ("shared prefixes", &[[0, 300, 1], [17, 272, 1], [0, 9, 2], [0, 1100, 1], [66, 1056, 25], [67, 1080, 3]]),
         ] {
+            if matches!(name, "prefill" | "decode") {
+                doctor.check(format!("paged attention, {name}, heads of {width}, int8"), QUANTISED, |device| {
+                    paged_attention(device, width, KvType::Int8, batch)
+                });
+            }
             doctor.check(format!("paged attention, {name}, heads of {width}"), rounding, |device| {
-                paged_attention(device, width, batch)
+                paged_attention(device, width, KvType::Float, batch)
             });
         }
     }
@@ -140,11 +145,11 @@ fn rotation(device: &Device, width: usize) -> Result<Comparison> {
     let spans =
         Spans::causal([(3, Keys::Rows { first: 0, count: 3 }), (2, Keys::Rows { first: 3, count: 902 })], device)?;
     let (x, scale) = (host(1, [5, 3 * width], 2.0)?, host(2, [1, width], 2.0)?);
-    let got = Rotation::new(&frequencies, &spans)?
+    let got = Rope::new(&frequencies, &spans)?
         .apply(&on(device, &x, DType::F32)?, Some(&Norm::rms(&flat(&scale)?, 1e-6, device)?))?;
     let positions = Tensor::new(&[0f32, 1.0, 2.0, 900.0, 901.0], &Cpu)?.reshape((5, 1, 1))?;
     let angles = positions.broadcast_mul(&Tensor::new(frequencies, &Cpu)?)?;
-    compare(&got, &reference::rotate(&reference::rms_norm(&x.reshape((5, 3, width))?, &scale, 1e-6)?, &angles)?)
+    compare(&got, &reference::rope(&reference::rms_norm(&x.reshape((5, 3, width))?, &scale, 1e-6)?, &angles)?)
 }
 
 fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
@@ -160,10 +165,10 @@ fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
 
 /// Each sequence shares so many blocks with the one before, and has so many cached tokens and so many new ones. Its
 /// blocks are out of order.
-fn paged_attention(device: &Device, head_width: usize, batch: &[[usize; 3]]) -> Result<Comparison> {
+fn paged_attention(device: &Device, head_width: usize, kv_type: KvType, batch: &[[usize; 3]]) -> Result<Comparison> {
     const BLOCKS: usize = 70;
     let (mut cache, width) =
-        (KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, device)?, 2 * head_width);
+        (KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, kv_type, device)?, 2 * head_width);
     let (mut queries, mut expected, mut tables) = (Vec::new(), Vec::new(), Vec::new());
     let (mut table, mut stored) = (Vec::new(), [Vec::new(), Vec::new()]);
     for (index, &[shared, past, new]) in batch.iter().enumerate() {
@@ -190,11 +195,10 @@ fn adapters(device: &Device) -> Result<Comparison> {
     let shape @ [outputs, inputs] = [150, 300];
     let (x, base) = (host(1, [5, inputs], 2.0)?, host(2, [5, outputs], 0.1)?);
     let adapter = |rank| -> Result<_> {
-        Ok(LowRank::new(vec![Some(factors(1, 2, shape)?), Some(factors(rank as u64, rank, shape)?)], device)?)
+        Ok(Lora::new(vec![Some(factors(1, 2, shape)?), Some(factors(rank as u64, rank, shape)?)], device)?)
     };
-    let (low, high, other) =
-        (adapter(3)?, adapter(16)?, LowRank::new(vec![Some(factors(1, 2, shape)?), None], device)?);
-    let batch = LowRankBatch::new([(2, Some(&low)), (1, None), (1, Some(&high)), (1, Some(&other))], device)?;
+    let (low, high, other) = (adapter(3)?, adapter(16)?, Lora::new(vec![Some(factors(1, 2, shape)?), None], device)?);
+    let batch = LoraBatch::new([(2, Some(&low)), (1, None), (1, Some(&high)), (1, Some(&other))], device)?;
     let got = batch.add(1, &on(device, &x, DType::F32)?, on(device, &base, DType::F32)?)?;
     let expected = [3, 3, 0, 16, 0].into_iter().enumerate().map(|(row, rank)| -> Result<_> {
         let (x, base) = (x.narrow(0, row, 1)?, base.narrow(0, row, 1)?);

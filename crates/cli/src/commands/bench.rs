@@ -6,7 +6,7 @@ use crate::{
     local::Local,
     terminal::{self, Output},
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use clap::ValueEnum;
@@ -18,7 +18,7 @@ use std::{
 use tokio::task::block_in_place;
 use vivad_checks::bench::{self, Figure, Limits, Saved};
 use vivad_engine::{
-    Blueprint, Config, Costs, Profile, Role, Shapes,
+    Blueprint, Config, Costs, KernelChoice, Profile, Role, Shapes, choose_kernels,
     config::{DeviceKind, ModelEngine},
     open_device,
     simulation::Scenario,
@@ -37,7 +37,7 @@ pub struct Arguments {
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", value_parser = device_kind)]
     device: DeviceKind,
-    /// Measure only these [default: all but shapes; on a CPU, not live either]
+    /// Measure only these [default: all but shapes and kernels; on a CPU, not live or step either]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
     /// Exit 1 if a figure is past its limit in this file
@@ -66,8 +66,14 @@ enum Part {
     Llm,
     Adapters,
     Generation,
+    /// Replies with draft tokens and without
+    Drafting,
     Prefix,
     Live,
+    /// Launches, allocations and bytes in a GPU's decode step
+    Step,
+    /// Registers and spills for a T4, from ptxas
+    Kernels,
 }
 
 #[derive(Default, Serialize)]
@@ -75,6 +81,7 @@ struct Report {
     device: String,
     profile: &'static str,
     synthetic: bool,
+    llm_kernels: Option<String>,
     figures: Vec<Figure>,
     #[serde(flatten)]
     served: Option<Served>,
@@ -89,6 +96,8 @@ struct Served {
     costs: Costs,
     live: Option<live::Report>,
     simulated_p95_ms: Option<f64>,
+    #[serde(skip)]
+    llm_kernels: Option<KernelChoice>,
 }
 
 impl Arguments {
@@ -110,8 +119,12 @@ impl Arguments {
     fn wants(&self, part: Part, config: &Config, on_cpu: bool) -> bool {
         let possible = match part {
             Part::Adapters | Part::Generation | Part::Prefix => config.llm.is_some(),
+            // Seeded weights copy nothing.
+            Part::Drafting => config.llm.is_some() && !self.synthetic,
+            Part::Step => !on_cpu,
             Part::Live => config.speech.is_some() && !on_cpu,
-            _ => part != Part::Shapes,
+            Part::Shapes | Part::Kernels => false,
+            _ => true,
         };
         self.only.contains(&part) || (self.only.is_empty() && possible)
     }
@@ -119,7 +132,7 @@ impl Arguments {
 
 pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let device = open_device(arguments.device)?;
-    let on_cpu = device.gpu_memory().is_none();
+    let on_cpu = device.card().is_none();
     let (profile, config) = arguments.config(on_cpu)?;
     let wanted = |part| arguments.wants(part, &config, on_cpu);
     let mut report = Report { device: device.name(), profile, synthetic: arguments.synthetic, ..Report::default() };
@@ -135,10 +148,21 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         }
         Ok(())
     };
+    let needs_llm = [Part::Llm, Part::Shapes, Part::Adapters].into_iter().any(wanted);
+    let mut choice = None;
+    if needs_llm && config.llm.is_some() {
+        let mut blueprint =
+            block_in_place(|| Blueprint::read(Role::Llm, &config, Some(terminal::download_progress())))?;
+        choice = choose_kernels(&mut blueprint, &config, &device).await?;
+    }
     // Serving comes first, while the device holds nothing else.
-    let serves = [Part::Generation, Part::Prefix, Part::Live].into_iter().any(wanted);
+    let serves = [Part::Generation, Part::Drafting, Part::Prefix, Part::Live].into_iter().any(wanted);
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
-    let blueprint = |role| Blueprint::read(role, &config, Some(terminal::download_progress()));
+    let blueprint = |role| {
+        let mut blueprint = Blueprint::read(role, &config, Some(terminal::download_progress()))?;
+        blueprint.llm_options.kernels = choice.as_ref().map(|choice| choice.kernels).unwrap_or_default();
+        anyhow::Ok(blueprint)
+    };
     for role in config.roles() {
         let own_part = wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
         if config.engine(role) != ModelEngine::Candle {
@@ -158,8 +182,19 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         }
     }
     if wanted(Part::Adapters) {
-        add(vec![block_in_place(|| bench::adapters(&blueprint(Role::Llm)?, &device))?])?;
+        add(block_in_place(|| bench::adapters(&blueprint(Role::Llm)?, &device))?)?;
     }
+    if wanted(Part::Step) {
+        add(block_in_place(|| bench::step_counts(&device))?)?;
+    }
+    if wanted(Part::Kernels) {
+        add(bench::kernel_resources(
+            vivad_checks::PTX.context("`--only kernels` needs a build with `--features cuda`")?,
+        )?)?;
+    }
+    let choice = choice.or(served.as_ref().and_then(|served| served.llm_kernels.clone()));
+    report.llm_kernels = choice.map(|choice| choice.to_string());
+    report.llm_kernels.iter().try_for_each(|choice| output.show(&format!("the LLM's kernels are {choice}\n")))?;
     report.served = served;
     output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())?;
     let past: Vec<_> =
@@ -181,6 +216,9 @@ async fn serve(
     let measuring = async {
         if wanted(Part::Generation) {
             add(bench::generation(engine).await?)?;
+        }
+        if wanted(Part::Drafting) {
+            add(bench::drafting(engine).await?)?;
         }
         if wanted(Part::Prefix) {
             add(vec![bench::prefix(engine).await?])?;
@@ -211,12 +249,22 @@ async fn serve(
         ..Scenario::new(costs, blocks, arguments.interviews.into())
     };
     let simulated_p95_ms = live.as_ref().map(|_| scenario.run().wait_p95_ms);
-    Ok(Served { start_s, budget_bytes, planned_bytes, peak_bytes, costs, live, simulated_p95_ms })
+    Ok(Served {
+        start_s,
+        budget_bytes,
+        planned_bytes,
+        peak_bytes,
+        costs,
+        live,
+        simulated_p95_ms,
+        llm_kernels: engine.status().llm_kernels,
+    })
 }
 
 fn line(figure: &Figure) -> String {
     let Figure { name, unit, value, against, baseline, speedup, limit, goal, saved } = figure;
-    let number = |value: f64| format!("{value:.*}", (2 - value.log10().floor() as i32).clamp(0, 6) as usize);
+    let decimals = |value: f64| if value.fract() == 0.0 { 0 } else { (2 - value.log10().floor() as i32).clamp(0, 6) };
+    let number = |value: f64| format!("{value:.*}", decimals(value) as usize);
     let beside = baseline
         .zip(*speedup)
         .map(|(baseline, speedup)| format!("{against:>13}: {:>7}  {speedup:>6.2}x", number(baseline)));

@@ -220,6 +220,9 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
             "{} open interviews; {} of {} KV tokens in use\n",
             status.open_interviews, status.kv_tokens_used, status.kv_tokens_total
         );
+        if !status.llm_kernels.is_empty() {
+            text += &format!("the LLM's kernels are {}\n", status.llm_kernels);
+        }
         text + &adapters(&status.adapters)
     })
 }

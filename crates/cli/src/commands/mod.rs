@@ -6,3 +6,4 @@ pub mod eval;
 pub mod interview;
 pub mod plan;
 pub mod serve;
+pub mod trial;

@@ -47,7 +47,7 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
             }
             // The estimates are for these very models.
             None => (plan.device == "cuda" && has_t4_models(&config))
-                .then(|| ("estimated for a T4".to_owned(), Costs::T4_ESTIMATE)),
+                .then(|| ("estimated for a T4".to_owned(), t4_estimate(&plan))),
         };
         let simulation = costs.zip(config.speech.as_ref()).map(|((origin, costs), speech)| {
             let interviews = config.server.max_interviews.min(MOST_INTERVIEWS);
@@ -65,6 +65,13 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
     })
     .await??;
     output.report(&planned, || memory(&planned.plan) + &capacity(planned.simulation.as_ref()))
+}
+
+/// The profile's own estimate is for an int8 cache.
+fn t4_estimate(plan: &Plan) -> Costs {
+    let mut costs = Costs::T4_ESTIMATE;
+    costs.decode.pair_ms = plan.kv_token_bytes().unwrap_or(0) as f64 / Costs::T4_KV_BYTES_A_MS;
+    costs
 }
 
 fn has_t4_models(config: &Config) -> bool {

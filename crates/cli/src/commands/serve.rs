@@ -70,11 +70,13 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
             }
         }
     };
-    tokio::select! {
+    let served = tokio::select! {
         served = server.run() => served,
         () = stop => Ok(()),
         () = reload => Ok(()),
-    }
+    };
+    engine.stop_device();
+    served
 }
 
 pub async fn pull(config: Config, output: Output) -> Result<()> {

@@ -6,7 +6,7 @@ mod values;
 
 pub use limits::Limits;
 pub use server::Server;
-pub use values::{Address, DeviceKind, ModelEngine, Precision, Size, Window};
+pub use values::{Address, DeviceKind, Kernels, ModelEngine, Precision, Size, Window};
 
 use crate::{Role, Shapes, read_text};
 use anyhow::{Context, Result, ensure};
@@ -59,6 +59,7 @@ pub struct Config {
 pub struct Device {
     pub kind: DeviceKind,
     pub memory_budget: Option<Size>,
+    pub kernels: Kernels,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -96,6 +97,10 @@ pub struct Llm {
     pub file: Option<String>,
     pub context: Option<NonZeroUsize>,
     #[serde(default)]
+    pub kv_cache: Precision,
+    #[serde(default = "number::<MOST_DRAFT_TOKENS>")]
+    pub max_draft_tokens: usize,
+    #[serde(default)]
     pub aliases: Vec<String>,
     pub default_adapter: Option<String>,
     #[serde(default = "number::<6>")]
@@ -105,6 +110,9 @@ pub struct Llm {
     #[serde(default)]
     pub adapters: BTreeMap<String, AdapterSource>,
 }
+
+/// With the token before them, a sequence then samples at most 16 times in a step.
+const MOST_DRAFT_TOKENS: usize = 15;
 
 fn number<const N: usize>() -> usize {
     N
@@ -181,6 +189,11 @@ impl Config {
         config.roles().try_for_each(|role| config.runner(role).check(role))?;
         if let Some(llm) = &mut config.llm {
             llm.default_adapter.take_if(|name| name.is_empty());
+            ensure!(
+                llm.max_draft_tokens <= MOST_DRAFT_TOKENS,
+                "`llm.max_draft_tokens` is {}, and takes 0 to {MOST_DRAFT_TOKENS}",
+                llm.max_draft_tokens
+            );
             ensure!(!llm.adapters.contains_key(""), "an adapter has no name");
             ensure!(!llm.adapters.contains_key("base"), "`base` names the model itself; give the adapter another name");
             if let Some(alias) = llm.aliases.iter().find(|&alias| alias == "base" || llm.adapters.contains_key(alias)) {

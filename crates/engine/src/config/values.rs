@@ -65,6 +65,22 @@ impl TryFrom<String> for Precision {
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
+pub enum Kernels {
+    #[default]
+    Auto,
+    Plain,
+}
+
+impl TryFrom<String> for Kernels {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("auto", Self::Auto), ("plain", Self::Plain)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
 pub enum ModelEngine {
     #[default]
     Candle,

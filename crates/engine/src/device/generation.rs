@@ -1,57 +1,108 @@
 //! A generation as the device thread holds it.
 //!
-//! The thread samples a token and goes straight on to compute it. Meanwhile the caller works out what may follow.
-//! Whichever is ready first, the logits or that guidance, waits here for the other, and no step waits for either.
+//! Before each step that samples, the caller sends guidance: the new tokens, any drafts, and a mask for each choice. It
+//! works that out from the tokens of the step before. A generation whose guidance is late sits a step out.
 
 use crate::{Error, Result, llm::Adapter};
 use std::{sync::Arc, time::Instant};
 use tokio::sync::mpsc;
+use vivad_ops::SamplerRow;
 use vivad_scheduler::{JobId, Scheduler};
-use vivad_text::{Guidance, Mask, Sampler};
+use vivad_text::{Choice, Guidance, Mask, SamplingParams};
 
+/// What one step gave a generation.
 pub struct Sampled {
-    pub token: u32,
+    /// The first token of each accepted draft, and one more.
+    pub tokens: Vec<u32>,
+    /// The draft tokens that were computed, and those of them that were accepted.
+    pub draft_tokens: usize,
+    pub accepted_tokens: usize,
+    pub draft_row_cost: f64,
     pub cached_tokens: usize,
     pub started: Instant,
 }
 
 pub struct GenerationJob {
     pub prompt: Vec<u32>,
-    /// The prompt and all that may follow.
-    pub limit: usize,
     pub adapter: Option<Arc<Adapter>>,
-    pub sampler: Sampler,
-    pub guidance: mpsc::Receiver<Guidance>,
-    pub sampled: mpsc::Sender<Result<Sampled>>,
-    pub mask: Option<Mask>,
-    pub logits: Option<Vec<f32>>,
+    params: SamplingParams,
+    guidance: mpsc::Receiver<Guidance>,
+    sampled: mpsc::Sender<Result<Sampled>>,
+    choices: Vec<Choice>,
+    /// The tokens that the last step sampled, until it is committed.
+    pub(super) drawn: Vec<Option<u32>>,
+    /// When its caller was sent tokens, if no guidance has come since.
+    pub(super) awaiting_since: Option<Instant>,
 }
 
 impl GenerationJob {
-    pub(super) fn advance(&mut self, id: JobId, started: Instant, scheduler: &mut Scheduler) {
-        while let Ok(guidance) = self.guidance.try_recv() {
-            match guidance {
-                Guidance::Sample(mask) => self.mask = Some(mask),
-                Guidance::Force(tokens) => {
-                    self.logits = None;
-                    scheduler.extend(id, &tokens);
-                }
-            }
+    pub fn new(
+        prompt: Vec<u32>,
+        adapter: Option<Arc<Adapter>>,
+        params: SamplingParams,
+        guidance: mpsc::Receiver<Guidance>,
+        sampled: mpsc::Sender<Result<Sampled>>,
+    ) -> Self {
+        Self {
+            prompt,
+            adapter,
+            params,
+            guidance,
+            sampled,
+            choices: Vec::new(),
+            drawn: Vec::new(),
+            awaiting_since: None,
         }
-        let Some((logits, mask)) =
-            self.logits.take_if(|_| self.mask.is_some()).and_then(|logits| Some((logits, self.mask.take()?)))
-        else {
-            return;
-        };
-        let Some(generation) = scheduler.generation(id) else { return };
-        let (cached_tokens, is_last) = (generation.cached, generation.tokens.len() + 1 >= self.limit);
-        let token = self.sampler.sample(logits, &mask);
-        if let Some(token) = token.filter(|_| !is_last) {
-            scheduler.extend(id, &[token]);
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.sampled.is_closed()
+    }
+
+    pub(super) fn receive_guidance(&mut self, id: JobId, scheduler: &mut Scheduler) {
+        if let Ok(Guidance { tokens, drafts, choices }) = self.guidance.try_recv() {
+            scheduler.extend(id, &tokens, drafts);
+            self.choices = choices;
+            self.awaiting_since = None;
         }
-        // There is room, because each token follows a mask that followed the token before.
-        self.sampled
-            .try_send(token.map(|token| Sampled { token, cached_tokens, started }).ok_or_else(Error::not_finite))
-            .ok();
+    }
+
+    /// For its next choices, in order.
+    pub(super) fn samplers(&self) -> impl Iterator<Item = SamplerRow<'_>> {
+        self.choices.iter().map(|choice| SamplerRow {
+            allowed: choice.allowed.words(),
+            penalized: choice.penalized.as_ref().map_or(&[], Mask::words),
+            presence_penalty: self.params.presence_penalty,
+            temperature: self.params.temperature,
+            top_k: self.params.top_k,
+            top_p: self.params.top_p,
+            noise_key: choice.noise_key,
+        })
+    }
+
+    /// After the step is committed: accepts the drafts that the sampler agreed with, and tells the caller.
+    pub(super) fn verify_drafts(
+        &mut self,
+        id: JobId,
+        started: Instant,
+        draft_row_cost: f64,
+        scheduler: &mut Scheduler,
+    ) {
+        let drawn = std::mem::take(&mut self.drawn);
+        let Some(generation) = scheduler.generation(id).filter(|_| !drawn.is_empty()) else { return };
+        let drafts = &generation.drafts[..drawn.len() - 1];
+        let accepted = drafts.iter().zip(&drawn).take_while(|(draft, token)| draft.first() == token.as_ref()).count();
+        let sampled = drawn[..=accepted].iter().copied().collect::<Option<_>>().map(|tokens| Sampled {
+            tokens,
+            draft_tokens: drafts.iter().map(Vec::len).sum(),
+            accepted_tokens: drafts[..accepted].iter().map(Vec::len).sum(),
+            draft_row_cost,
+            cached_tokens: generation.cached,
+            started,
+        });
+        scheduler.accept_drafts(id, accepted);
+        self.awaiting_since = Some(Instant::now());
+        // There is room, because the guidance for this step came after the caller took the last one's tokens.
+        self.sampled.try_send(sampled.ok_or_else(Error::not_finite)).ok();
     }
 }

@@ -51,7 +51,7 @@ impl Task {
             Self::Speech { reply, .. } => reply.is_closed(),
             Self::Crop { reply, .. } => reply.is_closed(),
             Self::Text { reply, .. } => reply.is_closed(),
-            Self::Generation(job) => job.sampled.is_closed(),
+            Self::Generation(job) => job.is_abandoned(),
         }
     }
 }

@@ -7,10 +7,12 @@ mod generation;
 mod jobs;
 mod steps;
 mod thread;
+mod warm_up;
 
 pub use generation::{GenerationJob, Sampled};
 pub use jobs::{Job, Reply, Task};
 pub use steps::Model;
+pub use warm_up::KvBudget;
 
 use crate::{Costs, Error, Result, metrics::Metrics};
 use std::{
@@ -19,6 +21,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicU64, AtomicUsize},
     },
+    thread::{JoinHandle, Thread},
     time::Instant,
 };
 use tokio::sync::{mpsc, oneshot};
@@ -28,7 +31,7 @@ use vivad_ops::Device;
 const INBOX: usize = 256;
 
 enum Message {
-    Install(Box<Model>, oneshot::Sender<anyhow::Result<()>>),
+    Install(Box<Model>, KvBudget, oneshot::Sender<anyhow::Result<()>>),
     Submit(Vec<Job>, Instant),
     /// Something that the thread looks at before each step has changed.
     Wake,
@@ -46,17 +49,23 @@ pub struct Counts {
 #[derive(Default)]
 pub struct Shared {
     pub counts: [Counts; 4],
+    pub kv_blocks: AtomicUsize,
     pub kv_blocks_used: AtomicUsize,
     pub open_interviews: AtomicUsize,
     pub costs: Mutex<Costs>,
     pub metrics: Metrics,
     /// Cancelled when the device can no longer be trusted.
     pub fault: CancellationToken,
+    /// Cancelled to end the thread before its next step.
+    pub stop: CancellationToken,
 }
 
 /// The thread ends when the last of these is dropped.
 #[derive(Clone)]
-pub struct Inbox(mpsc::Sender<Message>);
+pub struct Inbox {
+    sender: mpsc::Sender<Message>,
+    thread: Thread,
+}
 
 /// A job's result. Dropping it cancels the job.
 pub struct Pending<T>(oneshot::Receiver<Result<(T, Range<Instant>)>>);
@@ -78,29 +87,32 @@ pub fn step_failed() -> Error {
 }
 
 impl Inbox {
-    pub fn start(device: Device, kv_blocks: usize, shared: Arc<Shared>) -> anyhow::Result<Self> {
+    pub fn start(device: Device, shared: Arc<Shared>) -> anyhow::Result<(Self, JoinHandle<()>)> {
         let (sender, receiver) = mpsc::channel(INBOX);
-        std::thread::Builder::new()
+        let handle = std::thread::Builder::new()
             .name("vivad-device".into())
-            .spawn(move || thread::run(device, kv_blocks, shared, receiver))?;
-        Ok(Self(sender))
+            .spawn(move || thread::run(device, shared, receiver))?;
+        Ok((Self { sender, thread: handle.thread().clone() }, handle))
     }
 
     /// Gives the model its caches and measures its steps.
-    pub async fn install(&self, model: Model) -> anyhow::Result<()> {
+    pub async fn install(&self, model: Model, kv: KvBudget) -> anyhow::Result<()> {
         let (sender, installed) = oneshot::channel();
-        self.0.send(Message::Install(Box::new(model), sender)).await.map_err(|_| step_failed())?;
+        self.sender.send(Message::Install(Box::new(model), kv, sender)).await.map_err(|_| step_failed())?;
         installed.await?
     }
 
     /// Jobs that are submitted together can share their first step.
     pub async fn submit(&self, jobs: Vec<Job>) -> Result<()> {
-        self.0.send(Message::Submit(jobs, Instant::now())).await.map_err(|_| step_failed())
+        self.sender.send(Message::Submit(jobs, Instant::now())).await.map_err(|_| step_failed())?;
+        self.thread.unpark();
+        Ok(())
     }
 
     pub fn wake(&self) {
         // With a full inbox, the thread is about to look anyway.
-        self.0.try_send(Message::Wake).ok();
+        self.sender.try_send(Message::Wake).ok();
+        self.thread.unpark();
     }
 }
 
@@ -111,7 +123,7 @@ mod tests {
     #[tokio::test]
     async fn a_failed_step_fails_its_call_and_three_in_a_row_are_a_fault_of_the_device() {
         let shared = Arc::new(Shared::default());
-        let inbox = Inbox::start(Device::cpu(), 0, shared.clone()).unwrap();
+        let (inbox, _) = Inbox::start(Device::cpu(), shared.clone()).unwrap();
         for _ in 0..3 {
             assert!(!shared.fault.is_cancelled());
             // With no model installed, every step fails.

@@ -1,17 +1,18 @@
 //! Runs each kind of step on its model.
 
-use super::{Reply, Task, calibrate, thread::Entry};
-use crate::{Costs, Error, speech::Decoding};
+use super::{KvBudget, Reply, Task, calibrate::Calibration, thread::Entry, warm_up};
+use crate::{Error, speech::Decoding};
 use anyhow::{Context, Result};
 use std::time::Instant;
 use vivad_models::{
     engines::{ImageEncoder, TextEncoder, Transcriber},
     llm, whisper,
 };
-use vivad_ops::Target;
-use vivad_scheduler::{SPEECH_SLOTS, Scheduler, Step, Work};
+use vivad_ops::Device;
+use vivad_scheduler::{Batch, Chunk, Generation, SPEECH_SLOTS, Scheduler, SpeechSlot, Step, Work};
 
 const _: () = assert!(vivad_ops::BLOCK_TOKENS == vivad_scheduler::BLOCK_TOKENS);
+const _: () = assert!(vivad_ops::MAX_LOGIT_ROWS == vivad_scheduler::MAX_LOGIT_ROWS);
 
 #[allow(clippy::large_enum_variant, reason = "there are four of these, and each is moved once")]
 pub enum Model {
@@ -23,8 +24,9 @@ pub enum Model {
     Llm(llm::Llm),
 }
 
+#[derive(Default)]
 pub struct Models {
-    kv_blocks: usize,
+    pub kv_blocks: usize,
     speech: Option<(whisper::Whisper, whisper::Cache)>,
     whole_speech: Option<Box<dyn Transcriber>>,
     vision: Option<Box<dyn ImageEncoder>>,
@@ -35,25 +37,38 @@ pub struct Models {
 const ABSENT: &str = "its model is not loaded";
 
 impl Models {
-    pub fn new(kv_blocks: usize) -> Self {
-        Self { kv_blocks, speech: None, whole_speech: None, vision: None, embedding: None, llm: None }
-    }
-
-    pub fn install(&mut self, model: Model, target: Target, costs: &mut Costs) -> Result<()> {
+    pub fn install(&mut self, model: Model, device: &Device, kv: KvBudget, scheduler: &mut Scheduler) -> Result<()> {
+        let calibration = Calibration::of(device);
+        let has_own_memory = device.gpu_memory().is_some();
         match model {
             Model::Speech(model) => {
                 let mut cache = model.cache(SPEECH_SLOTS)?;
-                (costs.listen, costs.spell) = calibrate::speech(&model, &mut cache, target)?;
+                if has_own_memory {
+                    warm_up::speech(&model, &mut cache)?;
+                }
+                calibration.speech(&model, &mut cache, &mut scheduler.costs)?;
                 self.speech = Some((model, cache));
             }
             Model::WholeSpeech(model) => {
-                costs.listen = calibrate::whole_speech(&mut **self.whole_speech.insert(model), target)?
+                scheduler.costs.speech_encode = calibration.whole_speech(&mut **self.whole_speech.insert(model))?
             }
-            Model::Vision(model) => costs.crops = calibrate::vision(&mut **self.vision.insert(model), target)?,
-            Model::Embedding(model) => costs.texts = calibrate::embedding(&mut **self.embedding.insert(model), target)?,
+            Model::Vision(mut model) => {
+                if has_own_memory {
+                    warm_up::vision(&mut *model)?;
+                }
+                scheduler.costs.crops = calibration.vision(&mut **self.vision.insert(model))?;
+            }
+            Model::Embedding(mut model) => {
+                if has_own_memory {
+                    warm_up::embedding(&mut *model)?;
+                }
+                scheduler.costs.texts = calibration.embedding(&mut **self.embedding.insert(model))?;
+            }
             Model::Llm(model) => {
+                self.kv_blocks = warm_up::kv_blocks(&model, device, kv)?;
                 let mut cache = model.cache(self.kv_blocks)?;
-                (costs.decode, costs.prefill) = calibrate::llm(&model, &mut cache, self.kv_blocks, target)?;
+                calibration.llm(&model, &mut cache, self.kv_blocks, &mut scheduler.costs)?;
+                scheduler.set_kv_blocks(self.kv_blocks);
                 self.llm = Some((model, cache));
             }
         }
@@ -61,18 +76,18 @@ impl Models {
     }
 
     pub fn is_whole_speech(&self, work: Work) -> bool {
-        work == Work::Listen && self.whole_speech.is_some()
+        work == Work::Encode && self.whole_speech.is_some()
     }
 
-    /// `entries` are those of the step's parts. Each is given back, in order, unless it has been answered.
+    /// `entries` are those of the step's jobs. Each is given back, in order, unless it has been answered.
     pub fn run(&mut self, step: &Step, mut entries: Vec<Entry>, scheduler: &Scheduler) -> Result<Vec<Option<Entry>>> {
-        match step.work {
-            Work::Crops => return self.crops(entries).map(|()| Vec::new()),
-            Work::Texts => return self.texts(entries).map(|()| Vec::new()),
-            Work::Spell => return self.spell(step, entries),
-            work if self.is_whole_speech(work) => return self.transcribe(entries).map(|()| Vec::new()),
-            Work::Listen => self.listen(step, &mut entries)?,
-            Work::Prefill | Work::Decode => self.generate(step, &mut entries, scheduler)?,
+        match &step.batch {
+            Batch::Crops(_) => return self.crops(entries).map(|()| Vec::new()),
+            Batch::Texts(_) => return self.texts(entries).map(|()| Vec::new()),
+            Batch::Decode(slots) => return self.decode_speech(slots, entries),
+            Batch::Encode(_) if self.whole_speech.is_some() => return self.transcribe(entries).map(|()| Vec::new()),
+            Batch::Encode(slots) => self.encode_speech(slots, &mut entries)?,
+            Batch::Llm(batch) => self.generate(&batch.chunks, &mut entries, scheduler)?,
         }
         Ok(entries.into_iter().map(Some).collect())
     }
@@ -116,22 +131,23 @@ impl Models {
         Ok(())
     }
 
-    fn listen(&mut self, step: &Step, entries: &mut [Entry]) -> Result<()> {
+    fn encode_speech(&mut self, slots: &[SpeechSlot], entries: &mut [Entry]) -> Result<()> {
         let (model, cache) = self.speech.as_mut().context(ABSENT)?;
         let take = |entry: &mut Entry| {
             if let Task::Speech { input, .. } = &mut entry.job.task { std::mem::take(input) } else { Vec::new() }
         };
         let mels: Vec<_> = entries.iter_mut().map(take).collect();
-        model.listen(cache, &step.parts.iter().zip(&mels).map(|(part, mel)| (part.value, &mel[..])).collect::<Vec<_>>())
+        model
+            .encode_into(cache, &slots.iter().zip(&mels).map(|(taken, mel)| (taken.slot, &mel[..])).collect::<Vec<_>>())
     }
 
-    fn spell(&mut self, step: &Step, mut entries: Vec<Entry>) -> Result<Vec<Option<Entry>>> {
+    fn decode_speech(&mut self, slots: &[SpeechSlot], mut entries: Vec<Entry>) -> Result<Vec<Option<Entry>>> {
         let (model, cache) = self.speech.as_mut().context(ABSENT)?;
         let decodings = entries.iter_mut().filter_map(|entry| match &mut entry.job.task {
             Task::Speech { decoding, .. } => Some(&mut **decoding),
             _ => None,
         });
-        Decoding::step(model, cache, step.parts.iter().map(|part| part.value).zip(decodings).collect())?;
+        Decoding::step(model, cache, slots.iter().map(|taken| taken.slot).zip(decodings).collect())?;
         let settle = |entry: Entry| match entry.job.task {
             Task::Speech { decoding, reply, .. } if decoding.is_over() => {
                 answer(reply, Some(decoding).filter(|decoding| decoding.is_finite()), entry.started?);
@@ -142,28 +158,51 @@ impl Models {
         Ok(entries.into_iter().map(settle).collect())
     }
 
-    fn generate(&mut self, step: &Step, entries: &mut [Entry], scheduler: &Scheduler) -> Result<()> {
+    fn generate(&mut self, chunks: &[Chunk], entries: &mut [Entry], scheduler: &Scheduler) -> Result<()> {
         let (model, cache) = self.llm.as_mut().context(ABSENT)?;
         let jobs = entries
             .iter_mut()
             .filter_map(|entry| if let Task::Generation(job) = &mut entry.job.task { Some(job) } else { None });
-        let (mut sequences, mut waiting) = (Vec::new(), Vec::new());
-        for (part, job) in step.parts.iter().zip(jobs) {
-            let generation = scheduler.generation(part.job).context("a generation has no blocks")?;
-            let (past, end) = (generation.computed, generation.computed + part.value);
-            let (adapter, wants_logits) =
-                (job.adapter.as_ref().map(|adapter| &adapter.weights), end == generation.tokens.len());
+        let jobs: Vec<_> = jobs.collect();
+        let inputs = chunks.iter().map(|chunk| ChunkInput::new(chunk, scheduler)).collect::<Result<Vec<_>>>()?;
+        let mut sequences = Vec::new();
+        let mut samplers = Vec::new();
+        for (input, job) in inputs.iter().zip(&jobs) {
             sequences.push(llm::Sequence {
-                tokens: &generation.tokens[past..end],
-                past,
-                blocks: &generation.blocks,
-                adapter,
-                wants_logits,
+                tokens: &input.tokens,
+                past: input.generation.computed,
+                blocks: &input.generation.blocks,
+                adapter: job.adapter.as_ref().map(|adapter| &adapter.weights),
+                outputs: &input.outputs,
             });
-            waiting.extend(wants_logits.then_some(&mut job.logits));
+            samplers.extend(job.samplers().take(input.outputs.len()));
         }
-        waiting.into_iter().zip(model.forward(cache, &sequences)?).for_each(|(slot, logits)| *slot = Some(logits));
+        let mut drawn = model.sample(cache, &sequences, &samplers)?.into_iter();
+        for (input, job) in inputs.iter().zip(jobs) {
+            job.drawn = drawn.by_ref().take(input.outputs.len()).collect();
+        }
         Ok(())
+    }
+}
+
+/// A chunk's tokens and drafts end to end, and the places after which a token is sampled.
+struct ChunkInput<'a> {
+    generation: &'a Generation,
+    tokens: Vec<u32>,
+    outputs: Vec<usize>,
+}
+
+impl<'a> ChunkInput<'a> {
+    fn new(chunk: &Chunk, scheduler: &'a Scheduler) -> Result<Self> {
+        let generation = scheduler.generation(chunk.job).context("a generation has no blocks")?;
+        let end = generation.computed + chunk.tokens;
+        let mut tokens = generation.tokens[generation.computed..end].to_vec();
+        let mut outputs = Vec::from_iter((end == generation.tokens.len()).then_some(tokens.len() - 1));
+        for draft in &generation.drafts[..chunk.drafts] {
+            tokens.extend(draft);
+            outputs.push(tokens.len() - 1);
+        }
+        Ok(Self { generation, tokens, outputs })
     }
 }
 

@@ -7,16 +7,18 @@ use std::{
     collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 use tokio::sync::mpsc::{Receiver, error::TryRecvError};
 use vivad_ops::{Device, Target};
-use vivad_scheduler::{JobId, Scheduler, Step, Work};
+use vivad_scheduler::{Batch, JobId, Load, Scheduler, Step, Work};
 
 /// A CPU needs longer steps than a GPU for batches to form.
 const CPU_STEP_MS: f64 = 500.0;
 /// One failed step may be its request's fault. This many in a row are the device's.
 const MAX_FAILURES: usize = 3;
+/// The share of an LLM step for which the next waits for masks. A reply that misses a step loses the whole of it.
+const GUIDANCE_PATIENCE: f64 = 0.25;
 
 pub struct Entry {
     pub job: Job,
@@ -35,14 +37,18 @@ struct Thread {
     failures: usize,
 }
 
-pub fn run(device: Device, kv_blocks: usize, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
-    // However the thread ends while the server lives, the server must end too.
-    let _fault = shared.fault.clone().drop_guard();
+pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
+    // Unless it is told to stop, the server must end with this thread.
+    let fault = shared.fault.clone().drop_guard();
     let step_ms = if device.target() == Target::Cpu { CPU_STEP_MS } else { Costs::T4_ESTIMATE.step_ms };
-    let scheduler = Scheduler::new(Costs { step_ms, ..Costs::default() }, kv_blocks);
-    let models = Models::new(kv_blocks);
+    let scheduler = Scheduler::new(Costs { step_ms, ..Costs::default() }, 0);
+    let models = Models::default();
     let mut thread = Thread { device, shared, models, scheduler, jobs: BTreeMap::new(), next_job: 0, failures: 0 };
     while thread.failures < MAX_FAILURES {
+        if thread.shared.stop.is_cancelled() {
+            fault.disarm();
+            return;
+        }
         for _ in 0..super::INBOX {
             match inbox.try_recv() {
                 Ok(message) => thread.admit(message),
@@ -50,11 +56,17 @@ pub fn run(device: Device, kv_blocks: usize, shared: Arc<Shared>, mut inbox: Rec
                 Err(TryRecvError::Disconnected) => return,
             }
         }
-        thread.sweep();
+        thread.catch_up();
+        if let Some(patience) = thread.patience_for_guidance() {
+            std::thread::park_timeout(patience);
+            continue;
+        }
         let step = thread.scheduler.plan();
         thread.publish();
         match step {
             Some(step) => thread.step(&step),
+            // The message that came with the order to stop may have been taken above.
+            None if thread.shared.stop.is_cancelled() => {}
             None => {
                 let Some(message) = inbox.blocking_recv() else { return };
                 thread.admit(message);
@@ -71,9 +83,9 @@ fn run_on<R: Send>(device: &Device, own_threads: bool, work: impl FnOnce() -> R 
 impl Thread {
     fn admit(&mut self, message: Message) {
         match message {
-            Message::Install(model, installed) => {
+            Message::Install(model, kv, installed) => {
                 let own_threads = matches!(*model, Model::WholeSpeech(_));
-                let install = || self.models.install(*model, self.device.target(), &mut self.scheduler.costs);
+                let install = || self.models.install(*model, &self.device, kv, &mut self.scheduler);
                 let result = run_on(&self.device, own_threads, install);
                 self.publish();
                 installed.send(result).ok();
@@ -92,16 +104,16 @@ impl Thread {
             Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
             Task::Generation(job) => {
                 let salt = job.adapter.as_ref().map_or([0; 32], |adapter| adapter.digest);
-                self.scheduler.add_generation(id, priority, salt, std::mem::take(&mut job.prompt), job.limit);
+                self.scheduler.add_generation(id, priority, salt, std::mem::take(&mut job.prompt));
             }
         }
         self.jobs.insert(id, Entry { job, submitted, started: None });
     }
 
     /// Catches up with what callers have done since the last step.
-    fn sweep(&mut self) {
+    fn catch_up(&mut self) {
         self.scheduler.set_open_interviews(self.shared.open_interviews.load(Relaxed));
-        self.jobs.retain(|&id, Entry { job, started, .. }| {
+        self.jobs.retain(|&id, Entry { job, .. }| {
             if job.task.is_abandoned() {
                 self.scheduler.remove(id);
                 return false;
@@ -111,10 +123,21 @@ impl Thread {
                 self.scheduler.promote(id);
             }
             if let Task::Generation(generation) = &mut job.task {
-                generation.advance(id, started.unwrap_or_else(Instant::now), &mut self.scheduler);
+                generation.receive_guidance(id, &mut self.scheduler);
             }
             true
         });
+    }
+
+    /// How much longer to wait for the guidance of replies that were in the last step. Live speech never waits.
+    fn patience_for_guidance(&self) -> Option<Duration> {
+        let awaiting_since = |entry: &Entry| match &entry.job.task {
+            Task::Generation(generation) => generation.awaiting_since,
+            _ => None,
+        };
+        let latest = self.jobs.values().filter_map(awaiting_since).max().filter(|_| !self.scheduler.has_live_work())?;
+        let step_ms = self.scheduler.costs.of(Work::Llm, Load::units(1).with_logits());
+        Duration::from_secs_f64((GUIDANCE_PATIENCE * step_ms).max(1.0) / 1000.0).checked_sub(latest.elapsed())
     }
 
     fn publish(&self) {
@@ -124,24 +147,28 @@ impl Thread {
             .filter(|entry| entry.started.is_none())
             .for_each(|entry| queued[entry.job.task.role() as usize] += 1);
         self.shared.counts.iter().zip(queued).for_each(|(counts, queued)| counts.queued.store(queued, Relaxed));
+        self.shared.kv_blocks.store(self.models.kv_blocks, Relaxed);
+        let preemptions = &self.shared.metrics.preemptions;
+        preemptions.inc_by(self.scheduler.preemptions() - preemptions.get());
         self.shared.kv_blocks_used.store(self.scheduler.kv_blocks_used(), Relaxed);
         *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.costs;
     }
 
     fn step(&mut self, step: &Step) {
-        let role = match step.work {
-            Work::Listen | Work::Spell => Role::Speech,
+        let jobs = step.jobs();
+        let role = match step.work() {
+            Work::Encode | Work::Decode => Role::Speech,
             Work::Crops => Role::Vision,
             Work::Texts => Role::Embedding,
-            Work::Prefill | Work::Decode => Role::Llm,
+            Work::Llm => Role::Llm,
         };
         let (counts, metrics) = (&self.shared.counts[role as usize], &self.shared.metrics);
-        metrics.batch_size.of(role).observe(step.parts.len() as f64);
+        metrics.batch_size.of(role).observe(jobs.len() as f64);
         counts.batches.fetch_add(1, Relaxed);
-        counts.items.fetch_add(step.parts.len() as u64, Relaxed);
+        counts.items.fetch_add(jobs.len() as u64, Relaxed);
 
         let start = Instant::now();
-        let mut entries: Vec<_> = step.parts.iter().filter_map(|part| self.jobs.remove(&part.job)).collect();
+        let mut entries: Vec<_> = jobs.iter().filter_map(|job| self.jobs.remove(job)).collect();
         for entry in entries.iter_mut().filter(|entry| entry.started.is_none()) {
             entry.started = Some(start);
             // Work that is meant to wait says nothing about the need for another replica.
@@ -149,7 +176,7 @@ impl Thread {
                 metrics.queue_seconds.of(role).observe((start - entry.submitted).as_secs_f64());
             }
         }
-        let own_threads = self.models.is_whole_speech(step.work);
+        let own_threads = self.models.is_whole_speech(step.work());
         let run =
             AssertUnwindSafe(|| run_on(&self.device, own_threads, || self.models.run(step, entries, &self.scheduler)));
         let unfinished = match catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
@@ -162,17 +189,20 @@ impl Thread {
             Err(error) => {
                 tracing::error!("a {role} step failed: {error:#}");
                 // An error of CUDA itself shows again in every later call.
-                self.failures =
-                    if self.device.candle().synchronize().is_ok() { self.failures + 1 } else { MAX_FAILURES };
+                self.failures = if self.device.synchronize().is_ok() { self.failures + 1 } else { MAX_FAILURES };
                 Vec::new()
             }
         };
         let mut unfinished = unfinished.into_iter();
-        for part in &step.parts {
-            match unfinished.next().flatten() {
-                Some(entry) => drop(self.jobs.insert(part.job, entry)),
-                None => self.scheduler.remove(part.job),
+        for id in jobs {
+            let Some(mut entry) = unfinished.next().flatten() else {
+                self.scheduler.remove(id);
+                continue;
+            };
+            if let (Task::Generation(generation), Batch::Llm(batch)) = (&mut entry.job.task, &step.batch) {
+                generation.verify_drafts(id, entry.started.unwrap_or(start), batch.draft_row_cost, &mut self.scheduler);
             }
+            self.jobs.insert(id, entry);
         }
     }
 }

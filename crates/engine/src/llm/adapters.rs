@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 use vivad_models::{Checkpoint, llm};
-use vivad_ops::{Device, LowRank};
+use vivad_ops::{Device, Lora};
 
 pub const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 /// How long a reload waits for calls that still run on replaced adapters to give their slots up.
@@ -19,7 +19,7 @@ const SLOT_PATIENCE: Duration = Duration::from_secs(120);
 pub struct Adapter {
     /// SHA-256 of its config and its weights.
     pub digest: [u8; 32],
-    pub weights: LowRank,
+    pub weights: Lora,
 }
 
 impl Adapter {
@@ -98,6 +98,15 @@ impl Adapters {
             is_default: *name == set.default,
         };
         set.named.iter().map(info).collect()
+    }
+
+    /// The memory that is planned for adapters and that none holds yet.
+    pub fn unused_bytes(&self) -> u64 {
+        let digests: BTreeMap<_, _> =
+            self.serving().named.values().map(|one| (one.digest, one.weights.bytes())).collect();
+        let planned =
+            self.slots.saturating_mul(self.model.adapter_bytes(self.max_rank.min(1 << 20), self.device.target()));
+        planned.saturating_sub(digests.values().sum()) as u64
     }
 
     /// `None` is the base model.

@@ -16,7 +16,7 @@ use tokio::{
     task::spawn_blocking,
 };
 use tracing::Span;
-use vivad_text::{Guidance, Outcome, Reply, ReplyOptions, Sampler};
+use vivad_text::{Guide, Outcome, Reply, ReplyOptions, SamplingParams};
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
 
@@ -33,6 +33,8 @@ pub struct GenerateRequest {
     pub think: bool,
     pub max_reasoning_tokens: Option<usize>,
     pub background: bool,
+    /// In place of `llm.max_draft_tokens`. Benchmarks set it; no API does.
+    pub max_draft_tokens: Option<usize>,
 }
 
 impl GenerateRequest {
@@ -44,7 +46,9 @@ impl GenerateRequest {
         let texts =
             constraint.chain(self.rules.tools.iter().map(|tool| &tool.parameters)).chain(self.rules.sources.values());
         let most = limits.schema_size.0.saturating_add(limits.sources_size.0) as usize;
-        (1 << 20) + 256 * texts.map(String::len).sum::<usize>().min(most)
+        // The index that drafts are looked up in, which the context bounds.
+        let lookup = (16 * self.messages.iter().map(|message| message.content.len()).sum::<usize>()).min(4 << 20);
+        (1 << 20) + lookup + 256 * texts.map(String::len).sum::<usize>().min(most)
     }
 }
 
@@ -55,14 +59,15 @@ pub struct Generated {
     pub cached_tokens: usize,
     /// From its first step to its first token.
     pub prefill: Duration,
+    /// The steps in which it sampled.
+    pub steps: usize,
 }
 
 /// A call that has been accepted. Dropping it, or the future of [`Self::run`], frees its blocks by the next step.
 pub struct Generation {
-    reply: Box<Reply>,
+    guide: Box<Guide>,
     prompt: Vec<u32>,
-    max_tokens: usize,
-    sampler: Sampler,
+    params: SamplingParams,
     adapter: Option<Arc<Adapter>>,
     priority: Priority,
     provenance: Provenance,
@@ -92,7 +97,7 @@ impl Llm {
                 "`expected_adapter_digest` does not match; the digest is now {now}"
             )));
         }
-        let sampler = Sampler::new(request.sampling, self.language.recommended[usize::from(request.think)])?;
+        let params = SamplingParams::new(request.sampling, self.language.recommended[usize::from(request.think)])?;
         let priority = if request.background { Priority::Background } else { Priority::Normal };
         prepare(move || {
             let GenerateRequest { messages, rules, stop, think, max_reasoning_tokens, .. } = request;
@@ -100,18 +105,17 @@ impl Llm {
             let prompt = self.language.template.prompt(&messages, &rules.tools, think, self.context)?;
             let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(self.context - prompt.len());
             let options = ReplyOptions { max_tokens, stop, think, max_reasoning_tokens };
-            let (reply, inbox) =
-                (Box::new(Reply::new(self.language.compiler.clone(), grammar, options)?), self.inbox.clone());
+            let reply = Reply::new(self.language.compiler.clone(), grammar, options)?;
+            let max_draft_tokens = request.max_draft_tokens.unwrap_or(self.max_draft_tokens);
             Ok(Generation {
-                reply,
+                guide: Box::new(Guide::new(reply, &params, &prompt, max_draft_tokens)?),
                 prompt,
-                max_tokens,
-                sampler,
+                params,
                 adapter,
                 priority,
                 provenance,
                 timing,
-                inbox,
+                inbox: self.inbox.clone(),
                 shared,
                 _place: place,
             })
@@ -123,39 +127,48 @@ impl Llm {
 impl Generation {
     /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
-        let Self { mut reply, prompt, sampler, adapter, priority, provenance, mut timing, inbox, shared, .. } = self;
-        let (prompt_tokens, mut cached_tokens, mut prefill) = (prompt.len(), 0, None);
-        let ((guide, guidance), (sampled, tokens)) = (mpsc::channel(4), mpsc::channel(1));
-        let limit = prompt_tokens + self.max_tokens;
-        let job = GenerationJob { prompt, limit, adapter, sampler, guidance, sampled, mask: None, logits: None };
+        let Self { mut guide, prompt, params, adapter, priority, provenance, mut timing, inbox, shared, .. } = self;
+        let prompt_tokens = prompt.len();
+        let (guidance_sender, guidance_receiver) = mpsc::channel(1);
+        let (sampled_sender, sampled_receiver) = mpsc::channel(1);
+        let job = GenerationJob::new(prompt, adapter, params, guidance_receiver, sampled_sender);
         let mut job = Some(Job { task: Task::Generation(Box::new(job)), priority, awaited: None });
-        let (mut link, mut token) = (Link { tokens, inbox }, None);
+        let mut link = Link { sampled: sampled_receiver, inbox };
+        let mut tokens = Vec::new();
+        // Nothing is drafted before the first step has said what a row costs.
+        let mut row_cost = f64::INFINITY;
+        let mut cached_tokens = 0;
+        let mut prefill = None;
+        let mut steps = 0;
         loop {
             let guidance;
-            (guidance, reply) = match reply.has_grammar() {
-                true => spawn_blocking(move || (next_guidance(&mut reply, token), reply)).await?,
-                false => (next_guidance(&mut reply, token), reply),
+            (guidance, guide) = match guide.reply.has_grammar() {
+                true => spawn_blocking(move || (guide.next(&tokens, row_cost), guide)).await?,
+                false => (guide.next(&tokens, row_cost), guide),
             };
             while let Some((room, piece)) =
-                pieces.as_ref().and_then(|pieces| Some((pieces.try_reserve().ok()?, reply.take_piece()?)))
+                pieces.as_ref().and_then(|pieces| Some((pieces.try_reserve().ok()?, guide.reply.take_piece()?)))
             {
                 room.send(piece);
             }
             let Some(guidance) = guidance? else { break };
-            for guidance in guidance {
-                guide.send(guidance).await.map_err(|_| step_failed())?;
-            }
+            guidance_sender.send(guidance).await.map_err(|_| step_failed())?;
             match job.take() {
                 Some(job) => link.inbox.submit(vec![job]).await?,
                 None => link.inbox.wake(),
             }
-            let sampled = link.tokens.recv().await.ok_or_else(step_failed)??;
+            let sampled = link.sampled.recv().await.ok_or_else(step_failed)??;
             prefill.get_or_insert_with(|| sampled.started.elapsed());
             timing.add(sampled.started..Instant::now());
-            (token, cached_tokens) = (Some(sampled.token), sampled.cached_tokens);
+            shared.metrics.draft_tokens.inc_by(sampled.draft_tokens as u64);
+            shared.metrics.accepted_draft_tokens.inc_by(sampled.accepted_tokens as u64);
+            tokens = sampled.tokens;
+            row_cost = sampled.draft_row_cost;
+            cached_tokens = sampled.cached_tokens;
+            steps += 1;
         }
         drop((link, job));
-        let (outcome, mut reply) = spawn_blocking(move || (reply.finish(), reply)).await?;
+        let (outcome, mut reply) = spawn_blocking(move || (guide.reply.finish(), guide.reply)).await?;
         while let Some((pieces, piece)) = pieces.as_ref().zip(reply.take_piece()) {
             pieces.send(piece).await.ok();
         }
@@ -167,36 +180,19 @@ impl Generation {
             counter.inc_by(count as u64);
             Span::current().record(field, count);
         }
-        let value = Generated { outcome, prompt_tokens, cached_tokens, prefill: prefill.unwrap_or_default() };
+        let value = Generated { outcome, prompt_tokens, cached_tokens, prefill: prefill.unwrap_or_default(), steps };
         Ok(Done { value, provenance, timing })
     }
 }
 
-/// Any forced tokens and then the next mask, or `None` if the reply ends without another choice.
-fn next_guidance(reply: &mut Reply, token: Option<u32>) -> Result<Option<Vec<Guidance>>> {
-    token.map_or(Ok(()), |token| reply.accept(token))?;
-    let mut forced = Vec::new();
-    loop {
-        match reply.guidance()? {
-            None => return Ok(None),
-            Some(Guidance::Force(tokens)) => forced.extend(tokens),
-            Some(sample) => {
-                return Ok(Some(
-                    (!forced.is_empty()).then_some(Guidance::Force(forced)).into_iter().chain([sample]).collect(),
-                ));
-            }
-        }
-    }
-}
-
 struct Link {
-    tokens: mpsc::Receiver<Result<Sampled>>,
+    sampled: mpsc::Receiver<Result<Sampled>>,
     inbox: Inbox,
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.tokens.close();
+        self.sampled.close();
         self.inbox.wake();
     }
 }

@@ -2,11 +2,13 @@
 
 mod adapters;
 mod generation;
+mod kernels;
 mod language;
 mod watch;
 
 pub use adapters::{Adapter, AdapterInfo, Adapters, Saved};
 pub use generation::{GenerateRequest, Generated, Generation};
+pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
 pub use watch::watch;
 
 use crate::{Blueprint, Config, Provenance, device::Inbox};
@@ -19,6 +21,7 @@ pub struct Llm {
     pub adapters: Adapters,
     language: Language,
     context: usize,
+    max_draft_tokens: usize,
     inbox: Inbox,
 }
 
@@ -36,6 +39,7 @@ impl Llm {
             adapters: Adapters::new(model.clone(), config, device.clone()),
             language: Language::read(blueprint, model, &config.limits)?,
             context,
+            max_draft_tokens: config.llm.as_ref().map_or(0, |llm| llm.max_draft_tokens),
             inbox,
         })
     }

@@ -48,7 +48,13 @@ impl Checkpoint {
 
     /// Random weights of whatever shape is asked for. `Q4K` gives the mixture that llama.cpp calls Q4_K_M.
     pub fn seeded(matrices: WeightType, layers: usize) -> Self {
-        Self { seeded: Some(Seeded { matrices, layers }), ..Self::default() }
+        Self { seeded: Some(Seeded { matrices, layers, has_qkv_biases: false }), ..Self::default() }
+    }
+
+    /// Seeded weights that have biases on an LLM's queries, keys and values, as Qwen2's do.
+    pub fn with_qkv_biases(mut self) -> Self {
+        self.seeded.iter_mut().for_each(|seeded| seeded.has_qkv_biases = true);
+        self
     }
 
     fn add_safetensors(&mut self, file: Bytes) -> Result<()> {
@@ -78,7 +84,7 @@ impl Checkpoint {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.tensors.contains_key(name) || self.seeded.as_ref().is_some_and(|seeded| seeded.has_optional(name))
     }
 
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {

@@ -6,9 +6,14 @@ use vivad_ops::{Weight, WeightType};
 pub struct Seeded {
     pub matrices: WeightType,
     pub layers: usize,
+    pub has_qkv_biases: bool,
 }
 
 impl Seeded {
+    pub fn has_optional(&self, name: &str) -> bool {
+        self.has_qkv_biases && ["q_proj.bias", "k_proj.bias", "v_proj.bias"].iter().any(|bias| name.ends_with(bias))
+    }
+
     pub fn dtype(&self, name: &str, [rows, _]: [usize; 2]) -> WeightType {
         match self.matrices {
             _ if rows == 1 => WeightType::F32,

@@ -38,10 +38,10 @@ pub trait Transcriber: Send {
     fn transcribe(&mut self, speech: Speech) -> Result<Written>;
 
     /// The encoder by itself, to be timed and checked.
-    fn listen(&mut self, samples: &[f32]) -> Result<()>;
+    fn encode(&mut self, samples: &[f32]) -> Result<()>;
 
     /// Likewise one step of the decoder, which gives logits.
-    fn spell(&mut self, token: u32, past: usize) -> Result<Vec<f32>>;
+    fn decode(&mut self, token: u32, past: usize) -> Result<Vec<f32>>;
 }
 
 pub struct Speech<'a> {

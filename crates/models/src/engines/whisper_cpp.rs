@@ -100,12 +100,12 @@ impl Transcriber for WhisperCpp {
         Ok(Written { is_cut: written.tokens.len() > MOST_TOKENS as usize, ..written })
     }
 
-    fn listen(&mut self, samples: &[f32]) -> Result<()> {
+    fn encode(&mut self, samples: &[f32]) -> Result<()> {
         self.state.pcm_to_mel(samples, self.threads)?;
         Ok(self.state.encode(0, self.threads)?)
     }
 
-    fn spell(&mut self, token: u32, past: usize) -> Result<Vec<f32>> {
+    fn decode(&mut self, token: u32, past: usize) -> Result<Vec<f32>> {
         self.state.decode(&[token as i32], past, self.threads)?;
         Ok(self.state.get_logits()?.to_vec())
     }

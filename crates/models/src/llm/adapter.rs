@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
-use vivad_ops::{Device, Factors, LowRank};
+use vivad_ops::{Device, Factors, Lora};
 
 /// Settings that change what an adapter computes, and must be off.
 const UNSUPPORTED: [&str; 11] = [
@@ -85,7 +85,7 @@ pub fn load_adapter(
     model: &Config,
     max_rank: usize,
     device: &Device,
-) -> Result<LowRank> {
+) -> Result<Lora> {
     adapter.check()?;
     let mut unused: BTreeMap<_, _> = weights.shapes().collect();
     ensure!(!unused.is_empty(), "its weights hold no tensor");
@@ -121,5 +121,5 @@ pub fn load_adapter(
             "tensor `{name}` matches no projection of this model; only LoRA on the seven projections of this base model can be applied"
         );
     }
-    Ok(LowRank::new(projections, device)?)
+    Ok(Lora::new(projections, device)?)
 }

@@ -1,10 +1,11 @@
 //! A language model's sizes, from transformers' config or from a GGUF file.
 
+use super::Options;
 use crate::Gguf;
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::f32::consts::TAU;
-use vivad_ops::{HEAD_WIDTHS, KvCache, LowRank, Target};
+use vivad_ops::{HEAD_WIDTHS, KvCache, KvType, Lora, StepShape, Target};
 
 /// Architectures that differ from Llama in no more than biases and norms on queries and keys.
 pub const ARCHITECTURES: [&str; 4] = ["qwen3", "qwen2", "llama", "mistral"];
@@ -20,7 +21,7 @@ pub const PROJECTIONS: [&str; 7] = [
     "mlp.down_proj",
 ];
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Config {
     pub vocabulary: usize,
     pub context: usize,
@@ -180,17 +181,38 @@ impl Config {
         ]
     }
 
-    pub fn kv_token_bytes(&self, target: Target) -> usize {
-        self.layers * KvCache::row_bytes(self.kv_heads * self.head_width, target)
+    pub fn kv_token_bytes(&self, kv_type: KvType, target: Target) -> usize {
+        self.layers * KvCache::row_bytes(self.kv_heads * self.head_width, kv_type, target)
+    }
+
+    pub fn step_shape(&self, options: &Options) -> StepShape {
+        StepShape {
+            width: self.width,
+            inner: self.inner,
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            head_width: self.head_width,
+            vocabulary: self.vocabulary,
+            context: self.context,
+            max_tokens: options.max_tokens,
+            max_sequences: options.max_sequences,
+            max_lora_rank: options.max_lora_rank,
+            lora_shapes: self.shapes().repeat(self.layers),
+        }
+    }
+
+    /// The same model with only its first layers.
+    pub fn with_layers(&self, layers: usize) -> Self {
+        Self { layers, ..self.clone() }
     }
 
     /// An adapter of this rank on every projection.
     pub fn adapter_bytes(&self, rank: usize, target: Target) -> usize {
-        LowRank::footprint(self.layers * rank * self.shapes().as_flattened().iter().sum::<usize>(), target)
+        Lora::footprint(self.layers * rank * self.shapes().as_flattened().iter().sum::<usize>(), target)
     }
 
-    /// The activations of a step with this many tokens, and the logits of its sequences.
-    pub fn workspace_bytes(&self, tokens: usize, sequences: usize) -> usize {
-        size_of::<f32>() * (tokens * (8 * self.width + 5 * self.inner) + 2 * sequences * self.vocabulary)
+    /// The activations of an eager step with this many tokens and rows of logits.
+    pub fn workspace_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
+        size_of::<f32>() * (tokens * (8 * self.width + 5 * self.inner) + 2 * logit_rows * self.vocabulary)
     }
 }

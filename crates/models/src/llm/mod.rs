@@ -1,153 +1,134 @@
-//! Qwen3 and the Llama family, over a cache in blocks. Activations are f32 on every device.
+//! Qwen3 and the Llama family, over a paged KV cache.
 
 mod adapter;
 mod config;
+mod load;
 
 pub use adapter::{AdapterConfig, load_adapter};
 pub use config::{ARCHITECTURES, Config, PROJECTIONS};
+pub use load::fused_obstacle;
+pub use vivad_ops::Sequence;
 
-use crate::{Loader, packed, select_rows, to_rows};
 use anyhow::Result;
-use candle_core::Tensor;
-use std::collections::BTreeMap;
 use vivad_ops::{
-    BLOCK_TOKENS, Device, Keys, KvCache, Linear, LowRank, LowRankBatch, Norm, Rotation, Spans, Weight, swiglu,
+    BLOCK_TOKENS, Device, EagerStep, FusedStep, KvCache, KvType, LlmBatch, LlmKernels, LlmOps, Norm, Projection,
+    QkNorm, SamplerRow, Weight,
 };
 
-/// The part of one sequence that a step computes.
+/// How a model is run. The limits size the fused step's buffers.
 #[derive(Clone, Copy)]
-pub struct Sequence<'a> {
-    pub tokens: &'a [u32],
-    /// How many earlier tokens `blocks` hold.
-    pub past: usize,
-    pub blocks: &'a [u32],
-    pub adapter: Option<&'a LowRank>,
-    pub wants_logits: bool,
+pub struct Options {
+    pub kernels: LlmKernels,
+    pub kv_type: KvType,
+    pub max_tokens: usize,
+    pub max_sequences: usize,
+    pub max_lora_rank: usize,
 }
-
-/// Each layer's keys and values.
-pub struct Cache(Vec<KvCache>);
 
 pub struct Llm {
     config: Config,
-    tokens: Weight,
+    options: Options,
+    embeddings: Weight,
     layers: Vec<Layer>,
     norm: Norm,
-    head: Linear,
+    lm_head: Projection,
     device: Device,
 }
 
 struct Layer {
-    index: usize,
-    /// In the order of [`PROJECTIONS`].
-    projections: Vec<Linear>,
     attention_norm: Norm,
+    qkv: Projection,
+    qk_norm: Option<QkNorm>,
+    output: Projection,
     mlp_norm: Norm,
-    query_norm: Option<Norm>,
-    key_norm: Option<Norm>,
+    gate_up: Projection,
+    down: Projection,
 }
 
-/// What all layers of a step share.
-struct Batch<'a> {
-    spans: Spans,
-    rotation: Rotation,
-    adapters: LowRankBatch<'a>,
-    device: &'a Device,
+/// Each layer's keys and values, and on the fused path the buffers and graphs of the steps that use them.
+pub struct Cache {
+    layers: Vec<KvCache>,
+    fused: Option<FusedStep>,
 }
 
 impl Llm {
-    pub fn load(config: &Config, loader: &Loader) -> Result<Self> {
-        let shape = [config.vocabulary, config.width];
-        Ok(Self {
-            config: config.clone(),
-            tokens: loader.table("model.embed_tokens.weight", shape)?,
-            layers: (0..config.layers).map(|index| Layer::load(index, config, loader)).collect::<Result<_>>()?,
-            norm: loader.rms_norm("model.norm", config.width, config.epsilon)?,
-            head: loader.product(&[if config.tied { "model.embed_tokens" } else { "lm_head" }], shape, None, Ok)?,
-            device: loader.device().clone(),
+    /// The one forward pass, for every device and both GPU paths.
+    fn forward(&self, ops: &mut impl LlmOps, caches: &mut [KvCache]) -> candle_core::Result<()> {
+        for (layer, cache) in self.layers.iter().zip(caches) {
+            let x = ops.rms_norm(&layer.attention_norm)?;
+            let qkv = ops.project(x, &layer.qkv)?;
+            let attended = ops.attention(qkv, layer.qk_norm.as_ref(), cache)?;
+            ops.project_onto_residual(attended, &layer.output)?;
+
+            let x = ops.rms_norm(&layer.mlp_norm)?;
+            let gate_up = ops.project(x, &layer.gate_up)?;
+            let hidden = ops.silu_and_mul(gate_up)?;
+            ops.project_onto_residual(hidden, &layer.down)?;
+        }
+        ops.lm_head(&self.norm, &self.lm_head)
+    }
+
+    /// A token for each output of each sequence, in order, or `None` where the logits were not finite.
+    pub fn sample(
+        &self,
+        cache: &mut Cache,
+        sequences: &[Sequence],
+        samplers: &[SamplerRow],
+    ) -> Result<Vec<Option<u32>>> {
+        let batch = LlmBatch::new(sequences, &self.embeddings, &self.config.frequencies)?;
+        Ok(match &mut cache.fused {
+            Some(step) => step.sample(&batch, samplers, |ops| self.forward(ops, &mut cache.layers))?,
+            None => self.run_eagerly(batch, &mut cache.layers)?.sample(samplers)?,
         })
+    }
+
+    /// The same step, giving the logits instead.
+    pub fn logits(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
+        let batch = LlmBatch::new(sequences, &self.embeddings, &self.config.frequencies)?;
+        Ok(match &mut cache.fused {
+            Some(step) => step.logits(&batch, |ops| self.forward(ops, &mut cache.layers))?,
+            None => self.run_eagerly(batch, &mut cache.layers)?.into_logits(),
+        })
+    }
+
+    /// The same step with greedy sampling, for timing it.
+    pub fn greedy(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Option<u32>>> {
+        let all = vec![u32::MAX; self.config.vocabulary.div_ceil(32)];
+        let outputs = sequences.iter().map(|sequence| sequence.outputs.len()).sum();
+        self.sample(cache, sequences, &vec![SamplerRow::greedy(&all); outputs])
+    }
+
+    fn run_eagerly<'a>(&'a self, batch: LlmBatch<'a>, caches: &mut [KvCache]) -> Result<EagerStep<'a>> {
+        let mut step = EagerStep::new(batch, &self.device)?;
+        self.forward(&mut step, caches)?;
+        Ok(step)
     }
 
     pub fn cache(&self, blocks: usize) -> Result<Cache> {
-        let layer = |_| KvCache::new(blocks * BLOCK_TOKENS, self.config.kv_heads, self.config.head_width, &self.device);
-        Ok(Cache(self.layers.iter().map(layer).collect::<Result<_, _>>()?))
+        self.cache_for(blocks, self.options.kernels)
     }
 
-    /// The logits after the last token of each sequence that wants them.
-    pub fn forward(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
-        // This puts those that share a prefix side by side.
-        let mut order: Vec<_> = sequences.iter().enumerate().collect();
-        order.sort_by_key(|(_, s)| s.blocks);
-        let (places, sequences): (Vec<_>, Vec<&Sequence>) = order.into_iter().unzip();
-        let keys = sequences
-            .iter()
-            .map(|s| (s.tokens.len(), Keys::Blocks { table: s.blocks, count: s.past + s.tokens.len() }));
-        let spans = Spans::causal(keys, &self.device)?;
-        let batch = Batch {
-            rotation: Rotation::new(&self.config.frequencies, &spans)?,
-            adapters: LowRankBatch::new(sequences.iter().map(|s| (s.tokens.len(), s.adapter)), &self.device)?,
-            device: &self.device,
-            spans,
-        };
-        let values = self.tokens.gather(sequences.iter().flat_map(|s| s.tokens).map(|&token| token as usize))?;
-        let mut x = Tensor::from_vec(values, (batch.spans.tokens(), self.config.width), self.device.candle())?;
-        for (layer, cache) in self.layers.iter().zip(&mut cache.0) {
-            x = layer.forward(&x, cache, &batch)?;
+    /// A model that was loaded for the fused kernels can run them with or without graphs.
+    pub fn cache_for(&self, blocks: usize, kernels: LlmKernels) -> Result<Cache> {
+        let rows = blocks * BLOCK_TOKENS;
+        let Config { kv_heads, head_width, .. } = self.config;
+        let layer = |_| KvCache::new(rows, kv_heads, head_width, self.options.kv_type, &self.device);
+        let mut layers = self.layers.iter().map(layer).collect::<Result<Vec<_>, _>>()?;
+        if kernels == LlmKernels::Plain {
+            return Ok(Cache { layers, fused: None });
         }
-        let ends = packed(sequences.iter().map(|s| s.tokens.len())).map(|(start, length)| start + length - 1);
-        let rows: BTreeMap<_, _> = places.into_iter().zip(ends.zip(&sequences)).collect();
-        let wanted: Vec<_> = rows.into_values().filter(|(_, s)| s.wants_logits).map(|(row, _)| row).collect();
-        if wanted.is_empty() {
-            // The step must be over when this returns, or its cost would be charged to the next one.
-            self.device.candle().synchronize()?;
-            return Ok(Vec::new());
+        let mut step = FusedStep::new(self.config.step_shape(&self.options), rows, &self.device)?;
+        if kernels == LlmKernels::FusedGraphs {
+            step.capture(|ops| self.forward(ops, &mut layers))?;
         }
-        to_rows(&self.head.forward(&self.norm.forward(&select_rows(&x, wanted)?)?)?)
-    }
-}
-
-impl Layer {
-    fn load(index: usize, config: &Config, loader: &Loader) -> Result<Self> {
-        let name = |part: &str| format!("model.layers.{index}.{part}");
-        let projection = |(number, shape): (usize, [usize; 2])| {
-            let (name, head) = (name(PROJECTIONS[number]), config.head_width);
-            let mut bias = loader.has(&format!("{name}.bias")).then(|| loader.bias(&name, shape[0])).transpose()?;
-            // Undoing GGUF's order here lets adapters, which PEFT saves in transformers' order, apply as they are.
-            let reorder = config.interleaved && number < 2;
-            let rows = (0..shape[0]).map(|row| row / head * head + 2 * (row % (head / 2)) + row % head / (head / 2));
-            if reorder {
-                bias = bias.map(|bias| rows.clone().map(|row| bias[row]).collect());
-            }
-            loader.product(&[name], shape, bias, |weight| Ok(if reorder { weight.select(rows) } else { weight }))
-        };
-        let norm = |part, width| loader.rms_norm(&name(part), width, config.epsilon);
-        let head_norm = |part| config.head_norms.then(|| norm(part, config.head_width)).transpose();
-        Ok(Self {
-            index,
-            projections: config.shapes().into_iter().enumerate().map(projection).collect::<Result<_>>()?,
-            attention_norm: norm("input_layernorm", config.width)?,
-            mlp_norm: norm("post_attention_layernorm", config.width)?,
-            query_norm: head_norm("self_attn.q_norm")?,
-            key_norm: head_norm("self_attn.k_norm")?,
-        })
+        Ok(Cache { layers, fused: Some(step) })
     }
 
-    fn forward(&self, x: &Tensor, cache: &mut KvCache, batch: &Batch) -> Result<Tensor> {
-        let [query, key, value, output, gate, up, down] = std::array::from_fn(|number| {
-            move |x: &Tensor, residual: Option<&Tensor>| {
-                let base = match residual {
-                    Some(residual) => self.projections[number].forward_add(x, residual)?,
-                    None => self.projections[number].forward(x)?,
-                };
-                batch.adapters.add(self.index * PROJECTIONS.len() + number, x, base)
-            }
-        });
-        let normed = self.attention_norm.forward(x)?;
-        let queries = batch.rotation.apply(&query(&normed, None)?, self.query_norm.as_ref())?;
-        let keys = batch.rotation.apply(&key(&normed, None)?, self.key_norm.as_ref())?;
-        cache.append(&keys, &value(&normed, None)?, &batch.spans)?;
-        let x = output(&cache.attend(&queries, &batch.spans)?, Some(x))?;
-        let normed = self.mlp_norm.forward(&x)?;
-        Ok(down(&swiglu(&gate(&normed, None)?, &up(&normed, None)?, batch.device)?, Some(&x))?)
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn kv_token_bytes(&self) -> usize {
+        self.config.kv_token_bytes(self.options.kv_type, self.device.target())
     }
 }

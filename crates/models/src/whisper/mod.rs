@@ -15,7 +15,7 @@ use anyhow::Result;
 use decoder::Decoder;
 use encoder::Encoder;
 use serde::Deserialize;
-use vivad_ops::{Device, KvCache, Target};
+use vivad_ops::{Device, KvCache, KvType, Target};
 
 const NAMES: Names = Names {
     qkv: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -68,7 +68,7 @@ impl Config {
     /// One slot of the cache.
     pub fn slot_bytes(&self, target: Target) -> usize {
         let rows = self.max_source_positions + self.max_target_positions;
-        self.decoder_layers * rows * KvCache::row_bytes(self.d_model, target)
+        self.decoder_layers * rows * KvCache::row_bytes(self.d_model, KvType::Float, target)
     }
 
     /// The activations of this many full windows in the encoder.
@@ -108,7 +108,7 @@ impl Whisper {
     pub fn cache(&self, slots: usize) -> Result<Cache> {
         let Stack { width, heads, layers, .. } = self.config.decoder();
         let caches = |rows| -> Result<Vec<_>, _> {
-            (0..layers).map(|_| KvCache::new(slots * rows, heads, width / heads, &self.device)).collect()
+            (0..layers).map(|_| KvCache::new(slots * rows, heads, width / heads, KvType::Float, &self.device)).collect()
         };
         Ok(Cache { audio: caches(self.config.max_source_positions)?, text: caches(self.config.max_target_positions)? })
     }
@@ -119,13 +119,13 @@ impl Whisper {
     }
 
     /// Encodes each window into its slot.
-    pub fn listen(&self, cache: &mut Cache, windows: &[(usize, &[f32])]) -> Result<()> {
+    pub fn encode_into(&self, cache: &mut Cache, windows: &[(usize, &[f32])]) -> Result<()> {
         let audio = self.encode(&windows.iter().map(|window| window.1).collect::<Vec<_>>())?;
         let slots =
             windows.iter().map(|(slot, mel)| (*slot, mel.len() / self.config.num_mel_bins / FRAMES_PER_POSITION));
         self.decoder.store_audio(cache, &audio, slots)?;
         // The step must be over when this returns, or its cost would be charged to the next one.
-        Ok(self.device.candle().synchronize()?)
+        Ok(self.device.synchronize()?)
     }
 
     /// The logits that come before each sequence's guesses, and those that follow its last token.

@@ -1,7 +1,9 @@
 //! Tiled attention with a running softmax: only one tile of scores exists at a time.
 
 use super::{
-    Output, Values, math, pool,
+    Output, Values,
+    kv::{Kv, KvTile},
+    math, pool,
     product::{F32, Line, PANEL, Rows, multiply},
     simd::{LANES, Lanes, with_lanes},
 };
@@ -22,24 +24,10 @@ const WIDEST_HEAD: usize = 128;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<Line>> =
-        RefCell::new(bytemuck::zeroed_vec((TILE_ROWS + 2 * WIDEST_HEAD) * TILE_KEYS / LANES));
+        RefCell::new(bytemuck::zeroed_vec((TILE_ROWS + 4 * WIDEST_HEAD) * TILE_KEYS / LANES));
 }
 
-pub fn append(store: &mut [f32], layout: KvLayout, keys: &Tensor, values: &Tensor, spans: &Spans) -> Result<()> {
-    let width = layout.head_width;
-    for (source, first) in [(keys, layout.first_key), (values, layout.first_value)] {
-        let (stride, source) = (source.stride()[0], Values::of(source)?);
-        for (token, row) in spans.new_rows().enumerate() {
-            for head in 0..layout.heads {
-                store[first + layout.offset(head, row)..][..width]
-                    .copy_from_slice(&source[token * stride + head * width..][..width]);
-            }
-        }
-    }
-    Ok(())
-}
-
-pub fn attention(queries: &Tensor, kv: &[f32], layout: KvLayout, spans: &Spans) -> Result<Tensor> {
+pub fn attention(queries: &Tensor, kv: Kv, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
     let (tokens, width) = queries.dims2()?;
     let (stride, queries) = (queries.stride()[0], Values::of(queries)?);
     let group = width / layout.head_width / layout.heads;
@@ -69,7 +57,7 @@ pub fn attention(queries: &Tensor, kv: &[f32], layout: KvLayout, spans: &Spans) 
 /// Some query rows of one sequence against one of its key heads. A row is a token and one of the
 /// `group` query heads that share that key head, so the keys are read once for them all.
 struct Task<'a> {
-    kv: &'a [f32],
+    kv: Kv<'a>,
     layout: KvLayout,
     spans: &'a Spans,
     span: &'a Span,
@@ -126,7 +114,7 @@ impl Softmax {
 }
 
 impl<'a> Task<'a> {
-    fn all(kv: &'a [f32], layout: KvLayout, spans: &'a Spans, group: usize, most_keys: usize) -> Vec<Self> {
+    fn all(kv: Kv<'a>, layout: KvLayout, spans: &'a Spans, group: usize, most_keys: usize) -> Vec<Self> {
         let mut tasks = Vec::new();
         for span in &spans.spans {
             let rows = span.queries * group;
@@ -191,6 +179,7 @@ impl<'a> Task<'a> {
         let mut sums = vec![0.0; count * padded];
         let mut softmaxes = vec![Softmax { peak: f32::NEG_INFINITY, total: 0.0 }; count];
         let (scores, panels) = scratch.split_at_mut(TILE_ROWS * TILE_KEYS);
+        let (panels, expanded) = panels.split_at_mut(2 * WIDEST_HEAD * TILE_KEYS);
         let (key_panels, value_panels) = panels.split_at_mut(WIDEST_HEAD * TILE_KEYS);
 
         let (mut offsets, end) = ([0; TILE_KEYS], visible(count - 1).min(self.keys.end));
@@ -199,15 +188,17 @@ impl<'a> Task<'a> {
             for (key, offset) in offsets.iter_mut().enumerate() {
                 *offset = self.layout.offset(self.head, self.spans.key_row(self.span, first_key + key));
             }
+            let tile = self.kv.tile::<WIDTH>(self.layout, offsets, expanded);
             if count >= FEW_ROWS {
-                self.pack::<WIDTH>(offsets, key_panels, value_panels);
+                Self::pack::<WIDTH>(tile, key_panels, value_panels);
             }
             for first in (0..count).step_by(TILE_ROWS) {
                 let rows = TILE_ROWS.min(count - first);
-                let keys = visible(first + rows - 1).saturating_sub(first_key).min(offsets.len());
+                let keys = visible(first + rows - 1).saturating_sub(first_key).min(tile.offsets.len());
+                let seen = KvTile { offsets: &tile.offsets[..keys], ..tile };
                 let (queries, sums) = (&queries[first..][..rows], &mut sums[first * padded..][..rows * padded]);
                 if count < FEW_ROWS {
-                    self.score_directly::<L, WIDTH>(queries, &offsets[..keys], scores);
+                    self.score_directly::<L, WIDTH>(queries, seen, scores);
                 } else {
                     let queries = Rows { values: queries.as_flattened(), stride: WIDTH, count: rows };
                     for (index, panel) in key_panels.chunks(WIDTH * PANEL).take(keys.div_ceil(PANEL)).enumerate() {
@@ -225,7 +216,7 @@ impl<'a> Task<'a> {
                     softmaxes[first + row].weigh::<L>(&mut scores[row * TILE_KEYS..][..keys], visible, sums);
                 }
                 if count < FEW_ROWS {
-                    self.mix_directly::<WIDTH>(scores, &offsets[..keys], sums);
+                    Self::mix_directly::<WIDTH>(scores, seen, sums);
                 } else {
                     let weights = Rows { values: scores, stride: TILE_KEYS, count: rows };
                     for (index, panel) in value_panels.chunks(TILE_KEYS * PANEL).take(padded / PANEL).enumerate() {
@@ -239,29 +230,24 @@ impl<'a> Task<'a> {
     }
 
     #[inline(always)]
-    fn pack<const WIDTH: usize>(&self, offsets: &[usize], key_panels: &mut [f32], value_panels: &mut [f32]) {
-        for (key, offset) in offsets.iter().enumerate() {
+    fn pack<const WIDTH: usize>(tile: KvTile, key_panels: &mut [f32], value_panels: &mut [f32]) {
+        for (key, &offset) in tile.offsets.iter().enumerate() {
             let column = &mut key_panels[key / PANEL * WIDTH * PANEL + key % PANEL..][..(WIDTH - 1) * PANEL + 1];
-            for (depth, value) in self.kv[self.layout.first_key + offset..][..WIDTH].iter().enumerate() {
+            for (depth, value) in tile.keys[offset..][..WIDTH].iter().enumerate() {
                 column[depth * PANEL] = *value;
             }
-            for (index, part) in self.kv[self.layout.first_value + offset..][..WIDTH].chunks(PANEL).enumerate() {
+            for (index, part) in tile.values[offset..][..WIDTH].chunks(PANEL).enumerate() {
                 value_panels[(index * TILE_KEYS + key) * PANEL..][..part.len()].copy_from_slice(part);
             }
         }
     }
 
     #[inline(always)]
-    fn score_directly<L: Lanes, const WIDTH: usize>(
-        &self,
-        queries: &[[f32; WIDTH]],
-        offsets: &[usize],
-        scores: &mut [f32],
-    ) {
-        for (index, offset) in offsets.iter().enumerate() {
-            let key = &self.kv[self.layout.first_key + offset..][..WIDTH];
+    fn score_directly<L: Lanes, const WIDTH: usize>(&self, queries: &[[f32; WIDTH]], tile: KvTile, scores: &mut [f32]) {
+        for (index, &offset) in tile.offsets.iter().enumerate() {
+            let key = &tile.keys[offset..][..WIDTH];
             for line in (0..WIDTH).step_by(LANES) {
-                L::prefetch(self.kv.as_ptr().wrapping_add(self.layout.first_value + offset + line).cast());
+                L::prefetch(tile.values.as_ptr().wrapping_add(offset + line).cast());
                 L::prefetch(key.as_ptr().wrapping_add(8 * self.layout.row_stride + line).cast());
             }
             for (row, query) in queries.iter().enumerate() {
@@ -271,11 +257,11 @@ impl<'a> Task<'a> {
     }
 
     #[inline(always)]
-    fn mix_directly<const WIDTH: usize>(&self, weights: &[f32], offsets: &[usize], sums: &mut [f32]) {
+    fn mix_directly<const WIDTH: usize>(weights: &[f32], tile: KvTile, sums: &mut [f32]) {
         for (sums, weights) in sums.chunks_exact_mut(WIDTH.max(PANEL)).zip(weights.chunks(TILE_KEYS)) {
             let mut mixed = [0.0; WIDTH];
-            for (weight, offset) in weights.iter().zip(offsets) {
-                let value = &self.kv[self.layout.first_value + offset..][..WIDTH];
+            for (weight, &offset) in weights.iter().zip(tile.offsets) {
+                let value = &tile.values[offset..][..WIDTH];
                 for i in 0..WIDTH {
                     mixed[i] += weight * value[i];
                 }

@@ -7,7 +7,7 @@ use super::{
     product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply, tiles},
     simd::{LANES, with_lanes},
 };
-use crate::{Weight, WeightType, linear::Finish};
+use crate::{Weight, WeightType, linear::Epilogue};
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 use std::cell::RefCell;
@@ -42,11 +42,11 @@ impl Linear {
         Ok(Self { weights, bias })
     }
 
-    pub fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
+    pub fn apply(&self, x: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
         let (rows, inputs) = x.dims2()?;
         let x = Values::of(x)?;
-        let residual = if let Finish::Add(residual) = finish { Some(Values::of(residual)?) } else { None };
-        let (outputs, gelu) = (self.bias.len(), matches!(finish, Finish::Gelu));
+        let residual = if let Epilogue::Add(residual) = epilogue { Some(Values::of(residual)?) } else { None };
+        let (outputs, gelu) = (self.bias.len(), matches!(epilogue, Epilogue::Gelu));
         let output = Output::new(rows, outputs);
         let panels = outputs.div_ceil(PANEL);
         let blocks: Vec<_> = tiles(rows, BLOCK_ROWS).map(|(first, height)| first..first + height).collect();

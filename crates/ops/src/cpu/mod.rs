@@ -2,8 +2,9 @@
 
 mod attention;
 pub(crate) mod fixed;
+mod kv;
 mod linear;
-mod low_rank;
+mod lora;
 mod math;
 mod memory;
 mod packing;
@@ -11,11 +12,12 @@ mod product;
 mod rows;
 mod simd;
 
-pub(crate) use attention::{append, attention};
+pub(crate) use attention::attention;
+pub(crate) use kv::{Kv, append, quantize};
 pub(crate) use linear::Linear;
-pub(crate) use low_rank::low_rank;
+pub(crate) use lora::lora;
 pub(crate) use packing::packed_bytes;
-pub(crate) use rows::{norm, rotate, swiglu};
+pub(crate) use rows::{hadamard, norm, rope, swiglu};
 pub(crate) use simd::has_only_avx2;
 
 use candle_core::{Result, Storage, Tensor, bail};

@@ -67,7 +67,7 @@ pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     )
 }
 
-pub fn rotate(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+pub fn rope(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
     let (width, angles) = (angles.dim(1)?, Values::of(angles)?);
     let scale = norm.map(|norm| Values::of(&norm.scale)).transpose()?;
     map_rows(
@@ -83,6 +83,28 @@ pub fn rotate(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor
                 let (first, second) = head.split_at_mut(width / 2);
                 for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            }
+        },
+    )
+}
+
+/// The orthonormal Walsh-Hadamard transform of each head.
+pub fn hadamard(x: &Tensor, head_width: usize) -> Result<Tensor> {
+    let factor = (head_width as f32).sqrt().recip();
+    map_rows(
+        x,
+        #[inline(always)]
+        |_, input, output| {
+            for (output, input) in output.iter_mut().zip(input) {
+                *output = input * factor;
+            }
+            for distance in (0..head_width.ilog2()).map(|stage| 1 << stage) {
+                for pairs in output.chunks_exact_mut(2 * distance) {
+                    let (low, high) = pairs.split_at_mut(distance);
+                    for (a, b) in low.iter_mut().zip(high) {
+                        (*a, *b) = (*a + *b, *a - *b);
+                    }
                 }
             }
         },

@@ -7,7 +7,7 @@ use super::{
 use crate::{Spans, attention::KvLayout, spans::Span};
 use candle_core::{
     Context,
-    DType::{F16, F32, U32},
+    DType::{F16, F32, U8, U32},
     Result, Tensor,
 };
 
@@ -19,7 +19,14 @@ const ENOUGH_BLOCKS: usize = 160;
 const SPLIT_KEYS: usize = 256;
 
 impl Gpu {
-    pub fn attention(&self, queries: &Tensor, kv: &Tensor, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
+    pub fn attention(
+        &self,
+        queries: &Tensor,
+        kv: &Tensor,
+        scales: Option<&Tensor>,
+        layout: KvLayout,
+        spans: &Spans,
+    ) -> Result<Tensor> {
         let (dtype, group) = (queries.dtype(), queries.dim(1)? / layout.head_width / layout.heads);
         let passes = spans.passes.as_ref().map_or(vec![spans], |passes| vec![&passes.prefixes, &passes.rests]);
         let row_blocks = |span: &Span| (span.queries * group).div_ceil(BLOCK_ROWS);
@@ -30,6 +37,7 @@ impl Gpu {
         };
         let (mut first_part, all_parts) = (0, passes.iter().copied().map(splits).sum::<usize>());
         let (width, heads) = (layout.head_width, spans.tokens() * layout.heads * group);
+        let kernel = format!("attention_{width}_{}_{}", dtype.as_str(), if scales.is_some() { "int8" } else { "f16" });
         // SAFETY: each pass covers its parts of every head of every token, and reads only the rows that `spans` names.
         unsafe {
             let output = self.output(queries.shape(), dtype)?;
@@ -39,7 +47,8 @@ impl Gpu {
                 let arguments = [
                     Pointer(&output, dtype),
                     Pointer(queries, dtype),
-                    Pointer(kv, F16),
+                    Pointer(kv, if scales.is_some() { U8 } else { F16 }),
+                    Optional(scales, F16),
                     Pointer(pass.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
                     Int(pass.tokens()),
                     Int(queries.stride()[0]),
@@ -49,18 +58,18 @@ impl Gpu {
                     Int(layout.head_stride),
                     Int(layout.row_stride),
                     Int(pass.causal.into()),
-                    Optional(parts.as_ref()),
+                    Optional(parts.as_ref(), F32),
                     Int(splits),
                     Int(first_part),
                     Int(all_parts),
                 ];
                 let grid = [longest * splits, layout.heads, pass.spans.len()];
-                self.launch(&format!("attention_{width}_{}", dtype.as_str()), grid, THREADS, &arguments)?;
+                self.launch(&kernel, grid, THREADS, &arguments)?;
                 first_part += splits;
             }
             if let Some(parts) = &parts {
                 let arguments = [Pointer(&output, dtype), Pointer(parts, F32), Int(all_parts), Int(width)];
-                self.launch(&format!("join_parts_{}", dtype.as_str()), [heads, 1, 1], width as u32, &arguments)?;
+                self.launch(&format!("merge_splits_{}", dtype.as_str()), [heads, 1, 1], width as u32, &arguments)?;
             }
             Ok(output)
         }
@@ -69,26 +78,27 @@ impl Gpu {
     pub fn append(
         &self,
         cache: &Tensor,
+        scales: Option<&Tensor>,
         layout: KvLayout,
         keys: &Tensor,
         values: &Tensor,
         spans: &Spans,
     ) -> Result<()> {
         let arguments = [
-            Pointer(cache, F16),
+            Pointer(cache, if scales.is_some() { U8 } else { F16 }),
+            Optional(scales, F16),
             Pointer(keys, keys.dtype()),
             Pointer(values, keys.dtype()),
             Pointer(spans.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
             Int(spans.spans.len()),
             Int(keys.stride()[0]),
-            Int(layout.heads),
             Int(layout.head_width),
             Int(layout.first_value),
             Int(layout.head_stride),
         ];
-        // SAFETY: a block for each token writes that token's row, which lies inside the cache.
+        // SAFETY: a warp for each head of each token writes that head's row, which lies inside the cache.
         unsafe {
-            self.launch(&format!("append_{}", keys.dtype().as_str()), [spans.tokens(), 1, 1], THREADS, &arguments)
+            self.launch(&format!("append_{}", keys.dtype().as_str()), [spans.tokens(), layout.heads, 1], 32, &arguments)
         }
     }
 }

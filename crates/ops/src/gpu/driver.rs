@@ -1,35 +1,115 @@
 //! Kernels on a real card.
 
-use super::{Gpu, Runtime};
+use super::{Card, Gpu, Launch, Replay, Runtime};
 use candle_core::{
-    CudaDevice, Device, Result, Storage, Tensor, bail,
+    Context, CudaDevice, Device, Result, Storage, Tensor, bail,
     cuda::{
         CudaStorageSlice, WrapErr,
-        cudarc::driver::{CudaFunction, DevicePtr, LaunchConfig, PushKernelArg, result::mem_get_info},
+        cudarc::driver::{
+            CudaContext, CudaFunction, CudaGraph, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result, sys,
+        },
     },
 };
-use std::{collections::HashMap, sync::Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+};
 
-const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+pub const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 
 struct Driver {
     device: CudaDevice,
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
     functions: Mutex<HashMap<String, CudaFunction>>,
 }
 
+/// A graph, and the stream that it is replayed on, which is not the one that captured it.
+struct Instance {
+    graph: CudaGraph,
+    stream: Arc<CudaStream>,
+}
+
+// SAFETY: a graph must not be used by two threads at once, and may move between them.
+unsafe impl Send for Instance {}
+
 impl Gpu {
     pub fn open() -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        super::libcuda::load()?;
         // One explicit stream orders the loaders' uploads and the device thread's steps alike.
         let device = CudaDevice::new_with_stream(0)?;
-        // SAFETY: events only order work between streams, and there is one.
+        // SAFETY: events only order work between streams, and work runs on one.
         unsafe { device.disable_event_tracking() };
-        let context = device.cuda_stream().context().clone();
-        let (name, (major, minor)) = (context.name().w()?, context.compute_capability().w()?);
+        let stream = device.cuda_stream();
+        let context = stream.context().clone();
+        let name = context.name().w()?;
+        let (major, minor) = context.compute_capability().w()?;
         if (major, minor) < (7, 5) {
             bail!("{name} has compute capability {major}.{minor}; vivad needs 7.5 (Turing) or later");
         }
-        let runtime = Box::new(Driver { device: device.clone(), functions: Mutex::default() });
-        Ok(Self { device: Device::Cuda(device), name, runtime })
+        let multiprocessors =
+            context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
+        let card = Card {
+            name,
+            multiprocessors: multiprocessors as usize,
+            driver_version: driver_version()?,
+            is_emulated: false,
+        };
+        let driver = Driver { device: device.clone(), context, stream, functions: Mutex::default() };
+        driver.keep_freed_memory()?;
+        Ok(Self { device: Device::Cuda(device), card, runtime: Box::new(driver), counts: Mutex::default() })
+    }
+}
+
+/// The CUDA version that the driver supports, and the kernel module's own where the system shows it.
+fn driver_version() -> Result<String> {
+    let mut cuda = 0;
+    // SAFETY: the call writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut cuda) }.result().w()?;
+    Ok(format!("{cuda} {}", std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().trim()))
+}
+
+impl Driver {
+    /// `None` on a card without stream-ordered allocation.
+    fn memory_pool(&self) -> Result<Option<sys::CUmemoryPool>> {
+        self.context.bind_to_thread().w()?;
+        // SAFETY: the context's device is valid.
+        let pool = || unsafe { result::device::get_mem_pool(self.context.cu_device()) }.w();
+        self.context.has_async_alloc().then(pool).transpose()
+    }
+
+    /// By default the pool hands its free memory back to the driver at every wait, and each step would map it anew.
+    fn keep_freed_memory(&self) -> Result<()> {
+        let Some(pool) = self.memory_pool()? else { return Ok(()) };
+        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let mut threshold = u64::MAX;
+        // SAFETY: this attribute is a 64-bit integer.
+        unsafe { result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()) }.w()
+    }
+
+    fn function(&self, kernel: &str) -> Result<CudaFunction> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if !functions.contains_key(kernel) {
+            self.context.bind_to_thread().w()?;
+            let function = self.device.get_or_load_custom_func(kernel, "vivad", PTX)?;
+            functions.insert(kernel.into(), function.into_cuda_function());
+        }
+        Ok(functions[kernel].clone())
+    }
+
+    /// # Safety
+    /// As for [`Runtime::launch`].
+    unsafe fn launch_on(&self, stream: &CudaStream, launch: &Launch) -> Result<()> {
+        let function = self.function(&launch.kernel)?;
+        let mut call = stream.launch_builder(&function);
+        for argument in &launch.arguments {
+            call.arg(argument);
+        }
+        let config =
+            LaunchConfig { grid_dim: launch.grid.into(), block_dim: (launch.threads, 1, 1), shared_mem_bytes: 0 };
+        // SAFETY: the caller's promise. Memory is freed in stream order, so it outlives the kernel.
+        unsafe { call.launch(config) }.w().map(drop)
     }
 }
 
@@ -37,34 +117,80 @@ impl Runtime for Driver {
     fn address(&self, tensor: &Tensor) -> Result<u64> {
         let (storage, layout) = tensor.storage_and_layout();
         let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor on another device") };
-        let stream = self.device.cuda_stream();
         let start = match &storage.slice {
-            CudaStorageSlice::F16(slice) => slice.device_ptr(&stream).0,
-            CudaStorageSlice::F32(slice) => slice.device_ptr(&stream).0,
-            CudaStorageSlice::U32(slice) => slice.device_ptr(&stream).0,
+            CudaStorageSlice::U8(slice) => slice.device_ptr(&self.stream).0,
+            CudaStorageSlice::F16(slice) => slice.device_ptr(&self.stream).0,
+            CudaStorageSlice::F32(slice) => slice.device_ptr(&self.stream).0,
+            CudaStorageSlice::U32(slice) => slice.device_ptr(&self.stream).0,
             _ => bail!("no kernel takes {:?}", tensor.dtype()),
         };
         Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
     }
 
-    unsafe fn launch(&self, kernel: &str, grid: [u32; 3], threads: u32, arguments: &[u64]) -> Result<()> {
-        let mut functions = self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        if !functions.contains_key(kernel) {
-            let function = self.device.get_or_load_custom_func(kernel, "vivad", PTX)?;
-            functions.insert(kernel.into(), function.into_cuda_function());
-        }
-        let stream = self.device.cuda_stream();
-        let mut call = stream.launch_builder(&functions[kernel]);
-        for argument in arguments {
-            call.arg(argument);
-        }
-        let config = LaunchConfig { grid_dim: grid.into(), block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
-        // SAFETY: the caller's promise. Memory is freed in stream order, so it outlives the kernel.
-        unsafe { call.launch(config) }.w().map(drop)
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_on(&self.stream, launch) }
+    }
+
+    fn instantiate(&self, launches: Vec<Launch>) -> Result<Box<dyn Replay>> {
+        // Loading a kernel is not allowed during a capture.
+        launches.iter().try_for_each(|launch| self.function(&launch.kernel).map(drop))?;
+        let capturing = self.context.new_stream().w()?;
+        capturing.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+        // SAFETY: a captured launch does not run.
+        let recorded = launches.iter().try_for_each(|launch| unsafe { self.launch_on(&capturing, launch) });
+        let graph = capturing.end_capture(sys::CUgraphInstantiate_flags(0)).w();
+        recorded?;
+        let graph = graph?.context("the capture gave no graph")?;
+        // SAFETY: both handles are valid. The upload takes the graph's memory now, where the plan can see it.
+        unsafe { result::graph::upload(graph.cu_graph_exec(), self.stream.cu_stream()) }.w()?;
+        Ok(Box::new(Instance { graph, stream: self.stream.clone() }))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        self.context.bind_to_thread().w()?;
+        // SAFETY: the caller initialises the memory.
+        Ok(unsafe { result::malloc_host(bytes, 0) }.w()?.cast())
+    }
+
+    unsafe fn free_pinned(&self, memory: *mut u8) {
+        self.bind_to_thread();
+        // SAFETY: the caller's promise.
+        unsafe { result::free_host(memory.cast()) }.ok();
+    }
+
+    unsafe fn upload(&self, to: u64, from: &[u32]) -> Result<()> {
+        self.context.bind_to_thread().w()?;
+        // SAFETY: the caller's promise.
+        unsafe { result::memcpy_htod_async(to, from, self.stream.cu_stream()) }.w()
+    }
+
+    unsafe fn download(&self, to: &mut [u32], from: u64) -> Result<()> {
+        self.context.bind_to_thread().w()?;
+        // SAFETY: the caller's promise.
+        unsafe { result::memcpy_dtoh_async(to, from, self.stream.cu_stream()) }.w()
+    }
+
+    fn bind_to_thread(&self) {
+        // Binding also takes an error that an earlier drop has left, which must still reach the next call.
+        self.context.record_err(self.context.bind_to_thread());
+    }
+
+    fn trim(&self) -> Result<()> {
+        // SAFETY: the pool is the device's own.
+        self.memory_pool()?.map_or(Ok(()), |pool| unsafe { result::mem_pool::trim_to(pool, 0) }.w())
     }
 
     fn memory(&self) -> Option<(u64, u64)> {
-        self.device.cuda_stream().context().bind_to_thread().ok()?;
-        mem_get_info().ok().map(|(free, total)| (free as u64, total as u64))
+        self.bind_to_thread();
+        result::mem_get_info().ok().map(|(free, total)| (free as u64, total as u64))
+    }
+}
+
+impl Replay for Instance {
+    unsafe fn replay(&self) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: both handles are valid, and the rest is the caller's promise.
+        unsafe { result::graph::launch(self.graph.cu_graph_exec(), self.stream.cu_stream()) }.w()
     }
 }

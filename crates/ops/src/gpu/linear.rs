@@ -1,11 +1,11 @@
-//! Products on tensor cores, followed by one kernel for bias, GELU and residual.
+//! Matmuls on tensor cores, followed by one kernel for bias, GELU and residual.
 
 use super::{
     Argument::{Int, Optional, Pointer},
     Gpu,
     rows::ROW_THREADS,
 };
-use crate::{Weight, linear::Finish};
+use crate::{Weight, linear::Epilogue};
 use candle_core::{
     DType, Module, Result, Tensor,
     quantized::{QMatMul, ggml_file::qtensor_from_ggml},
@@ -41,40 +41,43 @@ impl Linear {
         Ok(Self { matrix, bias, gpu: gpu.clone() })
     }
 
-    pub fn apply(&self, x: &Tensor, finish: Finish) -> Result<Tensor> {
-        let (product, scales) = match (&self.matrix, x.dtype(), finish) {
+    pub fn apply(&self, x: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
+        let (product, scales) = match (&self.matrix, x.dtype(), epilogue) {
             (Matrix::Dense(matrix), DType::F16, _) => (x.matmul(matrix)?, None),
             (Matrix::Dense(matrix), ..) => {
                 let (x, scales) = self.shrink(x, DType::F16)?;
                 (x.matmul(matrix)?, Some(scales))
             }
             // Quantised kernels keep each block's sum in f16, which a large input would overflow.
-            (Matrix::Quantised(matrix), _, Finish::Add(_)) => {
+            (Matrix::Quantised(matrix), _, Epilogue::Add(_)) => {
                 let (x, scales) = self.shrink(x, DType::F32)?;
                 (matrix.forward(&x)?, Some(scales))
             }
             (Matrix::Quantised(matrix), ..) => (matrix.forward(x)?, None),
         };
-        if matches!(finish, Finish::Plain) && self.bias.is_none() && scales.is_none() {
+        if matches!(epilogue, Epilogue::Plain) && self.bias.is_none() && scales.is_none() {
             return Ok(product);
         }
         let (rows, width) = product.dims2()?;
-        let kernel = format!("finish_{}_{}", product.dtype().as_str(), x.dtype().as_str());
+        let kernel = format!("epilogue_{}_{}", product.dtype().as_str(), x.dtype().as_str());
         // SAFETY: the kernel writes each element of `output` once, and may do so in place. The caller
         // checked the residual's shape; there is a scale for each row and a bias for each column.
         unsafe {
             let in_place = product.dtype() == x.dtype();
             let output = if in_place { product.clone() } else { self.gpu.output((rows, width), x.dtype())? };
-            let residual =
-                if let Finish::Add(residual) = finish { Pointer(residual, x.dtype()) } else { Optional(None) };
+            let residual = if let Epilogue::Add(residual) = epilogue {
+                Pointer(residual, x.dtype())
+            } else {
+                Optional(None, x.dtype())
+            };
             let arguments = [
                 Pointer(&output, x.dtype()),
                 Pointer(&product, product.dtype()),
-                Optional(scales.as_ref()),
-                Optional(self.bias.as_ref()),
+                Optional(scales.as_ref(), DType::F32),
+                Optional(self.bias.as_ref(), DType::F32),
                 residual,
                 Int(width),
-                Int(matches!(finish, Finish::Gelu).into()),
+                Int(matches!(epilogue, Epilogue::Gelu).into()),
             ];
             self.gpu.launch(&kernel, [rows, width.div_ceil(4 * ROW_THREADS as usize), 1], ROW_THREADS, &arguments)?;
             Ok(output)

@@ -1,43 +1,106 @@
-//! The CUDA back end: cuBLAS and candle's quantised products, and our own kernels for the rest.
+//! The CUDA back end. The plain path is cuBLAS and candle's quantised matmuls, with our own kernels for the rest.
+//! `fused` is the LLM's step on our own kernels alone.
 //!
-//! Only `driver` needs the `cuda` feature. All else also runs against `kernels/emulator.cpp`.
+//! Only `driver` and `libcuda` need the `cuda` feature. All else also runs against `kernels/emulator.cpp`.
 
 mod attention;
 #[cfg(feature = "cuda")]
 mod driver;
 mod emulator;
+pub(crate) mod fused;
+mod graph;
+#[cfg(all(feature = "cuda", target_arch = "x86_64"))]
+mod libcuda;
 mod linear;
-mod low_rank;
+mod lora;
+mod pinned;
 mod rows;
 
 pub(crate) use linear::Linear;
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
+use graph::{Launch, Replay};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Every kernel, for sm_75. A build without the `cuda` feature has none.
+#[cfg(feature = "cuda")]
+pub const PTX: Option<&str> = Some(driver::PTX);
+#[cfg(not(feature = "cuda"))]
+pub const PTX: Option<&str> = None;
 
 pub(crate) struct Gpu {
     pub device: candle_core::Device,
-    pub name: String,
+    pub card: Card,
     runtime: Box<dyn Runtime>,
+    counts: Mutex<GpuCounts>,
 }
 
-/// Runs kernels in the order of the calls, on the stream that candle's own operations use.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    pub multiprocessors: usize,
+    pub driver_version: String,
+    pub is_emulated: bool,
+}
+
+/// What vivad's own GPU code has done since the device was opened. candle's operations are not counted.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct GpuCounts {
+    /// Kernels, whether launched one by one or in a graph.
+    pub launches: usize,
+    pub graph_replays: usize,
+    pub allocations: usize,
+    pub bytes_to_host: usize,
+}
+
+/// Runs kernels and copies in the order of the calls, on the stream that candle's own operations use.
 trait Runtime: Send + Sync {
     /// The address of the tensor's first element.
     fn address(&self, tensor: &Tensor) -> Result<u64>;
 
     /// # Safety
-    /// `arguments` must match the kernel's parameters, and cover all that it reads and writes.
-    unsafe fn launch(&self, kernel: &str, grid: [u32; 3], threads: u32, arguments: &[u64]) -> Result<()>;
+    /// The arguments must match the kernel's parameters, and cover all that it reads and writes.
+    unsafe fn launch(&self, launch: &Launch) -> Result<()>;
 
+    /// The launches as a graph. None of them runs.
+    fn instantiate(&self, launches: Vec<Launch>) -> Result<Box<dyn Replay>>;
+
+    /// Page-locked host memory, which the card copies from without the driver's help.
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8>;
+
+    /// # Safety
+    /// `memory` must come from `allocate_pinned`, and be in no further use.
+    unsafe fn free_pinned(&self, memory: *mut u8);
+
+    /// # Safety
+    /// There must be room at `to`, and `from` must stay as it is until the stream has been waited for.
+    unsafe fn upload(&self, to: u64, from: &[u32]) -> Result<()>;
+
+    /// # Safety
+    /// There must be enough at `from`, and `to` must not be used until the stream has been waited for.
+    unsafe fn download(&self, to: &mut [u32], from: u64) -> Result<()>;
+
+    /// Makes the CUDA context this thread's, which freeing memory needs.
+    fn bind_to_thread(&self) {}
+
+    /// Hands memory that is pooled but unused back to the driver.
+    fn trim(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Free and total bytes.
     fn memory(&self) -> Option<(u64, u64)>;
 }
 
 /// A kernel's parameter.
+#[derive(Clone, Copy)]
 enum Argument<'a> {
     /// A tensor and the type that the kernel takes it for.
     Pointer(&'a Tensor, DType),
-    /// f32 values, or a null pointer.
-    Optional(Option<&'a Tensor>),
+    /// Likewise, or a null pointer.
+    Optional(Option<&'a Tensor>, DType),
+    /// A place in a tensor of u32, counted in words.
+    Words(&'a Tensor, usize),
     Int(usize),
     Float(f32),
 }
@@ -52,29 +115,66 @@ impl Gpu {
         self.runtime.memory()
     }
 
+    pub fn bind_to_thread(&self) {
+        self.runtime.bind_to_thread();
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        self.synchronize()?;
+        self.runtime.trim()
+    }
+
+    pub fn counts(&self) -> MutexGuard<'_, GpuCounts> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        graph::refuse_in_capture("a wait")?;
+        self.device.synchronize()
+    }
+
     /// # Safety
     /// As for [`Runtime::launch`].
     unsafe fn launch(&self, kernel: &str, grid: [usize; 3], threads: u32, arguments: &[Argument]) -> Result<()> {
-        let pointer = |tensor: &Tensor, dtype: DType| match tensor.dtype() == dtype {
-            true => self.runtime.address(tensor),
-            false => bail!("{kernel} takes {dtype:?}, not {:?}", tensor.dtype()),
+        let pointer = |tensor: &Tensor, dtype: DType| {
+            if tensor.dtype() != dtype {
+                bail!("{kernel} takes {dtype:?}, not {:?}", tensor.dtype());
+            }
+            graph::keep_alive_in_capture(tensor);
+            self.runtime.address(tensor)
         };
         // A 4-byte parameter is read from the start of its slot, which on a little-endian host is its value.
         let slots = arguments.iter().map(|argument| match *argument {
             Argument::Pointer(tensor, dtype) => pointer(tensor, dtype),
-            Argument::Optional(tensor) => tensor.map_or(Ok(0), |tensor| pointer(tensor, DType::F32)),
+            Argument::Optional(tensor, dtype) => tensor.map_or(Ok(0), |tensor| pointer(tensor, dtype)),
+            Argument::Words(tensor, offset) => Ok(pointer(tensor, DType::U32)? + (offset * size_of::<u32>()) as u64),
             Argument::Int(value) => Ok(i32::try_from(value)? as u64),
             Argument::Float(value) => Ok(value.to_bits().into()),
         });
-        let slots = slots.collect::<Result<Vec<_>>>()?;
+        let arguments = slots.collect::<Result<_>>()?;
+        let launch = Launch { kernel: kernel.into(), grid: grid.map(|blocks| blocks as u32), threads, arguments };
+        let Some(launch) = graph::record_in_capture(launch) else { return Ok(()) };
+        self.counts().launches += 1;
         // SAFETY: the caller's promise.
-        unsafe { self.runtime.launch(kernel, grid.map(|blocks| blocks as u32), threads, &slots) }
+        unsafe { self.runtime.launch(&launch) }
+    }
+
+    fn count_allocation(&self) -> Result<()> {
+        graph::refuse_in_capture("an allocation")?;
+        self.counts().allocations += 1;
+        Ok(())
     }
 
     /// # Safety
     /// A kernel must write every element before anything reads one.
     unsafe fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.count_allocation()?;
         // SAFETY: the caller's promise.
         unsafe { Tensor::empty(shape, dtype, &self.device) }
+    }
+
+    fn zeros(&self, count: usize, dtype: DType) -> Result<Tensor> {
+        self.count_allocation()?;
+        Tensor::zeros(count, dtype, &self.device)
     }
 }

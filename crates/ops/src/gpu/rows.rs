@@ -16,7 +16,7 @@ impl Gpu {
         // SAFETY: a block for each row writes that row.
         unsafe {
             let output = self.output(x.shape(), dtype)?;
-            let (scale, shift) = (Pointer(&norm.scale, F32), Optional(norm.shift.as_ref()));
+            let (scale, shift) = (Pointer(&norm.scale, F32), Optional(norm.shift.as_ref(), F32));
             let arguments = [Pointer(&output, dtype), Pointer(x, dtype), scale, shift, Int(width), Float(norm.epsilon)];
             self.launch(&format!("norm_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
             Ok(output)
@@ -34,15 +34,27 @@ impl Gpu {
         }
     }
 
-    pub fn rotate(&self, x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+    /// The rows of `x` may be further apart than they are long.
+    pub fn hadamard(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
+        let (tokens, width) = x.dims2()?;
+        // SAFETY: a warp for each head of each token writes that head.
+        unsafe {
+            let output = self.output(x.shape(), F32)?;
+            let arguments = [Pointer(&output, F32), Pointer(x, F32), Int(x.stride()[0])];
+            self.launch(&format!("hadamard_{head_width}"), [tokens, width / head_width, 1], 32, &arguments)?;
+            Ok(output)
+        }
+    }
+
+    pub fn rope(&self, x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
         let (tokens, width) = angles.dims2()?;
         // SAFETY: a warp for each head of each token writes that head.
         unsafe {
             let output = self.output(x.shape(), F32)?;
             let (scale, epsilon) =
-                (Optional(norm.map(|norm| &norm.scale)), Float(norm.map_or(0.0, |norm| norm.epsilon)));
+                (Optional(norm.map(|norm| &norm.scale), F32), Float(norm.map_or(0.0, |norm| norm.epsilon)));
             let arguments = [Pointer(&output, F32), Pointer(x, F32), Pointer(angles, F32), scale, Int(width), epsilon];
-            self.launch("rotate", [tokens, x.dim(1)? / width, 1], 32, &arguments)?;
+            self.launch("rope", [tokens, x.dim(1)? / width, 1], 32, &arguments)?;
             Ok(output)
         }
     }

@@ -143,11 +143,11 @@ impl Run {
                 now = events.peek().map_or(2.0 * end, |event| event.0);
                 continue;
             };
-            let milliseconds = self.scenario.costs.of(step.work).of(step.load);
+            let milliseconds = self.scenario.costs.of(step.work(), step.load);
             now += milliseconds;
             self.report.longest_step_ms = self.report.longest_step_ms.max(milliseconds);
             self.scheduler.commit(&step, milliseconds);
-            step.parts.iter().for_each(|part| self.progress(part.job, step.work, now <= end));
+            step.jobs().into_iter().for_each(|job| self.progress(job, step.work(), now <= end));
             self.deliver(now);
         }
     }
@@ -175,8 +175,7 @@ impl Run {
         let job = self.add(Job::Generation { left: REPLY_TOKENS });
         let room = (self.scenario.kv_blocks * BLOCK_TOKENS).saturating_sub(OWN_TOKENS + REPLY_TOKENS);
         let prompt = [vec![0; SHARED_TOKENS.min(room)], vec![job as u32; OWN_TOKENS]].concat();
-        let limit = prompt.len() + REPLY_TOKENS;
-        self.scheduler.add_generation(job, Priority::Normal, [0; 32], prompt, limit);
+        self.scheduler.add_generation(job, Priority::Normal, [0; 32], prompt);
     }
 
     fn arrive(&mut self, at: f64, answer: usize, event: Event) {
@@ -214,8 +213,8 @@ impl Run {
 
     fn progress(&mut self, id: JobId, work: Work, counted: bool) {
         match self.jobs.get_mut(&id) {
-            Some(Job::Speech { steps: 1, .. }) if work == Work::Spell => self.remove(id),
-            Some(Job::Speech { steps, .. }) => *steps -= usize::from(work == Work::Spell),
+            Some(Job::Speech { steps: 1, .. }) if work == Work::Decode => self.remove(id),
+            Some(Job::Speech { steps, .. }) => *steps -= usize::from(work == Work::Decode),
             Some(Job::Frame { .. }) => {
                 self.report.frames += 1;
                 self.remove(id);
@@ -226,7 +225,7 @@ impl Run {
                 *left -= 1;
                 self.tokens += usize::from(counted);
                 if *left > 0 {
-                    return self.scheduler.extend(id, &[1]);
+                    return self.scheduler.extend(id, &[1], Vec::new());
                 }
                 self.report.replies += 1;
                 self.remove(id);

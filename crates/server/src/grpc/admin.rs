@@ -25,6 +25,7 @@ impl AdminService for Admin {
             open_interviews: status.open_interviews as u32,
             kv_tokens_used: status.kv_tokens_used as u64,
             kv_tokens_total: status.kv_tokens_total as u64,
+            llm_kernels: status.llm_kernels.map(|choice| choice.to_string()).unwrap_or_default(),
         }))
     }
 

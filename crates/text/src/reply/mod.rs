@@ -5,23 +5,18 @@ mod numerals;
 mod text;
 
 use crate::{
-    Citation, Compiler, Grammar, Mask, Result, TextError, ToolCall,
+    Citation, Compiler, Grammar, Mask, Result, TextError, ToolCall, Vocabulary,
     chat::{CALL_OPEN, THINK_CLOSE},
     refuse,
     schema::Schema,
 };
+use llguidance::Matcher;
 use numerals::Numerals;
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 use text::{Found, Text};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-
-pub enum Guidance {
-    Sample(Mask),
-    /// These tokens are certain. The reply has taken them already.
-    Force(Vec<u32>),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
@@ -54,6 +49,7 @@ pub struct Outcome {
     pub tokens: usize,
 }
 
+#[derive(Clone)]
 enum Phase {
     Reasoning {
         close: u32,
@@ -67,9 +63,12 @@ enum Phase {
     Calls(Vec<u8>),
 }
 
+/// A copy can be taken further without changing the original.
+#[derive(Clone)]
 pub struct Reply {
     compiler: Arc<Compiler>,
-    grammar: Grammar,
+    grammar: Arc<Grammar>,
+    matcher: Option<Matcher>,
     phase: Phase,
     reasoning: Text,
     text: Text,
@@ -82,7 +81,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(compiler: Arc<Compiler>, grammar: Grammar, options: ReplyOptions) -> Result<Self> {
+    pub fn new(compiler: Arc<Compiler>, mut grammar: Grammar, options: ReplyOptions) -> Result<Self> {
         let ReplyOptions { max_tokens, mut stop, think, max_reasoning_tokens } = options;
         stop.retain(|stop| !stop.is_empty());
         if grammar.constrained && !stop.is_empty() {
@@ -106,45 +105,70 @@ impl Reply {
         let text = Text::new(stop, marker, has_tools && !grammar.constrained);
         let (reasoning, numerals) = (Text::new(Vec::new(), None, true), Numerals::default());
         let held = grammar.answer.as_ref().is_some_and(Schema::has_sets);
-        Ok(Self { compiler, grammar, phase, reasoning, text, held, numerals, tokens: 0, max_tokens, finish: None })
+        let matcher = grammar.matcher.take();
+        Ok(Self {
+            compiler,
+            grammar: Arc::new(grammar),
+            matcher,
+            phase,
+            reasoning,
+            text,
+            held,
+            numerals,
+            tokens: 0,
+            max_tokens,
+            finish: None,
+        })
     }
 
-    /// `None` once the reply is over. After [`Guidance::Sample`], pass the token to [`Self::accept`].
-    pub fn guidance(&mut self) -> Result<Option<Guidance>> {
-        if self.is_over() {
-            return Ok(None);
-        }
-        let in_json = self.in_json();
-        let mut forced = match (&self.phase, &mut self.grammar.matcher) {
-            (Phase::Reasoning { mask, budget, .. }, _) if self.tokens < *budget => {
-                return Ok(Some(Guidance::Sample(mask.clone())));
+    /// Takes a token that the model chose, if there is one, and then all that are forced. Gives them back in order.
+    pub(crate) fn advance(&mut self, chosen: Option<u32>) -> Result<Vec<u32>> {
+        chosen.map_or(Ok(()), |token| self.accept(token))?;
+        let mut tokens = Vec::from_iter(chosen);
+        while !self.is_over() {
+            let mut forced = self.forced()?;
+            forced.truncate(self.max_tokens - self.tokens);
+            if matches!(self.phase, Phase::Reasoned) {
+                self.tokens += forced.len();
+                self.phase = Phase::Answer;
+            } else if forced.is_empty() {
+                break;
+            } else {
+                forced.iter().try_for_each(|&token| self.accept(token))?;
             }
-            (Phase::Reasoning { close, .. }, _) => [self.compiler.vocabulary.encode("\n")?, vec![*close]].concat(),
-            (Phase::Reasoned, _) => self.compiler.vocabulary.encode("\n\n")?,
-            (_, None) => return Ok(Some(Guidance::Sample(self.compiler.free.clone()))),
-            (_, Some(matcher)) => match matcher.compute_ff_tokens() {
-                forced if !forced.is_empty() => forced,
-                _ => {
-                    let mut mask = matcher.compute_mask_or_eos().map_err(lost)?;
-                    if in_json && self.numerals.is_full() {
-                        let whole = mask.clone();
-                        mask.sub(&self.compiler.digits);
-                        mask = if mask.is_zero() { whole } else { mask };
-                    }
-                    return Ok(Some(Guidance::Sample(Mask(Arc::new(mask)))));
-                }
-            },
-        };
-        forced.truncate(self.max_tokens - self.tokens);
-        if matches!(self.phase, Phase::Reasoned) {
-            (self.tokens, self.phase) = (self.tokens + forced.len(), Phase::Answer);
-        } else {
-            forced.iter().try_for_each(|&token| self.accept(token))?;
+            tokens.extend(forced);
         }
-        Ok((!self.is_over()).then_some(Guidance::Force(forced)))
+        Ok(tokens)
     }
 
-    pub fn accept(&mut self, token: u32) -> Result<()> {
+    fn forced(&mut self) -> Result<Vec<u32>> {
+        let vocabulary = &self.compiler.vocabulary;
+        Ok(match (&self.phase, &mut self.matcher) {
+            (Phase::Reasoning { budget, .. }, _) if self.tokens < *budget => Vec::new(),
+            (Phase::Reasoning { close, .. }, _) => [vocabulary.encode("\n")?, vec![*close]].concat(),
+            (Phase::Reasoned, _) => vocabulary.encode("\n\n")?,
+            (_, None) => Vec::new(),
+            (_, Some(matcher)) => matcher.compute_ff_tokens(),
+        })
+    }
+
+    /// The tokens that the model may choose from, after [`Self::advance`].
+    pub(crate) fn mask(&mut self) -> Result<Mask> {
+        let numeral_is_full = self.in_json() && self.numerals.is_full();
+        let mut mask = match (&self.phase, &mut self.matcher) {
+            (Phase::Reasoning { mask, .. }, _) => return Ok(mask.clone()),
+            (_, None) => return Ok(self.compiler.free.clone()),
+            (_, Some(matcher)) => matcher.compute_mask_or_eos().map_err(lost)?,
+        };
+        if numeral_is_full {
+            let whole = mask.clone();
+            mask.sub(&self.compiler.digits);
+            mask = if mask.is_zero() { whole } else { mask };
+        }
+        Ok(Mask(Arc::new(mask)))
+    }
+
+    fn accept(&mut self, token: u32) -> Result<()> {
         if self.finish.is_some() {
             return Ok(());
         }
@@ -175,7 +199,7 @@ impl Reply {
                 None => {}
             },
         }
-        if let Some(matcher) = &mut self.grammar.matcher {
+        if let Some(matcher) = &mut self.matcher {
             matcher.consume_token(token).map_err(lost)?;
             if matcher.is_stopped() {
                 if !matcher.stop_reason().is_ok() {
@@ -189,14 +213,27 @@ impl Reply {
 
     /// With one, guidance can take long enough to block.
     pub fn has_grammar(&self) -> bool {
-        self.grammar.matcher.is_some()
+        self.matcher.is_some()
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.compiler.vocabulary
+    }
+
+    /// Each source as a JSON string would quote it, in a fixed order.
+    pub(crate) fn quotable_sources(&self) -> impl Iterator<Item = String> {
+        let sources: BTreeMap<_, _> = self.grammar.sources.iter().collect();
+        sources.into_values().map(|source| {
+            let normal: String = source.pieces.iter().map(|(piece, _)| piece.as_str()).collect();
+            serde_json::Value::from(normal).to_string()
+        })
     }
 
     fn in_json(&self) -> bool {
         self.grammar.answer.is_some() || matches!(self.phase, Phase::Calls(_))
     }
 
-    fn is_over(&mut self) -> bool {
+    pub(crate) fn is_over(&mut self) -> bool {
         if self.finish.is_none() && self.tokens >= self.max_tokens {
             self.finish = Some(Finish::Length);
         }

@@ -6,6 +6,7 @@ pub enum Found {
     Marker(Vec<u8>),
 }
 
+#[derive(Clone)]
 pub struct Text {
     stops: Vec<String>,
     /// Text that opens a tool call, and whether it does so only at the very start.

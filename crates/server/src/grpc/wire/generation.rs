@@ -31,6 +31,7 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
         think: request.think,
         max_reasoning_tokens: unless_zero(request.max_reasoning_tokens),
         background: priority(request.priority)? == Priority::Background,
+        max_draft_tokens: None,
     })
 }
 

@@ -1,11 +1,11 @@
 //! LoRA updates, a token at a time.
 
 use super::{Values, math, pool, simd::vectorised};
-use crate::LowRank;
+use crate::Lora;
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
-pub fn low_rank(tokens: &[Option<&LowRank>], projection: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
+pub fn lora(tokens: &[Option<&Lora>], projection: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
     let (input, inputs, outputs) = (Values::of(x)?, x.dim(1)?, base.dim(1)?);
     let mut output = Values::of(base)?[..base.elem_count()].to_vec();
     pool().install(|| {

@@ -1,4 +1,4 @@
-// LoRA updates for a batch in which each token has its own adapter, or none.
+// LoRA on the plain path, for a batch in which each token has its own adapter, or none.
 #pragma once
 #include "rows.cuh"
 
@@ -8,19 +8,19 @@ struct TokenAdapter {
 };
 
 // A block for each token and each row of its `down` factor.
-KERNEL(low_rank_down, float* middle, const float* input, const TokenAdapter* table, int projection, int inputs) {
+KERNEL(lora_shrink_token, float* middle, const float* input, const TokenAdapter* table, int projection, int inputs) {
     const TokenAdapter adapter = table[blockIdx.x];
     if (!adapter.values || blockIdx.y >= adapter.index[2 * projection + 1]) return;
     const half* down = adapter.values + adapter.index[2 * projection] + size_t(blockIdx.y) * inputs;
     input += size_t(blockIdx.x) * inputs;
     float sum = 0.0f;
     for (int i = threadIdx.x; i < inputs; i += ROW_THREADS) sum += float(down[i]) * input[i];
-    sum = block_reduce<false>(sum);
+    sum = block_reduce<Sum, ROW_THREADS>(sum);
     if (threadIdx.x == 0) middle[blockIdx.x * gridDim.y + blockIdx.y] = sum;
 }
 
 // A thread for each element of the output.
-KERNEL(low_rank_up, float* output, const float* base, const float* middle, const TokenAdapter* table, int projection,
+KERNEL(lora_expand_token, float* output, const float* base, const float* middle, const TokenAdapter* table, int projection,
        int inputs, int outputs, int max_rank) {
     const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
     if (column >= outputs) return;

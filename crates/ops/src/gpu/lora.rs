@@ -1,18 +1,18 @@
-//! Launches the kernels of `kernels/low_rank.cuh`: two for a projection, however many adapters a batch has.
+//! Launches the kernels of `kernels/lora.cuh`: two for a projection, however many adapters a batch has.
 
 use super::{
     Argument::{Int, Pointer},
     Gpu,
     rows::ROW_THREADS,
 };
-use crate::LowRank;
+use crate::Lora;
 use candle_core::{
     DType::{F32, U32},
     Result, Tensor,
 };
 
 impl Gpu {
-    pub fn low_rank_table(&self, tokens: &[Option<&LowRank>]) -> Result<Tensor> {
+    pub fn lora_table(&self, tokens: &[Option<&Lora>]) -> Result<Tensor> {
         let mut table = Vec::with_capacity(4 * tokens.len());
         for adapter in tokens {
             let addresses = match adapter {
@@ -25,21 +25,14 @@ impl Gpu {
     }
 
     /// The caller keeps the table's adapters alive, and has checked that they fit. `rank` is their largest.
-    pub fn low_rank(
-        &self,
-        table: &Tensor,
-        projection: usize,
-        rank: usize,
-        x: &Tensor,
-        base: &Tensor,
-    ) -> Result<Tensor> {
+    pub fn lora(&self, table: &Tensor, projection: usize, rank: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
         let ((tokens, inputs), outputs) = (x.dims2()?, base.dim(1)?);
         // SAFETY: the first launch writes each token's `middle` up to its own rank, which is all that the second
         // reads, and the second has a thread for each element of the output.
         unsafe {
             let (middle, output) = (self.output((tokens, rank), F32)?, self.output(base.shape(), F32)?);
             let down = [Pointer(&middle, F32), Pointer(x, F32), Pointer(table, U32), Int(projection), Int(inputs)];
-            self.launch("low_rank_down", [tokens, rank, 1], ROW_THREADS, &down)?;
+            self.launch("lora_shrink_token", [tokens, rank, 1], ROW_THREADS, &down)?;
             let up = [
                 Pointer(&output, F32),
                 Pointer(base, F32),
@@ -50,7 +43,7 @@ impl Gpu {
                 Int(outputs),
                 Int(rank),
             ];
-            self.launch("low_rank_up", [tokens, outputs.div_ceil(ROW_THREADS as usize), 1], ROW_THREADS, &up)?;
+            self.launch("lora_expand_token", [tokens, outputs.div_ceil(ROW_THREADS as usize), 1], ROW_THREADS, &up)?;
             Ok(output)
         }
     }

@@ -22,14 +22,22 @@ pub(crate) struct Entry {
 }
 
 /// One adapter's factors for all of a model's projections, which the model numbers.
-pub struct LowRank {
+pub struct Lora {
     pub(crate) entries: Vec<Entry>,
     pub(crate) values: Tensor,
     /// For kernels: each entry's offset and rank.
     pub(crate) index: Tensor,
+    device: Device,
 }
 
-impl LowRank {
+impl Drop for Lora {
+    /// The last call that uses an adapter frees it, on whatever thread that call runs.
+    fn drop(&mut self) {
+        self.device.gpu.iter().for_each(|gpu| gpu.bind_to_thread());
+    }
+}
+
+impl Lora {
     pub fn new(projections: Vec<Option<Factors>>, device: &Device) -> Result<Self> {
         let (mut entries, mut values) = (Vec::new(), Vec::new());
         for factors in projections {
@@ -44,7 +52,13 @@ impl LowRank {
         values.shrink_to_fit();
         let index = entries.iter().flat_map(|entry| [entry.offset as u32, entry.rank as u32]);
         let index = Tensor::from_iter(index, device.candle())?;
-        Ok(Self { entries, values: device.matrix(values, 1)?, index })
+        // Converted on the host, so that the device never holds more than the plan has counted.
+        let values = Device::cpu().matrix(values, 1)?.to_dtype(device.dtype())?.to_device(device.candle())?;
+        Ok(Self { entries, values, index, device: device.clone() })
+    }
+
+    pub fn bytes(&self) -> usize {
+        Self::footprint(self.values.elem_count(), self.device.target())
     }
 
     /// The bytes that this many values take on the device.
@@ -54,24 +68,24 @@ impl LowRank {
 }
 
 /// Which adapter each token of a batch uses.
-pub struct LowRankBatch<'a> {
-    pub(crate) tokens: Vec<Option<&'a LowRank>>,
+pub struct LoraBatch<'a> {
+    pub(crate) tokens: Vec<Option<&'a Lora>>,
     /// For kernels: the addresses of each token's values and index.
     pub(crate) table: Option<Tensor>,
-    used: Vec<&'a LowRank>,
+    used: Vec<&'a Lora>,
     device: &'a Device,
 }
 
-impl<'a> LowRankBatch<'a> {
+impl<'a> LoraBatch<'a> {
     /// For each sequence, its count of tokens and its adapter.
-    pub fn new(sequences: impl IntoIterator<Item = (usize, Option<&'a LowRank>)>, device: &'a Device) -> Result<Self> {
+    pub fn new(sequences: impl IntoIterator<Item = (usize, Option<&'a Lora>)>, device: &'a Device) -> Result<Self> {
         let mut this = Self { tokens: Vec::new(), table: None, used: Vec::new(), device };
         for (count, adapter) in sequences {
             this.tokens.extend(std::iter::repeat_n(adapter, count));
             this.used.extend(adapter);
         }
         if let Some(gpu) = device.gpu.as_ref().filter(|_| !this.used.is_empty()) {
-            this.table = Some(gpu.low_rank_table(&this.tokens)?);
+            this.table = Some(gpu.lora_table(&this.tokens)?);
         }
         Ok(this)
     }
@@ -94,8 +108,8 @@ impl<'a> LowRankBatch<'a> {
         }
         let (x, base) = (x.contiguous()?, base.contiguous()?);
         match self.device.gpu.as_ref().zip(self.table.as_ref()) {
-            Some((gpu, table)) => gpu.low_rank(table, projection, rank, &x, &base),
-            None => cpu::low_rank(&self.tokens, projection, &x, &base),
+            Some((gpu, table)) => gpu.lora(table, projection, rank, &x, &base),
+            None => cpu::lora(&self.tokens, projection, &x, &base),
         }
     }
 }

@@ -1,23 +1,32 @@
-//! Rotary position embedding.
+//! RoPE, the rotary position embedding.
 
 use crate::{Device, Norm, Spans, cpu};
 use candle_core::{Result, Tensor, bail};
 
 /// The angles of one step's tokens, which every layer shares.
-pub struct Rotation {
+pub struct Rope {
     /// [tokens, head width]: cosines, then sines.
     angles: Tensor,
     device: Device,
 }
 
-impl Rotation {
+/// For each token, its cosines and then its sines.
+pub(crate) fn angles(frequencies: &[f32], spans: &Spans) -> Vec<f32> {
+    let mut angles = Vec::with_capacity(spans.tokens() * frequencies.len() * 2);
+    for position in spans.positions() {
+        let turns = frequencies.iter().map(|frequency| position as f32 * frequency);
+        angles.extend(turns.clone().map(f32::cos).chain(turns.map(f32::sin)));
+    }
+    angles
+}
+
+impl Rope {
     pub fn new(frequencies: &[f32], spans: &Spans) -> Result<Self> {
-        let mut angles = Vec::with_capacity(spans.tokens() * frequencies.len() * 2);
-        for position in spans.positions() {
-            let turns = frequencies.iter().map(|frequency| position as f32 * frequency);
-            angles.extend(turns.clone().map(f32::cos).chain(turns.map(f32::sin)));
-        }
-        let angles = Tensor::from_vec(angles, (spans.tokens(), frequencies.len() * 2), spans.device.candle())?;
+        let angles = Tensor::from_vec(
+            angles(frequencies, spans),
+            (spans.tokens(), frequencies.len() * 2),
+            spans.device.candle(),
+        )?;
         Ok(Self { angles, device: spans.device.clone() })
     }
 
@@ -31,8 +40,8 @@ impl Rotation {
             bail!("angles of {:?} do not fit {:?}", self.angles.shape(), x.shape());
         }
         match &self.device.gpu {
-            Some(gpu) => gpu.rotate(&x.contiguous()?, &self.angles, norm),
-            None => cpu::rotate(&x.contiguous()?, &self.angles, norm),
+            Some(gpu) => gpu.rope(&x.contiguous()?, &self.angles, norm),
+            None => cpu::rope(&x.contiguous()?, &self.angles, norm),
         }
     }
 }

@@ -1,0 +1,138 @@
+//! The sizes of the fused step's buffers and launches.
+
+use super::matrix::BLOCK_ROWS;
+
+/// The counts of tokens that a block of the matmul can take. A step of up to the last one runs as a CUDA graph.
+pub(super) const TOKEN_BUCKETS: [usize; 6] = [8, 16, 24, 32, 48, 64];
+pub(super) const LARGEST_BUCKET: usize = TOKEN_BUCKETS[TOKEN_BUCKETS.len() - 1];
+/// The most rows of logits in one step.
+pub const MAX_LOGIT_ROWS: usize = LARGEST_BUCKET;
+
+/// The query rows of an attention tile, which is one mma.
+const TILE_QUERY_ROWS: usize = 16;
+/// Attention is cut into about this many warps: three for each that a T4 runs at a time.
+const ATTENTION_WARPS: usize = 1024;
+/// `kernels/fused/lora.cuh` has the same figures.
+pub(super) const LORA_SPLITS: usize = 16;
+const LORA_PROJECTIONS: usize = 3;
+
+#[derive(Clone, Debug)]
+pub struct StepShape {
+    pub width: usize,
+    pub inner: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_width: usize,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub max_tokens: usize,
+    pub max_sequences: usize,
+    pub max_lora_rank: usize,
+    /// [outputs, inputs] of each matrix that adapters number.
+    pub lora_shapes: Vec<[usize; 2]>,
+}
+
+/// The elements of each buffer on the device.
+pub(super) struct BufferSizes {
+    pub activations: usize,
+    pub sums: usize,
+    pub queries: usize,
+    pub attention_states: usize,
+    pub lora_shrunk: usize,
+    pub sampler_places: usize,
+}
+
+/// What a step's launches depend on. All else is read from the device.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(super) struct Bucket {
+    pub tokens: usize,
+    pub logit_rows: usize,
+    pub has_lora: bool,
+}
+
+impl Bucket {
+    pub fn new(tokens: usize, logit_rows: usize, has_lora: bool) -> Self {
+        let tokens = tokens.next_multiple_of(block_tokens(tokens));
+        // Two sizes of logits for each of tokens keep the graphs few.
+        let logit_rows = if logit_rows <= TOKEN_BUCKETS[0] { TOKEN_BUCKETS[0] } else { tokens.min(MAX_LOGIT_ROWS) };
+        Self { tokens, logit_rows, has_lora }
+    }
+}
+
+/// The tokens of one block of the matmul: the bucket that divides them most evenly into the fewest blocks.
+pub(super) fn block_tokens(tokens: usize) -> usize {
+    let each = tokens.div_ceil(tokens.div_ceil(LARGEST_BUCKET).max(1));
+    TOKEN_BUCKETS.into_iter().find(|&bucket| bucket >= each).unwrap_or(LARGEST_BUCKET)
+}
+
+impl StepShape {
+    /// Why the fused kernels cannot run a model of this shape.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        if ![64, 128].contains(&self.head_width) {
+            return Some("the fused step takes attention heads of 64 or 128 values");
+        }
+        if !self.heads.is_multiple_of(self.kv_heads) || self.group() > TILE_QUERY_ROWS {
+            return Some("the fused step takes up to 16 query heads for each KV head");
+        }
+        None
+    }
+
+    pub(super) fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    pub(super) fn tile_tokens(&self) -> usize {
+        TILE_QUERY_ROWS / self.group()
+    }
+
+    /// The tiles that attention's keys are split into, beyond the one that each run of tokens needs anyway.
+    pub(super) fn split_tiles(&self) -> usize {
+        ATTENTION_WARPS.div_ceil(self.kv_heads)
+    }
+
+    pub(super) fn mask_words(&self) -> usize {
+        self.vocabulary.div_ceil(32)
+    }
+
+    pub(super) fn largest_bucket(&self) -> Bucket {
+        Bucket::new(self.max_tokens.next_multiple_of(LARGEST_BUCKET), MAX_LOGIT_ROWS, true)
+    }
+
+    pub(super) fn buffer_sizes(&self) -> BufferSizes {
+        let tokens = self.largest_bucket().tokens;
+        let padded = |rows: usize| rows.next_multiple_of(BLOCK_ROWS);
+        let queries = self.heads * self.head_width;
+        let qkv = padded(queries) + 2 * padded(self.kv_heads * self.head_width);
+        let logits = MAX_LOGIT_ROWS * padded(self.vocabulary);
+        // A token has a state for its shared prefix and one for its own keys, and each split adds a tile's worth.
+        let states = 2 * tokens + self.split_tiles() * self.tile_tokens();
+        BufferSizes {
+            activations: tokens * self.width.max(self.inner).max(queries),
+            sums: logits.max(tokens * qkv.max(2 * padded(self.inner)).max(padded(self.width))),
+            queries: tokens * queries,
+            attention_states: states * self.heads * (self.head_width + 4),
+            lora_shrunk: tokens * LORA_PROJECTIONS * LORA_SPLITS * self.max_lora_rank.max(1),
+            sampler_places: logits,
+        }
+    }
+
+    /// All that a [`super::FusedStep`] takes on the device, beside its graphs.
+    pub fn device_bytes(&self) -> usize {
+        let sizes = self.buffer_sizes();
+        2 * (sizes.activations + sizes.queries + sizes.sampler_places)
+            + 4 * (sizes.sums + sizes.attention_states + sizes.lora_shrunk + super::inputs::capacity(self))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_is_whole_blocks_of_the_size_that_it_is_launched_with() {
+        for tokens in 1..=512 {
+            let bucket = Bucket::new(tokens, 1, false).tokens;
+            assert!((tokens..=tokens.next_multiple_of(64)).contains(&bucket) && bucket.is_multiple_of(block_tokens(bucket)));
+        }
+    }
+}

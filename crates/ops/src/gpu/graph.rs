@@ -1,0 +1,86 @@
+//! CUDA graphs: launches are recorded once, and replayed with one call.
+//!
+//! Recording happens here and not on the stream, so that another thread's upload can never end up in a graph, and so
+//! that the emulator is held to the same rules as a card.
+
+use super::Gpu;
+use candle_core::{Result, Tensor, TensorId, bail};
+use std::{cell::RefCell, collections::HashMap};
+
+pub(super) struct Launch {
+    pub kernel: String,
+    pub grid: [u32; 3],
+    pub threads: u32,
+    pub arguments: Vec<u64>,
+}
+
+pub(super) trait Replay: Send {
+    /// # Safety
+    /// As for each of the launches.
+    unsafe fn replay(&self) -> Result<()>;
+}
+
+pub(super) struct Graph {
+    instance: Box<dyn Replay>,
+    launches: usize,
+    /// The graph has their addresses.
+    _tensors: HashMap<TensorId, Tensor>,
+}
+
+#[derive(Default)]
+struct Capture {
+    launches: Vec<Launch>,
+    tensors: HashMap<TensorId, Tensor>,
+}
+
+thread_local! {
+    static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
+}
+
+pub(super) fn refuse_in_capture(what: &str) -> Result<()> {
+    if CAPTURE.with_borrow(Option::is_some) {
+        bail!("{what} cannot be captured in a CUDA graph");
+    }
+    Ok(())
+}
+
+pub(super) fn keep_alive_in_capture(tensor: &Tensor) {
+    CAPTURE.with_borrow_mut(|capture| {
+        if let Some(capture) = capture {
+            capture.tensors.insert(tensor.id(), tensor.clone());
+        }
+    });
+}
+
+/// Gives the launch back if nothing is being captured.
+pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
+    CAPTURE.with_borrow_mut(|capture| match capture {
+        Some(capture) => {
+            capture.launches.push(launch);
+            None
+        }
+        None => Some(launch),
+    })
+}
+
+impl Gpu {
+    /// The kernels that `work` launches, none of which runs now.
+    pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        CAPTURE.set(Some(Capture::default()));
+        let worked = work();
+        let Capture { launches, tensors } = CAPTURE.take().unwrap_or_default();
+        worked?;
+        Ok(Graph { launches: launches.len(), instance: self.runtime.instantiate(launches)?, _tensors: tensors })
+    }
+
+    /// # Safety
+    /// Whatever the kernels read their indices from must be as valid as for launching them one by one.
+    pub(super) unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        let mut counts = self.counts();
+        counts.graph_replays += 1;
+        counts.launches += graph.launches;
+        drop(counts);
+        // SAFETY: the caller's promise, and the graph keeps its tensors alive.
+        unsafe { graph.instance.replay() }
+    }
+}

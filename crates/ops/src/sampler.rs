@@ -1,0 +1,168 @@
+//! The sampler on the host: mask, presence penalty, temperature, top-k, top-p and the draw.
+//! `kernels/fused/sampler.cuh` is the same on a GPU.
+//!
+//! The draw is the Gumbel-max trick: the token whose scaled logit plus Gumbel noise is highest. The noise is a hash of
+//! the token and a key. So a token depends on its logits and its key alone, not on the batch or on what was drafted.
+
+/// How to turn one row of logits into a token.
+#[derive(Clone, Copy)]
+pub struct SamplerRow<'a> {
+    /// A bit for each token, from the lowest bit of the first word on. Tokens past the end are not allowed.
+    pub allowed: &'a [u32],
+    /// Likewise, the tokens that lose `presence_penalty`.
+    pub penalized: &'a [u32],
+    pub presence_penalty: f32,
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps all. As in top-p, tokens that tie with the last one kept are kept too.
+    pub top_k: u32,
+    pub top_p: f32,
+    /// Random, and another for each token of a reply.
+    pub noise_key: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    token: u32,
+    logit: f32,
+}
+
+impl<'a> SamplerRow<'a> {
+    pub fn greedy(allowed: &'a [u32]) -> Self {
+        Self { allowed, penalized: &[], presence_penalty: 0.0, temperature: 0.0, top_k: 0, top_p: 1.0, noise_key: 0 }
+    }
+
+    /// `None` if the logits are not all finite, or no token is allowed.
+    pub fn sample(&self, logits: &[f32]) -> Option<u32> {
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            return None;
+        }
+        if self.temperature == 0.0 {
+            return best(self.top_k(logits, 1), |candidate| candidate.logit);
+        }
+        let mut candidates = self.top_k(logits, if self.top_k == 0 { usize::MAX } else { self.top_k as usize });
+        let peak = candidates.iter().map(|candidate| candidate.logit).reduce(f32::max)?;
+        if self.top_p < 1.0 {
+            let threshold = self.top_p_threshold(&candidates, peak);
+            candidates.retain(|candidate| candidate.logit >= threshold);
+        }
+        best(candidates, |candidate| (candidate.logit - peak) / self.temperature + self.gumbel_noise(candidate.token))
+    }
+
+    /// The allowed tokens with the `k` highest logits after the penalty.
+    fn top_k(&self, logits: &[f32], k: usize) -> Vec<Candidate> {
+        let mut candidates = Vec::new();
+        let mut floor = f32::NEG_INFINITY;
+        let mut prune_at = k.saturating_mul(2);
+        for (word, (logits, &allowed)) in logits.chunks(32).zip(self.allowed).enumerate() {
+            let penalized = self.penalized.get(word).copied().unwrap_or(0);
+            for (bit, &logit) in logits.iter().enumerate() {
+                let logit = if penalized >> bit & 1 == 1 { logit - self.presence_penalty } else { logit };
+                if logit >= floor && allowed >> bit & 1 == 1 {
+                    candidates.push(Candidate { token: (32 * word + bit) as u32, logit });
+                }
+            }
+            if candidates.len() >= prune_at {
+                floor = prune(&mut candidates, k);
+                prune_at = 2 * candidates.len();
+            }
+        }
+        if candidates.len() > k {
+            prune(&mut candidates, k);
+        }
+        candidates
+    }
+
+    /// The lowest logit of the likeliest tokens that together reach `top_p`.
+    fn top_p_threshold(&self, candidates: &[Candidate], peak: f32) -> f32 {
+        let weight = |logit: f32| f64::from(((logit - peak) / self.temperature).exp());
+        let total: f64 = candidates.iter().map(|candidate| weight(candidate.logit)).sum();
+        // All tokens below this weight together fall outside the nucleus, so they need no sorting.
+        let negligible = (total * f64::from(1.0 - self.top_p) / candidates.len() as f64).min(1.0);
+        let logits = candidates.iter().map(|candidate| candidate.logit);
+        let mut logits: Vec<_> = logits.filter(|&logit| weight(logit) >= negligible).collect();
+        logits.sort_unstable_by(|a, b| b.total_cmp(a));
+        let mut missing = total * f64::from(self.top_p);
+        let reaching = logits.iter().find(|&&logit| {
+            missing -= weight(logit);
+            missing <= 0.0
+        });
+        reaching.or(logits.last()).copied().unwrap_or(peak)
+    }
+
+    fn gumbel_noise(&self, token: u32) -> f32 {
+        let bits = mix_bits(mix_bits(token ^ self.noise_key as u32).wrapping_add((self.noise_key >> 32) as u32));
+        // The largest noise comes from the smallest values, where an f32 is finest.
+        let uniform = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
+        -(-(-uniform).ln_1p()).ln()
+    }
+}
+
+/// MurmurHash3's finaliser.
+fn mix_bits(bits: u32) -> u32 {
+    let bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
+    let bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
+    bits ^ bits >> 16
+}
+
+/// Drops the candidates below the k-th highest logit, and gives that logit.
+fn prune(candidates: &mut Vec<Candidate>, k: usize) -> f32 {
+    let floor = candidates.select_nth_unstable_by(k - 1, |a, b| b.logit.total_cmp(&a.logit)).1.logit;
+    candidates.retain(|candidate| candidate.logit >= floor);
+    floor
+}
+
+/// Of equal scores, the lowest token wins.
+fn best(candidates: Vec<Candidate>, score: impl Fn(Candidate) -> f32) -> Option<u32> {
+    let scored = candidates.into_iter().map(|candidate| (score(candidate), candidate.token));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1))).map(|(_, token)| token)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+
+    #[test]
+    fn tokens_come_as_often_as_their_settings_say() {
+        let all = SamplerRow { temperature: 1.0, ..SamplerRow::greedy(&[0b1111]) };
+        for (row, expected) in [
+            (all, [0.1, 0.4, 0.2, 0.3]),
+            (SamplerRow { allowed: &[0b0101], ..all }, [0.333, 0.0, 0.667, 0.0]),
+            (SamplerRow::greedy(&[0b1101]), [0.0, 0.0, 0.0, 1.0]),
+            (SamplerRow { temperature: 0.5, ..all }, [0.033, 0.533, 0.133, 0.3]),
+            (SamplerRow { top_k: 2, ..all }, [0.0, 0.571, 0.0, 0.429]),
+            (SamplerRow { top_p: 0.75, ..all }, [0.0, 0.444, 0.222, 0.333]),
+            (SamplerRow { top_p: 0.0, ..all }, [0.0, 1.0, 0.0, 0.0]),
+            (SamplerRow { top_k: 3, top_p: 0.75, ..all }, [0.0, 0.571, 0.0, 0.429]),
+            (SamplerRow { penalized: &[0b0010], presence_penalty: 4f32.ln(), ..all }, [0.143, 0.143, 0.286, 0.429]),
+        ] {
+            let mut random = SmallRng::seed_from_u64(1);
+            let mut shares = [0f32; 4];
+            for _ in 0..20_000 {
+                let row = SamplerRow { noise_key: random.random(), ..row };
+                shares[row.sample(&[0.1f32, 0.4, 0.2, 0.3].map(f32::ln)).unwrap() as usize] += 5e-5;
+            }
+            assert!(shares.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.015), "{shares:?} {expected:?}");
+        }
+    }
+
+    #[test]
+    fn the_tail_of_a_real_vocabulary_gets_its_share() {
+        // One token has 0.7, and 151,935 others share the rest.
+        let mut logits = vec![(0.3f32 / 151_935.0).ln(); 151_936];
+        logits[77] = 0.7f32.ln();
+        let allowed = vec![u32::MAX; 4748];
+        let mut random = SmallRng::seed_from_u64(1);
+        let row = |_| SamplerRow { temperature: 1.0, noise_key: random.random(), ..SamplerRow::greedy(&allowed) };
+        let tail = (0..600).map(row).filter(|row| row.sample(&logits) != Some(77)).count();
+        assert!((145..215).contains(&tail), "{tail}");
+    }
+
+    #[test]
+    fn nan_or_an_empty_mask_is_no_token_and_a_tie_goes_to_the_lowest() {
+        assert_eq!(SamplerRow::greedy(&[0b01]).sample(&[1.0, f32::NAN]), None);
+        assert_eq!(SamplerRow::greedy(&[0]).sample(&[1.0, 2.0]), None);
+        assert_eq!(SamplerRow::greedy(&[0b111]).sample(&[1.0, 2.0, 2.0]), Some(1));
+    }
+}

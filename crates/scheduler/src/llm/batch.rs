@@ -1,0 +1,134 @@
+//! The token budget: how many tokens each running generation gets in one step.
+//!
+//! Replies go first, then their draft tokens, and prompts fill the rest of the step's time, the oldest first.
+
+use super::Generations;
+use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority, costs::Budget};
+
+/// A prompt gets this many tokens even in a step that replies fill, so that it never starves.
+const LEAST_PREFILL: usize = BLOCK_TOKENS;
+/// Prompts may make a step this many times as long as its replies alone would.
+const PREFILL_STRETCH: f64 = 2.0;
+
+pub struct LlmBatch {
+    pub chunks: Vec<Chunk>,
+    /// What one more row would cost this step, as a share of the time that a reply's token takes. A draft token pays
+    /// where it is likelier than this to be accepted.
+    pub draft_row_cost: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk {
+    pub job: JobId,
+    /// How many of the generation's tokens to compute. If that reaches the last, a token is sampled after it.
+    pub tokens: usize,
+    /// How many of its runs of draft tokens follow. A token is sampled after each.
+    pub drafts: usize,
+}
+
+impl Generations {
+    pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> LlmBatch {
+        self.steps += 1;
+        let ready = self.running.iter().filter(|(_, one)| one.priority == priority && !one.awaits_tokens);
+        // A reply with a long run of forced tokens is served like a prompt.
+        let (mut replies, prompts): (Vec<_>, Vec<_>) = ready
+            .map(|(&job, _)| job)
+            .partition(|job| self.running[job].is_decoding && self.running[job].uncomputed() <= LEAST_PREFILL);
+        // Where not all fit, they take turns.
+        replies.sort_by_key(|job| self.running[job].last_step);
+
+        let mut chunks = Vec::new();
+        let limit_ms = budget.limit_ms;
+        if let Some(&oldest) = prompts.first() {
+            let least = self.load_of(oldest, self.running[&oldest].uncomputed().min(LEAST_PREFILL), &[]);
+            budget.limit_ms -= budget.costs.most_added_by(least);
+        }
+        for job in replies {
+            let tokens = self.running[&job].uncomputed();
+            let load = self.load_of(job, tokens, &chunks);
+            if has_rows(budget, load, LEAST_PREFILL) && budget.offer(load) {
+                chunks.push(Chunk { job, tokens, drafts: 0 });
+            }
+        }
+        let draft_row_cost = self.draft_row_cost(&chunks, budget);
+        self.add_drafts(&mut chunks, budget);
+
+        budget.limit_ms = limit_ms;
+        if !chunks.is_empty() {
+            budget.limit_ms = limit_ms.min(PREFILL_STRETCH * budget.milliseconds_with(Load::default()));
+        }
+        self.add_prompts(&prompts, &mut chunks, budget);
+        for chunk in &chunks {
+            self.running.entry(chunk.job).and_modify(|generation| generation.last_step = self.steps);
+        }
+        LlmBatch { chunks, draft_row_cost }
+    }
+
+    /// The load of a generation's next `count` tokens, in a step that has `others` already.
+    fn load_of(&self, job: JobId, count: usize, others: &[Chunk]) -> Load {
+        let generation = &self.running[&job];
+        let context = generation.charged_context(others.iter().map(|other| &self.running[&other.job]));
+        let load = Load::first_token(context) + Load::more_tokens(generation.computed + 1, count - 1);
+        if count == generation.uncomputed() { load.with_logits() } else { load }
+    }
+
+    /// Over a few rows, because a GPU's first ones are free and its later ones are not.
+    fn draft_row_cost(&self, replies: &[Chunk], budget: &Budget) -> f64 {
+        const ROWS: usize = 4;
+        let context = replies.iter().map(|reply| self.running[&reply.job].computed).max().unwrap_or(0);
+        let count = replies.len().max(1);
+        let rows = Load { logit_rows: (ROWS * count) as f64, ..Load::more_tokens(context, ROWS * count) };
+        let now = budget.milliseconds_with(Load::default()).max(1e-6);
+        (budget.milliseconds_with(rows) - now) / (ROWS as f64 * now)
+    }
+
+    /// Each reply gets its first draft before any gets its second. A draft takes only a block that is free.
+    fn add_drafts(&mut self, replies: &mut [Chunk], budget: &mut Budget) {
+        for depth in 0.. {
+            let mut added = false;
+            for reply in replies.iter_mut().filter(|reply| reply.drafts == depth) {
+                let Some(generation) = self.running.get_mut(&reply.job) else { continue };
+                let Some(draft) = generation.drafts.get(depth) else { continue };
+                let load = Load::more_tokens(generation.tokens.len(), draft.len()).with_logits();
+                let drafted = generation.drafts[..=depth].iter().map(Vec::len).sum();
+                if has_rows(budget, load, LEAST_PREFILL)
+                    && budget.fits(load)
+                    && self.pool.grow(generation.missing_blocks(drafted), &mut generation.blocks)
+                {
+                    budget.spend(load);
+                    reply.drafts += 1;
+                    added = true;
+                }
+            }
+            if !added {
+                return;
+            }
+        }
+    }
+
+    fn add_prompts(&self, prompts: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
+        for (index, &job) in prompts.iter().enumerate() {
+            let uncomputed = self.running[&job].uncomputed();
+            let fits = |&count: &usize| {
+                let load = self.load_of(job, count, chunks);
+                has_rows(budget, load, 0) && budget.fits(load)
+            };
+            let counts: Vec<_> = (1..=uncomputed.min(MAX_LLM_TOKENS)).collect();
+            let least = if index == 0 { uncomputed.min(LEAST_PREFILL) } else { 0 };
+            let tokens = counts.partition_point(fits).max(least);
+            if tokens > 0 {
+                budget.spend(self.load_of(job, tokens, chunks));
+                chunks.push(Chunk { job, tokens, drafts: 0 });
+            }
+            if tokens < uncomputed {
+                return;
+            }
+        }
+    }
+}
+
+/// Whether the step's buffers take the load, and then still a prompt of `reserved` tokens.
+fn has_rows(budget: &Budget, load: Load, reserved: usize) -> bool {
+    let total = budget.load + load;
+    total.units as usize + reserved <= MAX_LLM_TOKENS && total.logit_rows as usize + reserved.min(1) <= MAX_LOGIT_ROWS
+}

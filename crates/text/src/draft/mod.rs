@@ -1,0 +1,123 @@
+//! Speculative decoding with draft tokens from text that is already there: the prompt, the sources and the reply.
+//!
+//! A step samples a token after each draft, under the mask and with the noise that this place in the reply would have had
+//! anyway. A draft is accepted only if it is the token that was sampled before it. So drafting never changes a reply.
+
+mod acceptance;
+mod lookup;
+
+use crate::{Choice, Reply, Result, SamplingParams, TextError, sampling::History};
+use acceptance::{Acceptance, Guess};
+use lookup::Lookup;
+
+/// A less likely draft is not worth its mask, however little its row costs.
+const LEAST_ACCEPTANCE: f64 = 0.2;
+
+/// What a reply asks of its next step.
+pub struct Guidance {
+    /// Certain tokens that the model has not seen yet: the last one sampled, and any that the grammar forces.
+    pub tokens: Vec<u32>,
+    /// Runs that may follow. Each is a guess at a choice, and what the grammar would then force.
+    pub drafts: Vec<Vec<u32>>,
+    /// The choice after `tokens`, and one after each draft.
+    pub choices: Vec<Choice>,
+}
+
+/// Leads a reply from step to step.
+pub struct Guide {
+    pub reply: Reply,
+    history: History,
+    /// `None` where drafting is off.
+    lookup: Option<Lookup>,
+    max_draft_tokens: usize,
+    acceptance: Acceptance,
+    /// For each choice of the step under way.
+    guesses: Vec<Option<Guess>>,
+    drafts: Vec<Vec<u32>>,
+}
+
+impl Guide {
+    pub fn new(reply: Reply, params: &SamplingParams, prompt: &[u32], max_draft_tokens: usize) -> Result<Self> {
+        let vocabulary = reply.vocabulary().clone();
+        let mut lookup = (max_draft_tokens > 0).then(|| Lookup::new(vocabulary.clone()));
+        if let Some(lookup) = &mut lookup {
+            for source in reply.quotable_sources() {
+                lookup.extend(&vocabulary.encode(&source)?);
+            }
+            lookup.extend(prompt);
+        }
+        Ok(Self {
+            history: History::new(params, vocabulary.size()),
+            reply,
+            lookup,
+            max_draft_tokens,
+            acceptance: Acceptance::default(),
+            guesses: Vec::new(),
+            drafts: Vec::new(),
+        })
+    }
+
+    /// `None` once the reply is over. `sampled` is empty at first. After a step it has the first token of each accepted
+    /// draft, and then one more. `row_cost` is what a row costs as a share of a step.
+    pub fn next(&mut self, sampled: &[u32], row_cost: f64) -> Result<Option<Guidance>> {
+        let mut tokens = if sampled.is_empty() { self.take(None)? } else { Vec::new() };
+        for (index, &token) in sampled.iter().enumerate() {
+            if let Some(&Some(guess)) = self.guesses.get(index) {
+                self.acceptance.observe(guess, token);
+            }
+            tokens = self.take(Some(token))?;
+            if index + 1 < sampled.len() && self.drafts.get(index) != Some(&tokens) {
+                return Err(TextError::Model("the grammar forced other tokens than it did for the draft".into()));
+            }
+        }
+        if self.reply.is_over() {
+            return Ok(None);
+        }
+        let mut choices = vec![self.history.choice(self.reply.mask()?)];
+        self.draft(&mut choices, row_cost);
+        Ok(Some(Guidance { tokens, drafts: self.drafts.clone(), choices }))
+    }
+
+    fn take(&mut self, token: Option<u32>) -> Result<Vec<u32>> {
+        let tokens = self.reply.advance(token)?;
+        token.into_iter().for_each(|token| self.history.push(token));
+        self.lookup.iter_mut().for_each(|lookup| lookup.extend(&tokens));
+        Ok(tokens)
+    }
+
+    /// Follows the guesses through a copy of the reply, for as long as each is likely to save more than its rows cost.
+    fn draft(&mut self, choices: &mut Vec<Choice>, row_cost: f64) {
+        self.guesses.clear();
+        self.drafts.clear();
+        let Some(lookup) = &self.lookup else { return };
+        let mut copy = None;
+        let mut drafted = Vec::new();
+        let mut likelihood = 1.0;
+        while let Some(Choice { allowed, .. }) = choices.last() {
+            let guess = lookup.next(&drafted, |token| allowed.allows(token)).map(|found| Guess::new(found, allowed));
+            self.guesses.push(guess);
+            let Some(guess) = guess else { return };
+            likelihood *= self.acceptance.of(guess);
+            // Forced tokens after an accepted guess would have been computed anyway.
+            let pays = |rows: usize| {
+                let wasted_rows = likelihood + (1.0 - likelihood) * rows as f64;
+                drafted.len() + rows <= self.max_draft_tokens
+                    && likelihood > LEAST_ACCEPTANCE.max(row_cost * wasted_rows)
+            };
+            if !pays(1) {
+                return;
+            }
+            let (reply, history) = copy.get_or_insert_with(|| (self.reply.clone(), self.history.clone()));
+            // If the reply itself goes this way, it meets the same error and reports it.
+            let Ok(run) = reply.advance(Some(guess.token)) else { return };
+            if !pays(run.len()) || reply.is_over() {
+                return;
+            }
+            let Ok(allowed) = reply.mask() else { return };
+            history.push(guess.token);
+            choices.push(history.choice(allowed));
+            drafted.extend(&run);
+            self.drafts.push(run);
+        }
+    }
+}
