@@ -18,7 +18,6 @@ sys.path.insert(0, str(CARD))
 import quotes  # noqa: E402
 import steps  # noqa: E402
 import weights  # noqa: E402
-from children import Failed  # noqa: E402
 
 SHAPES = ["prefill of 512", *(f"decode of {n} at 512" for n in [1, 8, 16, 32]), "decode of 1 at 6000"]
 SHAPES.append("decode of 8 at 6000")
@@ -208,14 +207,7 @@ def test_the_seeded_file_has_finite_weights_and_a_row_for_each_token(tiny_gguf):
     assert len(set(tokens)) == len(np.unique(values["token_embd.weight"], axis=0)) == weights.TINY.vocabulary
 
 
-TOO_COMPLEX = pytest.mark.xfail(reason="vivad refuses length bounds on a long source", raises=Failed, strict=True)
-
-
-@pytest.mark.parametrize("bounded", [False, pytest.param(True, marks=TOO_COMPLEX)])
-def test_vivad_quotes_from_the_seeded_file_after_a_token_for_each_word(tiny_gguf, serve, monkeypatch, bounded):
-    if not bounded:
-        monkeypatch.delitem(quotes.QUOTE, "minLength")
-        monkeypatch.delitem(quotes.QUOTE, "maxLength")
+def test_vivad_quotes_from_the_seeded_file_after_a_token_for_each_word(tiny_gguf, serve):
     server = serve(f"llm = {{ model = '{tiny_gguf}', context = 8192 }}")
     rounds = quotes.play(server.http, time.monotonic() + 900)
     for reply in rounds[-1].replies:

@@ -91,17 +91,21 @@ async fn drafts_keep_the_sampled_distribution() {
     assert!(counts.len() > 9 && chi_square < 54.0, "{chi_square} {counts:?}");
 }
 
-#[test]
+#[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
-fn smollm2_writes_bound_quotes_at_two_and_a_half_tokens_a_step() {
-    let folder = tempfile::TempDir::new().unwrap();
-    std::fs::write(folder.path().join("models.toml"), SMOLLM2).unwrap();
-    let output = vivad()
-        .args(["bench", "--json", "--config=models.toml", "--only=drafting"])
-        .current_dir(&folder)
-        .output()
-        .unwrap();
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    let figure = &report["figures"][1];
-    assert!(figure["name"] == "llm: bound quotes, steps" && figure["value"].as_f64().unwrap() >= 2.5, "{report}");
+async fn smollm2_writes_the_same_bound_quotes_at_two_and_a_half_tokens_a_step() {
+    let source = include_str!("../../LICENSE").split_whitespace().skip(25).take(150).collect::<Vec<_>>().join(" ");
+    let quote = json!({"type": "string", "x-quote-from": "terms", "minLength": 80, "maxLength": 300});
+    let request = GenerateRequest {
+        sources: [("terms".into(), source.clone())].into(),
+        ..with_schema(quote, ask(&format!("{source}\n\nQuote what a legal entity is."), 200))
+    };
+    let [with, without] = with_and_without(SMOLLM2).await;
+    let expected = without.generate(request.clone()).await.unwrap().text;
+    // The first call's steps include its prefill.
+    with.generate(GenerateRequest { max_tokens: 3, ..request.clone() }).await.unwrap();
+    let before = steps(&with).await;
+    let reply = with.generate(request).await.unwrap();
+    let tokens_a_step = f64::from(reply.usage.unwrap().completion_tokens) / (steps(&with).await - before) as f64;
+    assert!(reply.text == expected && tokens_a_step >= 2.5, "{tokens_a_step} {reply:?} {expected}");
 }

@@ -127,9 +127,11 @@ impl Compiler {
         let tokens: TokEnv = Arc::new(Tokens { trie, vocabulary: vocabulary.clone() });
         let mut factory = ParserFactory::new_simple(&tokens).map_err(bad_tokenizer)?;
         let parser = factory.quiet().limits_mut();
-        // Verbose errors quote the output. The fuel lets a source of the largest size compile.
+        // Verbose errors quote the output. The fuel lets a source of the largest size compile, and a quote with
+        // length bounds be followed.
         parser.verbose_errors = false;
         parser.initial_lexer_fuel *= 10;
+        parser.step_lexer_fuel *= 50;
         Ok(Self { vocabulary, ends, free: Mask(Arc::new(free)), digits, factory, limits, cache: Mutex::default() })
     }
 

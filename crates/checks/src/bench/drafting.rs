@@ -60,33 +60,20 @@ struct Total {
     seconds: f64,
 }
 
-/// The totals with drafts and without. The two take turns, and each request counts with its best time.
+/// The totals with drafts and without. The two take turns at going first, so a machine that drifts treats them alike.
 async fn compare(engine: &Engine, requests: [GenerateRequest; 3]) -> Result<[Total; 2]> {
-    const ROUNDS: usize = 5;
+    const ORDER: [usize; 8] = [0, 1, 1, 0, 1, 0, 0, 1];
     let mut totals = [Total::default(); 2];
     for request in requests {
         // This one leaves the prompt and the grammar in their caches.
-        engine.generate(request.clone()).await?.run(None).await?;
-        let mut best = [Total { seconds: f64::INFINITY, ..Total::default() }; 2];
-        for _ in 0..ROUNDS {
-            for (best, max_draft_tokens) in best.iter_mut().zip([None, Some(0)]) {
-                let start = Instant::now();
-                let done = engine
-                    .generate(GenerateRequest { max_draft_tokens, ..request.clone() })
-                    .await?
-                    .run(None)
-                    .await?
-                    .value;
-                let seconds = start.elapsed().as_secs_f64();
-                if seconds < best.seconds {
-                    *best = Total { tokens: done.outcome.tokens, steps: done.steps, seconds };
-                }
-            }
-        }
-        for (total, best) in totals.iter_mut().zip(best) {
-            total.tokens += best.tokens;
-            total.steps += best.steps;
-            total.seconds += best.seconds;
+        engine.generate(GenerateRequest { max_tokens: Some(1), ..request.clone() }).await?.run(None).await?;
+        for side in ORDER {
+            let start = Instant::now();
+            let request = GenerateRequest { max_draft_tokens: [None, Some(0)][side], ..request.clone() };
+            let done = engine.generate(request).await?.run(None).await?.value;
+            totals[side].seconds += start.elapsed().as_secs_f64();
+            totals[side].tokens += done.outcome.tokens;
+            totals[side].steps += done.steps;
         }
     }
     ensure!(totals.iter().all(|total| total.steps > 0), "the model wrote nothing");

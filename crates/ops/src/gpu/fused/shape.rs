@@ -132,7 +132,9 @@ mod tests {
     fn a_bucket_is_whole_blocks_of_the_size_that_it_is_launched_with() {
         for tokens in 1..=512 {
             let bucket = Bucket::new(tokens, 1, false).tokens;
-            assert!((tokens..=tokens.next_multiple_of(64)).contains(&bucket) && bucket.is_multiple_of(block_tokens(bucket)));
+            assert!(
+                (tokens..=tokens.next_multiple_of(64)).contains(&bucket) && bucket.is_multiple_of(block_tokens(bucket))
+            );
         }
     }
 }
