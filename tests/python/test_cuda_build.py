@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not BINARY, reason="needs VIVAD_CUDA_BIN and the
 
 
 def run(*command, **environment):
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return subprocess.run(command, check=False, capture_output=True, text=True, env=os.environ | environment)
 
 
 def test_it_plans_where_nvidias_driver_is_not_installed():
