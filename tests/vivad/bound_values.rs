@@ -106,7 +106,7 @@ async fn quotes_work_in_unions_tuples_maps_and_recursion() {
         json!({"enum": ["둘 셋", "넷"], "type": "string", "x-quote-from": "s"}),
     ] {
         let mut cited = 0;
-        for seed in 0..12 {
+        for seed in 0..60 {
             let reply = server
                 .generate(bound(&schema, &[("s", "하나 둘 셋")], seed))
                 .await
