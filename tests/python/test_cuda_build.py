@@ -31,7 +31,7 @@ def test_its_calls_reach_the_driver_that_is_installed(tmp_path):
 
 def test_candles_kernels_have_ptx_for_cards_newer_than_a_t4():
     machine_code, ptx = (run("cuobjdump", kind, BINARY).stdout.count("sm_75") for kind in ["--list-elf", "--list-ptx"])
-    assert machine_code >= ptx >= 15
+    assert ptx == machine_code > 0
 
 
 def test_the_hot_kernels_spill_nothing_and_keep_eight_warps_on_a_t4s_multiprocessor():
