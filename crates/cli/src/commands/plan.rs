@@ -94,7 +94,7 @@ fn memory(plan: &Plan) -> String {
     if plan.kv_tokens > 0 {
         text += &format!("\nThe KV cache holds {} tokens, and one call may use {}.\n", plan.kv_tokens, plan.context);
         text += &format!(
-            "Each adapter caches a prompt by itself: {} of 5,000 tokens fit, or {} of 14,500.\n",
+            "Each adapter caches a prompt by itself: {} prompts of 5,000 tokens fit, or {} of 14,500.\n",
             plan.kv_tokens / 5000,
             plan.kv_tokens / 14_500
         );
