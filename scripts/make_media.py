@@ -75,6 +75,15 @@ def write_audio() -> None:
     save("expected/mel.json", {bins: frames(bins) for bins in (80, 128)})
 
 
+def write_faults() -> None:
+    """A browser's recording with no packets for 10 s, and a covered camera: a dim glow under a sensor's noise."""
+    late = "setts=ts='TS+if(gte(N,25),10/TB,0)'"
+    options = ["-c:a", "copy", "-bsf:a", late, "-live", "1", "-f", "webm", "-"]
+    (FIXTURES / "10_s_gap.webm").write_bytes(ffmpeg("-i", AUDIO / "live.webm", *options))
+    glow = np.linspace(0, 1, 96)[:, None, None] * [40, 8, 5] + np.random.default_rng(1).normal(12, 3, (96, 96, 3))
+    Image.fromarray(glow.clip(0, 255).astype(np.uint8)).save(FIXTURES / "covered.jpg")
+
+
 def write_images() -> None:
     image = picture()
     for orientation in range(1, 9):
@@ -107,4 +116,5 @@ if __name__ == "__main__":
     AUDIO.mkdir(parents=True, exist_ok=True)
     IMAGES.mkdir(parents=True, exist_ok=True)
     write_audio()
+    write_faults()
     write_images()

@@ -1,75 +1,117 @@
-"""Prints a Whisper model's character error rate under each setting named: full, fitted or int8."""
+"""Measures a Whisper model's transcripts: of dialogues, with keywords, and of sounds that are not speech."""
 
-import sys
-from dataclasses import dataclass
+import argparse
+import random
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-from common import clips, data, samples
-from numpy.typing import NDArray
-from serving import RATE, serve
+import dialogues
+from dialogues import Case
+from scoring import difference, is_lost, letters, paired, summary
+from serving import Server, serve
 
-NOISE_DB = 10
-SETTINGS = {"full": "window = 'full'", "fitted": "window = 'fitted'", "int8": "precision = 'int8'"}
-JOINED_S = [8, 11, 14, 17, 19, 28]
+TERMS = ["곽혜린", "Kubernetes", "Kafka", "삼성전자", "PostgreSQL"]
 
 
-@dataclass
-class Case:
-    audio: NDArray[Any]
-    language: str
-    text: str
+def transcribe(server: Server, case: Case, keywords: Sequence[str] = ()) -> Any:
+    flags = [f"--keyword={keyword}" for keyword in keywords]
+    return server.call("transcribe", server.recording("case", case.audio), "--language", case.language, *flags)
 
 
-def letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text.lower()))
+def text(reply: Any) -> str:
+    return str(reply["transcript"]["text"])
 
 
-def edits(a: str, b: str) -> int:
-    row = list(range(len(b) + 1))
-    for i, x in enumerate(a, 1):
-        above, row = row, [i]
-        for j, y in enumerate(b):
-            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
-    return row[-1]
+def faster_whisper_texts(model: str, cases: Sequence[Case]) -> list[str]:
+    """Greedy and in int8, with its default timestamp tokens."""
+    import faster_whisper
+    from ctranslate2.converters import TransformersConverter
+
+    with tempfile.TemporaryDirectory() as folder:
+        converter = TransformersConverter(model, copy_files=["tokenizer.json", "preprocessor_config.json"])
+        converter.convert(folder, quantization="int8", force=True)
+        peer = faster_whisper.WhisperModel(folder, "cpu", compute_type="int8")
+        results = (peer.transcribe(case.audio, case.language, beam_size=1, temperature=0)[0] for case in cases)
+        return ["".join(segment.text for segment in segments) for segments in results]
 
 
-def groups() -> dict[str, list[Case]]:
-    random = np.random.default_rng(1)
-    clean = [Case(samples(data() / "audio" / name), language, text) for name, language, text in clips()]
-    korean = [case for case in clean if case.language == "ko"]
-
-    def noisy(case: Case) -> Case:
-        noise = random.normal(0, case.audio.std() * 10 ** (-NOISE_DB / 20), len(case.audio))
-        return Case(case.audio + noise, case.language, case.text)
-
-    def joined(seconds: int) -> Case:
-        """The longest of some random runs of Korean clips that fit."""
-        runs = [[korean[i] for i in random.permutation(len(korean))[: random.integers(1, 6)]] for _ in range(200)]
-        cases = [Case(np.concatenate([c.audio for c in run]), "ko", " ".join(c.text for c in run)) for run in runs]
-        return max((case for case in cases if len(case.audio) <= seconds * RATE), key=lambda case: len(case.audio))
-
-    return {"clean": clean, "noisy": list(map(noisy, clean)), "joined": list(map(joined, JOINED_S))}
+def beside_baseline(server: Server, baseline: Server, cases: Sequence[Case]) -> list[str]:
+    """The two servers take turns, so that a noisy machine slows both."""
+    pairs = [(transcribe(server, case), transcribe(baseline, case)) for case in cases]
+    ours, theirs = [text(pair[0]) for pair in pairs], [text(pair[1]) for pair in pairs]
+    print(f"the baseline: {summary(cases, theirs)}; vivad differs by {difference(cases, ours, theirs)} points")
+    times = [[sum(reply["timing"].values()) for reply in pair] for pair in pairs]
+    print(f"time against the baseline: {paired([a - b for a, b in times], [b for _, b in times])}%")
+    return ours
 
 
-def measure(model: str, setting: str, cases: dict[str, list[Case]]) -> None:
-    wrong = total = 0
-    with serve(f"[speech]\nmodel = '{model}'\n{SETTINGS[setting]}") as server:
-        for name, group in cases.items():
-            replies = [
-                server.call("transcribe", server.recording(name, c.audio), "--language", c.language) for c in group
-            ]
-            pairs = [(letters(r["transcript"]["text"]), letters(c.text)) for r, c in zip(replies, group, strict=True)]
-            errors, length = sum(edits(*pair) for pair in pairs), sum(len(pair[1]) for pair in pairs)
-            busy = sum(reply["timing"]["compute_ms"] for reply in replies) / 1000
-            spoken = sum(len(case.audio) for case in group) / RATE
-            rate = f"{errors} of {length} characters, {errors / length:.2%}"
-            print(f"{model} {setting} {name}: {rate}; {spoken:.0f} s of audio in {busy:.0f} s", flush=True)
-            wrong, total = wrong + errors, total + length
-    print(f"{model} {setting} all: {wrong / total:.2%}", flush=True)
+def measure_keywords(server: Server, cases: Sequence[Case], plain: Sequence[str]) -> None:
+    """A rare word has three letters or more, and is in one clip alone."""
+    clips = dialogues.read(f"{cases[0].language}_more")
+    counts = Counter(word for clip in clips for word in set(map(letters, clip.text.split())))
+    rare = [word for word, count in sorted(counts.items()) if count == 1 and len(word) >= 3]
+    wrong = right = 0
+    unrelated = []
+    for case, before in zip(cases, plain, strict=True):
+        own = [word for word in rare if word in map(letters, case.text.split())]
+        if missed := [word for word in own if word not in letters(before)]:
+            after = letters(text(transcribe(server, case, own)))
+            wrong, right = wrong + len(missed), right + sum(word in after for word in missed)
+        others = [word for word in rare if word not in letters(case.text)]
+        unrelated.append(text(transcribe(server, case, random.Random(case.name).sample(others, 200))))
+    print(f"as keywords, {right} of {wrong} wrong rare words become right")
+    print(f"200 unrelated keywords: {difference(cases, unrelated, plain)} points")
+
+
+def measure_sounds(server: Server) -> None:
+    sounds = dialogues.no_speech()
+    for keywords in [[], TERMS]:
+        texts = {case.name: text(transcribe(server, case, keywords)) for case in sounds}
+        given = [name for name, said in texts.items() if said]
+        terms = sum(letters(term) in letters(said) for said in texts.values() for term in TERMS)
+        print(
+            f"with {len(keywords)} keywords, {len(given)} of {len(sounds)} sounds give text {given}, {terms} a keyword"
+        )
+    heard: dict[str, list[bool]] = {}
+    for case in dialogues.hard_speech():
+        kind, said = case.name.split("-")[0], text(transcribe(server, case))
+        heard.setdefault(kind, []).append(bool(said) if kind == "word" else not is_lost(case.text, said))
+    print("heard:", ", ".join(f"{kind} {sum(each)} of {len(each)}" for kind, each in heard.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--set", action="append", default=[], help="a line for [speech], such as precision='int8'")
+    parser.add_argument("--language", choices=["ko", "en"], default="ko")
+    parser.add_argument("--dialogues", type=int, default=60)
+    parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
+    parser.add_argument("--faster-whisper", action="store_true")
+    parser.add_argument("--keywords", type=int, default=0, metavar="DIALOGUES")
+    parser.add_argument("--sounds", action="store_true")
+    arguments = parser.parse_args()
+
+    config = "\n".join(["[speech]", f"model = '{arguments.model}'", *arguments.set])
+    cases = dialogues.dialogues(arguments.language, arguments.dialogues)
+    with ExitStack() as servers:
+        server = servers.enter_context(serve(config))
+        if arguments.baseline:
+            ours = beside_baseline(server, servers.enter_context(serve(config, arguments.baseline)), cases)
+        else:
+            ours = [text(transcribe(server, case)) for case in cases]
+        if cases:
+            print(f"vivad: {summary(cases, ours)}")
+        if arguments.keywords:
+            measure_keywords(server, cases[: arguments.keywords], ours[: arguments.keywords])
+        if arguments.sounds:
+            measure_sounds(server)
+    if arguments.faster_whisper:
+        theirs = faster_whisper_texts(arguments.model, cases)
+        print(f"faster-whisper: {summary(cases, theirs)}; vivad differs by {difference(cases, ours, theirs)} points")
 
 
 if __name__ == "__main__":
-    all_cases = groups()
-    for setting_name in sys.argv[2:] or SETTINGS:
-        measure(sys.argv[1], setting_name, all_cases)
+    main()

@@ -39,14 +39,14 @@ class Server:
 
 
 @contextmanager
-def serve(config: str) -> Iterator[Server]:
+def serve(config: str, binary: str = VIVAD) -> Iterator[Server]:
     """A server on a free loopback port, with every model ready."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "models.toml").write_text(config)
         log = folder / "log"
         with log.open("w") as errors:
-            process = subprocess.Popen([VIVAD, "serve", "--grpc", "127.0.0.1:0"], cwd=folder, stderr=errors)
+            process = subprocess.Popen([binary, "serve", "--grpc", "127.0.0.1:0"], cwd=folder, stderr=errors)
         try:
             while process.poll() is None:
                 time.sleep(0.2)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from typing import Literal
 
 import numpy as np
@@ -180,9 +181,20 @@ def test_a_transcription_comes_in_every_format(serve, data):
     assert [(one.word, one.start) for one in verbose.words] == [
         (one["text"], pytest.approx(one["start_s"], abs=1e-3)) for one in segment["words"]
     ]
-    times = f"00:00:{segment['start_s']:06.3f} --> 00:00:{segment['end_s']:06.3f}"
-    assert transcribe(response_format="vtt") == f"WEBVTT\n\n{times}\n{expected['text']}\n\n"
-    assert transcribe(response_format="srt") == f"1\n{times.replace('.', ',')}\n{expected['text']}\n\n"
+    title, *cues = [cue.splitlines() for cue in transcribe(response_format="vtt").strip().split("\n\n")]
+    assert title == ["WEBVTT"]
+    assert " ".join(line for cue in cues for line in cue[1:]) == expected["text"]
+    for times, *lines in cues:
+        start, end = (float(time.removeprefix("00:00:")) for time in times.split(" --> "))
+        assert 0 < end - start <= 7
+        assert len(lines) <= 2
+        assert max(map(len, lines)) <= 42
+    numbered = [[str(number), times.replace(".", ","), *lines] for number, (times, *lines) in enumerate(cues, 1)]
+    assert transcribe(response_format="srt") == "".join("\n".join(cue) + "\n\n" for cue in numbered)
+    assert "Fellow" in transcribe(extra_body={"keywords": ["Kafka", "Fellow Americans"]}).text
+    right = ["ffmpeg", "-v", "error", "-i", clip, "-af", "pan=stereo|c0=0*c0|c1=c0", "-f", "wav", "-"]
+    diarized = transcribe(("right.wav", subprocess.check_output(right)), response_format="diarized_json")
+    assert [(one.speaker, "fellow Americans" in one.text) for one in diarized.segments] == [("B", True)]
     browser = FIXTURES / "audio/live.webm"
     assert (
         transcribe(("blob.wav", browser.read_bytes())).text == server.call("transcribe", browser)["transcript"]["text"]
@@ -191,7 +203,7 @@ def test_a_transcription_comes_in_every_format(serve, data):
         {"temperature": 0.4},
         {"file": b"not audio"},
         {"language": "xx"},
-        {"response_format": "diarized_json"},
+        {"extra_body": {"keywords": ["Kafka"] * 201}},
     ]:
         with pytest.raises(openai.BadRequestError):
             transcribe(**options)

@@ -1,31 +1,39 @@
 use crate::fixtures::*;
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use vivad_media::{AudioError, AudioFormat, LiveAudio, LogMel, Pcm, Recording, SampleType, Segment, Segmenter};
+use vivad_media::{AudioError, AudioFormat, LiveAudio, LogMel, Mixing, Pcm, Recording, SampleType, Segment, Segmenter};
 
 const LIVE: [&str; 4] = ["live.wav", "live.webm", "live_aac.mp4", "live_opus.mp4"];
 
-fn file(name: &str) -> Bytes {
+pub fn file(name: &str) -> Bytes {
     read(fixture(&format!("audio/{name}")))
 }
 
-fn decode(bytes: impl Into<Bytes>) -> Result<Vec<f32>, AudioError> {
-    Recording::open(bytes.into(), AudioFormat::File, 7200)?.read_all()
+pub fn decode(bytes: impl Into<Bytes>) -> Result<Vec<f32>, AudioError> {
+    Recording::open(bytes.into(), AudioFormat::File, Mixing::Mono, 7200)?.read_all()
 }
 
 fn phrase() -> Vec<f32> {
     decode(file("phrase.wav")).unwrap()
 }
 
-fn stream(audio: &mut LiveAudio, bytes: &Bytes, piece: usize) -> Result<Vec<f32>, AudioError> {
+pub fn live_audio() -> LiveAudio {
+    LiveAudio::new(AudioFormat::File, Mixing::Mono).unwrap()
+}
+
+/// One answer's samples.
+pub fn stream(audio: &mut LiveAudio, bytes: &Bytes, piece: usize) -> Result<Vec<f32>, AudioError> {
     let mut samples = Vec::new();
-    for piece in bytes.chunks(piece) {
-        audio.feed(bytes.slice_ref(piece))?;
-        while let Some(more) = audio.read()? {
-            samples.extend(more);
+    for piece in bytes.chunks(piece).map(Some).chain([None]) {
+        match piece {
+            Some(piece) => audio.feed(bytes.slice_ref(piece)),
+            None => audio.end_answer(),
+        }
+        while let Some(channels) = audio.read()? {
+            samples.extend(channels.concat());
         }
     }
-    Ok([samples, audio.end_answer()?].concat())
+    Ok(samples)
 }
 
 fn segments(samples: &[f32]) -> Vec<Segment> {
@@ -74,7 +82,7 @@ fn a_cut_off_file_gives_what_is_there() {
 #[test]
 fn pieces_cut_anywhere_give_the_files_samples_and_a_new_file_may_follow() {
     for (name, piece) in LIVE.into_iter().flat_map(|name| [(name, 3), (name, 1001), (name, 1 << 20)]) {
-        let (mut audio, whole) = (LiveAudio::new(AudioFormat::File).unwrap(), decode(file(name)).unwrap());
+        let (mut audio, whole) = (live_audio(), decode(file(name)).unwrap());
         for answer in 0..2 {
             let streamed = stream(&mut audio, &file(name), piece).unwrap();
             let common = streamed.len().min(whole.len()) - 200;
@@ -90,7 +98,7 @@ fn pieces_cut_anywhere_give_the_files_samples_and_a_new_file_may_follow() {
 
 #[test]
 fn a_file_may_go_on_after_an_answer() {
-    let (mut audio, bytes) = (LiveAudio::new(AudioFormat::File).unwrap(), file("live.webm"));
+    let (mut audio, bytes) = (live_audio(), file("live.webm"));
     let parts = [bytes.slice(..5001), bytes.slice(5001..)].map(|part| stream(&mut audio, &part, 700).unwrap().len());
     assert!(parts[0] > 3000 && (parts[0] + parts[1]).abs_diff(decode(bytes).unwrap().len()) < 3, "{parts:?}");
 }
@@ -109,10 +117,10 @@ fn unreadable_audio_is_refused_with_its_cause() {
         (file("index_last.m4a").slice(..4000), AudioFormat::File, "index"),
         (read(fixture("3_hours.flac")), AudioFormat::File, "`limits.recording_seconds` is 7200"),
     ] {
-        let error = Recording::open(bytes, format, 7200).err().unwrap().to_string();
+        let error = Recording::open(bytes, format, Mixing::Mono, 7200).err().unwrap().to_string();
         assert!(error.contains(cause), "{error} lacks {cause}");
     }
-    let live = |bytes| stream(&mut LiveAudio::new(AudioFormat::File).unwrap(), &bytes, 100).err();
+    let live = |bytes| stream(&mut live_audio(), &bytes, 100).err();
     assert!(matches!(live(file("index_last.m4a")), Some(AudioError::NeedsSeeking)));
     assert!(matches!(live("text ".repeat(500).into()), Some(AudioError::UnknownFormat)));
 }

@@ -133,7 +133,7 @@ async fn the_whole_server_takes_an_interview_through_all_four_roles_and_reloads(
     let mut texts = Vec::new();
     for server in [&emulated, &cpu] {
         // The frame goes first and the audio at once, because the emulator is slow enough for a frame to go stale.
-        let frame = Event::Frame(Frame { crop: Some(face.clone()), time_s: 0.0 });
+        let frame = Event::Frame(Frame { crop: Some(face.clone()), ..Default::default() });
         let events =
             [vec![frame, Event::EndAnswer(EndAnswer::default())], interviews::pieces(&speech[..128_000], 1 << 20)];
         let start = stream_interview_request::Start { end_silence_ms: Some(0), ..interviews::start() };

@@ -2,7 +2,7 @@ use bytes::Bytes;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use vivad_engine::AudioFormat;
-use vivad_media::Recording;
+use vivad_media::{Mixing, Recording};
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
@@ -26,7 +26,7 @@ pub fn list<T: std::str::FromStr<Err: std::fmt::Debug>>(values: &Value) -> Vec<T
 }
 
 pub fn samples(path: PathBuf) -> Vec<f32> {
-    Recording::open(read(path), AudioFormat::File, 7200).unwrap().read_all().unwrap()
+    Recording::open(read(path), AudioFormat::File, Mixing::Mono, 7200).unwrap().read_all().unwrap()
 }
 
 pub fn silence(seconds: f32) -> Vec<f32> {

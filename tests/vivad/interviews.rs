@@ -82,7 +82,7 @@ impl Open {
 #[tokio::test]
 async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
     let server = Server::tiny(|_| ()).await;
-    let frame = |time_s, crop| vec![In::Frame(Frame { crop, time_s })];
+    let frame = |time_s, crop| vec![In::Frame(Frame { crop, time_s, ..Default::default() })];
     let events = [
         vec![In::Start(Start { frame_embeddings: true, ..start() })],
         frame(1.0, Some(crop("grey.jpg"))),
@@ -198,6 +198,52 @@ async fn a_stream_that_breaks_the_rules_gets_a_clear_status() {
     open.answer().await;
     refused(open.replies.message().await, Code::DeadlineExceeded, &["limits.idle_seconds"]);
     assert!(Open::new(&server, start()).await.is_ok());
+}
+
+#[tokio::test]
+async fn the_answer_so_far_comes_before_an_error_ends_the_stream() {
+    let server = Server::tiny(|config| config.limits.recording_seconds = 4).await;
+    for (last, cause) in [(phrase()[..12_000].repeat(6), "limits.recording_seconds"), (vec![f32::NAN], "NaN")] {
+        let mut open = Open::new(&server, start()).await.unwrap();
+        open.send([pieces(&phrase(), 1 << 20), pieces(&last, 1 << 20)].concat()).await;
+        assert!(!open.answer().await.transcript.unwrap().text.is_empty());
+        assert!(open.replies.message().await.unwrap_err().message().contains(cause));
+    }
+}
+
+#[tokio::test]
+async fn a_blank_frame_is_counted_apart_and_an_epoch_time_comes_back_whole() {
+    let server = Server::tiny(|_| ()).await;
+    let covered = Crop { image: read(fixture("covered.jpg")), r#box: None };
+    let frame = |crop| In::Frame(Frame { crop: Some(crop), time_s: 0.0, timestamp_s: 1_798_364_738.25 });
+    let mut open = Open::new(&server, start()).await.unwrap();
+    for (crop, is_blank) in [(covered, true), (crop("cmyk.jpg"), false)] {
+        open.send(vec![frame(crop)]).await;
+        let Out::Frame(frame) = open.next().await else { panic!() };
+        assert_eq!((frame.timestamp_s, frame.features.unwrap().blank), (1_798_364_738.25, is_blank));
+    }
+    open.send(end("")).await;
+    let summary = open.answer().await.features.unwrap();
+    assert_eq!((summary.count, summary.blank_count), (1, 1));
+    assert!(summary.std.iter().all(|&std| std == 0.0));
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn sigterm_delivers_every_answer_of_a_backlog() {
+    let (mut server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let mut open = Open::new(&server, start()).await.unwrap();
+    for id in 0..8 {
+        open.send([pieces(&speech[..36_000], 1 << 20), end(&id.to_string())].concat()).await;
+    }
+    assert_eq!(open.answer().await.id, "0");
+    server.signal("TERM");
+    for id in 1..8 {
+        let answer = open.answer().await;
+        assert!(answer.id == id.to_string() && answer.transcript.unwrap().text.contains("fellow"), "{id}");
+    }
+    drop(open);
+    assert!(server.exit().await.success());
 }
 
 #[tokio::test]

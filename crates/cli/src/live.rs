@@ -17,7 +17,7 @@ use tokio::{
 };
 use tonic::Code;
 use vivad_engine::{AudioFormat, simulation::percentile};
-use vivad_media::{Recording, SAMPLE_RATE};
+use vivad_media::{Mixing, Recording, SAMPLE_RATE};
 use vivad_proto::{
     self as proto, Inference,
     stream_interview_request::{self as send, Event as Sent},
@@ -69,7 +69,7 @@ pub struct Line {
 }
 
 pub fn to_pcm(file: Bytes) -> Result<Bytes> {
-    let samples = Recording::open(file, AudioFormat::File, 7200)?.read_all()?;
+    let samples = Recording::open(file, AudioFormat::File, Mixing::Mono, 7200)?.read_all()?;
     Ok(samples.iter().flat_map(|sample| ((sample * 32768.0).round() as i16).to_le_bytes()).collect())
 }
 
@@ -97,7 +97,8 @@ impl Script {
             for (index, piece) in self.pcm.chunks(2 * SAMPLE_RATE / PIECES_A_SECOND).enumerate() {
                 if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
                     let crop = Some(proto::Crop { image, r#box: None });
-                    messages.push((due, Sent::Frame(send::Frame { crop, time_s: due.as_secs_f32() })));
+                    messages
+                        .push((due, Sent::Frame(send::Frame { crop, time_s: due.as_secs_f32(), timestamp_s: 0.0 })));
                 }
                 due += Duration::from_secs(1) / PIECES_A_SECOND as u32;
                 messages.push((due, Sent::Audio(self.pcm.slice_ref(piece))));

@@ -147,8 +147,13 @@ impl Engine {
         options: &SpeechOptions,
     ) -> Result<Done<Transcript>> {
         let (speech, _place) = (self.front(Role::Speech, &self.speech)?, self.place(Role::Speech)?);
-        let _held = self.room.take(UPLOAD_BYTES)?;
+        // Each of up to eight channels holds its own unsettled speech.
+        let _held = self.room.take(UPLOAD_BYTES * if options.separate_channels { 2 } else { 1 })?;
         speech.transcribe(audio, format, options).await
+    }
+
+    pub fn has_word_times(&self) -> bool {
+        self.speech.get().is_some_and(|speech| speech.has_word_times())
     }
 
     pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {

@@ -16,7 +16,7 @@ use std::{
     time::Instant,
 };
 use tokio::sync::Semaphore;
-use vivad_media::{Filter, PictureError, Preprocessor};
+use vivad_media::{Filter, Picture, PictureError, Preprocessor};
 use vivad_models::vit;
 
 /// A request's crops are decoded this many at a time, and only this many of all requests wait as pixels.
@@ -32,7 +32,14 @@ pub struct Crop {
 }
 
 /// A crop's features, or why it could not be read.
-pub type Reading = Result<Features, String>;
+pub type Reading = Result<Seen, String>;
+
+#[derive(Debug)]
+pub struct Seen {
+    pub features: Features,
+    /// It shows nothing, as from a covered camera.
+    pub is_blank: bool,
+}
 
 #[derive(Debug)]
 pub struct Extracted {
@@ -45,11 +52,17 @@ pub struct Extracted {
 pub struct Summary {
     pub labels: Arc<[String]>,
     pub count: u32,
+    /// Blank crops are not among `count`, and stay out of the statistics.
+    pub blank_count: u32,
     sums: Vec<(f64, f64)>,
 }
 
 impl Summary {
-    pub(crate) fn add(&mut self, features: &Features) {
+    pub(crate) fn add(&mut self, Seen { features, is_blank }: &Seen) {
+        if *is_blank {
+            self.blank_count += 1;
+            return;
+        }
         self.count += 1;
         self.sums.resize(features.probabilities.len(), (0.0, 0.0));
         for (sums, &value) in self.sums.iter_mut().zip(&features.probabilities) {
@@ -162,13 +175,13 @@ impl Vision {
         Ok(Done { value: extracted, provenance: self.provenance.clone(), timing })
     }
 
-    async fn pixels(&self, crop: Crop) -> Result<Result<Vec<f32>, PictureError>> {
+    async fn pixels(&self, crop: Crop) -> Result<Result<Picture, PictureError>> {
         let (preprocessor, image) = (self.preprocessor.clone(), crop.image.clone());
         let share = prepare(move || Ok(preprocessor.megapixels(&image) / preprocessor.max_megapixels)).await?;
         // Crops take no permit, so they never wait behind a photo.
         let permit = self.decoding.clone().acquire_many_owned((100.0 * share) as u32).await;
         let preprocessor = self.preprocessor.clone();
-        prepare(move || Ok((preprocessor.pixels(&crop.image, crop.region), permit).0)).await
+        prepare(move || Ok((preprocessor.picture(&crop.image, crop.region), permit).0)).await
     }
 
     pub async fn read(
@@ -180,20 +193,23 @@ impl Vision {
         let decoding = crops.into_iter().map(|crop| self.pixels(crop));
         for pixels in futures::future::join_all(decoding).await {
             results.push(pixels.map_err(|error| error.to_string()).and_then(|pixels| {
-                let ((reply, pending), pixels) = (Pending::new(), pixels.map_err(|error| error.to_string())?);
+                let Picture { pixels, is_blank } = pixels.map_err(|error| error.to_string())?;
+                let (reply, pending) = Pending::new();
                 jobs.push(Job {
                     task: Task::Crop { pixels, reply },
                     priority: Priority::Normal,
                     awaited: awaited.clone(),
                 });
-                Ok(pending)
+                Ok((pending, is_blank))
             }));
         }
         self.inbox.submit(jobs).await?;
         let mut readings = Vec::new();
         for result in results {
             readings.push(match result {
-                Ok(pending) => pending.wait().await.map(|(features, worked)| (Ok(features), Some(worked)))?,
+                Ok((pending, is_blank)) => {
+                    pending.wait().await.map(|(features, worked)| (Ok(Seen { features, is_blank }), Some(worked)))?
+                }
                 Err(cause) => (Err(cause), None),
             });
         }

@@ -3,17 +3,21 @@
 //! It depends on no other vivad crate. No error here quotes its input.
 
 mod audio;
+mod channels;
 mod mel;
 mod picture;
-mod segments;
+mod segment;
+mod segmenter;
 mod voice;
 
-pub use audio::{AudioError, AudioFormat, LiveAudio, Pcm, Recording, SampleType};
+pub use audio::{AudioError, AudioFormat, Channels, LiveAudio, Mixing, Pcm, Recording, SampleType};
+pub use channels::Segmenters;
 pub use mel::{FRAME_SAMPLES, LogMel};
-pub use picture::{Filter, PictureError, Preprocessor, Region};
-pub use segments::{Segment, Segmenter};
+pub use picture::{Filter, Picture, PictureError, Preprocessor, Region};
+pub use segment::{SHORTEST_PAUSE, Segment};
+pub use segmenter::Segmenter;
 
-/// Every decoder delivers mono samples at this rate.
+/// Every decoder delivers samples at this rate.
 pub const SAMPLE_RATE: usize = 16_000;
 
 pub fn seconds(samples: usize) -> f32 {

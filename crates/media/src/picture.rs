@@ -51,9 +51,16 @@ pub struct Preprocessor {
     pub max_megapixels: f64,
 }
 
+pub struct Picture {
+    /// [3, size, size]
+    pub pixels: Vec<f32>,
+    /// It shows nothing, as from a covered camera.
+    pub is_blank: bool,
+}
+
 impl Preprocessor {
-    /// The region, or the whole image, as [3, size, size].
-    pub fn pixels(&self, file: &[u8], region: Option<Region>) -> Result<Vec<f32>, PictureError> {
+    /// The region, or the whole image.
+    pub fn picture(&self, file: &[u8], region: Option<Region>) -> Result<Picture, PictureError> {
         let mut image = self.decode(file)?;
         let (width, height) = (image.width(), image.height());
         if let Some(region) = region {
@@ -64,7 +71,7 @@ impl Preprocessor {
         }
         let rgb = self.resize(image).ok_or(PictureError::Damaged)?;
         let channel = |c: usize| rgb[c..].iter().step_by(3).map(move |&v| f32::from(v) * self.scale[c] + self.shift[c]);
-        Ok((0..3).flat_map(channel).collect())
+        Ok(Picture { pixels: (0..3).flat_map(channel).collect(), is_blank: is_blank(&rgb, self.size as usize) })
     }
 
     /// From its header alone. 0 for an image that will be refused.
@@ -113,6 +120,25 @@ impl Preprocessor {
             .ok()?;
         Some(resized)
     }
+}
+
+/// Whether every patch of a square image is about as bright as its neighbours. Averaging over patches removes a dark
+/// sensor's noise, and comparing neighbours ignores the slow glow of light through a finger.
+fn is_blank(rgb: &[u8], size: usize) -> bool {
+    const PATCHES: usize = 16;
+    /// In levels of 255. A face in a dim room has edges several times this.
+    const FAINTEST_EDGE: f32 = 5.0;
+    let side = (size / PATCHES).max(1);
+    let brightness = |row: usize, column: usize| {
+        let lines = rgb.chunks(3 * size).skip(row * side).take(side);
+        let sum: u32 =
+            lines.flat_map(|line| &line[3 * column * side..][..3 * side]).map(|&value| u32::from(value)).sum();
+        sum as f32 / (3 * side * side) as f32
+    };
+    let count = size / side;
+    let patches: Vec<_> = (0..count * count).map(|index| brightness(index / count, index % count)).collect();
+    let across = patches.chunks(count).flat_map(|row| row.iter().zip(&row[1..]));
+    across.chain(patches.iter().zip(&patches[count..])).all(|(a, b)| (a - b).abs() < FAINTEST_EDGE)
 }
 
 fn on_white(image: DynamicImage) -> Vec<u8> {

@@ -24,6 +24,20 @@ pub struct Energy {
     pub low: f32,
 }
 
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub is_speech: bool,
+    /// The network's own, from 0 to 1.
+    pub score: f32,
+    pub energy: Energy,
+}
+
+/// The middle of the `width` frames in a row that have the least energy.
+pub fn quietest(frames: &[Frame], width: usize) -> Option<usize> {
+    let energies = frames.windows(width).map(|frames| frames.iter().map(|frame| frame.energy.high).sum::<f32>());
+    energies.enumerate().min_by(|a, b| a.1.total_cmp(&b.1)).map(|(first, _)| first + width / 2)
+}
+
 #[derive(Default)]
 struct Band {
     recent: VecDeque<f32>,
@@ -55,8 +69,7 @@ impl Voice {
         Self { network, high: Band::default(), low: Band::default(), previous: 0.0, filtered: [0.0; 2] }
     }
 
-    /// Whether the frame sounds like speech, and its energy.
-    pub fn judge(&mut self, frame: &[f32]) -> (bool, Energy) {
+    pub fn judge(&mut self, frame: &[f32]) -> Frame {
         // Pre-emphasis keeps rumble and any constant offset out of the energy.
         let emphasised: [f32; FRAME] =
             std::array::from_fn(|i| frame[i] - 0.97 * std::mem::replace(&mut self.previous, frame[i]));
@@ -69,12 +82,12 @@ impl Voice {
         }));
         let (energy, peak) = (Energy { high, low }, self.high.history.iter().copied().fold(0.0, f32::max));
         if peak < INAUDIBLE {
-            return (false, energy);
+            return Frame { is_speech: false, score: 0.0, energy };
         }
         let gain = (LEVEL / 3.0 / peak.sqrt()).clamp(1.0, MAX_GAIN);
         let levelled: [f32; FRAME] = std::array::from_fn(|i| (frame[i] * gain).clamp(-1.0, 1.0));
         let score = self.network.predict_f32(&levelled);
-        (score > THRESHOLD && (high_stands_out || low_stands_out), energy)
+        Frame { is_speech: score > THRESHOLD && (high_stands_out || low_stands_out), score, energy }
     }
 }
 

@@ -48,6 +48,18 @@ def _crop(image: File, box: Box | None) -> pb.Crop:
     return pb.Crop(image=_contents(image), box=sides)
 
 
+def _options(
+    language: str, prompt: str, keywords: str | Iterable[str], word_timestamps: bool, separate_channels: bool
+) -> pb.SpeechOptions:
+    return pb.SpeechOptions(
+        language=language,
+        prompt=prompt,
+        keywords=[keywords] if isinstance(keywords, str) else keywords,
+        word_timestamps=word_timestamps,
+        separate_channels=separate_channels,
+    )
+
+
 def transcribe(
     audio: File,
     *,
@@ -55,10 +67,12 @@ def transcribe(
     channels: int = 1,
     language: str = "",
     prompt: str = "",
+    keywords: str | Iterable[str] = (),
     word_timestamps: bool = False,
+    separate_channels: bool = False,
 ) -> Call[Transcript]:
     """Transcribes a recording, given as a path or as bytes. With `sample_rate`, it is raw 16-bit PCM."""
-    options = pb.SpeechOptions(language=language, prompt=prompt, word_timestamps=word_timestamps)
+    options = _options(language, prompt, keywords, word_timestamps, separate_channels)
     request = pb.TranscribeRequest(audio=_contents(audio), format=_format(sample_rate, channels), options=options)
     return Call(INFERENCE + "Transcribe", request, pb.TranscribeResponse, replies.transcript)
 
@@ -69,7 +83,9 @@ def interview(
     channels: int = 1,
     language: str = "",
     prompt: str = "",
+    keywords: str | Iterable[str] = (),
     word_timestamps: bool = False,
+    separate_channels: bool = False,
     end_silence_ms: int | None = None,
     partials: bool = False,
     frame_embeddings: bool = False,
@@ -80,7 +96,7 @@ def interview(
     """
     start = {
         "format": _format(sample_rate, channels),
-        "options": pb.SpeechOptions(language=language, prompt=prompt, word_timestamps=word_timestamps),
+        "options": _options(language, prompt, keywords, word_timestamps, separate_channels),
         "end_silence_ms": end_silence_ms,
         "partials": partials,
         "frame_embeddings": frame_embeddings,
@@ -93,7 +109,7 @@ def audio_piece(audio: File) -> pb.StreamInterviewRequest:
 
 
 def frame(image: File, time_s: float, box: Box | None) -> pb.StreamInterviewRequest:
-    return pb.StreamInterviewRequest(frame={"crop": _crop(image, box), "time_s": time_s})
+    return pb.StreamInterviewRequest(frame={"crop": _crop(image, box), "time_s": time_s, "timestamp_s": time_s})
 
 
 def end_answer(id: str) -> pb.StreamInterviewRequest:

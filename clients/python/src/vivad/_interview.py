@@ -36,7 +36,7 @@ class Interview(_Open):
         self._stream.send(calls.audio_piece(audio)).result()
 
     def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
-        """Sends a face crop. `time_s` is your own clock, and comes back in the `Frame`."""
+        """Sends a face crop. `time_s` is your own clock, and comes back whole as the `Frame`'s `timestamp_s`."""
         self._stream.send(calls.frame(image, time_s, box)).result()
 
     def end_answer(self, id: str = "") -> None:

@@ -51,8 +51,15 @@ def _segment(message: pb.Transcript.Segment) -> results.Segment:
     return _copy(results.Segment, message, words=tuple(_copy(results.Word, word) for word in message.words))
 
 
+def _speaker(message: pb.Transcript.Speaker) -> results.Speaker:
+    speech = tuple(_copy(results.Interval, interval) for interval in message.speech)
+    pauses = tuple(_copy(results.Interval, interval) for interval in message.pauses)
+    return _copy(results.Speaker, message, speech=speech, pauses=pauses)
+
+
 def _transcript(message: pb.Transcript, **origin: object) -> results.Transcript:
-    return _copy(results.Transcript, message, segments=tuple(map(_segment, message.segments)), **origin)
+    segments, speakers = tuple(map(_segment, message.segments)), tuple(map(_speaker, message.speakers))
+    return _copy(results.Transcript, message, segments=segments, speakers=speakers, **origin)
 
 
 def transcript(reply: pb.TranscribeResponse) -> results.Transcript:
@@ -60,7 +67,8 @@ def transcript(reply: pb.TranscribeResponse) -> results.Transcript:
 
 
 def _summary(message: pb.FeatureSummary) -> results.FeatureSummary:
-    return results.FeatureSummary(tuple(message.labels), _vector(message.mean), _vector(message.std), message.count)
+    mean, std = _vector(message.mean), _vector(message.std)
+    return _copy(results.FeatureSummary, message, labels=tuple(message.labels), mean=mean, std=std)
 
 
 def features(reply: pb.ExtractFeaturesResponse) -> results.Features:
@@ -68,6 +76,7 @@ def features(reply: pb.ExtractFeaturesResponse) -> results.Features:
         embeddings=_matrix([crop.embedding for crop in reply.features]),
         probabilities=_matrix([crop.probabilities for crop in reply.features], len(reply.summary.labels)),
         errors=tuple(crop.error or None for crop in reply.features),
+        blank=tuple(crop.blank for crop in reply.features),
         summary=_summary(reply.summary),
         **_origin(reply),
     )
@@ -123,13 +132,13 @@ def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> resu
     index = reply.answer_index
     match reply.WhichOneof("event"):
         case "partial":
-            return results.Partial(index, reply.partial.text)
+            return results.Partial(index, reply.partial.text, reply.partial.channel)
         case "segment":
             return results.Settled(index, _segment(reply.segment))
         case "frame":
-            crop = reply.frame.features
+            frame, crop = reply.frame, reply.frame.features
             vectors = _vector(crop.embedding), _vector(crop.probabilities)
-            return results.Frame(index, reply.frame.time_s, *vectors, crop.error or None)
+            return results.Frame(index, frame.time_s, *vectors, crop.error or None, crop.blank, frame.timestamp_s)
         case "answer":
             return _copy(
                 results.Answer,

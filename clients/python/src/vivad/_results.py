@@ -38,6 +38,8 @@ class Word:
     text: str
     start_s: float
     end_s: float
+    probability: float = 0
+    channel: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,25 @@ class Segment:
     end_s: float
     avg_logprob: float
     words: tuple[Word, ...]
+    channel: int = 0
+    doubtful: bool = False  # have a person listen before relying on it
+
+
+@dataclass(frozen=True)
+class Interval:
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """Measurements of one channel's speech, not a judgement of a person. Rates are per minute of `speech`."""
+
+    channel: int
+    speech: tuple[Interval, ...]
+    pauses: tuple[Interval, ...]
+    syllables_per_minute: float
+    words_per_minute: float
 
 
 @dataclass(frozen=True)
@@ -57,16 +78,20 @@ class Transcript:
     duration_s: float
     provenance: Provenance
     timing: Timing | None  # None in an interview
+    speakers: tuple[Speaker, ...] = ()
+    unread_s: float = 0  # damaged audio, which is missing from the text
+    prompt_truncated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureSummary:
-    """The mean and deviation of each label's probability, over `count` readable images."""
+    """The mean and deviation of each label's probability, over `count` images that are readable and not blank."""
 
     labels: tuple[str, ...]
     mean: Floats
     std: Floats
     count: int
+    blank_count: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +104,7 @@ class Features:
     summary: FeatureSummary
     provenance: Provenance
     timing: Timing
+    blank: tuple[bool, ...] = ()  # as from a covered camera
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,10 +195,11 @@ class Delta:
 
 @dataclass(frozen=True)
 class Partial:
-    """Provisional text after the last settled segment. It replaces the previous partial."""
+    """Provisional text after the last settled segment. It replaces the channel's previous partial."""
 
     answer_index: int
     text: str
+    channel: int = 0
 
 
 @dataclass(frozen=True)
@@ -192,6 +219,8 @@ class Frame:
     embedding: Floats  # empty without `frame_embeddings`
     probabilities: Floats  # in the order of the interview's `labels`
     error: str | None
+    blank: bool = False
+    timestamp_s: float = 0
 
 
 @dataclass(frozen=True, eq=False)

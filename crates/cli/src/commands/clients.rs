@@ -17,9 +17,15 @@ pub struct Transcribe {
     /// A code such as ko, or auto [default: the server's]
     #[arg(long)]
     language: Option<String>,
-    /// Names and terms that the speaker is likely to use
+    /// Text that is taken to come before the speech
     #[arg(long)]
     prompt: Option<String>,
+    /// A name or term that the speaker may use; repeat it for up to 200
+    #[arg(long = "keyword", value_name = "TEXT")]
+    keywords: Vec<String>,
+    /// Transcribe each channel by itself
+    #[arg(long)]
+    separate_channels: bool,
     /// Give each word's time
     #[arg(long)]
     words: bool,
@@ -28,23 +34,41 @@ pub struct Transcribe {
 }
 
 pub async fn transcribe(
-    Transcribe { file, language, prompt, words, server }: Transcribe,
+    Transcribe { file, language, prompt, keywords, separate_channels, words, server }: Transcribe,
     output: Output,
 ) -> Result<()> {
     let options = proto::SpeechOptions {
         language: language.unwrap_or_default(),
         prompt: prompt.unwrap_or_default(),
         word_timestamps: words,
+        keywords,
+        separate_channels,
     };
     let request = proto::TranscribeRequest { audio: read(&file)?.into(), format: None, options: Some(options) };
     let reply = server.connect().await?.0.transcribe(request).await?.into_inner();
+    let transcript = reply.transcript.clone().unwrap_or_default();
+    if transcript.unread_s > 0.0 {
+        eprintln!("warning: about {:.1} s of the audio are damaged, and could not be read", transcript.unread_s);
+    }
+    if transcript.prompt_truncated {
+        eprintln!("warning: only the end of the prompt was used; give names and terms with --keyword");
+    }
+    for segment in transcript.segments.iter().filter(|segment| segment.doubtful) {
+        eprintln!("warning: the text from {:.1} to {:.1} s is doubtful", segment.start_s, segment.end_s);
+    }
+    let label = |channel: u32| if separate_channels { format!("[{channel}] ") } else { String::new() };
     output.report(&reply, || {
-        let transcript = reply.transcript.clone().unwrap_or_default();
         let timed = transcript.segments.iter().flat_map(|segment| &segment.words);
         if words {
-            timed.map(|word| format!("{:>7.2} {:>7.2}  {}\n", word.start_s, word.end_s, word.text)).collect()
+            timed
+                .map(|word| {
+                    format!("{:>7.2} {:>7.2}  {}{}\n", word.start_s, word.end_s, label(word.channel), word.text)
+                })
+                .collect()
+        } else if separate_channels {
+            transcript.segments.iter().map(|segment| format!("{}{}\n", label(segment.channel), segment.text)).collect()
         } else {
-            transcript.text
+            transcript.text.clone()
         }
     })
 }

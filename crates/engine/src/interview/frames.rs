@@ -1,7 +1,7 @@
 //! The frames of one answer. Unlike audio, they are dropped when they cannot be served in time, and counted.
 
-use super::{Event, Events};
-use crate::{Crop, Features, Room, Summary, simulation::STALE_FRAME_MS, vision::Vision};
+use super::{Event, Events, FrameTime};
+use crate::{Crop, Features, Room, Seen, Summary, simulation::STALE_FRAME_MS, vision::Vision};
 use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -19,7 +19,7 @@ pub struct Outlet {
 }
 
 enum Fate {
-    Read(Features),
+    Read(Seen),
     Unreadable,
     Dropped,
 }
@@ -38,7 +38,7 @@ impl Frames {
         Self { outlet, answer, running: JoinSet::new(), summary, dropped: 0 }
     }
 
-    pub fn add(&mut self, crop: Crop, time_s: f32, awaited: Arc<AtomicBool>) {
+    pub fn add(&mut self, crop: Crop, time: FrameTime, awaited: Arc<AtomicBool>) {
         while let Some(fate) = self.running.try_join_next() {
             self.count(fate.ok());
         }
@@ -61,17 +61,18 @@ impl Frames {
                     }
                 }
             };
-            let fate = features.as_mut().map_or(Fate::Unreadable, |features| {
+            let fate = features.as_mut().map_or(Fate::Unreadable, |Seen { features, is_blank }| {
                 features.embedding.truncate(if with_embeddings { usize::MAX } else { 0 });
-                Fate::Read(Features { embedding: Vec::new(), probabilities: features.probabilities.clone() })
+                let features = Features { embedding: Vec::new(), probabilities: features.probabilities.clone() };
+                Fate::Read(Seen { features, is_blank: *is_blank })
             });
-            if events.try_send((answer, Event::Frame { time_s, features })).is_ok() { fate } else { Fate::Dropped }
+            if events.try_send((answer, Event::Frame { time, features })).is_ok() { fate } else { Fate::Dropped }
         });
     }
 
     fn count(&mut self, fate: Option<Fate>) {
         match fate {
-            Some(Fate::Read(features)) => self.summary.add(&features),
+            Some(Fate::Read(seen)) => self.summary.add(&seen),
             Some(Fate::Unreadable) => {}
             Some(Fate::Dropped) | None => self.dropped = self.dropped.saturating_add(1),
         }

@@ -3,9 +3,12 @@
 //! The listener reads the caller's messages and starts work. The reporter waits for that work and sends its results
 //! in order. The short queue between them is the back-pressure: audio is never dropped, only read later.
 
+mod drain;
 mod frames;
 mod listener;
+mod rate_limiter;
 mod reporter;
+mod tail;
 
 use crate::{
     AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
@@ -25,7 +28,7 @@ use vivad_media::LiveAudio;
 
 /// Segments and answers that may wait for the reporter.
 const QUEUE: usize = 4;
-/// Those, the one that is being reported, and the unsettled tail.
+/// The segments that one interview can hold: the queue, one being sent, and the tail.
 pub const INTERVIEW_BYTES: usize = (QUEUE + 2) * crate::speech::SEGMENT_BYTES;
 
 #[derive(Clone, Default)]
@@ -37,37 +40,44 @@ pub struct InterviewOptions {
     pub frame_embeddings: bool,
 }
 
+/// The caller's own clock, which comes back as it was sent.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameTime {
+    pub time_s: f32,
+    pub timestamp_s: f64,
+}
+
 pub enum Input {
     Audio(Bytes),
-    Frame { crop: Crop, time_s: f32 },
+    Frame { crop: Crop, time: FrameTime },
     EndAnswer { id: String },
     Options(SpeechOptions),
 }
 
 #[derive(Debug)]
 pub enum Event {
-    Partial(String),
+    Partial { text: String, channel: usize },
     Segment(Segment),
-    Answer(Answer),
-    Frame { time_s: f32, features: Reading },
+    Answer(Box<Answer>),
+    Frame { time: FrameTime, features: Reading },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum EndReason {
     Silence,
     EndAnswer,
+    #[default]
     StreamClosed,
     ServerStopping,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Answer {
     pub id: String,
     pub transcript: Transcript,
     pub features: Summary,
     pub frames_dropped: u32,
     pub reason: EndReason,
-    pub speech_s: f32,
 }
 
 /// Each event goes with the number of its answer.
@@ -97,7 +107,8 @@ impl Engine {
         let vision =
             self.config.vision.as_ref().map(|_| self.front(Role::Vision, &self.vision).cloned()).transpose()?;
         let speech = self.front(Role::Speech, &self.speech)?.clone();
-        let (settings, audio) = (speech.settings(&options.speech)?, LiveAudio::new(options.format)?);
+        let (settings, audio) =
+            (speech.settings(&options.speech)?, LiveAudio::new(options.format, options.speech.mixing())?);
         Ok(Interview { seat: self.seat()?, engine: self.clone(), speech, vision, options, settings, audio })
     }
 
@@ -124,7 +135,7 @@ impl Interview {
         (&self.speech.provenance, self.vision.as_ref().map(|vision| &vision.provenance), labels.unwrap_or_default())
     }
 
-    /// Runs until `inputs` end or fail. Answers that ended before a failure are still delivered.
+    /// Runs until `inputs` end or fail. All that was said before a failure is still delivered.
     pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
         let (queue, queued) = mpsc::channel(QUEUE);
         let (listener, seat) = Listener::new(self, queue, events.clone());

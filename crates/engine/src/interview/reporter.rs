@@ -1,7 +1,7 @@
 //! Sends an interview's results, in the order in which they were spoken.
 
 use super::{Answer, EndReason, Event, Events, frames::Frames};
-use crate::{Error, Result, Transcript, metrics::Metrics, speech::Heard};
+use crate::{Error, Result, Segment, Transcript, metrics::Metrics, speech::Heard};
 use futures::future::MaybeDone;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::Receiver;
@@ -14,49 +14,71 @@ const READER_PATIENCE: Duration = Duration::from_secs(60);
 pub type Hearing = MaybeDone<AbortOnDropHandle<Result<Heard>>>;
 
 pub enum Item {
-    Partial(String),
+    Partial { text: String, channel: usize },
     Segment(Hearing),
-    End(Ending),
+    End(Box<Ending>),
 }
 
 pub struct Ending {
     pub id: String,
     pub reason: EndReason,
     pub frames: Frames,
-    pub language: String,
-    pub duration_s: f32,
-    pub speech_s: f32,
+    /// All but its segments.
+    pub transcript: Transcript,
     pub at: Instant,
 }
 
+struct Reporter {
+    events: Events,
+    answer_index: u32,
+    segments: Vec<Segment>,
+}
+
 pub async fn run(mut queue: Receiver<Item>, events: Events, metrics: &Metrics) -> Result<()> {
-    let (mut answer, mut heard) = (0, Vec::new());
+    let mut reporter = Reporter { events, answer_index: 0, segments: Vec::new() };
     while let Some(item) = queue.recv().await {
-        let event = match item {
+        match item {
             // A slow reader gets none.
-            Item::Partial(_) if events.capacity() < events.max_capacity() / 2 => continue,
-            Item::Partial(text) => Event::Partial(text),
-            Item::Segment(mut hearing) => {
-                (&mut hearing).await;
-                let Some(result) = std::pin::Pin::new(&mut hearing).take_output() else { continue };
-                let Some(next) = Some(result??).filter(|next| !next.segment.text.is_empty()) else { continue };
-                heard.push(next.clone());
-                Event::Segment(next.segment)
-            }
-            Item::End(Ending { id, reason, frames, language, duration_s, speech_s, at }) => {
+            Item::Partial { .. } if reporter.events.capacity() < reporter.events.max_capacity() / 2 => {}
+            Item::Partial { text, channel } => reporter.send(Event::Partial { text, channel }).await?,
+            Item::Segment(hearing) => reporter.send_segments(hearing).await?,
+            Item::End(ending) => {
+                let Ending { id, reason, frames, transcript, at } = *ending;
                 let (features, frames_dropped) = frames.finish().await;
                 metrics.dropped_frames.inc_by(frames_dropped.into());
                 metrics.answer_wait_seconds.observe(at.elapsed().as_secs_f64());
-                let transcript = Transcript::join(std::mem::take(&mut heard), language, duration_s);
-                Event::Answer(Answer { id, transcript, features, frames_dropped, reason, speech_s })
+                reporter.send_answer(Answer { id, transcript, features, frames_dropped, reason }).await?;
             }
-        };
-        let next = answer + u32::from(matches!(event, Event::Answer(_)));
-        events
-            .send_timeout((answer, event), READER_PATIENCE)
-            .await
-            .map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READER_PATIENCE.as_secs())))?;
-        answer = next;
+        }
     }
     Ok(())
+}
+
+impl Reporter {
+    async fn send(&self, event: Event) -> Result<()> {
+        let sent = self.events.send_timeout((self.answer_index, event), READER_PATIENCE).await;
+        sent.map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READER_PATIENCE.as_secs())))
+    }
+
+    /// If the model fails, the answer so far is sent before the error.
+    async fn send_segments(&mut self, mut hearing: Hearing) -> Result<()> {
+        (&mut hearing).await;
+        let Some(joined) = std::pin::Pin::new(&mut hearing).take_output() else { return Ok(()) };
+        let heard = joined.map_err(Error::from).flatten();
+        if heard.is_err() && !self.segments.is_empty() {
+            self.send_answer(Answer::default()).await?;
+        }
+        for segment in heard?.segments {
+            self.segments.push(segment.clone());
+            self.send(Event::Segment(segment)).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_answer(&mut self, mut answer: Answer) -> Result<()> {
+        answer.transcript.fill(std::mem::take(&mut self.segments));
+        self.send(Event::Answer(Box::new(answer))).await?;
+        self.answer_index += 1;
+        Ok(())
+    }
 }

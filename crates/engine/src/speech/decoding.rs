@@ -1,9 +1,14 @@
 //! One segment's greedy decoding, a step at a time on the device thread.
 
-use super::{Settings, draft, tokens::Tokens};
+use super::{
+    Settings, draft,
+    keywords::{Fork, Keywords, Match},
+    tokens::Tokens,
+};
 use std::sync::Arc;
 use vivad_models::{
     engines::{Speech, Transcriber},
+    softmax,
     whisper::{Alignment, Cache, Sequence, Whisper},
 };
 use vivad_scheduler::TOKENS_PER_SECOND;
@@ -11,8 +16,6 @@ use vivad_scheduler::TOKENS_PER_SECOND;
 pub const POSITIONS_PER_SECOND: f32 = 50.0;
 /// People do repeat themselves, so repetition is a loop only in a text too long for its audio.
 const PLAUSIBLE_TOKENS_PER_SECOND: f32 = 10.0;
-/// A fitted window's text is tried again below this mean log-probability.
-const SURE: f32 = -0.6;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -39,14 +42,17 @@ pub struct Decoding {
     audio_s: f32,
     prompt: Vec<u32>,
     draft: Arc<[u32]>,
-    word_times: bool,
+    keywords: Arc<Keywords>,
+    keyword: Match,
+    aligns: bool,
     stage: Stage,
     past: usize,
     /// The next step's tokens, of which the last `guesses` come from the draft.
     next: Vec<u32>,
     guesses: usize,
-    logprobs: Vec<f32>,
-    looped: bool,
+    pub(super) logprobs: Vec<f32>,
+    pub(super) language_probability: Option<f32>,
+    pub(super) looped: bool,
     finite: bool,
 }
 
@@ -60,6 +66,10 @@ impl Decoding {
     ) -> Self {
         let mut this = Self {
             next: vec![tokens.start],
+            aligns: !settings.is_provisional,
+            keywords: settings.keywords.clone(),
+            keyword: Match::default(),
+            language_probability: None,
             tokens,
             window_s,
             language: settings.language,
@@ -67,7 +77,6 @@ impl Decoding {
             times: None,
             audio_s,
             prompt: settings.prompt.clone(),
-            word_times: settings.word_times,
             stage: Stage::Detect,
             past: 0,
             draft,
@@ -94,6 +103,10 @@ impl Decoding {
             let sequences: Vec<_> = writing.iter().map(|(slot, this)| this.sequence(*slot)).collect();
             let mut logits = model.decode(cache, &sequences)?.into_iter();
             for (_, this) in writing {
+                let opening: Vec<_> = logits.by_ref().take(this.opening_rows()).collect();
+                if let Some(first) = opening.first() {
+                    this.read_opening(first);
+                }
                 this.check_guesses(logits.by_ref().take(1 + this.guesses).collect());
             }
         }
@@ -109,7 +122,7 @@ impl Decoding {
             model.transcribe(Speech { samples, positions: self.positions(), language, prompt: &self.prompt })?;
         self.finite = written.logprobs.iter().all(|logprob| logprob.is_finite());
         (self.language, self.text, self.logprobs) = (Some(first + written.language), written.tokens, written.logprobs);
-        (self.times, self.stage) = (self.word_times.then_some(Times::Starts(written.starts)), Stage::Over);
+        (self.times, self.stage) = (self.aligns.then_some(Times::Starts(written.starts)), Stage::Over);
         self.cut_loop(written.is_cut);
         Ok(())
     }
@@ -122,20 +135,25 @@ impl Decoding {
         self.finite
     }
 
-    pub(super) fn is_doubtful(&self) -> bool {
-        !self.tokens.paced && (self.looped || self.mean_logprob() < SURE)
-    }
-
-    pub(super) fn mean_logprob(&self) -> f32 {
-        self.logprobs.iter().sum::<f32>() / self.logprobs.len().max(1) as f32
-    }
-
     fn positions(&self) -> usize {
         self.window_s * POSITIONS_PER_SECOND as usize
     }
 
     fn sequence(&self, slot: usize) -> Sequence<'_> {
-        Sequence { slot, positions: self.positions(), past: self.past, tokens: &self.next, guesses: self.guesses }
+        let guesses = self.guesses + self.opening_rows();
+        Sequence { slot, positions: self.positions(), past: self.past, tokens: &self.next, guesses }
+    }
+
+    /// The first step of the text also gives the logits after each of its opening tokens.
+    fn opening_rows(&self) -> usize {
+        if self.stage == Stage::Write && self.past == 0 { self.opening().count() - 1 } else { 0 }
+    }
+
+    fn read_opening(&mut self, logits: &[f32]) {
+        let probabilities = softmax(logits.to_vec());
+        let languages = self.tokens.languages.iter().map(|language| probabilities[language.1 as usize]);
+        let no_speech = self.tokens.no_speech.map_or(0.0, |token| probabilities[token as usize]);
+        self.language_probability = Some(languages.reduce(f32::max).unwrap_or(1.0 - no_speech));
     }
 
     fn opening(&self) -> impl Iterator<Item = u32> {
@@ -151,8 +169,10 @@ impl Decoding {
     fn check_guesses(&mut self, rows: Vec<Vec<f32>>) {
         let mut guesses = self.next.split_off(self.next.len() - std::mem::take(&mut self.guesses)).into_iter();
         for logits in rows {
+            let length = self.text.len();
             self.advance(logits);
-            if self.stage != Stage::Write || guesses.next().is_none_or(|guess| self.next != [guess]) {
+            let went_back = self.text.len() <= length;
+            if self.stage != Stage::Write || went_back || guesses.next().is_none_or(|guess| self.next != [guess]) {
                 break;
             }
         }
@@ -175,7 +195,8 @@ impl Decoding {
             self.past += std::mem::replace(&mut self.next, vec![token]).len();
             self.text.extend((token != self.tokens.end).then_some(token));
             if token == self.tokens.end || self.must_stop() {
-                self.stage = if self.word_times && !self.text.is_empty() { Stage::Align } else { Stage::Over };
+                let aligns = self.aligns && !self.text.is_empty() && !self.tokens.alignment_heads.is_empty();
+                self.stage = if aligns { Stage::Align } else { Stage::Over };
                 (self.next, self.past) = (self.opening().chain(self.text.iter().copied()).collect(), 0);
             }
         }
@@ -192,8 +213,21 @@ impl Decoding {
         }
         let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let total: f32 = logits.iter().filter(|&&logit| logit > peak - 16.0).map(|logit| (logit - peak).exp()).sum();
-        self.logprobs.push(-total.ln());
-        logits.iter().position(|&logit| logit == peak).map_or(self.tokens.end, |token| token as u32)
+        let token = logits.iter().position(|&logit| logit == peak).map_or(self.tokens.end, |token| token as u32);
+        let own = Fork { length: self.text.len(), token, logprob: -total.ln() };
+        match self.keywords.choose(&mut self.keyword, &logits, own) {
+            Ok(token) => {
+                self.logprobs.push(own.logprob + logits.get(token as usize).map_or(0.0, |logit| logit - peak));
+                token
+            }
+            Err(fork) => {
+                // The cache's rows after the fork are simply written again.
+                self.past -= self.text.drain(fork.length..).count();
+                self.logprobs.truncate(fork.length);
+                self.logprobs.push(fork.logprob);
+                fork.token
+            }
+        }
     }
 
     fn must_stop(&mut self) -> bool {

@@ -1,39 +1,34 @@
 //! Speech to text.
 
+mod coverage;
 mod decoding;
 mod draft;
+mod hearing;
+mod hypothesis;
+mod judge;
+mod keywords;
 mod languages;
+mod speakers;
 mod tokens;
 mod transcript;
+mod upload;
 
 pub use decoding::Decoding;
+pub use hearing::Heard;
+pub use judge::compression_ratio;
 pub use languages::language_name;
+pub use speakers::Speaker;
 pub use tokens::Tokens;
 pub use transcript::{Segment, Transcript, Word};
+pub use upload::UPLOAD_BYTES;
 
-use crate::{
-    AudioFormat, Config, Done, Error, Priority, Provenance, Result, Timing,
-    config::Window,
-    device::{Inbox, Job, Pending, Task},
-    role::prepare,
-};
-use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    sync::{Arc, atomic::AtomicBool},
-    time::Instant,
-};
-use tokio::task::spawn_blocking;
-use vivad_media::{self as media, FRAME_SAMPLES, LogMel, Recording, SAMPLE_RATE, Segmenter};
-use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
+use crate::{Config, Error, Priority, Provenance, Result, config::Window, device::Inbox};
+use keywords::Keywords;
+use std::sync::{Arc, atomic::AtomicBool};
+use vivad_media::{LogMel, Mixing};
 
-/// An upload is decoded only this many segments ahead of its transcript.
-const SEGMENTS_AHEAD: usize = 4;
 /// A segment of 28 s as samples and as log-mel values, and a copy of either.
 pub const SEGMENT_BYTES: usize = 4 << 20;
-pub const UPLOAD_BYTES: usize = (SEGMENTS_AHEAD + 1) * SEGMENT_BYTES;
 /// The most of a prompt that is kept, from its end, so that the decoder still has room for 28 s of speech.
 const PROMPT_TOKENS: usize = 160;
 const PROMPT_BYTES: usize = 4096;
@@ -43,7 +38,15 @@ pub struct SpeechOptions {
     /// Empty means the configured one.
     pub language: String,
     pub prompt: String,
+    pub keywords: Vec<String>,
     pub word_times: bool,
+    pub separate_channels: bool,
+}
+
+impl SpeechOptions {
+    pub(crate) fn mixing(&self) -> Mixing {
+        if self.separate_channels { Mixing::Separate } else { Mixing::Mono }
+    }
 }
 
 /// [`SpeechOptions`], checked and in tokens.
@@ -52,8 +55,19 @@ pub struct Settings {
     /// `None` detects it.
     language: Option<u32>,
     prompt: Vec<u32>,
-    pub word_times: bool,
-    pub window: Window,
+    prompt_text: Arc<str>,
+    prompt_truncated: bool,
+    keywords: Arc<Keywords>,
+    word_times: bool,
+    window: Window,
+    /// For a partial or a draft, which is not checked for skipped speech.
+    is_provisional: bool,
+}
+
+impl Settings {
+    pub fn provisional(&self) -> Self {
+        Self { window: Window::Fitted, word_times: false, is_provisional: true, ..self.clone() }
+    }
 }
 
 /// How soon a segment is wanted, and what may speed it up. None of this changes its text.
@@ -63,14 +77,6 @@ pub struct Urgency {
     pub awaited: Option<Arc<AtomicBool>>,
     /// The tokens of an earlier text for the start of the same speech.
     pub draft: Arc<[u32]>,
-}
-
-/// A segment's text, and when the device worked on it.
-#[derive(Clone)]
-pub struct Heard {
-    pub segment: Segment,
-    pub language: String,
-    worked: Range<Instant>,
 }
 
 pub struct Speech {
@@ -104,107 +110,42 @@ impl Speech {
         self.mel.is_some()
     }
 
+    /// Whether the model can say where in the audio a token was heard.
+    pub fn has_word_times(&self) -> bool {
+        !self.is_stepped() || !self.tokens.alignment_heads.is_empty()
+    }
+
     pub fn settings(&self, options: &SpeechOptions) -> Result<Settings> {
-        if options.word_times && self.is_stepped() && self.tokens.alignment_heads.is_empty() {
+        if options.word_times && !self.has_word_times() {
             return Err(Error::Invalid(
                 "word times need `alignment_heads` in the model's generation_config.json".into(),
             ));
         }
+        let keywords = Keywords::new(&options.keywords, &self.tokens)?;
+        if !keywords.is_empty() && !self.is_stepped() {
+            return Err(Error::Invalid("`keywords` need the candle engine; with whisper.cpp, use `prompt`".into()));
+        }
         let language =
             if options.language.trim().is_empty() { self.language } else { self.tokens.language(&options.language)? };
-        let text = options.prompt
-            [options.prompt.ceil_char_boundary(options.prompt.len().saturating_sub(PROMPT_BYTES))..]
-            .trim();
+        let whole = options.prompt.trim();
+        let text = &whole[whole.ceil_char_boundary(whole.len().saturating_sub(PROMPT_BYTES))..];
         let mut prompt = if text.is_empty() { Vec::new() } else { self.tokens.encode(&format!(" {text}"))? };
-        prompt.drain(..prompt.len().saturating_sub(PROMPT_TOKENS));
-        Ok(Settings { language, prompt, word_times: options.word_times, window: self.window })
-    }
-
-    /// Empty where the language is to be detected.
-    pub fn language_of(&self, settings: &Settings) -> String {
-        self.tokens.code(settings.language)
-    }
-
-    pub async fn transcribe(
-        self: &Arc<Self>,
-        audio: Bytes,
-        format: AudioFormat,
-        options: &SpeechOptions,
-    ) -> Result<Done<Transcript>> {
-        let (mut timing, settings, max_seconds) = (Timing::start(), self.settings(options)?, self.max_seconds);
-        let recording = prepare(move || Ok(Recording::open(audio, format, max_seconds)?)).await?;
-        let upload = Upload { recording: Some(recording), segmenter: Segmenter::default(), settled: VecDeque::new() };
-        let samples = &std::sync::atomic::AtomicUsize::new(0);
-        let segments = stream::try_unfold(upload, |mut upload| async move {
-            let (segment, upload) = prepare(move || Ok((upload.next()?, upload))).await?;
-            samples.store(upload.segmenter.position(), std::sync::atomic::Ordering::Relaxed);
-            Ok(segment.map(|segment| (segment, upload)))
-        });
-        let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
-        let hearing = segments.map_ok(|segment| self.clone().hear(segment, settings.clone(), urgency.clone()));
-        let heard: Vec<_> = hearing.try_buffered(SEGMENTS_AHEAD).boxed().try_collect().await?;
-        heard.iter().for_each(|heard| timing.add(heard.worked.clone()));
-        let duration_s = media::seconds(samples.load(std::sync::atomic::Ordering::Relaxed));
-        Ok(Done {
-            value: Transcript::join(heard, self.language_of(&settings), duration_s),
-            provenance: self.provenance.clone(),
-            timing,
+        let cut = prompt.drain(..prompt.len().saturating_sub(PROMPT_TOKENS)).count();
+        Ok(Settings {
+            language,
+            prompt,
+            prompt_text: text.into(),
+            prompt_truncated: cut > 0 || text.len() < whole.len(),
+            keywords: Arc::new(keywords),
+            word_times: options.word_times,
+            window: self.window,
+            is_provisional: false,
         })
     }
 
-    /// A fitted window is only a first try: a loop or an unsure text is heard again in the full one.
-    pub async fn hear(self: Arc<Self>, segment: media::Segment, settings: Settings, urgency: Urgency) -> Result<Heard> {
-        let segment = Arc::new(segment);
-        let fitted = fitted_window_s(segment.samples.len() as f64 / SAMPLE_RATE as f64);
-        let window_s = if settings.window == Window::Fitted { fitted } else { FULL_WINDOW_S };
-        let (mut decoding, mut worked) = self.decode(&segment, window_s, &settings, &urgency).await?;
-        if window_s < FULL_WINDOW_S && decoding.is_doubtful() {
-            let again = self.decode(&segment, FULL_WINDOW_S, &settings, &urgency).await?;
-            (decoding, worked.end) = (again.0, again.1.end);
-        }
-        let language = self.tokens.code(decoding.language);
-        Ok(spawn_blocking(move || Heard { segment: Segment::new(*decoding, &segment, &language), language, worked })
-            .await?)
-    }
-
-    async fn decode(
-        self: &Arc<Self>,
-        segment: &Arc<media::Segment>,
-        window_s: usize,
-        settings: &Settings,
-        urgency: &Urgency,
-    ) -> Result<(Box<Decoding>, Range<Instant>)> {
-        let (this, audio) = (self.clone(), segment.clone());
-        let input = spawn_blocking(move || match &this.mel {
-            Some(mel) => mel.compute(&audio.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES),
-            None => audio.samples.clone(),
-        })
-        .await?;
-        let ((reply, pending), Urgency { priority, awaited, draft }) = (Pending::new(), urgency.clone());
-        let audio_s = media::seconds(segment.samples.len());
-        let decoding = Box::new(Decoding::new(self.tokens.clone(), settings, draft, window_s, audio_s));
-        self.inbox.submit(vec![Job { task: Task::Speech { input, decoding, reply }, priority, awaited }]).await?;
-        pending.wait().await
-    }
-}
-
-struct Upload {
-    recording: Option<Recording>,
-    segmenter: Segmenter,
-    settled: VecDeque<media::Segment>,
-}
-
-impl Upload {
-    fn next(&mut self) -> Result<Option<media::Segment>> {
-        while let Some(recording) = self.recording.as_mut().filter(|_| self.settled.is_empty()) {
-            match recording.read()? {
-                Some(samples) => self.settled.extend(self.segmenter.push(&samples)),
-                None => {
-                    self.settled.extend(self.segmenter.finish());
-                    self.recording = None;
-                }
-            }
-        }
-        Ok(self.settled.pop_front())
+    /// Its language is empty where that is to be detected.
+    pub fn empty_transcript(&self, settings: &Settings, duration_s: f32) -> Transcript {
+        let language = self.tokens.code(settings.language);
+        Transcript { language, duration_s, prompt_truncated: settings.prompt_truncated, ..Transcript::default() }
     }
 }

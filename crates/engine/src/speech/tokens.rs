@@ -23,6 +23,7 @@ pub struct Tokens {
     pub end: u32,
     pub start: u32,
     pub previous: u32,
+    pub no_speech: Option<u32>,
     /// What follows the language's token, or the start in a model without languages.
     pub task: Vec<u32>,
     /// Empty for a model that knows only English.
@@ -86,6 +87,7 @@ impl Tokens {
             end,
             start,
             previous,
+            no_speech: id("nospeech").or_else(|_| id("nocaptions")).ok(),
             task,
             languages,
             suppressed: generation.suppress_tokens.unwrap_or_default(),

@@ -1,14 +1,15 @@
-//! Tokens to text and times. Times are seconds from the start of the recording or stream.
+//! Text and times, as callers get them. Times are seconds from the start of the recording or stream.
 
 use super::{
-    Decoding, Heard,
-    decoding::{POSITIONS_PER_SECOND, Times},
+    hypothesis::{Hypothesis, text},
+    judge::Verdict,
+    speakers::Speaker,
 };
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
-use vivad_media::{self as media, seconds};
+use vivad_media::{self as media, SAMPLE_RATE, seconds};
 
 /// Speech is noticed a little after it starts, and lost a little before it ends.
-const MARGIN_S: f32 = 0.1;
+const MARGIN: usize = SAMPLE_RATE / 10;
 /// These are written without spaces, so each token that ends a character ends a word.
 const UNSPACED: [&str; 6] = ["zh", "ja", "th", "lo", "my", "yue"];
 
@@ -17,14 +18,22 @@ pub struct Transcript {
     pub text: String,
     pub language: String,
     pub segments: Vec<Segment>,
+    pub speakers: Vec<Speaker>,
     pub duration_s: f32,
+    pub unread_s: f32,
+    pub prompt_truncated: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Segment {
     pub text: String,
+    pub language: String,
+    pub channel: usize,
     pub time_s: Range<f32>,
+    /// The speech between its pauses.
+    pub intervals_s: Vec<Range<f32>>,
     pub avg_logprob: f32,
+    pub doubtful: bool,
     pub words: Vec<Word>,
     pub tokens: Arc<[u32]>,
 }
@@ -33,57 +42,85 @@ pub struct Segment {
 pub struct Word {
     pub text: String,
     pub time_s: Range<f32>,
+    pub probability: f32,
 }
 
 impl Transcript {
-    /// The language is that of most of the speech, or `asked` if there is none.
-    pub(crate) fn join(mut heard: Vec<Heard>, asked: String, duration_s: f32) -> Self {
-        heard.retain(|heard| !heard.segment.text.is_empty());
+    /// The language becomes that of most of the speech, and stays as it is if there is none.
+    pub(crate) fn fill(&mut self, mut segments: Vec<Segment>) {
+        // Channels settle their segments independently.
+        segments.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
         let mut spoken: BTreeMap<&str, f32> = BTreeMap::new();
-        heard.iter().for_each(|heard| {
-            *spoken.entry(&heard.language).or_default() += heard.segment.time_s.end - heard.segment.time_s.start
-        });
-        let language = spoken.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(asked, |most| most.0.into());
-        let segments: Vec<_> = heard.into_iter().map(|heard| heard.segment).collect();
-        let text = segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ");
-        Self { text, language, segments, duration_s }
+        for segment in &segments {
+            *spoken.entry(&segment.language).or_default() += segment.time_s.end - segment.time_s.start;
+        }
+        if let Some((language, _)) = spoken.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) {
+            self.language = language.into();
+        }
+        self.text = segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ");
+        self.speakers = Speaker::of(&segments);
+        self.segments = segments;
     }
 }
 
 impl Segment {
-    pub(super) fn new(mut decoding: Decoding, audio: &media::Segment, language: &str) -> Self {
-        let (first, length) = (seconds(audio.start), seconds(audio.samples.len()));
-        let time_s = (seconds(audio.speech.start) - MARGIN_S).max(first)
-            ..(seconds(audio.speech.end) + MARGIN_S).min(first + length);
-        let times = decoding.times.take();
-        let pieces: Vec<_> = decoding.text.iter().map(|&token| decoding.tokens.vocabulary.bytes(token)).collect();
-        let words = times.map_or_else(Vec::new, |times| {
-            let starts = match times {
-                Times::Attention(alignment, row) => alignment.starts(row, (length * POSITIONS_PER_SECOND) as usize),
-                Times::Starts(starts) => starts,
-            };
-            let time = |token: usize| {
-                (first + starts.get(token).map_or(length, |&at| at as f32 / POSITIONS_PER_SECOND))
-                    .clamp(time_s.start, time_s.end)
-            };
-            let words = words(&pieces, UNSPACED.contains(&language)).into_iter();
-            let words =
-                words.map(|tokens| Word { time_s: time(tokens.start)..time(tokens.end), text: text(&pieces[tokens]) });
-            words.filter(|word| !word.text.is_empty()).collect()
-        });
-        Self {
-            text: text(&pieces),
-            time_s,
-            avg_logprob: decoding.mean_logprob(),
-            words,
-            tokens: decoding.text[..].into(),
+    /// The text that was heard in `range` of the audio. `None` if it is empty.
+    pub(super) fn new(
+        heard: &Hypothesis,
+        audio: &media::Segment,
+        range: Range<usize>,
+        verdict: Verdict,
+    ) -> Option<Self> {
+        let pieces = heard.pieces();
+        let language = heard.vocabulary.code(heard.language);
+        let mut intervals = clip(&audio.intervals, &range);
+        if intervals.is_empty() {
+            intervals.push(range.clone());
         }
+        let first = intervals[0].start.saturating_sub(MARGIN).max(range.start);
+        let last = (intervals[intervals.len() - 1].end + MARGIN).min(range.end).max(first);
+        let word = |tokens: Range<usize>| {
+            let [start, end] = [tokens.start, tokens.end].map(|token| heard.starts[token].clamp(first, last));
+            let probabilities = heard.logprobs[tokens.clone()].iter().map(|logprob| logprob.exp());
+            Word {
+                probability: probabilities.sum::<f32>() / tokens.len() as f32,
+                time_s: in_seconds(&without_pauses(start..end, &intervals)),
+                text: text(&pieces[tokens]),
+            }
+        };
+        let timed =
+            if heard.starts.is_empty() { Vec::new() } else { words(&pieces, UNSPACED.contains(&language.as_str())) };
+        let this = Self {
+            text: text(&pieces),
+            channel: audio.channel,
+            time_s: in_seconds(&(first..last)),
+            intervals_s: intervals.iter().map(in_seconds).collect(),
+            avg_logprob: heard.mean_logprob(),
+            doubtful: verdict < Verdict::Spoken,
+            words: timed.into_iter().map(word).filter(|word| !word.text.is_empty()).collect(),
+            tokens: heard.tokens[..].into(),
+            language,
+        };
+        (!this.text.is_empty()).then_some(this)
     }
 }
 
-/// Bytes that make no character are left out.
-fn text(pieces: &[&[u8]]) -> String {
-    pieces.concat().utf8_chunks().map(|chunk| chunk.valid()).collect::<String>().replace('\u{fffd}', "").trim().into()
+fn in_seconds(samples: &Range<usize>) -> Range<f32> {
+    seconds(samples.start)..seconds(samples.end)
+}
+
+fn clip(intervals: &[Range<usize>], range: &Range<usize>) -> Vec<Range<usize>> {
+    let clipped = intervals.iter().map(|interval| interval.start.max(range.start)..interval.end.min(range.end));
+    clipped.filter(|interval| !interval.is_empty()).collect()
+}
+
+/// Alignment gives a pause to the word before or after it. The word is where most of its speech is.
+fn without_pauses(word: Range<usize>, intervals: &[Range<usize>]) -> Range<usize> {
+    match clip(intervals, &word).into_iter().max_by_key(ExactSizeIterator::len) {
+        Some(speech) => speech.start.saturating_sub(MARGIN).max(word.start)..(speech.end + MARGIN).min(word.end),
+        // It was too soft for the voice detector.
+        None => word.start.max(word.end.saturating_sub(5 * MARGIN))..word.end,
+    }
 }
 
 /// The tokens of each word.

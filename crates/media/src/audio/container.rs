@@ -1,7 +1,8 @@
 //! A container's audio track, packet by packet.
 
-use super::{AudioError, Chunk};
+use super::{AudioError, Chunk, headers, repair::repaired, unread::Unread};
 use opus_pure::OpusMSDecoder;
+use std::io::{self, Read};
 use symphonia::core::{
     codecs::audio::{
         AudioCodecParameters, AudioDecoder,
@@ -9,21 +10,39 @@ use symphonia::core::{
     },
     errors::Error,
     formats::{FormatReader, TrackType, probe::Hint},
-    io::{MediaSource, MediaSourceStream},
+    io::{MediaSource, MediaSourceStream, ReadOnlySource},
     packet::Packet,
+    units::TimeBase,
 };
 
 const OPUS_RATE: u32 = 48_000;
 /// 120 ms, the longest packet.
 const OPUS_FRAMES: usize = 5760;
+/// A packet that starts this much later than the last one ended comes after a gap, which is given as silence.
+const LEAST_GAP_S: f64 = 0.2;
+/// The demuxer is given up after this many errors in a row.
+const MOST_ERRORS: usize = 1000;
 
 pub(super) struct Container {
     format: Box<dyn FormatReader>,
-    track: u32,
-    codec: Codec,
+    track: Track,
+    /// Where the last packet ended, in seconds.
+    end_s: Option<f64>,
+    /// A chunk that waits for the silence before it to be given.
+    delayed: Option<Chunk>,
+    gap_s: f64,
+    /// A browser's WebM has gaps where its microphone was muted. In other files, a gap is lost audio.
+    has_natural_gaps: bool,
+    unread: Unread,
     decoded: bool,
     /// Damaged packets are skipped. This is reported only if there is no sound one.
     damage: Option<AudioError>,
+}
+
+struct Track {
+    id: u32,
+    time_base: Option<TimeBase>,
+    codec: Codec,
 }
 
 enum Codec {
@@ -39,7 +58,17 @@ enum Codec {
 }
 
 impl Container {
-    pub fn open(source: impl MediaSource + 'static) -> Result<Self, AudioError> {
+    /// For a source that cannot seek. `start` is its first bytes.
+    pub fn open_stream(
+        start: &[u8],
+        source: impl Read + Send + Sync + 'static,
+        unread: &Unread,
+    ) -> Result<Self, AudioError> {
+        let this = Self::open(ReadOnlySource::new(repaired(start, source, unread)), unread)?;
+        Ok(Self { has_natural_gaps: headers::is_webm(start), ..this })
+    }
+
+    pub fn open(source: impl MediaSource + 'static, unread: &Unread) -> Result<Self, AudioError> {
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let format =
             symphonia::default::get_probe().probe(&Hint::new(), stream, Default::default(), Default::default());
@@ -47,48 +76,99 @@ impl Container {
             Error::DecodeError(cause) | Error::LimitError(cause) => AudioError::Damaged(cause),
             _ => AudioError::UnknownFormat,
         })?;
-        let (track, codec) = Codec::of_track(&*format)?;
-        Ok(Self { format, track, codec, decoded: false, damage: None })
+        Ok(Self {
+            track: Track::of(&*format)?,
+            format,
+            end_s: None,
+            delayed: None,
+            gap_s: 0.0,
+            has_natural_gaps: false,
+            unread: unread.clone(),
+            decoded: false,
+            damage: None,
+        })
     }
 
     pub fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
+        if self.delayed.is_none() {
+            self.delayed = self.decode()?;
+        }
+        let Some(&Chunk { channels, rate, .. }) = self.delayed.as_ref().filter(|_| self.gap_s > 0.0) else {
+            return Ok(self.delayed.take());
+        };
+        let seconds = self.gap_s.min(0.25);
+        self.gap_s -= seconds;
+        Chunk::new(vec![0.0; (seconds * f64::from(rate)) as usize * channels], channels, rate).map(Some)
+    }
+
+    /// How many bytes of a whole file were left.
+    pub fn skip_rest(self: Box<Self>) -> usize {
+        io::copy(&mut self.format.into_inner(), &mut io::sink()).unwrap_or(0) as usize
+    }
+
+    fn decode(&mut self) -> Result<Option<Chunk>, AudioError> {
+        let mut errors = 0;
         loop {
             match self.format.next_packet() {
-                Ok(Some(packet)) if packet.track_id != self.track => {}
-                Ok(Some(packet)) => match self.codec.decode(&packet) {
-                    Err(damage @ (AudioError::Damaged(_) | AudioError::Codec)) => self.damage = Some(damage),
-                    chunk => {
-                        self.decoded = true;
-                        return chunk.map(Some);
+                Ok(Some(packet)) if packet.track_id != self.track.id => {}
+                Ok(Some(packet)) => match self.track.codec.decode(&packet) {
+                    Err(damage @ (AudioError::Damaged(_) | AudioError::Codec)) => {
+                        self.damage = Some(damage);
+                        // The next sound packet's time may not show it, so it is counted here.
+                        self.unread.add_bytes(packet.data.len());
+                        self.end_s = None;
                     }
+                    chunk => return Ok(Some(self.place(&packet, chunk?))),
                 },
                 // A chained Ogg file.
-                Err(Error::ResetRequired) => (self.track, self.codec) = Codec::of_track(&*self.format)?,
+                Err(Error::ResetRequired) => {
+                    self.track = Track::of(&*self.format)?;
+                    self.end_s = None;
+                }
                 // Files of unknown length, and cut-off ones, end in an I/O error.
                 Ok(None) | Err(Error::IoError(_)) => {
                     return self.damage.take().filter(|_| !self.decoded).map_or(Ok(None), Err);
                 }
+                Err(_) if self.decoded && errors < MOST_ERRORS => errors += 1,
+                Err(_) if self.decoded => return Err(AudioError::Damaged("its packets cannot be found")),
                 Err(error) => return Err(cause(error)),
             }
         }
     }
+
+    /// Notes any gap between the last packet and this one.
+    fn place(&mut self, packet: &Packet, chunk: Chunk) -> Chunk {
+        self.decoded = true;
+        self.unread.note_read(packet.data.len(), chunk.seconds());
+        let start_s = self.track.time_base.map(|base| base.calc_time_saturating(packet.pts).as_secs_f64());
+        self.gap_s =
+            start_s.zip(self.end_s).map(|(start, end)| start - end).filter(|&gap| gap >= LEAST_GAP_S).unwrap_or(0.0);
+        if !self.has_natural_gaps {
+            self.unread.add_seconds(self.gap_s);
+        }
+        // A first packet may be only the encoder's delay, and so tells nothing of where the next starts.
+        self.end_s = start_s.filter(|_| !chunk.samples.is_empty()).map(|start| start + chunk.seconds());
+        chunk
+    }
 }
 
-impl Codec {
-    fn of_track(format: &dyn FormatReader) -> Result<(u32, Self), AudioError> {
+impl Track {
+    fn of(format: &dyn FormatReader) -> Result<Self, AudioError> {
         let track = format.default_track(TrackType::Audio).ok_or(AudioError::NoTrack)?;
         let parameters =
             track.codec_params.as_ref().and_then(|parameters| parameters.audio()).ok_or(AudioError::Codec)?;
         let codec = match parameters.codec {
-            CODEC_ID_OPUS => Self::opus(parameters),
+            CODEC_ID_OPUS => Codec::opus(parameters),
             _ => symphonia::default::get_codecs()
                 .make_audio_decoder(parameters, &Default::default())
                 .ok()
-                .map(|decoder| Self::Symphonia { decoder, priming: parameters.codec == CODEC_ID_AAC }),
+                .map(|decoder| Codec::Symphonia { decoder, priming: parameters.codec == CODEC_ID_AAC }),
         };
-        Ok((track.id, codec.ok_or(AudioError::Codec)?))
+        Ok(Self { id: track.id, time_base: track.time_base, codec: codec.ok_or(AudioError::Codec)? })
     }
+}
 
+impl Codec {
     fn opus(parameters: &AudioCodecParameters) -> Option<Self> {
         let head: &[u8; 19] = parameters.extra_data.as_ref()?.first_chunk()?;
         // MP4 stores the header as version 0, in big-endian order.
@@ -107,7 +187,7 @@ impl Codec {
                 if !std::mem::take(priming) {
                     buffer.copy_to_vec_interleaved(&mut samples);
                 }
-                Chunk::mix(&samples, buffer.spec().channels().count(), buffer.spec().rate())
+                Chunk::new(samples, buffer.spec().channels().count(), buffer.spec().rate())
             }
             Self::Opus { decoder, skip } => {
                 let channels = decoder.channels();
@@ -116,7 +196,7 @@ impl Codec {
                 let frames = frames.map_err(|_| AudioError::Damaged("its Opus packets cannot be decoded"))?;
                 let skipped = frames.min(*skip);
                 *skip -= skipped;
-                Chunk::mix(&samples[skipped * channels..frames * channels], channels, OPUS_RATE)
+                Chunk::new(samples[skipped * channels..frames * channels].to_vec(), channels, OPUS_RATE)
             }
         }
     }

@@ -1,14 +1,53 @@
-//! What recorders leave in the first bytes of a file, and the demuxer would trip over.
+//! Where a file starts, and what recorders leave in its first bytes that the demuxer would trip over.
 
 /// How many bytes [`starts_a_file`] looks at.
 pub const SIGNATURE_BYTES: usize = 8;
 
 pub fn starts_a_file(bytes: &[u8]) -> bool {
-    const SIGNATURES: [&[u8]; 5] = [b"\x1a\x45\xdf\xa3", b"RIFF", b"OggS\0\x02", b"fLaC", b"ID3"];
-    is_mp4(bytes) || SIGNATURES.iter().any(|signature| bytes.starts_with(signature))
+    const SIGNATURES: [&[u8]; 4] = [b"RIFF", b"OggS\0\x02", b"fLaC", b"ID3"];
+    is_webm(bytes) || is_mp4(bytes) || SIGNATURES.iter().any(|signature| bytes.starts_with(signature))
 }
 
-fn is_mp4(bytes: &[u8]) -> bool {
+/// Bytes in which `?` stands for any.
+pub struct Pattern(pub &'static [u8]);
+
+impl Pattern {
+    /// `None` if the bytes end before they can tell.
+    pub fn matches(&self, bytes: &[u8]) -> Option<bool> {
+        let agrees = self.0.iter().zip(bytes).all(|(expected, byte)| *expected == b'?' || expected == byte);
+        (!agrees || bytes.len() >= self.0.len()).then_some(agrees)
+    }
+}
+
+pub enum Search {
+    Found(usize),
+    /// The bytes from here on are too few to tell.
+    NoneBefore(usize),
+}
+
+/// Looks for the start of a WebM, WAV or MP4 file. Their signatures are too long to occur by chance.
+pub fn find_file(bytes: &[u8], from: usize) -> Search {
+    const STARTS: [Pattern; 4] = [
+        Pattern(b"\x1a\x45\xdf\xa3?\x42"),
+        Pattern(b"\x1a\x45\xdf\xa3\x01\0\0\0\0\0\0?\x42"),
+        Pattern(b"RIFF????WAVE"),
+        Pattern(b"\0\0\0?ftyp"),
+    ];
+    for at in (from..bytes.len()).filter(|&at| STARTS.iter().any(|start| start.0[0] == bytes[at])) {
+        match STARTS.iter().map(|start| start.matches(&bytes[at..])).find(|found| *found != Some(false)) {
+            Some(Some(_)) => return Search::Found(at),
+            Some(None) => return Search::NoneBefore(at),
+            None => {}
+        }
+    }
+    Search::NoneBefore(bytes.len())
+}
+
+pub fn is_webm(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"\x1a\x45\xdf\xa3")
+}
+
+pub fn is_mp4(bytes: &[u8]) -> bool {
     bytes.get(4..8) == Some(b"ftyp")
 }
 

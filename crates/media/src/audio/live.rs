@@ -1,173 +1,171 @@
-//! Audio that arrives in pieces.
-//!
-//! The demuxer pulls its bytes, so it runs on a thread of its own and takes turns with the caller: it stops when it
-//! has used up a piece, and the caller waits for that. What a piece yields thus never depends on timing.
+//! Audio that arrives in pieces. A new file may begin at any byte, and damage costs only the part that is damaged.
 
-use super::{AudioError, AudioFormat, Chunk, container::Container, headers, pcm::PcmReader, resample::Resampler};
-use bytes::{Buf, Bytes};
-use std::{
-    io::{self, Read},
-    sync::{
-        Mutex,
-        mpsc::{Receiver, SyncSender, sync_channel},
-    },
+use super::{
+    AudioError, AudioFormat, Channels, Chunk, Mixing,
+    demuxer::Demuxer,
+    headers::{self, Search},
+    pcm::PcmReader,
+    resample::Resampler,
+    unread::Unread,
 };
-use symphonia::core::io::ReadOnlySource;
+use bytes::Bytes;
+use std::collections::VecDeque;
 
 /// A header that is not complete after this many bytes is handed to the demuxer as it is.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
 pub struct LiveAudio {
     pcm: Option<PcmReader>,
-    demuxer: Option<Demuxer>,
-    /// Bytes held until it is clear what they begin.
-    held: Vec<u8>,
-    new_file_may_begin: bool,
+    /// The last bytes, for as long as they could be the start of a file.
+    held: Bytes,
+    follows_an_answer: bool,
+    steps: VecDeque<Step>,
+    file: File,
+    /// Some bytes have been recognised as a file, so the caller does send files.
+    has_had_a_file: bool,
     resampler: Resampler,
+    unread: Unread,
+}
+
+/// What [`LiveAudio::read`] still has to do, in order.
+enum Step {
+    Read(Bytes),
+    CloseFile,
+    NewFile,
+    EndAnswer,
+}
+
+enum File {
+    /// Its first bytes, until they are enough to start on.
+    Header(Vec<u8>),
+    Open(Demuxer),
+    /// Nothing more can be read before the next file.
+    Lost,
 }
 
 impl LiveAudio {
-    pub fn new(format: AudioFormat) -> Result<Self, AudioError> {
+    pub fn new(format: AudioFormat, mixing: Mixing) -> Result<Self, AudioError> {
         let pcm = match format {
             AudioFormat::Pcm(pcm) => Some(PcmReader::new(pcm)?),
             AudioFormat::File => None,
         };
-        Ok(Self { pcm, demuxer: None, held: Vec::new(), new_file_may_begin: true, resampler: Resampler::default() })
+        Ok(Self {
+            pcm,
+            held: Bytes::new(),
+            follows_an_answer: true,
+            steps: VecDeque::new(),
+            file: File::Header(Vec::new()),
+            has_had_a_file: false,
+            resampler: Resampler::new(mixing),
+            unread: Unread::default(),
+        })
     }
 
-    /// Call [`Self::read`] until it gives `None` before the next piece.
-    pub fn feed(&mut self, piece: Bytes) -> Result<(), AudioError> {
-        match (&mut self.pcm, &mut self.demuxer) {
-            _ if piece.is_empty() => {}
-            (Some(pcm), _) => pcm.feed(piece),
-            (_, Some(demuxer)) if !self.new_file_may_begin => demuxer.feed(piece),
-            _ => {
-                self.held.extend(piece);
-                self.release_held()?;
+    /// After this and the next two, call [`Self::read`] until it gives `None`.
+    pub fn feed(&mut self, piece: Bytes) {
+        if let Some(pcm) = &mut self.pcm {
+            return pcm.feed(piece);
+        }
+        self.held = if self.held.is_empty() { piece } else { [&self.held[..], &piece].concat().into() };
+        let mut from = 0;
+        // The short signatures are believed only here, since they occur by chance within audio.
+        if self.follows_an_answer {
+            if self.held.len() < headers::SIGNATURE_BYTES {
+                return;
+            }
+            self.follows_an_answer = false;
+            if headers::starts_a_file(&self.held) {
+                self.steps.extend([Step::CloseFile, Step::NewFile]);
+                from = 1;
             }
         }
-        Ok(())
+        loop {
+            match headers::find_file(&self.held, from) {
+                Search::Found(at) => {
+                    self.steps.extend([Step::Read(self.held.split_to(at)), Step::CloseFile, Step::NewFile])
+                }
+                Search::NoneBefore(at) => return self.steps.push_back(Step::Read(self.held.split_to(at))),
+            }
+            from = 1;
+        }
     }
 
-    fn release_held(&mut self) -> Result<(), AudioError> {
-        if self.held.len() < headers::SIGNATURE_BYTES {
-            return Ok(());
-        }
-        if self.demuxer.is_none() || headers::starts_a_file(&self.held) {
-            match headers::mend_wav(&mut self.held).and(headers::has_index_last(&self.held)) {
-                None if self.held.len() < MAX_HEADER_BYTES => return Ok(()),
-                Some(true) => return Err(AudioError::NeedsSeeking),
-                _ => self.demuxer = Some(Demuxer::start()?),
-            }
-        }
-        self.new_file_may_begin = false;
-        if let Some(demuxer) = &mut self.demuxer {
-            demuxer.feed(std::mem::take(&mut self.held).into());
-        }
-        Ok(())
+    /// Gives up the samples still held. The next piece may go on with this file, or begin another.
+    pub fn end_answer(&mut self) {
+        self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::EndAnswer]);
+        self.follows_an_answer = true;
+    }
+
+    /// No more bytes will come.
+    pub fn close(&mut self) {
+        self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::CloseFile, Step::EndAnswer]);
+    }
+
+    /// The seconds that could not be read since the last call.
+    pub fn take_unread_s(&mut self) -> f32 {
+        self.unread.take()
     }
 
     /// The next samples, or `None` when more bytes are needed.
-    pub fn read(&mut self) -> Result<Option<Vec<f32>>, AudioError> {
-        let chunk = match (&mut self.pcm, &mut self.demuxer) {
-            (Some(pcm), _) => pcm.read()?,
-            (_, Some(demuxer)) => demuxer.read()?,
-            _ => None,
-        };
-        chunk.map(|chunk| self.resampler.push(chunk)).transpose()
-    }
-
-    /// Gives the samples still held. The next piece may go on with this file, or begin another.
-    pub fn end_answer(&mut self) -> Result<Vec<f32>, AudioError> {
-        self.new_file_may_begin = true;
-        match &self.demuxer {
-            Some(demuxer) if !demuxer.opened => Err(AudioError::UnknownFormat),
-            _ => self.resampler.flush(),
-        }
-    }
-
-    /// No more bytes will come. [`Self::read`] then gives the last packets.
-    pub fn close(&mut self) {
-        if let Some(demuxer) = &mut self.demuxer {
-            demuxer.feed(Bytes::new());
-        }
-    }
-}
-
-enum Event {
-    Opened,
-    Chunk(Chunk),
-    Failed(AudioError),
-    Hungry,
-}
-
-struct Demuxer {
-    pieces: SyncSender<Bytes>,
-    events: Receiver<Event>,
-    running: bool,
-    opened: bool,
-}
-
-impl Demuxer {
-    fn start() -> Result<Self, AudioError> {
-        let ((pieces, receiver), (sender, events)) = (sync_channel(1), sync_channel(1));
-        let source = Source {
-            pieces: Mutex::new(receiver),
-            events: sender.clone(),
-            piece: Bytes::new(),
-            fed: false,
-            ended: false,
-        };
-        let run = move || -> Result<(), AudioError> {
-            let events = source.events.clone();
-            let mut container = Container::open(ReadOnlySource::new(source))?;
-            let mut event = Some(Event::Opened);
-            while event.is_some_and(|event| events.send(event).is_ok()) {
-                event = container.read()?.map(Event::Chunk);
+    pub fn read(&mut self) -> Result<Option<Channels>, AudioError> {
+        loop {
+            if let Some(chunk) = self.read_chunk()? {
+                return self.resampler.push(chunk).map(Some);
             }
-            Ok(())
-        };
-        let thread = std::thread::Builder::new().name("vivad-demux".into());
-        let started = thread.spawn(move || run().or_else(|error| sender.send(Event::Failed(error))).ok());
-        started.map_err(|_| AudioError::Damaged("no thread could be started to read it"))?;
-        Ok(Self { pieces, events, running: false, opened: false })
-    }
-
-    /// An empty piece ends the file. Bytes after a file's own end are ignored.
-    fn feed(&mut self, piece: Bytes) {
-        self.running = self.pieces.send(piece).is_ok();
-    }
-
-    fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
-        while self.running {
-            match self.events.recv() {
-                Ok(Event::Opened) => self.opened = true,
-                Ok(Event::Chunk(chunk)) => return Ok(Some(chunk)),
-                Ok(Event::Failed(error)) => return Err(error),
-                Ok(Event::Hungry) | Err(_) => self.running = false,
+            match self.steps.pop_front() {
+                None => return Ok(None),
+                Some(Step::Read(bytes)) => self.pass(bytes)?,
+                Some(Step::CloseFile) => {
+                    if let File::Open(demuxer) = &mut self.file {
+                        demuxer.close();
+                    }
+                }
+                Some(Step::NewFile) => {
+                    self.file = File::Header(Vec::new());
+                    self.has_had_a_file = true;
+                }
+                Some(Step::EndAnswer) if self.has_had_a_file || !matches!(self.file, File::Open(_)) => {
+                    return self.resampler.flush().map(Some);
+                }
+                Some(Step::EndAnswer) => return Err(AudioError::UnknownFormat),
             }
         }
-        Ok(None)
     }
-}
 
-struct Source {
-    /// The demuxer wants a `Sync` source.
-    pieces: Mutex<Receiver<Bytes>>,
-    events: SyncSender<Event>,
-    piece: Bytes,
-    fed: bool,
-    ended: bool,
-}
-
-impl Read for Source {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.piece.is_empty() && !self.ended {
-            let listening = !std::mem::replace(&mut self.fed, true) || self.events.send(Event::Hungry).is_ok();
-            let pieces = self.pieces.get_mut().ok().filter(|_| listening);
-            self.piece = pieces.and_then(|pieces| pieces.recv().ok()).unwrap_or_default();
-            self.ended = self.piece.is_empty();
+    fn read_chunk(&mut self) -> Result<Option<Chunk>, AudioError> {
+        let demuxer = match (&mut self.pcm, &mut self.file) {
+            (Some(pcm), _) => return pcm.read(),
+            (_, File::Open(demuxer)) => demuxer,
+            _ => return Ok(None),
+        };
+        let read = demuxer.read();
+        self.has_had_a_file |= demuxer.has_opened();
+        let has_file = self.has_had_a_file || self.steps.iter().any(|step| matches!(step, Step::NewFile));
+        match read {
+            Err(AudioError::Damaged(_) | AudioError::UnknownFormat) if has_file => {
+                self.unread.add_bytes(demuxer.undecoded_bytes());
+                self.file = File::Lost;
+                Ok(None)
+            }
+            read => read,
         }
-        (&mut self.piece).reader().read(buffer)
+    }
+
+    fn pass(&mut self, bytes: Bytes) -> Result<(), AudioError> {
+        match &mut self.file {
+            _ if bytes.is_empty() => {}
+            File::Open(demuxer) => demuxer.feed(bytes),
+            File::Lost => self.unread.add_bytes(bytes.len()),
+            File::Header(header) => {
+                header.extend(bytes);
+                let is_long_enough = (header.len() >= headers::SIGNATURE_BYTES).then_some(());
+                match is_long_enough.and_then(|()| headers::mend_wav(header)).and(headers::has_index_last(header)) {
+                    None if header.len() < MAX_HEADER_BYTES => {}
+                    Some(true) => return Err(AudioError::NeedsSeeking),
+                    _ => self.file = File::Open(Demuxer::start(std::mem::take(header).into(), &self.unread)?),
+                }
+            }
+        }
+        Ok(())
     }
 }

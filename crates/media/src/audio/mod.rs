@@ -1,11 +1,14 @@
 //! Audio in any supported format, decoded a little at a time.
 
 mod container;
+mod demuxer;
 mod headers;
 mod live;
 mod pcm;
 mod recording;
+mod repair;
 mod resample;
+mod unread;
 
 pub use live::LiveAudio;
 pub use pcm::{Pcm, SampleType};
@@ -13,6 +16,18 @@ pub use recording::Recording;
 
 const RATES: std::ops::RangeInclusive<u32> = 4_000..=384_000;
 const MAX_CHANNELS: usize = 64;
+const MAX_SEPARATE_CHANNELS: usize = 8;
+
+/// The samples of each channel, all of one length.
+pub type Channels = Vec<Vec<f32>>;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Mixing {
+    /// The channels are averaged into one.
+    #[default]
+    Mono,
+    Separate,
+}
 
 #[derive(Clone, Copy, Default)]
 pub enum AudioFormat {
@@ -40,27 +55,34 @@ pub enum AudioError {
     Rate(u32),
     #[error("{0} channels are outside 1..={MAX_CHANNELS}")]
     Channels(usize),
+    #[error("the audio has {0} channels, and `separate_channels` takes at most {MAX_SEPARATE_CHANNELS}")]
+    SeparateChannels(usize),
     #[error("the audio has samples that are NaN or infinite")]
     NotFinite,
     #[error("the recording runs past {got} s, and `limits.recording_seconds` is {limit}")]
     TooLong { got: u64, limit: u64 },
 }
 
-/// Mono samples at their own rate.
+/// Interleaved samples at their own rate.
 struct Chunk {
     samples: Vec<f32>,
+    channels: usize,
     rate: u32,
 }
 
 impl Chunk {
-    fn mix(interleaved: &[f32], channels: usize, rate: u32) -> Result<Self, AudioError> {
+    fn new(mut samples: Vec<f32>, channels: usize, rate: u32) -> Result<Self, AudioError> {
         check_layout(channels, rate)?;
-        if !interleaved.iter().all(|sample| sample.is_finite()) {
+        if !samples.iter().all(|sample| sample.is_finite()) {
             return Err(AudioError::NotFinite);
         }
         // Lossy codecs overshoot a little. Far larger values would overflow the spectrum.
-        let mean = |frame: &[f32]| frame.iter().map(|sample| sample.clamp(-4.0, 4.0)).sum::<f32>() / channels as f32;
-        Ok(Self { samples: interleaved.chunks_exact(channels).map(mean).collect(), rate })
+        samples.iter_mut().for_each(|sample| *sample = sample.clamp(-4.0, 4.0));
+        Ok(Self { samples, channels, rate })
+    }
+
+    fn seconds(&self) -> f64 {
+        (self.samples.len() / self.channels) as f64 / f64::from(self.rate)
     }
 }
 

@@ -43,6 +43,6 @@ impl PcmReader {
             }
             SampleType::F32Le => bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect(),
         };
-        (!samples.is_empty()).then(|| Chunk::mix(&samples, channels, rate)).transpose()
+        (!samples.is_empty()).then(|| Chunk::new(samples, channels, rate)).transpose()
     }
 }

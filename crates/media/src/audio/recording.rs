@@ -1,44 +1,65 @@
-//! A whole recording, held as its bytes.
+//! A whole recording, held as its bytes. It may be several files end to end, as after a page's reload.
 
-use super::{AudioError, AudioFormat, Chunk, container::Container, headers, pcm::PcmReader, resample::Resampler};
+use super::{
+    AudioError, AudioFormat, Channels, Chunk, Mixing,
+    container::Container,
+    headers::{self, Search},
+    pcm::PcmReader,
+    resample::{self, Resampler},
+    unread::Unread,
+};
 use bytes::Bytes;
-use std::io::Cursor;
-use symphonia::core::io::ReadOnlySource;
+use std::{collections::VecDeque, io::Cursor};
 
 pub struct Recording {
+    /// `None` once it has been read.
     reader: Option<Reader>,
     resampler: Resampler,
+    unread_s: f32,
 }
 
 enum Reader {
     Pcm(PcmReader),
-    File(Box<Container>),
+    Files(Files),
+}
+
+struct Files {
+    current: Option<Box<Container>>,
+    later: VecDeque<Bytes>,
+    has_audio: bool,
+    /// A file that cannot be read is skipped. This is reported only if no other can.
+    first_failure: Option<AudioError>,
+    unread: Unread,
 }
 
 impl Recording {
     /// Decodes it once and keeps nothing, so that one which is unreadable or too long costs no model any time.
-    pub fn open(bytes: Bytes, format: AudioFormat, max_seconds: u64) -> Result<Self, AudioError> {
+    pub fn open(bytes: Bytes, format: AudioFormat, mixing: Mixing, max_seconds: u64) -> Result<Self, AudioError> {
         if bytes.is_empty() {
             return Err(AudioError::Empty);
         }
-        let mut bytes = bytes;
-        if matches!(format, AudioFormat::File) && bytes.starts_with(b"RIFF") {
-            let mut mended = Vec::from(bytes);
-            headers::mend_wav(&mut mended).ok_or(AudioError::Damaged("the WAV file has no data chunk"))?;
-            bytes = mended.into();
-        }
-        let (mut trial, mut seconds) = (Reader::open(bytes.clone(), format)?, 0.0);
+        let files = if matches!(format, AudioFormat::File) { split_files(bytes) } else { [bytes].into() };
+        let unread = Unread::default();
+        let mut trial = Reader::open(files.clone(), format, unread.clone())?;
+        let mut seconds = 0.0;
         while let Some(chunk) = trial.read()? {
-            seconds += chunk.samples.len() as f64 / f64::from(chunk.rate);
+            resample::output_channels(&chunk, mixing)?;
+            seconds += chunk.seconds();
             if seconds > max_seconds as f64 + 1e-3 {
                 return Err(AudioError::TooLong { got: seconds as u64, limit: max_seconds });
             }
         }
-        Ok(Self { reader: Some(Reader::open(bytes, format)?), resampler: Resampler::default() })
+        let reader = Reader::open(files, format, Unread::default())?;
+        Ok(Self { reader: Some(reader), resampler: Resampler::new(mixing), unread_s: unread.take() })
+    }
+
+    /// The seconds that cannot be read.
+    pub fn unread_s(&self) -> f32 {
+        self.unread_s
     }
 
     /// The next samples, or `None` at the end.
-    pub fn read(&mut self) -> Result<Option<Vec<f32>>, AudioError> {
+    pub fn read(&mut self) -> Result<Option<Channels>, AudioError> {
         let Some(reader) = &mut self.reader else { return Ok(None) };
         match reader.read()? {
             Some(chunk) => self.resampler.push(chunk).map(Some),
@@ -49,37 +70,99 @@ impl Recording {
         }
     }
 
+    /// Of the first channel, which is the only one unless they are separate.
     pub fn read_all(mut self) -> Result<Vec<f32>, AudioError> {
         let mut all = Vec::new();
-        while let Some(samples) = self.read()? {
-            all.extend(samples);
+        while let Some(channels) = self.read()? {
+            all.extend(channels.into_iter().take(1).flatten());
         }
         Ok(all)
     }
 }
 
-impl Reader {
-    fn open(bytes: Bytes, format: AudioFormat) -> Result<Self, AudioError> {
-        if let AudioFormat::Pcm(pcm) = format {
-            let mut reader = PcmReader::new(pcm)?;
-            reader.feed(bytes);
-            return Ok(Self::Pcm(reader));
+fn split_files(mut bytes: Bytes) -> VecDeque<Bytes> {
+    /// A recording of more files than this is read as far as the demuxer gets with the rest as one.
+    const MOST_FILES: usize = 4096;
+    let mut files = VecDeque::new();
+    while let Search::Found(at) = headers::find_file(&bytes, 1)
+        && files.len() + 1 < MOST_FILES
+    {
+        files.push_back(bytes.split_to(at));
+    }
+    files.push_back(bytes);
+    let mend = |file: Bytes| {
+        if !file.starts_with(b"RIFF") {
+            return file;
         }
-        // Seeking is offered only where it is needed: with it, the demuxer loses the end of a cut-off file.
-        let container = match headers::has_index_last(&bytes) {
-            Some(true) => Container::open(Cursor::new(bytes)).map_err(|error| match error {
-                AudioError::UnknownFormat => AudioError::Damaged("the MP4 file ends before its index"),
-                other => other,
-            }),
-            _ => Container::open(ReadOnlySource::new(Cursor::new(bytes))),
+        let mut mended = Vec::from(file);
+        headers::mend_wav(&mut mended);
+        mended.into()
+    };
+    files.into_iter().map(mend).collect()
+}
+
+impl Reader {
+    fn open(files: VecDeque<Bytes>, format: AudioFormat, unread: Unread) -> Result<Self, AudioError> {
+        let AudioFormat::Pcm(pcm) = format else {
+            return Ok(Self::Files(Files {
+                current: None,
+                later: files,
+                has_audio: false,
+                first_failure: None,
+                unread,
+            }));
         };
-        Ok(Self::File(Box::new(container?)))
+        let mut reader = PcmReader::new(pcm)?;
+        files.into_iter().for_each(|bytes| reader.feed(bytes));
+        Ok(Self::Pcm(reader))
     }
 
     fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
         match self {
             Self::Pcm(reader) => reader.read(),
-            Self::File(container) => container.read(),
+            Self::Files(files) => files.read(),
         }
+    }
+}
+
+impl Files {
+    fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
+        loop {
+            let mut bytes = 0;
+            let read = match &mut self.current {
+                Some(container) => container.read(),
+                None => {
+                    let Some(file) = self.later.pop_front() else {
+                        return self.first_failure.take().filter(|_| !self.has_audio).map_or(Ok(None), Err);
+                    };
+                    bytes = file.len();
+                    self.open(file).and_then(|container| self.current.insert(container.into()).read())
+                }
+            };
+            match read {
+                Ok(Some(chunk)) => {
+                    self.has_audio = true;
+                    return Ok(Some(chunk));
+                }
+                Ok(None) => {}
+                Err(failure @ (AudioError::Damaged(_) | AudioError::UnknownFormat)) => {
+                    self.unread.add_bytes(bytes + self.current.take().map_or(0, |container| container.skip_rest()));
+                    self.first_failure.get_or_insert(failure);
+                }
+                Err(error) => return Err(error),
+            }
+            self.current = None;
+        }
+    }
+
+    fn open(&self, file: Bytes) -> Result<Container, AudioError> {
+        // Seeking is offered only where it is needed: with it, the demuxer loses the end of a cut-off file.
+        if headers::has_index_last(&file) != Some(true) {
+            return Container::open_stream(&file.clone(), Cursor::new(file), &self.unread);
+        }
+        Container::open(Cursor::new(file), &self.unread).map_err(|error| match error {
+            AudioError::UnknownFormat => AudioError::Damaged("the MP4 file ends before its index"),
+            other => other,
+        })
     }
 }

@@ -1,11 +1,15 @@
 //! Any rate to 16 kHz, with no delay and the same result however the input is cut.
 
-use super::{AudioError, Chunk};
+use super::{AudioError, Channels, Chunk, MAX_SEPARATE_CHANNELS, Mixing};
 use crate::SAMPLE_RATE;
 use rubato::{Fft, FixedSync, Resampler as _, audioadapter_buffers::direct::InterleavedSlice};
 
-#[derive(Default)]
-pub(super) struct Resampler(Option<Conversion>);
+pub(super) struct Resampler {
+    mixing: Mixing,
+    rate: u32,
+    /// One for each channel, except at 16 kHz.
+    conversions: Vec<Conversion>,
+}
 
 struct Conversion {
     rate: u32,
@@ -17,36 +21,49 @@ struct Conversion {
     delay: usize,
 }
 
+pub(super) fn output_channels(chunk: &Chunk, mixing: Mixing) -> Result<usize, AudioError> {
+    match mixing {
+        Mixing::Mono => Ok(1),
+        Mixing::Separate if chunk.channels <= MAX_SEPARATE_CHANNELS => Ok(chunk.channels),
+        Mixing::Separate => Err(AudioError::SeparateChannels(chunk.channels)),
+    }
+}
+
 impl Resampler {
-    pub fn push(&mut self, chunk: Chunk) -> Result<Vec<f32>, AudioError> {
-        let same_rate = self.0.as_ref().is_none_or(|conversion| conversion.rate == chunk.rate);
-        let mut output = if same_rate { Vec::new() } else { self.flush()? };
-        if chunk.rate as usize == SAMPLE_RATE {
-            output.extend(chunk.samples);
-            return Ok(output);
+    pub fn new(mixing: Mixing) -> Self {
+        Self { mixing, rate: 0, conversions: Vec::new() }
+    }
+
+    pub fn push(&mut self, chunk: Chunk) -> Result<Channels, AudioError> {
+        let count = output_channels(&chunk, self.mixing)?;
+        let mut output =
+            if (self.rate, self.conversions.len()) == (chunk.rate, count) { Vec::new() } else { self.flush()? };
+        let flushed = output.first().map_or(0, Vec::len);
+        output.resize(count, vec![0.0; flushed]);
+        self.rate = chunk.rate;
+        if self.conversions.is_empty() && chunk.rate as usize != SAMPLE_RATE {
+            self.conversions = (0..count).map(|_| Conversion::new(chunk.rate)).collect::<Result<_, _>>()?;
         }
-        let conversion = match &mut self.0 {
-            Some(conversion) => conversion,
-            none => none.insert(Conversion::new(chunk.rate)?),
-        };
-        conversion.taken += chunk.samples.len();
-        conversion.waiting.extend(chunk.samples);
-        conversion.run(&mut output)?;
+        for (channel, output) in output.iter_mut().enumerate() {
+            let samples = chunk.samples.chunks_exact(chunk.channels).map(|frame| match self.mixing {
+                Mixing::Mono => frame.iter().sum::<f32>() / chunk.channels as f32,
+                Mixing::Separate => frame[channel],
+            });
+            match self.conversions.get_mut(channel) {
+                Some(conversion) => {
+                    conversion.taken += samples.len();
+                    conversion.waiting.extend(samples);
+                    conversion.run(output)?;
+                }
+                None => output.extend(samples),
+            }
+        }
         Ok(output)
     }
 
-    /// The samples that the filter still holds.
-    pub fn flush(&mut self) -> Result<Vec<f32>, AudioError> {
-        let mut output = Vec::new();
-        if let Some(mut conversion) = self.0.take() {
-            let owed = (conversion.taken * SAMPLE_RATE / conversion.rate as usize).saturating_sub(conversion.given);
-            while output.len() < owed {
-                conversion.waiting.resize(conversion.fft.input_frames_next(), 0.0);
-                conversion.run(&mut output)?;
-            }
-            output.truncate(owed);
-        }
-        Ok(output)
+    /// The samples that the filters still hold.
+    pub fn flush(&mut self) -> Result<Channels, AudioError> {
+        self.conversions.drain(..).map(Conversion::finish).collect()
     }
 }
 
@@ -55,6 +72,17 @@ impl Conversion {
         let fft = Fft::new(rate as usize, SAMPLE_RATE, rate as usize / 25, 1, FixedSync::Both);
         let fft = fft.map_err(|_| AudioError::Rate(rate))?;
         Ok(Self { rate, delay: fft.output_delay(), fft, waiting: Vec::new(), taken: 0, given: 0 })
+    }
+
+    fn finish(mut self) -> Result<Vec<f32>, AudioError> {
+        let owed = (self.taken * SAMPLE_RATE / self.rate as usize).saturating_sub(self.given);
+        let mut output = Vec::new();
+        while output.len() < owed {
+            self.waiting.resize(self.fft.input_frames_next(), 0.0);
+            self.run(&mut output)?;
+        }
+        output.truncate(owed);
+        Ok(output)
     }
 
     fn run(&mut self, output: &mut Vec<f32>) -> Result<(), AudioError> {

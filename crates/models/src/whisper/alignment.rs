@@ -10,6 +10,16 @@ pub struct Alignment {
 }
 
 impl Alignment {
+    /// For each token from `first` on, the median over the heads of the position that it attends to most.
+    pub fn peaks(&self, first: usize, positions: usize) -> Vec<usize> {
+        let peak = |row: &[f32]| (0..positions.min(row.len())).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0);
+        let median = |token: usize| {
+            let mut peaks: Vec<_> = self.scores.iter().map(|head| peak(&head[token])).collect();
+            *peaks.select_nth_unstable(self.scores.len() / 2).1
+        };
+        (first..self.scores.first().map_or(0, Vec::len)).map(median).collect()
+    }
+
     /// The position at which each token from `first` on takes over the attention. Only the first `positions`
     /// hold audio. This is slow enough to keep off the device thread.
     pub fn starts(self, first: usize, positions: usize) -> Vec<usize> {

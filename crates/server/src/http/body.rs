@@ -16,7 +16,8 @@ use vivad_engine::{BODY_COPIES, Engine, Error, Held};
 /// Parsed, a value of two bytes takes this many.
 const VALUE_BYTES: u64 = 160;
 const MOST_VALUES: u64 = 1 << 20;
-const MOST_FORM_FIELDS: usize = 64;
+/// Each keyword is a field, and too many keywords should be refused as such.
+const MOST_FORM_FIELDS: usize = 1024;
 
 struct Whole {
     parts: Parts,

@@ -1,6 +1,6 @@
 use super::{provenance, speech, vision};
 use std::time::Duration;
-use vivad_engine::{Answer, EndReason, Error, Event, Input, Interview, InterviewOptions, Result};
+use vivad_engine::{Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Result, Speaker};
 use vivad_proto::{
     StreamInterviewRequest, StreamInterviewResponse,
     stream_interview_request::Event as In,
@@ -27,7 +27,8 @@ pub fn input(request: StreamInterviewRequest) -> Result<Input> {
     match request.event {
         Some(In::Audio(piece)) => Ok(Input::Audio(piece)),
         Some(In::Frame(frame)) => {
-            Ok(Input::Frame { crop: vision::crop(frame.crop.unwrap_or_default()), time_s: frame.time_s })
+            let time = FrameTime { time_s: frame.time_s, timestamp_s: frame.timestamp_s };
+            Ok(Input::Frame { crop: vision::crop(frame.crop.unwrap_or_default()), time })
         }
         Some(In::EndAnswer(end)) => Ok(Input::EndAnswer { id: end.id }),
         Some(In::Options(options)) => Ok(Input::Options(speech::options(Some(options)))),
@@ -44,17 +45,18 @@ pub fn started(interview: &Interview) -> StreamInterviewResponse {
 
 pub fn event((answer_index, event): (u32, Event)) -> StreamInterviewResponse {
     let event = match event {
-        Event::Partial(text) => Out::Partial(out::Partial { text }),
+        Event::Partial { text, channel } => Out::Partial(out::Partial { text, channel: channel as u32 }),
         Event::Segment(segment) => Out::Segment(speech::segment(segment)),
-        Event::Frame { time_s, features } => {
-            Out::Frame(out::FrameFeatures { time_s, features: Some(vision::features(features)) })
+        Event::Frame { time: FrameTime { time_s, timestamp_s }, features } => {
+            Out::Frame(out::FrameFeatures { time_s, timestamp_s, features: Some(vision::features(features)) })
         }
-        Event::Answer(ended) => Out::Answer(answer(ended)),
+        Event::Answer(ended) => Out::Answer(answer(*ended)),
     };
     StreamInterviewResponse { event: Some(event), answer_index }
 }
 
-fn answer(Answer { id, transcript, features, frames_dropped, reason, speech_s }: Answer) -> out::Answer {
+fn answer(Answer { id, transcript, features, frames_dropped, reason }: Answer) -> out::Answer {
+    let speech_s = transcript.speakers.iter().map(Speaker::seconds).fold(0.0, |sum, seconds| sum + seconds);
     let reason = match reason {
         EndReason::Silence => answer::EndReason::Silence,
         EndReason::EndAnswer => answer::EndReason::EndAnswer,

@@ -1,5 +1,6 @@
 use super::{known, unless_zero};
-use vivad_engine::{AudioFormat, Pcm, Result, SampleType, Segment, SpeechOptions, Transcript, Word};
+use std::ops::Range;
+use vivad_engine::{AudioFormat, Pcm, Result, SampleType, Segment, Speaker, SpeechOptions, Transcript, Word};
 use vivad_proto::{self as proto, audio_format::Encoding, transcript};
 
 pub fn format(format: Option<proto::AudioFormat>) -> Result<AudioFormat> {
@@ -14,21 +15,38 @@ pub fn format(format: Option<proto::AudioFormat>) -> Result<AudioFormat> {
 }
 
 pub fn options(options: Option<proto::SpeechOptions>) -> SpeechOptions {
-    let proto::SpeechOptions { language, prompt, word_timestamps } = options.unwrap_or_default();
-    SpeechOptions { language, prompt, word_times: word_timestamps }
+    let proto::SpeechOptions { language, prompt, word_timestamps, keywords, separate_channels } =
+        options.unwrap_or_default();
+    SpeechOptions { language, prompt, keywords, word_times: word_timestamps, separate_channels }
 }
 
-pub fn transcript(Transcript { text, language, segments, duration_s }: Transcript) -> proto::Transcript {
-    proto::Transcript { text, language, segments: segments.into_iter().map(segment).collect(), duration_s }
+pub fn transcript(transcript: Transcript) -> proto::Transcript {
+    let Transcript { text, language, segments, speakers, duration_s, unread_s, prompt_truncated } = transcript;
+    let segments = segments.into_iter().map(segment).collect();
+    let speakers = speakers.into_iter().map(speaker).collect();
+    proto::Transcript { text, language, segments, duration_s, speakers, unread_s, prompt_truncated }
 }
 
-pub fn segment(Segment { text, time_s, avg_logprob, words, .. }: Segment) -> transcript::Segment {
-    let word = |Word { text, time_s }| transcript::Word { text, start_s: time_s.start, end_s: time_s.end };
-    transcript::Segment {
+pub fn segment(Segment { text, channel, time_s, avg_logprob, doubtful, words, .. }: Segment) -> transcript::Segment {
+    let channel = channel as u32;
+    let word = |Word { text, time_s, probability }| transcript::Word {
         text,
         start_s: time_s.start,
         end_s: time_s.end,
-        avg_logprob,
-        words: words.into_iter().map(word).collect(),
+        probability,
+        channel,
+    };
+    let words = words.into_iter().map(word).collect();
+    transcript::Segment { text, start_s: time_s.start, end_s: time_s.end, avg_logprob, words, channel, doubtful }
+}
+
+fn speaker(speaker: Speaker) -> transcript::Speaker {
+    let interval = |time_s: Range<f32>| transcript::Interval { start_s: time_s.start, end_s: time_s.end };
+    transcript::Speaker {
+        channel: speaker.channel as u32,
+        speech: speaker.speech_s.into_iter().map(interval).collect(),
+        pauses: speaker.pauses_s.into_iter().map(interval).collect(),
+        syllables_per_minute: speaker.syllables_per_minute,
+        words_per_minute: speaker.words_per_minute,
     }
 }

@@ -1,4 +1,4 @@
-use vivad_engine::{Crop, Features, Region, Summary};
+use vivad_engine::{Crop, Features, Reading, Region, Seen, Summary};
 use vivad_proto as proto;
 
 pub fn crop(crop: proto::Crop) -> Crop {
@@ -8,9 +8,11 @@ pub fn crop(crop: proto::Crop) -> Crop {
     }
 }
 
-pub fn features(reading: Result<Features, String>) -> proto::Features {
+pub fn features(reading: Reading) -> proto::Features {
     match reading {
-        Ok(Features { embedding, probabilities }) => proto::Features { embedding, probabilities, error: String::new() },
+        Ok(Seen { features: Features { embedding, probabilities }, is_blank }) => {
+            proto::Features { embedding, probabilities, error: String::new(), blank: is_blank }
+        }
         Err(error) => proto::Features { error, ..Default::default() },
     }
 }
@@ -21,5 +23,6 @@ pub fn summary(summary: &Summary) -> proto::FeatureSummary {
         mean: summary.mean(),
         std: summary.deviation(),
         count: summary.count,
+        blank_count: summary.blank_count,
     }
 }

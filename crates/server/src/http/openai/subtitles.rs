@@ -1,29 +1,116 @@
-//! SubRip and WebVTT, with a cue for each segment.
+//! SubRip and WebVTT. A cue lasts at most 7 s and has at most two short lines, and ends at a sentence or a pause.
 
-use vivad_engine::Segment;
+use std::ops::Range;
+use vivad_engine::{Segment, Word};
+
+const LONGEST_CUE_S: f32 = 7.0;
+/// Hangul and other wide characters take two.
+const LINE_COLUMNS: usize = 42;
+/// A pause that ends a cue, and a cue that is too short to be ended by a sentence's end alone.
+const PAUSE_S: f32 = 0.5;
+const SHORT_CUE_S: f32 = 1.0;
+
+struct Cue {
+    time_s: Range<f32>,
+    lines: Vec<String>,
+}
 
 pub fn srt(segments: &[Segment]) -> String {
     // SubRip has no escapes, so what would read as a tag or a time becomes its full-width form.
-    let plain = |segment| line(segment).replace('<', "＜").replace('>', "＞");
-    segments.iter().zip(1..).map(|(one, number)| format!("{number}\n{}\n{}\n\n", times(one, ','), plain(one))).collect()
+    let plain = |cue: &Cue| cue.lines.join("\n").replace('<', "＜").replace('>', "＞");
+    cues(segments)
+        .iter()
+        .zip(1..)
+        .map(|(cue, number)| format!("{number}\n{}\n{}\n\n", times(cue, ','), plain(cue)))
+        .collect()
 }
 
 pub fn vtt(segments: &[Segment]) -> String {
-    let escaped = |segment| line(segment).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    segments.iter().fold("WEBVTT\n\n".into(), |text, one| text + &format!("{}\n{}\n\n", times(one, '.'), escaped(one)))
+    let escaped = |cue: &Cue| cue.lines.join("\n").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    cues(segments)
+        .iter()
+        .fold("WEBVTT\n\n".into(), |text, cue| text + &format!("{}\n{}\n\n", times(cue, '.'), escaped(cue)))
 }
 
-/// A blank line would end the cue.
-fn line(segment: &Segment) -> String {
-    segment.text.split_whitespace().collect::<Vec<_>>().join(" ")
+fn cues(segments: &[Segment]) -> Vec<Cue> {
+    let mut cues = Vec::new();
+    for segment in segments {
+        let words = timed_words(segment);
+        let space = if segment.text.contains(' ') { " " } else { "" };
+        let mut rest = &words[..];
+        while !rest.is_empty() {
+            let (own, later) = rest.split_at(cue_length(rest, space));
+            let start = own[0].time_s.start;
+            let end = own[own.len() - 1].time_s.end.clamp(start + 0.1, start + LONGEST_CUE_S);
+            cues.push(Cue { time_s: start..end, lines: lines(own, space) });
+            rest = later;
+        }
+    }
+    // The segments of different channels may overlap.
+    cues.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
+    cues
 }
 
-fn times(segment: &Segment, point: char) -> String {
+/// A model that gives no word times has its words spread over the segment. No word holds white space, since a blank line
+/// would end a cue.
+fn timed_words(segment: &Segment) -> Vec<Word> {
+    if !segment.words.is_empty() {
+        let one_line =
+            |word: &Word| Word { text: word.text.split_whitespace().collect::<Vec<_>>().join(" "), ..word.clone() };
+        return segment.words.iter().map(one_line).collect();
+    }
+    let texts: Vec<_> = segment.text.split_whitespace().collect();
+    let Range { start, end } = segment.time_s;
+    let time = |index: usize| start + (end - start) * index as f32 / texts.len() as f32;
+    let word = |(index, &text): (usize, &&str)| Word {
+        text: text.into(),
+        time_s: time(index)..time(index + 1),
+        probability: 0.0,
+    };
+    texts.iter().enumerate().map(word).collect()
+}
+
+/// How many words the next cue takes.
+fn cue_length(words: &[Word], space: &str) -> usize {
+    let duration = |count: usize| words[count - 1].time_s.end - words[0].time_s.start;
+    let pause_after =
+        |count: usize| words.get(count).map_or(f32::INFINITY, |next| next.time_s.start - words[count - 1].time_s.end);
+    let ends_with =
+        |count: usize, marks: &[char]| words[count - 1].text.trim_end_matches(['"', '\'', '”', '’']).ends_with(marks);
+    let fits = |&count: &usize| {
+        duration(count) <= LONGEST_CUE_S
+            && lines(&words[..count], space).iter().all(|line| columns(line) <= LINE_COLUMNS)
+    };
+    let most = (2..=words.len()).take_while(fits).last().unwrap_or(1);
+    let ends_sentence = |count| ends_with(count, &['.', '?', '!', '。', '？', '！']) && duration(count) >= SHORT_CUE_S;
+    // Failing those, a comma or the longest gap in its second half.
+    let fitness =
+        |&count: &usize| pause_after(count) + if ends_with(count, &[',', '、', '，']) { PAUSE_S } else { 0.0 };
+    let natural = (1..=most).find(|&count| ends_sentence(count) || pause_after(count) >= PAUSE_S);
+    natural.or((most.div_ceil(2)..=most).max_by(|a, b| fitness(a).total_cmp(&fitness(b)))).unwrap_or(most)
+}
+
+/// One line, or two that are as even as they can be.
+fn lines(words: &[Word], space: &str) -> Vec<String> {
+    let line = |words: &[Word]| words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().join(space);
+    let whole = vec![line(words)];
+    if columns(&whole[0]) <= LINE_COLUMNS {
+        return whole;
+    }
+    let splits = (1..words.len()).map(|count| vec![line(&words[..count]), line(&words[count..])]);
+    splits.min_by_key(|lines| columns(&lines[0]).max(columns(&lines[1]))).unwrap_or(whole)
+}
+
+fn columns(text: &str) -> usize {
+    unicode_width::UnicodeWidthStr::width(text)
+}
+
+fn times(cue: &Cue, point: char) -> String {
     let clock = |seconds: f32| {
         let ms = (f64::from(seconds) * 1000.0).round() as u64;
         format!("{:02}:{:02}:{:02}{point}{:03}", ms / 3_600_000, ms / 60_000 % 60, ms / 1000 % 60, ms % 1000)
     };
-    format!("{} --> {}", clock(segment.time_s.start), clock(segment.time_s.end))
+    format!("{} --> {}", clock(cue.time_s.start), clock(cue.time_s.end))
 }
 
 #[cfg(test)]
@@ -32,9 +119,28 @@ mod tests {
 
     #[test]
     fn spoken_text_stays_text_in_a_cue() {
-        let (text, time_s) = ("R&D\n\n<b> -->".into(), 59.9996..3725.5);
-        let segments = [Segment { text, time_s, avg_logprob: 0.0, words: Vec::new(), tokens: Default::default() }];
-        assert_eq!(srt(&segments), "1\n00:01:00,000 --> 01:02:05,500\nR&D ＜b＞ --＞\n\n");
-        assert_eq!(vtt(&segments), "WEBVTT\n\n00:01:00.000 --> 01:02:05.500\nR&amp;D &lt;b&gt; --&gt;\n\n");
+        let segments = [Segment { text: "R&D\n\n<b> -->".into(), time_s: 3599.9996..3605.5, ..Segment::default() }];
+        assert_eq!(srt(&segments), "1\n01:00:00,000 --> 01:00:05,500\nR&D ＜b＞ --＞\n\n");
+        assert_eq!(vtt(&segments), "WEBVTT\n\n01:00:00.000 --> 01:00:05.500\nR&amp;D &lt;b&gt; --&gt;\n\n");
+    }
+
+    #[test]
+    fn cues_are_short_and_end_at_sentences_and_pauses() {
+        let text = format!("네. 저는 개발자입니다. 잠깐 쉬고 {}", "결제 시스템을 만들었고 ".repeat(12));
+        let word = |(index, text): (usize, &str)| {
+            let start = 0.4 * index as f32 + if index > 4 { 2.0 } else { 0.0 };
+            Word { text: text.into(), time_s: start..start + 0.4, probability: 1.0 }
+        };
+        let words = text.split_whitespace().enumerate().map(word).collect();
+        let cues = cues(&[Segment { text: text.clone(), words, ..Segment::default() }]);
+        let texts: Vec<_> = cues.iter().map(|cue| cue.lines.join(" ")).collect();
+        assert_eq!(
+            (&texts[..2], texts.join(" ")),
+            (&["네. 저는 개발자입니다.".into(), "잠깐 쉬고".into()][..], text.trim().into())
+        );
+        for cue in &cues {
+            assert!(cue.time_s.end - cue.time_s.start <= 7.0 && cue.lines.len() <= 2);
+            assert!(cue.lines.iter().all(|line| line.chars().count() <= 25));
+        }
     }
 }

@@ -4,66 +4,104 @@ use super::subtitles;
 use crate::http::{Result, Served, body::Upload};
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
-use vivad_engine::{AudioFormat, Done, Segment, SpeechOptions, Transcript, language_name};
+use std::ops::Range;
+use vivad_engine::{AudioFormat, Done, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name};
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
 pub async fn create(State(engine): Served, Upload(file, mut fields, _held): Upload) -> Result {
-    let format = fields.one_of("response_format", &["json", "text", "verbose_json", "srt", "vtt"])?;
+    let format = fields.one_of("response_format", &["json", "text", "verbose_json", "diarized_json", "srt", "vtt"])?;
     let granularities = fields.strings(GRANULARITIES)?;
     if granularities.iter().any(|one| one != "word" && one != "segment") {
         return Err(fields.refuse(GRANULARITIES, "takes `word` and `segment`"));
     }
-    let word_times = granularities.iter().any(|one| one == "word");
-    if word_times && format != "verbose_json" {
+    let with_words = granularities.iter().any(|one| one == "word");
+    if with_words && format != "verbose_json" {
         return Err(fields.refuse(GRANULARITIES, "needs the `response_format` verbose_json"));
     }
-    let options =
-        SpeechOptions { language: fields.or_default("language")?, prompt: fields.or_default("prompt")?, word_times };
+    let options = SpeechOptions {
+        language: fields.or_default("language")?,
+        prompt: fields.or_default("prompt")?,
+        keywords: fields.strings("keywords")?,
+        word_times: with_words || (matches!(format, "srt" | "vtt") && engine.has_word_times()),
+        separate_channels: fields.one_of("separate_channels", &["false", "true"])? == "true"
+            || format == "diarized_json",
+    };
     fields.finish("model", &json!({"temperature": 0, "stream": false, "chunking_strategy": "auto"}))?;
     let Done { value: transcript, provenance, .. } = engine.transcribe(file, AudioFormat::File, &options).await?;
+    // Text and subtitles have no other place for these.
+    let losses = [
+        ("x-vivad-unread-seconds", rounded(transcript.unread_s).to_string()),
+        ("x-vivad-prompt-truncated", transcript.prompt_truncated.to_string()),
+    ];
     let mut reply = match format {
-        "text" => return Ok((transcript.text + "\n").into_response()),
-        "srt" => return Ok(subtitles::srt(&transcript.segments).into_response()),
+        "text" => return Ok((losses, transcript.text + "\n").into_response()),
+        "srt" => return Ok((losses, subtitles::srt(&transcript.segments)).into_response()),
         "vtt" => {
-            return Ok(
-                ([(CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles::vtt(&transcript.segments)).into_response()
-            );
+            let kind = [(CONTENT_TYPE, "text/vtt; charset=utf-8")];
+            return Ok((losses, kind, subtitles::vtt(&transcript.segments)).into_response());
         }
         "json" => json!({"text": transcript.text}),
-        _ => verbose(&transcript, word_times),
+        "diarized_json" => detailed(&transcript, diarized_segment),
+        _ => detailed(&transcript, verbose_segment),
     };
+    if with_words {
+        reply["words"] = transcript.segments.iter().flat_map(words).collect();
+    }
     reply["usage"] = json!({"type": "duration", "seconds": transcript.duration_s.ceil() as u64});
-    (reply["model"], reply["provenance"]) = (json!(provenance.model), json!(provenance));
-    Ok(Json(reply).into_response())
+    reply["unread_seconds"] = rounded(transcript.unread_s).into();
+    reply["prompt_truncated"] = transcript.prompt_truncated.into();
+    reply["model"] = json!(provenance.model);
+    reply["provenance"] = json!(provenance);
+    Ok((losses, Json(reply)).into_response())
 }
 
 fn rounded(value: f32) -> f64 {
     (f64::from(value) * 1000.0).round() / 1000.0
 }
 
-fn verbose(transcript: &Transcript, with_words: bool) -> Value {
-    let mut reply = json!({
+fn detailed(transcript: &Transcript, segment: fn(usize, &Segment) -> Value) -> Value {
+    json!({
         "task": "transcribe", "language": language_name(&transcript.language), "duration": rounded(transcript.duration_s),
-        "text": transcript.text, "segments": transcript.segments.iter().enumerate().map(segment).collect::<Value>(),
-    });
-    if with_words {
-        let words = transcript.segments.iter().flat_map(|segment| &segment.words);
-        reply["words"] = words
-            .map(
-                |word| json!({"word": word.text, "start": rounded(word.time_s.start), "end": rounded(word.time_s.end)}),
-            )
-            .collect();
-    }
-    reply
+        "text": transcript.text,
+        "segments": transcript.segments.iter().enumerate().map(|(id, one)| segment(id, one)).collect::<Value>(),
+        "speakers": transcript.speakers.iter().map(speaker).collect::<Value>(),
+    })
 }
 
-/// Only audio that was found to be speech reaches the model, hence `no_speech_prob`.
-fn segment((id, Segment { text, time_s, avg_logprob, tokens, .. }): (usize, &Segment)) -> Value {
-    let compressed = miniz_oxide::deflate::compress_to_vec_zlib(text.as_bytes(), 6);
+/// A sound that is not speech gives no segment, hence `no_speech_prob`.
+fn verbose_segment(id: usize, Segment { text, channel, time_s, avg_logprob, doubtful, tokens, .. }: &Segment) -> Value {
     json!({
         "id": id, "seek": (time_s.start * 100.0) as u64, "start": rounded(time_s.start), "end": rounded(time_s.end),
         "text": text, "tokens": &tokens[..], "temperature": 0.0, "avg_logprob": rounded(*avg_logprob),
-        "compression_ratio": rounded(text.len() as f32 / compressed.len() as f32), "no_speech_prob": 0.0,
+        "compression_ratio": rounded(compression_ratio(text)), "no_speech_prob": 0.0,
+        "channel": channel, "doubtful": doubtful,
+    })
+}
+
+/// OpenAI names speakers A, B and so on.
+fn diarized_segment(id: usize, Segment { text, channel, time_s, doubtful, .. }: &Segment) -> Value {
+    json!({
+        "type": "transcript.text.segment", "id": format!("seg_{id}"), "start": rounded(time_s.start), "end": rounded(time_s.end),
+        "text": text, "speaker": char::from(b'A' + *channel as u8), "channel": channel, "doubtful": doubtful,
+    })
+}
+
+fn words(segment: &Segment) -> impl Iterator<Item = Value> {
+    segment.words.iter().map(|word| {
+        json!({
+            "word": word.text, "start": rounded(word.time_s.start), "end": rounded(word.time_s.end),
+            "probability": rounded(word.probability), "channel": segment.channel,
+        })
+    })
+}
+
+fn speaker(speaker: &Speaker) -> Value {
+    let intervals = |all: &[Range<f32>]| {
+        all.iter().map(|one| json!({"start": rounded(one.start), "end": rounded(one.end)})).collect::<Value>()
+    };
+    json!({
+        "channel": speaker.channel, "speech": intervals(&speaker.speech_s), "pauses": intervals(&speaker.pauses_s),
+        "syllables_per_minute": rounded(speaker.syllables_per_minute), "words_per_minute": rounded(speaker.words_per_minute),
     })
 }

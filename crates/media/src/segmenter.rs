@@ -3,8 +3,8 @@
 //! Every decision rests on earlier samples alone, so a stream and an upload of the same audio are cut alike.
 
 use crate::{
-    SAMPLE_RATE,
-    voice::{Energy, FRAME, Voice},
+    SAMPLE_RATE, Segment,
+    voice::{self, Energy, FRAME, Frame, Voice},
 };
 use std::ops::Range;
 
@@ -29,23 +29,8 @@ const LONGEST: usize = frames(28_000);
 /// A cut that the length forces comes no earlier than this.
 const EARLIEST_CUT: usize = frames(14_000);
 
-/// Positions are samples from the start of the stream.
-#[derive(Clone)]
-pub struct Segment {
-    pub start: usize,
-    pub samples: Vec<f32>,
-    /// From the first speech to the last.
-    pub speech: Range<usize>,
-    /// How many samples are speech.
-    pub spoken: usize,
-}
-
-struct Frame {
-    speech: bool,
-    energy: Energy,
-}
-
 pub struct Segmenter {
+    channel: usize,
     voice: Voice,
     start: usize,
     samples: Vec<f32>,
@@ -58,19 +43,31 @@ pub struct Segmenter {
 
 impl Default for Segmenter {
     fn default() -> Self {
-        Self { voice: Voice::new(), start: 0, samples: Vec::new(), frames: Vec::new(), run: 0, settled_speech: None }
+        Self::new(0, 0)
     }
 }
 
 impl Segmenter {
+    pub(crate) fn new(channel: usize, start: usize) -> Self {
+        Self {
+            channel,
+            voice: Voice::new(),
+            start,
+            samples: Vec::new(),
+            frames: Vec::new(),
+            run: 0,
+            settled_speech: None,
+        }
+    }
+
     /// Takes more samples, and gives the segments that they settle.
     pub fn push(&mut self, samples: &[f32]) -> Vec<Segment> {
         let mut settled = Vec::new();
         for piece in samples.chunks(FRAME) {
             self.samples.extend(piece);
             if let Some(frame) = self.samples.get(self.frames.len() * FRAME..(self.frames.len() + 1) * FRAME) {
-                let (speech, energy) = self.voice.judge(frame);
-                self.add_frame(speech, energy);
+                let judged = self.voice.judge(frame);
+                self.add_frame(judged);
                 settled.extend(self.settle());
             }
         }
@@ -99,7 +96,7 @@ impl Segmenter {
 
     /// The samples of that tail. They stay the same for as long as a pause lasts.
     pub fn tail_range(&self) -> Option<Range<usize>> {
-        let last = self.frames.iter().rposition(|frame| frame.speech)?;
+        let last = self.frames.iter().rposition(|frame| frame.is_speech)?;
         Some(self.start..self.start + self.samples.len().min((last + 1 + TRAIL) * FRAME))
     }
 
@@ -116,11 +113,11 @@ impl Segmenter {
         self.silence().is_some_and(|silence| silence >= PAUSE * FRAME)
     }
 
-    fn add_frame(&mut self, speech: bool, energy: Energy) {
-        self.frames.push(Frame { speech: false, energy });
-        self.run = if speech { self.run + 1 } else { 0 };
+    fn add_frame(&mut self, frame: Frame) {
+        self.frames.push(Frame { is_speech: false, ..frame });
+        self.run = if frame.is_speech { self.run + 1 } else { 0 };
         if self.run >= ONSET {
-            self.frames.iter_mut().rev().take(ONSET).for_each(|frame| frame.speech = true);
+            self.frames.iter_mut().rev().take(ONSET).for_each(|frame| frame.is_speech = true);
         }
         self.disown_steady_noise();
     }
@@ -137,25 +134,26 @@ impl Segmenter {
             let with_its_rise = self.frames.iter_mut().rev().take(STEADY + ONSET);
             with_its_rise
                 .take_while(|frame| frame.energy.high <= high && frame.energy.low <= STEADY_FACTORS.low * low)
-                .for_each(|frame| frame.speech = false);
+                .for_each(|frame| frame.is_speech = false);
         }
     }
 
     fn last_speech(&self) -> Option<usize> {
-        let last = self.frames.iter().rposition(|frame| frame.speech);
+        let last = self.frames.iter().rposition(|frame| frame.is_speech);
         last.map(|last| self.start + (last + 1) * FRAME).or(self.settled_speech)
     }
 
     fn settle(&mut self) -> Option<Segment> {
         let length = self.frames.len();
-        let cut = match self.frames.iter().rposition(|frame| frame.speech).map(|last| (last + 1, length - last - 1)) {
+        let cut = match self.frames.iter().rposition(|frame| frame.is_speech).map(|last| (last + 1, length - last - 1))
+        {
             None => length.saturating_sub(LEAD),
             Some((end, pause)) if pause >= BREAK || (pause >= PAUSE && length >= JOINED) => end + TRAIL,
             Some(_) if length >= LONGEST => self.quietest(),
             Some(_) => return None,
         };
         let segment = self.segment(cut * FRAME);
-        self.settled_speech = segment.as_ref().map(|segment| segment.speech.end).or(self.settled_speech);
+        self.settled_speech = segment.as_ref().map(|segment| segment.speech().end).or(self.settled_speech);
         self.frames.drain(..cut);
         self.samples.drain(..cut * FRAME);
         self.start += cut * FRAME;
@@ -164,24 +162,11 @@ impl Segmenter {
 
     /// The middle of the quietest 200 ms.
     fn quietest(&self) -> usize {
-        const WIDTH: usize = frames(200);
-        let energies =
-            self.frames.windows(WIDTH).map(|frames| frames.iter().map(|frame| frame.energy.high).sum::<f32>());
-        let quietest = energies.enumerate().skip(EARLIEST_CUT).min_by(|a, b| a.1.total_cmp(&b.1));
-        quietest.map_or(self.frames.len(), |(first, _)| first + WIDTH / 2)
+        voice::quietest(&self.frames[EARLIEST_CUT..], frames(200))
+            .map_or(self.frames.len(), |middle| EARLIEST_CUT + middle)
     }
 
     fn segment(&self, length: usize) -> Option<Segment> {
-        let speech =
-            || self.frames.iter().take(length / FRAME).enumerate().filter(|frame| frame.1.speech).map(|frame| frame.0);
-        let (first, last) = (speech().next()?, speech().next_back()?);
-        // Gaps inside a phrase count as speaking.
-        let gaps = speech().zip(speech().skip(1)).map(|(a, b)| b - a - 1);
-        Some(Segment {
-            start: self.start,
-            samples: self.samples[..length].to_vec(),
-            speech: self.start + first * FRAME..self.start + (last + 1) * FRAME,
-            spoken: (last + 1 - first - gaps.filter(|&gap| gap >= TRAIL).sum::<usize>()) * FRAME,
-        })
+        Segment::new(self.channel, self.start, &self.samples[..length], &self.frames)
     }
 }

@@ -1,0 +1,26 @@
+//! Live priority is for audio at the pace of speech. A stream that floods runs out of credit, and is then served like an
+//! upload, so that it costs the others nothing.
+
+use tokio::time::Instant;
+
+/// The audio that may come at once, and how much faster than real time credit comes back.
+const BURST_S: f32 = 90.0;
+const REFILL_RATE: f32 = 1.25;
+
+pub struct RateLimiter {
+    credit_s: f32,
+    at: Instant,
+}
+
+impl RateLimiter {
+    pub fn new() -> Self {
+        Self { credit_s: BURST_S, at: Instant::now() }
+    }
+
+    /// Whether the stream is still within its pace.
+    pub fn spend(&mut self, seconds: f32) -> bool {
+        let elapsed = std::mem::replace(&mut self.at, Instant::now()).elapsed().as_secs_f32();
+        self.credit_s = ((self.credit_s + REFILL_RATE * elapsed).min(BURST_S) - seconds).max(-BURST_S);
+        self.credit_s >= 0.0
+    }
+}

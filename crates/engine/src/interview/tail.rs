@@ -1,0 +1,110 @@
+//! Work on one channel's unsettled speech: partials, drafts, and speculation that a pause is the answer's end.
+
+use super::reporter::Hearing;
+use crate::{
+    Priority,
+    speech::{Heard, Settings, Speech, Urgency},
+};
+use futures::future::MaybeDone;
+use std::{
+    ops::Range,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use vivad_media::{SAMPLE_RATE, Segment, Segmenter};
+
+/// A partial is due after this much new speech.
+const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
+/// Without partials, a speaker who never pauses still gets a draft after this much.
+const DRAFT_SAMPLES: usize = 6 * SAMPLE_RATE;
+/// Provisional work waits this long, so that none starts on audio that arrives faster than it is spoken.
+const PROVISIONAL_DELAY: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub struct Tail {
+    provisional: Option<Provisional>,
+    /// The last provisional tokens.
+    draft: Arc<[u32]>,
+}
+
+struct Provisional {
+    range: Range<usize>,
+    /// Begun at a pause with the settled text's own settings, so that it can become that text.
+    speculative: bool,
+    awaited: Arc<AtomicBool>,
+    hearing: Hearing,
+}
+
+fn start(speech: &Arc<Speech>, segment: Segment, settings: Settings, urgency: Urgency) -> Hearing {
+    let speech = speech.clone();
+    MaybeDone::Future(AbortOnDropHandle::new(tokio::spawn(async move {
+        if urgency.priority == Priority::Spare {
+            sleep(PROVISIONAL_DELAY).await;
+        }
+        speech.hear(segment, settings, urgency).await
+    })))
+}
+
+impl Tail {
+    /// The work for a segment that has been settled. `awaited` is its answer's, or `None` for a stream that floods.
+    pub fn settle(
+        &mut self,
+        speech: &Arc<Speech>,
+        segment: Segment,
+        settings: &Settings,
+        awaited: Option<Arc<AtomicBool>>,
+    ) -> Hearing {
+        let Self { provisional, draft } = std::mem::take(self);
+        match provisional.filter(|work| awaited.is_some() && work.speculative && work.range == segment.range()) {
+            Some(work) => {
+                work.awaited.store(true, Relaxed);
+                work.hearing
+            }
+            None => {
+                let priority = if awaited.is_some() { Priority::Live } else { Priority::Normal };
+                start(speech, segment, settings.clone(), Urgency { priority, awaited, draft })
+            }
+        }
+    }
+
+    /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one partial or draft going.
+    pub fn look_ahead(&mut self, speech: &Arc<Speech>, segmenter: &Segmenter, settings: &Settings, partials: bool) {
+        let Some(range) = segmenter.tail_range() else { return };
+        let paused = segmenter.is_paused();
+        let interval = match (partials, speech.is_stepped()) {
+            (true, _) => PARTIAL_SAMPLES,
+            (false, true) => DRAFT_SAMPLES,
+            (false, false) if paused => 0,
+            (false, false) => return,
+        };
+        let due = match &self.provisional {
+            Some(work) if paused => !(work.speculative && work.range == range),
+            Some(work) => !matches!(work.hearing, MaybeDone::Future(_)) && range.end >= work.range.end + interval,
+            None => paused || range.len() >= interval,
+        };
+        let Some(tail) = due.then(|| segmenter.tail()).flatten() else { return };
+        let settings = if paused { settings.clone() } else { settings.provisional() };
+        let awaited = Arc::<AtomicBool>::default();
+        let urgency = Urgency { priority: Priority::Spare, awaited: Some(awaited.clone()), draft: self.draft.clone() };
+        let hearing = start(speech, tail, settings, urgency);
+        self.provisional = Some(Provisional { range, speculative: paused, awaited, hearing });
+    }
+
+    /// The provisional text, once the work that is running has finished. With none running, this never returns.
+    pub async fn next_text(&mut self) -> Option<String> {
+        let running = self.provisional.as_mut().map(|work| &mut work.hearing);
+        let Some(hearing) = running.filter(|hearing| matches!(hearing, MaybeDone::Future(_))) else {
+            return std::future::pending().await;
+        };
+        (&mut *hearing).await;
+        let Some(Ok(Ok(Heard { segments, tokens, .. }))) = Pin::new(hearing).output_mut() else { return None };
+        self.draft = tokens.clone();
+        Some(segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" "))
+    }
+}

@@ -1,0 +1,154 @@
+//! One segment from audio to checked text: decode, judge, try again where in doubt, and recover what was skipped.
+
+use super::{
+    Decoding, Segment, Settings, Speech, Urgency, coverage,
+    hypothesis::Hypothesis,
+    judge::{self, Verdict},
+};
+use crate::{
+    Result,
+    config::Window,
+    device::{Job, Pending, Task},
+};
+use futures::{FutureExt, future::BoxFuture};
+use std::{ops::Range, sync::Arc, time::Instant};
+use tokio::task::spawn_blocking;
+use vivad_media::{self as media, FRAME_SAMPLES, SAMPLE_RATE};
+use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
+
+/// What is recovered from a gap may have gaps of its own, this many times.
+const MOST_RECOVERIES: usize = 3;
+
+/// What was said in one segment of audio, and when the device worked on it.
+#[derive(Clone)]
+pub struct Heard {
+    /// None for a sound that was not speech, and several where skipped speech was recovered.
+    pub segments: Vec<Segment>,
+    /// The first decoding's tokens, which can be the draft for a longer piece of the same speech.
+    pub tokens: Arc<[u32]>,
+    pub(super) worked: Range<Instant>,
+}
+
+impl Speech {
+    pub async fn hear(self: Arc<Self>, audio: media::Segment, settings: Settings, urgency: Urgency) -> Result<Heard> {
+        self.hear_and_recover(Arc::new(audio), &settings, &urgency, 0).await
+    }
+
+    fn hear_and_recover<'a>(
+        self: &'a Arc<Self>,
+        audio: Arc<media::Segment>,
+        settings: &'a Settings,
+        urgency: &'a Urgency,
+        depth: usize,
+    ) -> BoxFuture<'a, Result<Heard>> {
+        async move {
+            let (mut hypothesis, mut worked) = self.decode(&audio, settings, urgency).await?;
+            let tokens = hypothesis.tokens[..].into();
+            let mut verdict = self.judge(&hypothesis, &audio);
+            if let Some(plain) = retry_settings(&hypothesis, verdict, &audio, settings) {
+                let (second, again) = self.decode(&audio, &plain, urgency).await?;
+                worked.end = again.end;
+                let second_verdict = self.judge(&second, &audio);
+                // A prompt may respell what is heard without it, and no more.
+                if verdict == Verdict::Spoken && judge::agree(&hypothesis.text(), &second.text()) {
+                    verdict = second_verdict;
+                } else {
+                    (hypothesis, verdict) = (second, second_verdict);
+                }
+            }
+            // A recovered piece is a guess at speech, so it must be sure.
+            let least = if depth == 0 && !settings.is_provisional { Verdict::Doubtful } else { Verdict::Spoken };
+            if verdict < least {
+                return Ok(Heard { segments: Vec::new(), tokens, worked });
+            }
+
+            let mut segments = Vec::new();
+            let mut start = audio.start;
+            let mut taken = 0;
+            let urgency = &Urgency { draft: Arc::default(), ..urgency.clone() };
+            let may_recover = depth < MOST_RECOVERIES && !self.tokens.paced;
+            for gap in if may_recover { coverage::gaps(&hypothesis, &audio) } else { Vec::new() } {
+                let Some(skipped) = audio.part(gap.samples.clone()) else { continue };
+                let recovered = self.hear_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
+                worked.end = recovered.worked.end;
+                if recovered.segments.is_empty() {
+                    continue;
+                }
+                let rest = hypothesis.split_off(gap.tokens_before.saturating_sub(taken));
+                taken += hypothesis.tokens.len();
+                segments.extend(Segment::new(&hypothesis, &audio, start..gap.samples.start, verdict));
+                segments.extend(recovered.segments);
+                hypothesis = rest;
+                start = gap.samples.end;
+            }
+            segments.extend(Segment::new(&hypothesis, &audio, start..audio.range().end, verdict));
+            Ok(Heard { segments, tokens, worked })
+        }
+        .boxed()
+    }
+
+    /// Seeded weights write noise, which benchmarks must treat as speech.
+    fn judge(&self, hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
+        if self.tokens.paced { Verdict::Spoken } else { judge::judge(hypothesis, audio) }
+    }
+
+    async fn decode(
+        self: &Arc<Self>,
+        audio: &Arc<media::Segment>,
+        settings: &Settings,
+        urgency: &Urgency,
+    ) -> Result<(Hypothesis, Range<Instant>)> {
+        let window_s = window_s(audio, settings);
+        let this = self.clone();
+        let samples = audio.clone();
+        let input = spawn_blocking(move || match &this.mel {
+            Some(mel) => mel.compute(&samples.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES),
+            None => samples.samples.clone(),
+        })
+        .await?;
+        let (reply, pending) = Pending::new();
+        let Urgency { priority, awaited, draft } = urgency.clone();
+        let audio_s = media::seconds(audio.samples.len());
+        let decoding = Box::new(Decoding::new(self.tokens.clone(), settings, draft, window_s, audio_s));
+        self.inbox.submit(vec![Job { task: Task::Speech { input, decoding, reply }, priority, awaited }]).await?;
+        let (decoding, worked) = pending.wait().await?;
+        let audio = audio.clone();
+        let word_times = settings.word_times;
+        Ok((spawn_blocking(move || Hypothesis::new(*decoding, &audio, word_times)).await?, worked))
+    }
+}
+
+fn window_s(audio: &media::Segment, settings: &Settings) -> usize {
+    let fitted = fitted_window_s(audio.samples.len() as f64 / SAMPLE_RATE as f64);
+    if settings.window == Window::Fitted { fitted } else { FULL_WINDOW_S }
+}
+
+/// The settings for a second try, if the first is in doubt and there is anything to change: the full window, and no
+/// prompt or keywords. Decoding is greedy, so the same settings would give the same text.
+fn retry_settings(
+    first: &Hypothesis,
+    verdict: Verdict,
+    audio: &media::Segment,
+    settings: &Settings,
+) -> Option<Settings> {
+    /// A fitted window's text is tried again below this mean log-probability.
+    const SURE: f32 = -0.6;
+    if first.vocabulary.paced {
+        return None;
+    }
+    let is_biased = !settings.prompt.is_empty() || !settings.keywords.is_empty();
+    // A prompt makes the model sure of the language, whatever the sound is.
+    let may_be_prompted = !settings.prompt.is_empty()
+        && (audio.voice_score() < judge::CLEAR_VOICE || judge::echoes(&first.text(), &settings.prompt_text));
+    if is_biased && (verdict < Verdict::Spoken || may_be_prompted) {
+        return Some(Settings {
+            prompt: Vec::new(),
+            keywords: Arc::default(),
+            window: Window::Full,
+            ..settings.clone()
+        });
+    }
+    let is_unsure = verdict < Verdict::Spoken || first.looped || first.mean_logprob() < SURE;
+    (is_unsure && window_s(audio, settings) < FULL_WINDOW_S)
+        .then(|| Settings { window: Window::Full, ..settings.clone() })
+}

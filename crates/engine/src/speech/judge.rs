@@ -1,0 +1,76 @@
+//! Tells a text that was spoken from one that Whisper made up for music, a cough or a click.
+
+use super::hypothesis::Hypothesis;
+use vivad_media::{self as media, seconds};
+
+/// The likeliest language's probability is over 0.7 for a sentence, and under 0.5 for other sounds. Unlike the no-speech
+/// probability, this holds for turbo too.
+const CLEAR_LANGUAGE: f32 = 0.5;
+/// The voice detector scores a word over 0.85, and most coughs and knocks less.
+pub const CLEAR_VOICE: f32 = 0.9;
+const FAINT_VOICE: f32 = 0.85;
+/// The first token's log-probability. Later tokens of a stock phrase are likely whatever the sound was.
+const GUESSED_START: f32 = -3.3;
+const SURE_START: f32 = -0.8;
+/// Whisper's own thresholds for a failed decoding.
+const LEAST_LOGPROB: f32 = -1.0;
+const MOST_COMPRESSION: f32 = 2.4;
+const FLUENT_LOGPROB: f32 = -0.6;
+/// Stock phrases are shorter.
+const SENTENCE_TOKENS: usize = 16;
+const LEAST_TOKENS_A_SECOND: f32 = 1.4;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Verdict {
+    MadeUp,
+    Doubtful,
+    Spoken,
+}
+
+pub fn compression_ratio(text: &str) -> f32 {
+    text.len() as f32 / miniz_oxide::deflate::compress_to_vec_zlib(text.as_bytes(), 6).len() as f32
+}
+
+pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
+    let mean = hypothesis.mean_logprob();
+    let repeats = hypothesis.looped || compression_ratio(&hypothesis.text()) > MOST_COMPRESSION;
+    let language = hypothesis.language_probability.unwrap_or(1.0);
+    if language >= CLEAR_LANGUAGE {
+        return if repeats || mean < LEAST_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
+    }
+
+    // A single word, or speech in loud noise, has no clear language either. The other signs must then agree.
+    let first = hypothesis.logprobs.first().copied().unwrap_or(0.0);
+    let voice = audio.voice_score();
+    let is_voice = (voice >= CLEAR_VOICE && first > GUESSED_START) || (voice >= FAINT_VOICE && first > SURE_START);
+    let fills_its_time = hypothesis.tokens.len() as f32 >= LEAST_TOKENS_A_SECOND * seconds(audio.voiced(audio.range()));
+    let is_fluent = mean > FLUENT_LOGPROB && first > GUESSED_START && hypothesis.tokens.len() >= SENTENCE_TOKENS;
+    match (fills_its_time && !repeats, is_voice || is_fluent) {
+        (true, true) if mean > FLUENT_LOGPROB => Verdict::Spoken,
+        (true, true) => Verdict::Doubtful,
+        _ => Verdict::MadeUp,
+    }
+}
+
+/// Whether most of the text's letters stand in the prompt, in runs of three or as whole words.
+pub fn echoes(text: &str, prompt: &str) -> bool {
+    let letters =
+        |text: &str| text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<String>();
+    let prompt = letters(prompt);
+    let words: Vec<_> = text.split_whitespace().map(letters).collect();
+    let in_prompt = |word: &&String| {
+        let stem: String = word.chars().take(word.chars().count().saturating_sub(2).max(3)).collect();
+        stem.chars().count() > 1 && prompt.contains(&stem)
+    };
+    let length = |word: &String| word.chars().count();
+    2 * words.iter().filter(in_prompt).map(length).sum::<usize>() > words.iter().map(length).sum()
+}
+
+/// Whether two texts are spellings of the same speech: at least half of their letters, or of their jamo, agree.
+pub fn agree(a: &str, b: &str) -> bool {
+    use unicode_normalization::UnicodeNormalization;
+    let letters =
+        |text: &str| text.nfd().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<Vec<_>>();
+    let (a, b) = (letters(a), letters(b));
+    2 * strsim::generic_levenshtein(&a, &b) <= a.len().max(b.len())
+}

@@ -1,0 +1,90 @@
+//! When each channel spoke and paused, and how fast. These are measurements, and say nothing about why.
+
+use super::Segment;
+use std::{collections::BTreeMap, ops::Range};
+use unicode_normalization::UnicodeNormalization;
+use vivad_media::{SHORTEST_PAUSE, seconds};
+
+#[derive(Clone, Debug, Default)]
+pub struct Speaker {
+    pub channel: usize,
+    pub speech_s: Vec<Range<f32>>,
+    /// Between the first speech and the last.
+    pub pauses_s: Vec<Range<f32>>,
+    /// Both are per minute of speech, pauses aside.
+    pub syllables_per_minute: f32,
+    pub words_per_minute: f32,
+}
+
+impl Speaker {
+    /// One for each channel that has text. The segments are in order of time.
+    pub(super) fn of(segments: &[Segment]) -> Vec<Self> {
+        let mut channels: BTreeMap<usize, Vec<&Segment>> = BTreeMap::new();
+        segments.iter().for_each(|segment| channels.entry(segment.channel).or_default().push(segment));
+        channels.into_iter().map(|(channel, segments)| Self::new(channel, &segments)).collect()
+    }
+
+    fn new(channel: usize, segments: &[&Segment]) -> Self {
+        let mut speech_s: Vec<Range<f32>> = Vec::new();
+        for interval in segments.iter().flat_map(|segment| &segment.intervals_s) {
+            // A segment may have been cut in mid-speech.
+            match speech_s.last_mut().filter(|last| interval.start - last.end < 0.999 * seconds(SHORTEST_PAUSE)) {
+                Some(last) => last.end = last.end.max(interval.end),
+                None => speech_s.push(interval.clone()),
+            }
+        }
+        let pauses_s = speech_s.iter().zip(speech_s.iter().skip(1)).map(|(a, b)| a.end..b.start).collect();
+        let mut this = Self { channel, speech_s, pauses_s, ..Self::default() };
+        let minutes = this.seconds().max(0.1) / 60.0;
+        let words = segments.iter().flat_map(|segment| segment.text.split_whitespace());
+        let counts: Vec<_> = words.map(syllables).filter(|&count| count > 0).collect();
+        this.words_per_minute = counts.len() as f32 / minutes;
+        this.syllables_per_minute = counts.iter().sum::<usize>() as f32 / minutes;
+        this
+    }
+
+    pub fn seconds(&self) -> f32 {
+        self.speech_s.iter().map(|interval| interval.end - interval.start).sum()
+    }
+}
+
+/// Exact for Hangul. A digit, a Chinese character and a kana count as one each. Latin letters are counted by their runs
+/// of vowels, less a silent English ending.
+fn syllables(word: &str) -> usize {
+    let is_block = |c: &char| c.is_numeric() || (c.is_alphabetic() && *c >= '\u{3040}');
+    let blocks = word.nfc().filter(is_block).count();
+    let latin: String = word.nfd().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
+    let runs = latin.split(|c| !"aeiouy".contains(c)).filter(|run| !run.is_empty()).count();
+    let silent = |ending: &str, sounded_after: &str| {
+        latin.strip_suffix(ending).and_then(|stem| stem.chars().next_back()).is_some_and(|c| !sounded_after.contains(c))
+    };
+    let is_silent = silent("e", "aeiouyl") || silent("ed", "aeiouytd") || silent("es", "aeiouylscxzgh");
+    let least = usize::from(blocks == 0 && word.chars().any(char::is_alphabetic));
+    blocks + runs.saturating_sub(is_silent.into()).max(least)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn syllables_are_counted_as_a_dictionary_has_them() {
+        let words = ["만들었습니다.", "3년", "Kafka를", "the", "table", "worked", "wanted", "times", "American", "-"];
+        assert_eq!(words.map(syllables), [6, 2, 3, 1, 2, 1, 2, 1, 4, 0]);
+    }
+
+    #[test]
+    fn pace_leaves_pauses_out_and_a_cut_in_mid_speech_is_no_pause() {
+        let segment = |intervals_s: &[Range<f32>]| Segment {
+            text: "가나 다".into(),
+            intervals_s: intervals_s.into(),
+            ..Segment::default()
+        };
+        let speaker = Speaker::of(&[segment(&[1.0..2.0, 4.0..5.0]), segment(&[5.0..5.5, 9.0..9.5])]).remove(0);
+        assert_eq!(
+            (speaker.speech_s, speaker.pauses_s),
+            (vec![1.0..2.0, 4.0..5.5, 9.0..9.5], vec![2.0..4.0, 5.5..9.0])
+        );
+        assert_eq!([speaker.syllables_per_minute, speaker.words_per_minute].map(f32::round), [120.0, 80.0]);
+    }
+}

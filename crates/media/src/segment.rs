@@ -1,0 +1,85 @@
+//! A piece of one channel that holds speech, with what the voice detector found in it.
+
+use crate::{
+    SAMPLE_RATE,
+    voice::{FRAME, Frame},
+};
+use std::ops::Range;
+
+/// A shorter gap is part of speaking, such as the closure before a consonant.
+pub const SHORTEST_PAUSE: usize = SAMPLE_RATE * 320 / 1000;
+
+/// Positions are samples from the start of the stream.
+#[derive(Clone)]
+pub struct Segment {
+    pub channel: usize,
+    pub start: usize,
+    pub samples: Vec<f32>,
+    /// The speech between pauses. There is at least one.
+    pub intervals: Vec<Range<usize>>,
+    frames: Vec<Frame>,
+}
+
+impl Segment {
+    /// `None` if no frame is speech.
+    pub(crate) fn new(channel: usize, start: usize, samples: &[f32], frames: &[Frame]) -> Option<Self> {
+        let frames = &frames[..frames.len().min(samples.len() / FRAME)];
+        let mut intervals: Vec<Range<usize>> = Vec::new();
+        for (index, _) in frames.iter().enumerate().filter(|(_, frame)| frame.is_speech) {
+            let at = start + index * FRAME;
+            match intervals.last_mut().filter(|last| at - last.end < SHORTEST_PAUSE) {
+                Some(last) => last.end = at + FRAME,
+                None => intervals.push(at..at + FRAME),
+            }
+        }
+        (!intervals.is_empty()).then(|| Self {
+            channel,
+            start,
+            samples: samples.to_vec(),
+            intervals,
+            frames: frames.to_vec(),
+        })
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.start..self.start + self.samples.len()
+    }
+
+    /// From the first speech to the last.
+    pub fn speech(&self) -> Range<usize> {
+        self.intervals[0].start..self.intervals[self.intervals.len() - 1].end
+    }
+
+    fn frames_in(&self, range: &Range<usize>) -> Range<usize> {
+        let index = |position: usize| (position.saturating_sub(self.start) / FRAME).min(self.frames.len());
+        index(range.start)..index(range.end).max(index(range.start))
+    }
+
+    /// The samples of `range` that are speech themselves, without the short gaps between.
+    pub fn voiced(&self, range: Range<usize>) -> usize {
+        self.frames[self.frames_in(&range)].iter().filter(|frame| frame.is_speech).count() * FRAME
+    }
+
+    /// The voice detector's score that the best quarter of the speech reaches, from 0.5 to 1.
+    pub fn voice_score(&self) -> f32 {
+        let mut scores: Vec<_> = self.frames.iter().filter(|frame| frame.is_speech).map(|frame| frame.score).collect();
+        scores.sort_by(f32::total_cmp);
+        scores[scores.len() * 3 / 4]
+    }
+
+    /// The middle of the quietest 100 ms within `range`.
+    pub fn quietest(&self, range: Range<usize>) -> usize {
+        const WIDTH: usize = 6;
+        let within = self.frames_in(&range);
+        let first = crate::voice::quietest(&self.frames[within.clone()], WIDTH).unwrap_or(within.len() / 2);
+        self.start + (within.start + first) * FRAME
+    }
+
+    /// The part within `range`, to the nearest frames. `None` if it has no speech.
+    pub fn part(&self, range: Range<usize>) -> Option<Self> {
+        let frames = self.frames_in(&range);
+        let end = if range.end >= self.range().end { self.samples.len() } else { frames.end * FRAME };
+        let first = frames.start * FRAME;
+        Self::new(self.channel, self.start + first, &self.samples[first..end], &self.frames[frames])
+    }
+}

@@ -1,0 +1,64 @@
+//! Damage costs only the damaged part, live and in an upload.
+
+use crate::audio::{decode, file, live_audio, stream};
+use bytes::Bytes;
+use vivad_media::{AudioFormat, Mixing, Recording, seconds};
+
+const BROWSERS: [&str; 3] = ["live.webm", "live_aac.mp4", "live_opus.mp4"];
+
+fn length_s(name: &str) -> f32 {
+    seconds(decode(file(name)).unwrap().len())
+}
+
+/// The seconds of samples and the seconds unread, live and uploaded.
+fn both_ways(bytes: Vec<u8>) -> [(f32, f32); 2] {
+    let (bytes, mut audio) = (Bytes::from(bytes), live_audio());
+    let live = seconds(stream(&mut audio, &bytes, 1001).unwrap().len());
+    let upload = Recording::open(bytes, AudioFormat::File, Mixing::Mono, 7200).unwrap();
+    let unread_s = upload.unread_s();
+    [(live, audio.take_unread_s()), (seconds(upload.read_all().unwrap().len()), unread_s)]
+}
+
+#[test]
+fn a_second_file_may_begin_anywhere() {
+    for (first, second) in BROWSERS.into_iter().flat_map(|first| BROWSERS.map(|second| (first, second))) {
+        let whole = length_s(first) + length_s(second);
+        for (read_s, unread_s) in both_ways([file(first), file(second)].concat()) {
+            assert!((read_s - whole).abs() < 0.15 && unread_s == 0.0, "{first} {second}: {read_s} {unread_s}");
+        }
+        let cut = file(first).slice(..file(first).len() * 4 / 5);
+        for (read_s, _) in both_ways([cut, file(second)].concat()) {
+            assert!(read_s > length_s(second) + 0.4 * length_s(first), "{first} {second}: {read_s}");
+        }
+    }
+}
+
+#[test]
+fn what_follows_missing_bytes_is_read_and_the_loss_is_counted() {
+    let (bytes, whole) = (file("live.webm"), length_s("live.webm"));
+    let third = bytes.len() / 3;
+    for (read_s, unread_s) in both_ways([&bytes[..third], &bytes[third + 700..]].concat()) {
+        assert!(read_s > 0.7 * whole && unread_s > 0.0 && unread_s < 0.5 * whole, "{read_s} {unread_s} of {whole}");
+    }
+}
+
+#[test]
+fn a_header_alone_or_an_old_files_last_piece_does_not_end_the_stream() {
+    for name in BROWSERS {
+        let (bytes, mut audio) = (file(name), live_audio());
+        assert_eq!(stream(&mut audio, &bytes.slice(..200), 100).unwrap(), [], "{name}");
+        let (most, last) = (bytes.slice(..bytes.len() - 900), bytes.slice(bytes.len() - 900..));
+        let first = stream(&mut audio, &most, 1001).unwrap();
+        let second = stream(&mut audio, &[last, bytes].concat().into(), 1001).unwrap();
+        let read_s = seconds(first.len() + second.len());
+        assert!((read_s - 2.0 * length_s(name)).abs() < 0.15, "{name}: {read_s}");
+    }
+}
+
+#[test]
+fn a_jump_in_the_timestamps_is_silence() {
+    let bytes = crate::fixtures::read(crate::fixtures::fixture("10_s_gap.webm"));
+    for (read_s, unread_s) in both_ways(bytes.into()) {
+        assert!((read_s - length_s("live.webm") - 10.0).abs() < 0.15 && unread_s == 0.0, "{read_s} {unread_s}");
+    }
+}

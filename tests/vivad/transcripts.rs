@@ -1,0 +1,105 @@
+//! Speech is not lost, and words are not made up.
+
+use crate::{fixtures::*, harness::*, interviews};
+use tonic::Code;
+use vivad_proto::*;
+
+const WHISPER_SMALL: &str = "[speech]\nmodel = 'openai/whisper-small'\nlanguage = 'ko'\nprecision = 'int8'";
+
+fn clip(name: &str) -> Vec<f32> {
+    samples(data("audio").join(name))
+}
+
+fn keywords(terms: &[&str]) -> SpeechOptions {
+    SpeechOptions { keywords: terms.iter().map(|&term| term.into()).collect(), ..Default::default() }
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_second_speaker_is_not_skipped_and_sounds_give_no_text() {
+    let server = Server::start(WHISPER_SMALL).await;
+    let (first, second) = (clip("ko/104_003_0294.flac"), clip("ko_wudale.wav"));
+    let both = server.transcribe(&[&first[..], &second].concat(), SpeechOptions::default()).await;
+    for turn in [first, second] {
+        let alone = server.transcribe(&turn, SpeechOptions::default()).await.text;
+        let words: Vec<_> = alone.split_whitespace().map(letters).collect();
+        let kept = words.iter().filter(|&word| letters(&both.text).contains(word)).count();
+        assert!(3 * kept >= 2 * words.len(), "{alone} in {}", both.text);
+    }
+
+    let terms = ["곽혜린", "Kubernetes", "Kafka"];
+    let prompted = SpeechOptions { prompt: terms.join(", "), ..Default::default() };
+    for (sound, options) in
+        [("music_jazz_guitar", prompted), ("cough_1", keywords(&terms)), ("music_trumpet", SpeechOptions::default())]
+    {
+        let transcript = server.transcribe(&clip(&format!("no_speech/{sound}.ogg")), options).await;
+        assert_eq!(transcript.text, "", "{sound}");
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_keyword_respells_what_was_said_and_adds_nothing() {
+    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    let plain = server.transcribe(&speech, SpeechOptions::default()).await.text;
+    assert_eq!(server.transcribe(&speech, keywords(&["Kubernetes", "your company", "곽혜린"])).await.text, plain);
+    let respelt = server.transcribe(&speech, keywords(&["Fellow Americans"])).await.text;
+    assert!(
+        !plain.contains("Fellow") && respelt.contains("Fellow") && letters(&respelt) == letters(&plain),
+        "{respelt}"
+    );
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_pause_is_measured_and_is_in_no_word() {
+    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    // The cut is after "country", 6.4 s in.
+    let paused = [&speech[..103_000], &silence(2.0), &speech[103_000..]].concat();
+    let transcript = server.transcribe(&paused, SpeechOptions { word_timestamps: true, ..Default::default() }).await;
+    let words: Vec<_> = transcript.segments.iter().flat_map(|segment| &segment.words).collect();
+    assert_eq!(words.len(), 22);
+    for word in words {
+        assert!(
+            (word.end_s < 6.7 || word.start_s > 8.2) && word.probability > 0.0 && word.probability <= 1.0,
+            "{word:?}"
+        );
+    }
+    let speaker = &transcript.speakers[0];
+    assert!(speaker.pauses.iter().any(|pause| pause.start_s < 6.7 && pause.end_s > 8.3), "{speaker:?}");
+    let spoken_s: f32 = speaker.speech.iter().map(|one| one.end_s - one.start_s).sum();
+    assert!((speaker.words_per_minute * spoken_s / 60.0 - 22.0).abs() < 0.01);
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn each_channel_is_heard_by_itself_uploaded_and_live() {
+    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    let left = [&speech[..40_000], &silence(2.0)].concat();
+    let right = [&silence(1.0), &speech[128_000..], &silence(1.0)].concat();
+    let stereo: Vec<_> = left.iter().zip(&right).flat_map(|(&left, &right)| [left, right]).collect();
+    let format = Some(AudioFormat { channels: 2, ..float_pcm() });
+    let options = Some(SpeechOptions { separate_channels: true, word_timestamps: true, ..Default::default() });
+    let request = TranscribeRequest { audio: f32le(&stereo), format, options: options.clone() };
+    let uploaded = server.client().transcribe(request).await.unwrap().into_inner().transcript.unwrap();
+    let start = stream_interview_request::Start { format, options, ..Default::default() };
+    let live = interviews::answers(&server, start, interviews::pieces(&stereo, 3333)).await.remove(0).transcript;
+    for transcript in [uploaded, live.unwrap()] {
+        let said: Vec<_> = transcript.segments.iter().map(|one| (one.channel, letters(&one.text))).collect();
+        assert_eq!(said, [(0, "andsomyfellowamericans".into()), (1, "askwhatyoucandoforyourcountry".into())]);
+        assert!(transcript.segments[1].words.iter().all(|word| word.channel == 1) && transcript.speakers.len() == 2);
+    }
+}
+
+#[tokio::test]
+async fn too_many_keywords_are_refused_and_a_cut_prompt_is_reported() {
+    let (server, phrase) = (Server::tiny(|_| ()).await, samples(fixture("audio/phrase.wav")));
+    for options in [keywords(&["Kafka"; 201]), keywords(&[&"가".repeat(101)])] {
+        let request = TranscribeRequest { audio: f32le(&phrase), format: Some(float_pcm()), options: Some(options) };
+        refused(server.client().transcribe(request).await, Code::InvalidArgument, &["`keywords`"]);
+    }
+    for (terms, is_cut) in [(1, false), (200, true)] {
+        let options = SpeechOptions { prompt: "쿠버네티스, ".repeat(terms), ..keywords(&["Kafka"; 200]) };
+        assert_eq!(server.transcribe(&phrase, options).await.prompt_truncated, is_cut);
+    }
+}
