@@ -122,6 +122,27 @@ def test_a_path_its_bytes_and_its_samples_give_one_transcript(media):
     assert media.transcribe(stereo.data, sample_rate=16000, channels=2).text == transcript.text
 
 
+def test_channels_keywords_and_pace_reach_the_caller(media):
+    right = np.frombuffer(PCM, np.int16)
+    stereo = np.stack([np.zeros_like(right), right], axis=1).tobytes()
+    options = {"keywords": ["Kubernetes", "곽혜린"], "separate_channels": True, "word_timestamps": True}
+    transcript = media.transcribe(stereo, sample_rate=16000, channels=2, **options)
+    (segment,), (speaker,) = transcript.segments, transcript.speakers
+    assert "good morning" in segment.text.lower() and (segment.channel, speaker.channel) == (1, 1)
+    assert all(word.channel == 1 and 0 < word.probability <= 1 for word in segment.words)
+    spoken_s = sum(interval.end_s - interval.start_s for interval in speaker.speech)
+    assert speaker.syllables_per_minute * spoken_s / 60 == pytest.approx(3, abs=0.01)
+    assert (transcript.rejected, transcript.unread_s, transcript.prompt_truncated) == ((), 0, False)
+    with pytest.raises(vivad.InvalidRequestError, match="keywords"):
+        media.transcribe(PHRASE, keywords=[f"term{index}" for index in range(201)])
+
+
+def test_a_covered_camera_stays_out_of_the_statistics(media):
+    features = media.features([FACE, FIXTURES / "covered.jpg"])
+    assert features.blank == (False, True) and (features.summary.count, features.summary.blank_count) == (1, 1)
+    np.testing.assert_allclose(features.probabilities[0], features.summary.mean, atol=1e-6)
+
+
 def test_an_unreadable_image_keeps_its_row(media):
     features = media.features([str(FACE), b"no image", FACE.read_bytes()], boxes=[None, None, (10, 10, 90, 90)])
     assert features.embeddings.shape == (3, 768) and features.embeddings.dtype == np.float32

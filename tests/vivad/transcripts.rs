@@ -34,6 +34,7 @@ async fn a_second_speaker_is_not_skipped_and_sounds_give_no_text() {
     {
         let transcript = server.transcribe(&clip(&format!("no_speech/{sound}.ogg")), options).await;
         assert_eq!(transcript.text, "", "{sound}");
+        assert!(!transcript.rejected.is_empty(), "{sound} never reached the model");
     }
 }
 

@@ -32,7 +32,7 @@ pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation, KernelChoice,
 pub use plan::Plan;
 pub use role::{Done, Provenance, Role, Timing};
 pub use room::{BODY_COPIES, Held, Room};
-pub use speech::{Segment, Speaker, SpeechOptions, Transcript, Word, compression_ratio, language_name};
+pub use speech::{Rejected, Segment, Speaker, SpeechOptions, Transcript, Word, compression_ratio, language_name};
 pub use startup::{open_device, pull};
 pub use vision::{Crop, Extracted, Reading, Seen, Summary};
 pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};

@@ -59,7 +59,8 @@ def _speaker(message: pb.Transcript.Speaker) -> results.Speaker:
 
 def _transcript(message: pb.Transcript, **origin: object) -> results.Transcript:
     segments, speakers = tuple(map(_segment, message.segments)), tuple(map(_speaker, message.speakers))
-    return _copy(results.Transcript, message, segments=segments, speakers=speakers, **origin)
+    rejected = tuple(_copy(results.Rejected, sound) for sound in message.rejected)
+    return _copy(results.Transcript, message, segments=segments, speakers=speakers, rejected=rejected, **origin)
 
 
 def transcript(reply: pb.TranscribeResponse) -> results.Transcript:

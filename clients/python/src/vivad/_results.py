@@ -60,6 +60,15 @@ class Interval:
 
 
 @dataclass(frozen=True)
+class Rejected:
+    """Sound that was taken for speech, but gave no text to believe."""
+
+    start_s: float
+    end_s: float
+    channel: int
+
+
+@dataclass(frozen=True)
 class Speaker:
     """Measurements of one channel's speech, not a judgement of a person. Rates are per minute of `speech`."""
 
@@ -81,6 +90,7 @@ class Transcript:
     speakers: tuple[Speaker, ...] = ()
     unread_s: float = 0  # damaged audio, which is missing from the text
     prompt_truncated: bool = False
+    rejected: tuple[Rejected, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,6 +56,9 @@ pub async fn transcribe(
     for segment in transcript.segments.iter().filter(|segment| segment.doubtful) {
         eprintln!("warning: the text from {:.1} to {:.1} s is doubtful", segment.start_s, segment.end_s);
     }
+    for sound in &transcript.rejected {
+        eprintln!("warning: the sound from {:.1} to {:.1} s gave no words to believe", sound.start_s, sound.end_s);
+    }
     let label = |channel: u32| if separate_channels { format!("[{channel}] ") } else { String::new() };
     output.report(&reply, || {
         let timed = transcript.segments.iter().flat_map(|segment| &segment.words);

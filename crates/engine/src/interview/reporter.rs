@@ -1,7 +1,7 @@
 //! Sends an interview's results, in the order in which they were spoken.
 
 use super::{Answer, EndReason, Event, Events, frames::Frames};
-use crate::{Error, Result, Segment, Transcript, metrics::Metrics, speech::Heard};
+use crate::{Error, Rejected, Result, Segment, Transcript, metrics::Metrics, speech::Heard};
 use futures::future::MaybeDone;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::Receiver;
@@ -32,10 +32,11 @@ struct Reporter {
     events: Events,
     answer_index: u32,
     segments: Vec<Segment>,
+    rejected: Vec<Rejected>,
 }
 
 pub async fn run(mut queue: Receiver<Item>, events: Events, metrics: &Metrics) -> Result<()> {
-    let mut reporter = Reporter { events, answer_index: 0, segments: Vec::new() };
+    let mut reporter = Reporter { events, answer_index: 0, segments: Vec::new(), rejected: Vec::new() };
     while let Some(item) = queue.recv().await {
         match item {
             // A slow reader gets none.
@@ -68,7 +69,9 @@ impl Reporter {
         if heard.is_err() && !self.segments.is_empty() {
             self.send_answer(Answer::default()).await?;
         }
-        for segment in heard?.segments {
+        let Heard { segments, rejected, .. } = heard?;
+        self.rejected.extend(rejected);
+        for segment in segments {
             self.segments.push(segment.clone());
             self.send(Event::Segment(segment)).await?;
         }
@@ -76,7 +79,7 @@ impl Reporter {
     }
 
     async fn send_answer(&mut self, mut answer: Answer) -> Result<()> {
-        answer.transcript.fill(std::mem::take(&mut self.segments));
+        answer.transcript.fill(std::mem::take(&mut self.segments), std::mem::take(&mut self.rejected));
         self.send(Event::Answer(Box::new(answer))).await?;
         self.answer_index += 1;
         Ok(())

@@ -1,7 +1,7 @@
 //! One segment from audio to checked text: decode, judge, try again where in doubt, and recover what was skipped.
 
 use super::{
-    Decoding, Segment, Settings, Speech, Urgency, coverage,
+    Decoding, Rejected, Segment, Settings, Speech, Urgency, coverage,
     hypothesis::Hypothesis,
     judge::{self, Verdict},
 };
@@ -24,6 +24,7 @@ const MOST_RECOVERIES: usize = 3;
 pub struct Heard {
     /// None for a sound that was not speech, and several where skipped speech was recovered.
     pub segments: Vec<Segment>,
+    pub rejected: Vec<Rejected>,
     /// The first decoding's tokens, which can be the draft for a longer piece of the same speech.
     pub tokens: Arc<[u32]>,
     pub(super) worked: Range<Instant>,
@@ -58,11 +59,12 @@ impl Speech {
             }
             // A recovered piece is a guess at speech, so it must be sure.
             let least = if depth == 0 && !settings.is_provisional { Verdict::Doubtful } else { Verdict::Spoken };
-            if verdict < least {
-                return Ok(Heard { segments: Vec::new(), tokens, worked });
+            if verdict < least || hypothesis.text().is_empty() {
+                return Ok(Heard { segments: Vec::new(), rejected: vec![Rejected::new(&audio)], tokens, worked });
             }
 
             let mut segments = Vec::new();
+            let mut rejected = Vec::new();
             let mut start = audio.start;
             let mut taken = 0;
             let urgency = &Urgency { draft: Arc::default(), ..urgency.clone() };
@@ -71,6 +73,7 @@ impl Speech {
                 let Some(skipped) = audio.part(gap.samples.clone()) else { continue };
                 let recovered = self.hear_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
                 worked.end = recovered.worked.end;
+                rejected.extend(recovered.rejected);
                 if recovered.segments.is_empty() {
                     continue;
                 }
@@ -82,7 +85,7 @@ impl Speech {
                 start = gap.samples.end;
             }
             segments.extend(Segment::new(&hypothesis, &audio, start..audio.range().end, verdict));
-            Ok(Heard { segments, tokens, worked })
+            Ok(Heard { segments, rejected, tokens, worked })
         }
         .boxed()
     }

@@ -19,7 +19,7 @@ pub use judge::compression_ratio;
 pub use languages::language_name;
 pub use speakers::Speaker;
 pub use tokens::Tokens;
-pub use transcript::{Segment, Transcript, Word};
+pub use transcript::{Rejected, Segment, Transcript, Word};
 pub use upload::UPLOAD_BYTES;
 
 use crate::{Config, Error, Priority, Provenance, Result, config::Window, device::Inbox};

@@ -19,6 +19,7 @@ pub struct Transcript {
     pub language: String,
     pub segments: Vec<Segment>,
     pub speakers: Vec<Speaker>,
+    pub rejected: Vec<Rejected>,
     pub duration_s: f32,
     pub unread_s: f32,
     pub prompt_truncated: bool,
@@ -45,11 +46,25 @@ pub struct Word {
     pub probability: f32,
 }
 
+/// Sound that the voice detector took for speech, and that gave no text to believe.
+#[derive(Clone, Debug)]
+pub struct Rejected {
+    pub channel: usize,
+    pub time_s: Range<f32>,
+}
+
+impl Rejected {
+    pub(super) fn new(audio: &media::Segment) -> Self {
+        Self { channel: audio.channel, time_s: in_seconds(&audio.speech()) }
+    }
+}
+
 impl Transcript {
     /// The language becomes that of most of the speech, and stays as it is if there is none.
-    pub(crate) fn fill(&mut self, mut segments: Vec<Segment>) {
+    pub(crate) fn fill(&mut self, mut segments: Vec<Segment>, mut rejected: Vec<Rejected>) {
         // Channels settle their segments independently.
         segments.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
+        rejected.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
         let mut spoken: BTreeMap<&str, f32> = BTreeMap::new();
         for segment in &segments {
             *spoken.entry(&segment.language).or_default() += segment.time_s.end - segment.time_s.start;
@@ -60,6 +75,7 @@ impl Transcript {
         self.text = segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ");
         self.speakers = Speaker::of(&segments);
         self.segments = segments;
+        self.rejected = rejected;
     }
 }
 

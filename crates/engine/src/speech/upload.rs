@@ -43,7 +43,8 @@ impl Speech {
         heard.iter().for_each(|heard| timing.add(heard.worked.clone()));
         let mut transcript =
             Transcript { unread_s, ..self.empty_transcript(&settings, media::seconds(samples.load(Relaxed))) };
-        transcript.fill(heard.into_iter().flat_map(|heard| heard.segments).collect());
+        let rejected = heard.iter().flat_map(|heard| heard.rejected.clone()).collect();
+        transcript.fill(heard.into_iter().flat_map(|heard| heard.segments).collect(), rejected);
         Ok(Done { value: transcript, provenance: self.provenance.clone(), timing })
     }
 }

@@ -1,6 +1,6 @@
 use super::{known, unless_zero};
 use std::ops::Range;
-use vivad_engine::{AudioFormat, Pcm, Result, SampleType, Segment, Speaker, SpeechOptions, Transcript, Word};
+use vivad_engine::{AudioFormat, Pcm, Rejected, Result, SampleType, Segment, Speaker, SpeechOptions, Transcript, Word};
 use vivad_proto::{self as proto, audio_format::Encoding, transcript};
 
 pub fn format(format: Option<proto::AudioFormat>) -> Result<AudioFormat> {
@@ -21,10 +21,16 @@ pub fn options(options: Option<proto::SpeechOptions>) -> SpeechOptions {
 }
 
 pub fn transcript(transcript: Transcript) -> proto::Transcript {
-    let Transcript { text, language, segments, speakers, duration_s, unread_s, prompt_truncated } = transcript;
+    let Transcript { text, language, segments, speakers, rejected, duration_s, unread_s, prompt_truncated } =
+        transcript;
     let segments = segments.into_iter().map(segment).collect();
     let speakers = speakers.into_iter().map(speaker).collect();
-    proto::Transcript { text, language, segments, duration_s, speakers, unread_s, prompt_truncated }
+    let rejected = rejected.into_iter().map(rejected_sound).collect();
+    proto::Transcript { text, language, segments, duration_s, speakers, unread_s, prompt_truncated, rejected }
+}
+
+fn rejected_sound(Rejected { channel, time_s }: Rejected) -> transcript::Rejected {
+    transcript::Rejected { start_s: time_s.start, end_s: time_s.end, channel: channel as u32 }
 }
 
 pub fn segment(Segment { text, channel, time_s, avg_logprob, doubtful, words, .. }: Segment) -> transcript::Segment {

@@ -5,7 +5,9 @@ use crate::http::{Result, Served, body::Upload};
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
 use std::ops::Range;
-use vivad_engine::{AudioFormat, Done, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name};
+use vivad_engine::{
+    AudioFormat, Done, Rejected, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name,
+};
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
@@ -66,7 +68,12 @@ fn detailed(transcript: &Transcript, segment: fn(usize, &Segment) -> Value) -> V
         "text": transcript.text,
         "segments": transcript.segments.iter().enumerate().map(|(id, one)| segment(id, one)).collect::<Value>(),
         "speakers": transcript.speakers.iter().map(speaker).collect::<Value>(),
+        "rejected": transcript.rejected.iter().map(rejected).collect::<Value>(),
     })
+}
+
+fn rejected(Rejected { channel, time_s }: &Rejected) -> Value {
+    json!({"start": rounded(time_s.start), "end": rounded(time_s.end), "channel": channel})
 }
 
 /// A sound that is not speech gives no segment, hence `no_speech_prob`.
