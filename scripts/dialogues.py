@@ -76,8 +76,8 @@ def dialogues(language: str, count: int, seed: int = 1) -> list[Case]:
     return cases
 
 
-def no_speech() -> list[Case]:
-    return [Case(clip.name, "ko", (), clip.audio) for clip in read("no_speech")]
+def no_speech(language: str) -> list[Case]:
+    return [Case(clip.name, language, (), clip.audio) for clip in read("no_speech")]
 
 
 def hard_speech(seed: int = 1) -> list[Case]:

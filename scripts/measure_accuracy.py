@@ -66,8 +66,8 @@ def measure_keywords(server: Server, cases: Sequence[Case], plain: Sequence[str]
     print(f"200 unrelated keywords: {difference(cases, unrelated, plain)} points")
 
 
-def measure_sounds(server: Server) -> None:
-    sounds = dialogues.no_speech()
+def measure_sounds(server: Server, language: str) -> None:
+    sounds = dialogues.no_speech(language)
     for keywords in [[], TERMS]:
         texts = {case.name: text(transcribe(server, case, keywords)) for case in sounds}
         given = [name for name, said in texts.items() if said]
@@ -107,7 +107,7 @@ def main() -> None:
         if arguments.keywords:
             measure_keywords(server, cases[: arguments.keywords], ours[: arguments.keywords])
         if arguments.sounds:
-            measure_sounds(server)
+            measure_sounds(server, arguments.language)
     if arguments.faster_whisper:
         theirs = faster_whisper_texts(arguments.model, cases)
         print(f"faster-whisper: {summary(cases, theirs)}; vivad differs by {difference(cases, ours, theirs)} points")

@@ -42,11 +42,41 @@ fn what_follows_missing_bytes_is_read_and_the_loss_is_counted() {
     }
 }
 
+/// Where each box or element with this name starts.
+fn places(bytes: &[u8], name: &[u8]) -> Vec<usize> {
+    (0..bytes.len()).filter(|&at| bytes[at..].starts_with(name)).collect()
+}
+
+#[test]
+fn a_hole_anywhere_in_an_mp4_fragment_costs_no_later_one() {
+    for name in ["live_aac.mp4", "live_opus.mp4"] {
+        let (bytes, whole) = (file(name), length_s(name));
+        let moofs = places(&bytes, b"moof");
+        let (second, third) = (moofs[1] - 4, moofs[2] - 4);
+        // The whole fragment, some of its table of sizes, and some of its audio.
+        for hole in [second..third, second + 100..second + 600, second + 700..second + 1200] {
+            for (read_s, unread_s) in both_ways([&bytes[..hole.start], &bytes[hole.end..]].concat()) {
+                let is_counted = unread_s > 0.0 && unread_s < 0.35;
+                assert!(read_s > whole - 0.25 && is_counted, "{name} {hole:?}: {read_s} {unread_s} of {whole}");
+            }
+        }
+    }
+}
+
+#[test]
+fn audio_that_is_missing_right_after_a_webm_header_is_counted() {
+    let (bytes, whole) = (file("live.webm"), length_s("live.webm"));
+    let cluster = places(&bytes, &[0x1f, 0x43, 0xb6, 0x75])[0];
+    for (read_s, unread_s) in both_ways([&bytes[..cluster], &bytes[cluster + bytes.len() / 3..]].concat()) {
+        assert!(read_s > 0.5 * whole && unread_s > 0.1 * whole, "{read_s} {unread_s} of {whole}");
+    }
+}
+
 #[test]
 fn a_header_alone_or_an_old_files_last_piece_does_not_end_the_stream() {
     for name in BROWSERS {
         let (bytes, mut audio) = (file(name), live_audio());
-        assert_eq!(stream(&mut audio, &bytes.slice(..200), 100).unwrap(), [], "{name}");
+        assert!(stream(&mut audio, &bytes.slice(..200), 100).unwrap().is_empty(), "{name}");
         let (most, last) = (bytes.slice(..bytes.len() - 900), bytes.slice(bytes.len() - 900..));
         let first = stream(&mut audio, &most, 1001).unwrap();
         let second = stream(&mut audio, &[last, bytes].concat().into(), 1001).unwrap();

@@ -37,7 +37,7 @@ async fn real_photos_match_transformers() {
 #[tokio::test]
 async fn a_bad_crop_fails_alone_and_the_others_are_as_they_are_alone() {
     let server = Server::tiny(|_| ()).await;
-    let good = [crop("orientation_3.jpg"), crop("one_pixel.png")];
+    let good = [crop("orientation_3.jpg"), crop("grey.jpg")];
     let reply =
         extract(&server, vec![good[0].clone(), Crop { image: "no image".into(), r#box: None }, good[1].clone()])
             .await

@@ -149,11 +149,14 @@ impl Decoding {
         if self.stage == Stage::Write && self.past == 0 { self.opening().count() - 1 } else { 0 }
     }
 
+    /// Turbo gives half of the probability here to the task's token, so only the languages and no-speech are counted.
     fn read_opening(&mut self, logits: &[f32]) {
         let probabilities = softmax(logits.to_vec());
-        let languages = self.tokens.languages.iter().map(|language| probabilities[language.1 as usize]);
-        let no_speech = self.tokens.no_speech.map_or(0.0, |token| probabilities[token as usize]);
-        self.language_probability = Some(languages.reduce(f32::max).unwrap_or(1.0 - no_speech));
+        let of = |token: u32| probabilities[token as usize];
+        let no_speech = self.tokens.no_speech.map_or(0.0, of);
+        let languages: f32 = self.tokens.languages.iter().map(|language| of(language.1)).sum();
+        let share = self.language.map(|language| of(language) / (languages + no_speech));
+        self.language_probability = Some(share.unwrap_or(1.0 - no_speech));
     }
 
     fn opening(&self) -> impl Iterator<Item = u32> {

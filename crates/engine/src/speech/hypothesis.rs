@@ -17,7 +17,7 @@ pub struct Hypothesis {
     pub tokens: Vec<u32>,
     /// The model's own, without any boost. One more follows the last token, for the end of the text.
     pub logprobs: Vec<f32>,
-    /// Of the likeliest language, before anything was written.
+    /// That the audio is speech in `language`, before anything was written.
     pub language_probability: Option<f32>,
     pub looped: bool,
     /// Where each token's cross-attention peaks. Empty for a model that cannot tell.

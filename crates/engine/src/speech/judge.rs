@@ -3,9 +3,12 @@
 use super::hypothesis::Hypothesis;
 use vivad_media::{self as media, seconds};
 
-/// The likeliest language's probability is over 0.7 for a sentence, and under 0.5 for other sounds. Unlike the no-speech
+/// The language's probability is over 0.7 for a sentence, and under 0.3 for other sounds. Unlike the no-speech
 /// probability, this holds for turbo too.
 const CLEAR_LANGUAGE: f32 = 0.5;
+/// English is Whisper's guess for any sound, and it can be sure of that for a short one, such as a sneeze.
+const CLEAR_ENGLISH: f32 = 0.9;
+const SHORT_SOUND_S: f32 = 1.0;
 /// The voice detector scores a word over 0.85, and most coughs and knocks less.
 pub const CLEAR_VOICE: f32 = 0.9;
 const FAINT_VOICE: f32 = 0.85;
@@ -34,8 +37,8 @@ pub fn compression_ratio(text: &str) -> f32 {
 pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let mean = hypothesis.mean_logprob();
     let repeats = hypothesis.looped || compression_ratio(&hypothesis.text()) > MOST_COMPRESSION;
-    let language = hypothesis.language_probability.unwrap_or(1.0);
-    if language >= CLEAR_LANGUAGE {
+    let voiced_s = seconds(audio.voiced(audio.range()));
+    if has_clear_language(hypothesis, voiced_s) {
         return if repeats || mean < LEAST_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
     }
 
@@ -43,12 +46,21 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let first = hypothesis.logprobs.first().copied().unwrap_or(0.0);
     let voice = audio.voice_score();
     let is_voice = (voice >= CLEAR_VOICE && first > GUESSED_START) || (voice >= FAINT_VOICE && first > SURE_START);
-    let fills_its_time = hypothesis.tokens.len() as f32 >= LEAST_TOKENS_A_SECOND * seconds(audio.voiced(audio.range()));
+    let fills_its_time = hypothesis.tokens.len() as f32 >= LEAST_TOKENS_A_SECOND * voiced_s;
     let is_fluent = mean > FLUENT_LOGPROB && first > GUESSED_START && hypothesis.tokens.len() >= SENTENCE_TOKENS;
     match (fills_its_time && !repeats, is_voice || is_fluent) {
         (true, true) if mean > FLUENT_LOGPROB => Verdict::Spoken,
         (true, true) => Verdict::Doubtful,
         _ => Verdict::MadeUp,
+    }
+}
+
+fn has_clear_language(hypothesis: &Hypothesis, voiced_s: f32) -> bool {
+    let probability = hypothesis.language_probability.unwrap_or(1.0);
+    if hypothesis.vocabulary.code(hypothesis.language) == "en" {
+        probability >= CLEAR_ENGLISH && voiced_s >= SHORT_SOUND_S
+    } else {
+        probability >= CLEAR_LANGUAGE
     }
 }
 

@@ -20,6 +20,8 @@ const OPUS_RATE: u32 = 48_000;
 const OPUS_FRAMES: usize = 5760;
 /// A packet that starts this much later than the last one ended comes after a gap, which is given as silence.
 const LEAST_GAP_S: f64 = 0.2;
+/// A longer jump is taken for a damaged timestamp, and is ignored.
+pub(super) const LONGEST_GAP_S: f64 = 600.0;
 /// The demuxer is given up after this many errors in a row.
 const MOST_ERRORS: usize = 1000;
 
@@ -31,6 +33,8 @@ pub(super) struct Container {
     /// A chunk that waits for the silence before it to be given.
     delayed: Option<Chunk>,
     gap_s: f64,
+    /// Of the packets that could not be decoded since the last that could.
+    failed_bytes: usize,
     /// A browser's WebM has gaps where its microphone was muted. In other files, a gap is lost audio.
     has_natural_gaps: bool,
     unread: Unread,
@@ -82,6 +86,7 @@ impl Container {
             end_s: None,
             delayed: None,
             gap_s: 0.0,
+            failed_bytes: 0,
             has_natural_gaps: false,
             unread: unread.clone(),
             decoded: false,
@@ -101,6 +106,10 @@ impl Container {
         Chunk::new(vec![0.0; (seconds * f64::from(rate)) as usize * channels], channels, rate).map(Some)
     }
 
+    pub fn is_webm(&self) -> bool {
+        self.has_natural_gaps
+    }
+
     /// How many bytes of a whole file were left.
     pub fn skip_rest(self: Box<Self>) -> usize {
         io::copy(&mut self.format.into_inner(), &mut io::sink()).unwrap_or(0) as usize
@@ -114,9 +123,7 @@ impl Container {
                 Ok(Some(packet)) => match self.track.codec.decode(&packet) {
                     Err(damage @ (AudioError::Damaged(_) | AudioError::Codec)) => {
                         self.damage = Some(damage);
-                        // The next sound packet's time may not show it, so it is counted here.
-                        self.unread.add_bytes(packet.data.len());
-                        self.end_s = None;
+                        self.failed_bytes += packet.data.len();
                     }
                     chunk => return Ok(Some(self.place(&packet, chunk?))),
                 },
@@ -127,6 +134,7 @@ impl Container {
                 }
                 // Files of unknown length, and cut-off ones, end in an I/O error.
                 Ok(None) | Err(Error::IoError(_)) => {
+                    self.unread.add_bytes(std::mem::take(&mut self.failed_bytes));
                     return self.damage.take().filter(|_| !self.decoded).map_or(Ok(None), Err);
                 }
                 Err(_) if self.decoded && errors < MOST_ERRORS => errors += 1,
@@ -141,10 +149,13 @@ impl Container {
         self.decoded = true;
         self.unread.note_read(packet.data.len(), chunk.seconds());
         let start_s = self.track.time_base.map(|base| base.calc_time_saturating(packet.pts).as_secs_f64());
-        self.gap_s =
-            start_s.zip(self.end_s).map(|(start, end)| start - end).filter(|&gap| gap >= LEAST_GAP_S).unwrap_or(0.0);
-        if !self.has_natural_gaps {
+        let jump_s = start_s.zip(self.end_s).map(|(start, end)| start - end);
+        self.gap_s = jump_s.filter(|jump| (LEAST_GAP_S..=LONGEST_GAP_S).contains(jump)).unwrap_or(0.0);
+        let failed_bytes = std::mem::take(&mut self.failed_bytes);
+        if self.gap_s > 0.0 && !self.has_natural_gaps {
             self.unread.add_seconds(self.gap_s);
+        } else {
+            self.unread.add_bytes(failed_bytes);
         }
         // A first packet may be only the encoder's delay, and so tells nothing of where the next starts.
         self.end_s = start_s.filter(|_| !chunk.samples.is_empty()).map(|start| start + chunk.seconds());

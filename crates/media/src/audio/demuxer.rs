@@ -3,7 +3,7 @@
 //! The demuxer pulls its bytes, so it runs on a thread of its own and takes turns with the caller: it stops when it
 //! has used up a piece, and the caller waits for that. What a piece yields thus never depends on timing.
 
-use super::{AudioError, Chunk, container::Container, unread::Unread};
+use super::{AudioError, Chunk, container::Container, headers, unread::Unread};
 use bytes::{Buf, Bytes};
 use std::{
     io::{self, Read},
@@ -25,6 +25,8 @@ pub(super) struct Demuxer {
     events: Receiver<Event>,
     running: bool,
     opened: bool,
+    /// A WebM file has no end of its own, so its demuxer must go on until it is closed.
+    must_go_on: bool,
     /// The bytes fed since the last samples came out.
     undecoded_bytes: usize,
 }
@@ -34,6 +36,7 @@ impl Demuxer {
         let (pieces, receiver) = sync_channel(1);
         let (sender, events) = sync_channel(1);
         let undecoded_bytes = first.len();
+        let must_go_on = headers::is_webm(&first);
         let source =
             Source { pieces: Mutex::new(receiver), events: sender.clone(), piece: first.clone(), ended: false };
         let unread = unread.clone();
@@ -50,7 +53,7 @@ impl Demuxer {
         let thread = std::thread::Builder::new().name("vivad-demux".into());
         let started = thread.spawn(move || run().or_else(|error| sender.send(Event::Failed(error))).ok());
         started.map_err(|_| AudioError::Damaged("no thread could be started to read it"))?;
-        Ok(Self { pieces, events, running: true, opened: false, undecoded_bytes })
+        Ok(Self { pieces, events, running: true, opened: false, must_go_on, undecoded_bytes })
     }
 
     /// The piece must not be empty. Bytes after a file's own end are ignored.
@@ -60,6 +63,7 @@ impl Demuxer {
     }
 
     pub fn close(&mut self) {
+        self.must_go_on = false;
         self.running = self.pieces.send(Bytes::new()).is_ok();
     }
 
@@ -80,6 +84,7 @@ impl Demuxer {
                     return Ok(Some(chunk));
                 }
                 Ok(Event::Failed(error)) => return Err(error),
+                Err(_) if self.must_go_on => return Err(AudioError::Damaged("its packets cannot be found")),
                 Ok(Event::Hungry) | Err(_) => self.running = false,
             }
         }

@@ -13,6 +13,8 @@ use std::collections::VecDeque;
 
 /// A header that is not complete after this many bytes is handed to the demuxer as it is.
 const MAX_HEADER_BYTES: usize = 1 << 20;
+/// A browser's header is shorter than this. A file that ends within it has lost no audio.
+const USUAL_HEADER_BYTES: usize = 1024;
 
 pub struct LiveAudio {
     pcm: Option<PcmReader>,
@@ -75,7 +77,8 @@ impl LiveAudio {
             }
             self.follows_an_answer = false;
             if headers::starts_a_file(&self.held) {
-                self.steps.extend([Step::CloseFile, Step::NewFile]);
+                // The old file is not read to its end: the part of a packet that it holds is the last answer's.
+                self.steps.push_back(Step::NewFile);
                 from = 1;
             }
         }
@@ -143,7 +146,9 @@ impl LiveAudio {
         let has_file = self.has_had_a_file || self.steps.iter().any(|step| matches!(step, Step::NewFile));
         match read {
             Err(AudioError::Damaged(_) | AudioError::UnknownFormat) if has_file => {
-                self.unread.add_bytes(demuxer.undecoded_bytes());
+                if demuxer.has_opened() || demuxer.undecoded_bytes() > USUAL_HEADER_BYTES {
+                    self.unread.add_bytes(demuxer.undecoded_bytes());
+                }
                 self.file = File::Lost;
                 Ok(None)
             }

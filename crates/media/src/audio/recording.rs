@@ -144,7 +144,11 @@ impl Files {
                     self.has_audio = true;
                     return Ok(Some(chunk));
                 }
-                Ok(None) => {}
+                // Other files may have tags after their audio. A WebM file's have been left out by now.
+                Ok(None) => {
+                    let webm = self.current.take().filter(|container| container.is_webm());
+                    self.unread.add_bytes(webm.map_or(0, |container| container.skip_rest()));
+                }
                 Err(failure @ (AudioError::Damaged(_) | AudioError::UnknownFormat)) => {
                     self.unread.add_bytes(bytes + self.current.take().map_or(0, |container| container.skip_rest()));
                     self.first_failure.get_or_insert(failure);

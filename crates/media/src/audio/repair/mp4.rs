@@ -9,17 +9,52 @@ const FRAGMENT: Pattern = Pattern(b"\0???moof\0\0\0\x10mfhd");
 const HEADER_BYTES: usize = 8;
 /// Missing bytes are filled in up to this many. A size that asks for more is itself damaged.
 const MOST_FILLED: u64 = 4 << 20;
+/// A larger `moof` box, or a larger jump in the fragments' numbers, is damage too.
+const LARGEST_MOOF: u64 = 1 << 20;
+const MOST_MISSING_FRAGMENTS: u32 = 1000;
 
 pub struct Mp4 {
     unread: Unread,
     is_fragmented: bool,
     /// The bytes that the current box still has.
     remaining: u64,
+    last_fragment: Option<Fragment>,
+    /// The bytes skipped since that fragment began.
+    skipped: usize,
+}
+
+struct Fragment {
+    number: u32,
+    audio_bytes: usize,
 }
 
 impl Mp4 {
     pub fn new(unread: Unread) -> Self {
-        Self { unread, is_fragmented: false, remaining: 0 }
+        Self { unread, is_fragmented: false, remaining: 0, last_fragment: None, skipped: 0 }
+    }
+
+    /// Counts the fragments that are missing before this one, each as long as the last that was read.
+    fn begin(&mut self, fragment: Fragment) {
+        if let Some(last) = &self.last_fragment {
+            let missing = fragment.number.wrapping_sub(last.number).wrapping_sub(1);
+            if missing <= MOST_MISSING_FRAGMENTS {
+                self.unread.add_bytes((missing as usize * last.audio_bytes).saturating_sub(self.skipped));
+            }
+        }
+        self.last_fragment = Some(fragment);
+        self.skipped = 0;
+    }
+
+    fn skip_to_next_fragment(&mut self, input: &mut Input) {
+        let mut skipped = 0;
+        while input.take(1).is_some() {
+            skipped += 1;
+            if at_fragment(input) {
+                break;
+            }
+        }
+        self.skipped += skipped;
+        self.unread.add_bytes(skipped);
     }
 
     /// Passes on some of the current box, unless the next fragment has begun in its place.
@@ -46,26 +81,45 @@ fn at_fragment(input: &mut Input) -> bool {
     input.peek(FRAGMENT.0.len()).is_some_and(|bytes| FRAGMENT.matches(bytes) == Some(true))
 }
 
+/// The fragment whose `moof` box of this size comes next. `None` unless its `mdat` box follows: the demuxer would take
+/// other bytes for the sizes of its packets, and skip the rest of the file.
+fn whole_fragment(input: &mut Input, size: u64) -> Option<Fragment> {
+    if !(FRAGMENT.0.len() as u64 + 8..=LARGEST_MOOF).contains(&size) {
+        return None;
+    }
+    let (moof, mut mdat) = input.peek(size as usize + HEADER_BYTES)?.split_at(size as usize);
+    let audio_bytes = u64::from(mdat.get_u32()).min(MOST_FILLED) as usize;
+    (mdat == b"mdat").then(|| Fragment { number: (&moof[FRAGMENT.0.len() + 4..]).get_u32(), audio_bytes })
+}
+
 impl Format for Mp4 {
     fn next(&mut self, input: &mut Input, output: &mut BytesMut) -> Option<()> {
         if self.remaining > 0 {
             return self.pass_contents(input, output);
         }
-        let header = input.peek(HEADER_BYTES)?;
-        let size = u64::from((&header[..4]).get_u32());
-        let is_box = size >= HEADER_BYTES as u64 && header[4..].iter().all(u8::is_ascii_lowercase);
-        self.is_fragmented |= &header[4..] == b"moof";
-        if is_box || !self.is_fragmented {
-            output.extend_from_slice(&input.take(HEADER_BYTES)?);
-            // A size of 0 or 1 is for a box that is longer than any fragment.
-            self.remaining = size.checked_sub(HEADER_BYTES as u64).unwrap_or(u64::MAX);
+        let mut header = input.peek(HEADER_BYTES)?;
+        let size = u64::from(header.get_u32());
+        let is_moof = header == b"moof";
+        let mut is_box =
+            header == b"mdat" || (size >= HEADER_BYTES as u64 && header.iter().all(u8::is_ascii_lowercase));
+        if is_moof {
+            self.is_fragmented = true;
+            match whole_fragment(input, size) {
+                Some(fragment) => self.begin(fragment),
+                None => is_box = false,
+            }
+        }
+        if self.is_fragmented && !is_box {
+            self.skip_to_next_fragment(input);
             return Some(());
         }
-        let mut skipped = 0;
-        while !at_fragment(input) && input.take(1).is_some() {
-            skipped += 1;
-        }
-        self.unread.add_bytes(skipped);
+        // A size of 1 says that the real one follows in 64 bits, and 0 that the box runs to the end of the file.
+        let (size, header_bytes) = match size {
+            1 => ((&input.peek(2 * HEADER_BYTES)?[HEADER_BYTES..]).get_u64(), 2 * HEADER_BYTES),
+            _ => (size, HEADER_BYTES),
+        };
+        output.extend_from_slice(&input.take(header_bytes)?);
+        self.remaining = size.checked_sub(header_bytes as u64).unwrap_or(u64::MAX);
         Some(())
     }
 }

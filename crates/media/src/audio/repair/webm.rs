@@ -3,6 +3,7 @@
 //! Blocks are passed on whole, in clusters of unknown size, as a browser writes them. Indexes and tags are left out.
 
 use super::{Format, Input, Unread};
+use crate::audio::container::LONGEST_GAP_S;
 use bytes::{Buf, BytesMut};
 
 const EBML: u32 = 0x1a45_dfa3;
@@ -37,6 +38,8 @@ pub struct Webm {
     /// The demuxer has not been told `cluster_time` yet.
     is_new_cluster: bool,
     last_block_time: i64,
+    /// From one block to the next, where nothing is missing.
+    block_s: f64,
     /// Bytes have been skipped, and no timestamp has shown yet how much audio they held.
     is_damaged: bool,
 }
@@ -94,6 +97,7 @@ impl Webm {
             cluster_time: 0,
             is_new_cluster: true,
             last_block_time: 0,
+            block_s: 0.06,
             is_damaged: false,
         }
     }
@@ -114,9 +118,11 @@ impl Webm {
                 self.cluster_time = self.last_block_time;
                 self.is_new_cluster = true;
                 self.unread.add_seconds(time_in_cluster.max(0) as f64 * self.seconds_a_tick);
-            } else if after_last_s > NEIGHBOURS_S {
-                self.unread.add_seconds(after_last_s);
+            } else if (1.5 * self.block_s..=LONGEST_GAP_S).contains(&after_last_s) {
+                self.unread.add_seconds(after_last_s - self.block_s);
             }
+        } else if after_last_s > 0.0 && after_last_s <= NEIGHBOURS_S {
+            self.block_s = after_last_s;
         }
         if std::mem::take(&mut self.is_new_cluster) {
             output.extend(CLUSTER.to_be_bytes().into_iter().chain(UNKNOWN_SIZE));
@@ -128,7 +134,7 @@ impl Webm {
 
     /// Skips to a place from which reading can go on.
     fn resynchronise(&mut self, input: &mut Input) -> Option<()> {
-        self.is_damaged = self.has_clusters;
+        self.is_damaged = true;
         for skipped in 1.. {
             input.bytes.advance(1);
             match Self::can_resume(input) {

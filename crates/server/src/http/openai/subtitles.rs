@@ -36,13 +36,12 @@ fn cues(segments: &[Segment]) -> Vec<Cue> {
     let mut cues = Vec::new();
     for segment in segments {
         let words = timed_words(segment);
-        let space = if segment.text.contains(' ') { " " } else { "" };
         let mut rest = &words[..];
         while !rest.is_empty() {
-            let (own, later) = rest.split_at(cue_length(rest, space));
+            let (own, later) = rest.split_at(cue_length(rest));
             let start = own[0].time_s.start;
             let end = own[own.len() - 1].time_s.end.clamp(start + 0.1, start + LONGEST_CUE_S);
-            cues.push(Cue { time_s: start..end, lines: lines(own, space) });
+            cues.push(Cue { time_s: start..end, lines: lines(own) });
             rest = later;
         }
     }
@@ -51,15 +50,24 @@ fn cues(segments: &[Segment]) -> Vec<Cue> {
     cues
 }
 
-/// A model that gives no word times has its words spread over the segment. No word holds white space, since a blank line
-/// would end a cue.
+/// Each word starts with a space if the text has one there. It holds no other white space, since a blank line would end
+/// a cue.
 fn timed_words(segment: &Segment) -> Vec<Word> {
-    if !segment.words.is_empty() {
-        let one_line =
-            |word: &Word| Word { text: word.text.split_whitespace().collect::<Vec<_>>().join(" "), ..word.clone() };
-        return segment.words.iter().map(one_line).collect();
-    }
-    let texts: Vec<_> = segment.text.split_whitespace().collect();
+    let words = if segment.words.is_empty() { spread_words(segment) } else { segment.words.clone() };
+    let mut rest = segment.text.as_str();
+    let with_space = |word: Word| {
+        let space = if rest.starts_with(char::is_whitespace) { " " } else { "" };
+        rest = rest.split_once(&word.text).map_or(rest, |(_, after)| after);
+        Word { text: format!("{space}{}", word.text.split_whitespace().collect::<Vec<_>>().join(" ")), ..word }
+    };
+    words.into_iter().map(with_space).collect()
+}
+
+/// For a model that gives no word times. Text without spaces is split between characters.
+fn spread_words(segment: &Segment) -> Vec<Word> {
+    let words = segment.text.split_whitespace();
+    let texts: Vec<_> =
+        words.flat_map(|word| word.split_inclusive(move |_: char| columns(word) > LINE_COLUMNS)).collect();
     let Range { start, end } = segment.time_s;
     let time = |index: usize| start + (end - start) * index as f32 / texts.len() as f32;
     let word = |(index, &text): (usize, &&str)| Word {
@@ -71,15 +79,14 @@ fn timed_words(segment: &Segment) -> Vec<Word> {
 }
 
 /// How many words the next cue takes.
-fn cue_length(words: &[Word], space: &str) -> usize {
+fn cue_length(words: &[Word]) -> usize {
     let duration = |count: usize| words[count - 1].time_s.end - words[0].time_s.start;
     let pause_after =
         |count: usize| words.get(count).map_or(f32::INFINITY, |next| next.time_s.start - words[count - 1].time_s.end);
     let ends_with =
         |count: usize, marks: &[char]| words[count - 1].text.trim_end_matches(['"', '\'', '”', '’']).ends_with(marks);
     let fits = |&count: &usize| {
-        duration(count) <= LONGEST_CUE_S
-            && lines(&words[..count], space).iter().all(|line| columns(line) <= LINE_COLUMNS)
+        duration(count) <= LONGEST_CUE_S && lines(&words[..count]).iter().all(|line| columns(line) <= LINE_COLUMNS)
     };
     let most = (2..=words.len()).take_while(fits).last().unwrap_or(1);
     let ends_sentence = |count| ends_with(count, &['.', '?', '!', '。', '？', '！']) && duration(count) >= SHORT_CUE_S;
@@ -91,8 +98,8 @@ fn cue_length(words: &[Word], space: &str) -> usize {
 }
 
 /// One line, or two that are as even as they can be.
-fn lines(words: &[Word], space: &str) -> Vec<String> {
-    let line = |words: &[Word]| words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().join(space);
+fn lines(words: &[Word]) -> Vec<String> {
+    let line = |words: &[Word]| words.iter().map(|word| word.text.as_str()).collect::<String>().trim_start().to_owned();
     let whole = vec![line(words)];
     if columns(&whole[0]) <= LINE_COLUMNS {
         return whole;
@@ -122,6 +129,15 @@ mod tests {
         let segments = [Segment { text: "R&D\n\n<b> -->".into(), time_s: 3599.9996..3605.5, ..Segment::default() }];
         assert_eq!(srt(&segments), "1\n01:00:00,000 --> 01:00:05,500\nR&D ＜b＞ --＞\n\n");
         assert_eq!(vtt(&segments), "WEBVTT\n\n01:00:00.000 --> 01:00:05.500\nR&amp;D &lt;b&gt; --&gt;\n\n");
+    }
+
+    #[test]
+    fn text_without_spaces_is_cut_into_cues_and_gains_none() {
+        let text = format!("我用 Python {}", "写代码".repeat(30));
+        let cues = cues(&[Segment { text: text.clone(), time_s: 0.0..28.0, ..Segment::default() }]);
+        let lines: Vec<_> = cues.iter().flat_map(|cue| cue.lines.clone()).collect();
+        assert!(lines.iter().all(|line| columns(line) <= LINE_COLUMNS));
+        assert_eq!(lines.concat(), text);
     }
 
     #[test]
