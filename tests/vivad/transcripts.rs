@@ -44,11 +44,13 @@ async fn a_keyword_respells_what_was_said_and_adds_nothing() {
     let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
     let plain = server.transcribe(&speech, SpeechOptions::default()).await.text;
     assert_eq!(server.transcribe(&speech, keywords(&["Kubernetes", "your company", "곽혜린"])).await.text, plain);
-    let respelt = server.transcribe(&speech, keywords(&["Fellow Americans"])).await.text;
-    assert!(
-        !plain.contains("Fellow") && respelt.contains("Fellow") && letters(&respelt) == letters(&plain),
-        "{respelt}"
-    );
+
+    // The clip's published text has "홍익대".
+    let speech = clip("ko/104_003_0019.flac");
+    let korean = |terms| SpeechOptions { language: "ko".into(), ..keywords(terms) };
+    let plain = server.transcribe(&speech, korean(&[])).await.text;
+    let respelt = server.transcribe(&speech, korean(&["홍익대", "삼성전자"])).await.text;
+    assert!(!plain.contains("홍익대") && respelt.contains("홍익대") && !respelt.contains("삼성"), "{plain} {respelt}");
 }
 
 #[tokio::test]

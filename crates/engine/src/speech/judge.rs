@@ -3,11 +3,11 @@
 use super::hypothesis::Hypothesis;
 use vivad_media::{self as media, seconds};
 
-/// The language's probability is over 0.7 for a sentence, and under 0.3 for other sounds. Unlike the no-speech
-/// probability, this holds for turbo too.
+/// The language's probability is over 0.7 for a sentence, and mostly under 0.4 for a long sound that is not speech. Unlike
+/// the no-speech probability, this holds for turbo too.
 const CLEAR_LANGUAGE: f32 = 0.5;
-/// English is Whisper's guess for any sound, and it can be sure of that for a short one, such as a sneeze.
-const CLEAR_ENGLISH: f32 = 0.9;
+/// A short sound can resemble any language by chance, and English is Whisper's guess for a sound of any length.
+const SURE_LANGUAGE: f32 = 0.9;
 const SHORT_SOUND_S: f32 = 1.0;
 /// The voice detector scores a word over 0.85, and most coughs and knocks less.
 pub const CLEAR_VOICE: f32 = 0.9;
@@ -57,10 +57,12 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
 
 fn has_clear_language(hypothesis: &Hypothesis, voiced_s: f32) -> bool {
     let probability = hypothesis.language_probability.unwrap_or(1.0);
-    if hypothesis.vocabulary.code(hypothesis.language) == "en" {
-        probability >= CLEAR_ENGLISH && voiced_s >= SHORT_SOUND_S
-    } else {
-        probability >= CLEAR_LANGUAGE
+    let is_english = hypothesis.vocabulary.code(hypothesis.language) == "en";
+    match (is_english, voiced_s < SHORT_SOUND_S) {
+        // A sneeze reaches 0.97.
+        (true, true) => false,
+        (false, false) => probability >= CLEAR_LANGUAGE,
+        _ => probability >= SURE_LANGUAGE,
     }
 }
 

@@ -33,6 +33,7 @@ const NEIGHBOURS_S: f64 = 0.125;
 pub struct Webm {
     unread: Unread,
     has_clusters: bool,
+    has_timestamp: bool,
     seconds_a_tick: f64,
     cluster_time: i64,
     /// The demuxer has not been told `cluster_time` yet.
@@ -93,6 +94,7 @@ impl Webm {
         Self {
             unread,
             has_clusters: false,
+            has_timestamp: false,
             seconds_a_tick: 1e-3,
             cluster_time: 0,
             is_new_cluster: true,
@@ -112,7 +114,7 @@ impl Webm {
         let after_last_s = (self.cluster_time + time_in_cluster - self.last_block_time) as f64 * self.seconds_a_tick;
         if self.is_damaged {
             // A cluster's own timestamp settles it. A block without one may lie in a later cluster than it seems to.
-            self.is_damaged = !self.is_new_cluster;
+            self.is_damaged = !(self.is_new_cluster && self.has_timestamp);
             if after_last_s < -NEIGHBOURS_S && !self.is_new_cluster {
                 // It does, and that cluster began no earlier than the last block that was read.
                 self.cluster_time = self.last_block_time;
@@ -183,6 +185,7 @@ impl Format for Webm {
             }
             TIMESTAMP if self.has_clusters && next.size <= 8 && block_follows(input, next)? => {
                 self.cluster_time = big_endian(&input.take(next.end())?[next.body..]).min(1 << 60) as i64;
+                self.has_timestamp = true;
                 self.is_new_cluster = true;
             }
             // Damaged bytes can look like the elements that have a one-byte id, so a large one is not believed.
