@@ -27,6 +27,10 @@ async fn a_second_speaker_is_not_skipped_and_sounds_give_no_text() {
         assert!(3 * kept >= 2 * words.len(), "{alone} in {}", both.text);
     }
 
+    let music = &clip("no_speech/music_vibe_ace_1.ogg")[..128_000];
+    let after_music = server.transcribe(&[music, &clip("ko_wudale.wav")].concat(), SpeechOptions::default()).await;
+    assert!(after_music.speakers[0].speech[0].start_s > 7.0, "{:?}", after_music.speakers);
+
     let terms = ["곽혜린", "Kubernetes", "Kafka"];
     let prompted = SpeechOptions { prompt: terms.join(", "), ..Default::default() };
     for (sound, options) in

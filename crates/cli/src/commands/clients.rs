@@ -57,7 +57,7 @@ pub async fn transcribe(
         eprintln!("warning: the text from {:.1} to {:.1} s is doubtful", segment.start_s, segment.end_s);
     }
     for sound in &transcript.rejected {
-        eprintln!("warning: the sound from {:.1} to {:.1} s gave no words to believe", sound.start_s, sound.end_s);
+        eprintln!("warning: the sound from {:.1} to {:.1} s was left out as not speech", sound.start_s, sound.end_s);
     }
     let label = |channel: u32| if separate_channels { format!("[{channel}] ") } else { String::new() };
     output.report(&reply, || {

@@ -74,9 +74,7 @@ impl Speech {
                 let recovered = self.hear_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
                 worked.end = recovered.worked.end;
                 rejected.extend(recovered.rejected);
-                if recovered.segments.is_empty() {
-                    continue;
-                }
+                // The text is split around a rejected sound too, which then counts in no time and no pace.
                 let rest = hypothesis.split_off(gap.tokens_before.saturating_sub(taken));
                 taken += hypothesis.tokens.len();
                 segments.extend(Segment::new(&hypothesis, &audio, start..gap.samples.start, verdict));

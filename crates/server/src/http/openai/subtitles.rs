@@ -9,6 +9,8 @@ const LINE_COLUMNS: usize = 42;
 /// A pause that ends a cue, and a cue that is too short to be ended by a sentence's end alone.
 const PAUSE_S: f32 = 0.5;
 const SHORT_CUE_S: f32 = 1.0;
+/// Their full stops end no sentence.
+const TITLES: [&str; 5] = ["Mr.", "Mrs.", "Ms.", "Dr.", "Prof."];
 
 struct Cue {
     time_s: Range<f32>,
@@ -89,7 +91,10 @@ fn cue_length(words: &[Word]) -> usize {
         duration(count) <= LONGEST_CUE_S && lines(&words[..count]).iter().all(|line| columns(line) <= LINE_COLUMNS)
     };
     let most = (2..=words.len()).take_while(fits).last().unwrap_or(1);
-    let ends_sentence = |count| ends_with(count, &['.', '?', '!', '。', '？', '！']) && duration(count) >= SHORT_CUE_S;
+    let is_title = |count: usize| TITLES.contains(&words[count - 1].text.trim_start());
+    let ends_sentence = |count| {
+        ends_with(count, &['.', '?', '!', '。', '？', '！']) && !is_title(count) && duration(count) >= SHORT_CUE_S
+    };
     // Failing those, a comma or the longest gap in its second half.
     let fitness =
         |&count: &usize| pause_after(count) + if ends_with(count, &[',', '、', '，']) { PAUSE_S } else { 0.0 };
@@ -138,6 +143,13 @@ mod tests {
         let lines: Vec<_> = cues.iter().flat_map(|cue| cue.lines.clone()).collect();
         assert!(lines.iter().all(|line| columns(line) <= LINE_COLUMNS));
         assert_eq!(lines.concat(), text);
+    }
+
+    #[test]
+    fn a_title_ends_no_cue() {
+        let text = "Margaret, said Mr. Hale.";
+        let cues = cues(&[Segment { text: text.into(), time_s: 0.0..4.0, ..Segment::default() }]);
+        assert_eq!(cues[0].lines, [text]);
     }
 
     #[test]
