@@ -191,7 +191,9 @@ def test_a_transcription_comes_in_every_format(serve, data):
         assert max(map(len, lines)) <= 42
     numbered = [[str(number), times.replace(".", ","), *lines] for number, (times, *lines) in enumerate(cues, 1)]
     assert transcribe(response_format="srt") == "".join("\n".join(cue) + "\n\n" for cue in numbered)
-    assert "Fellow" in transcribe(extra_body={"keywords": ["Kafka", "Fellow Americans"]}).text
+    korean = ("korean.flac", (data / "audio/ko/104_003_0019.flac").read_bytes())
+    assert "홍익대" not in transcribe(korean, language="ko").text
+    assert "홍익대" in transcribe(korean, language="ko", extra_body={"keywords": ["Kafka", "홍익대"]}).text
     right = ["ffmpeg", "-v", "error", "-i", clip, "-af", "pan=stereo|c0=0*c0|c1=c0", "-f", "wav", "-"]
     diarized = transcribe(("right.wav", subprocess.check_output(right)), response_format="diarized_json")
     assert [(one.speaker, "fellow Americans" in one.text) for one in diarized.segments] == [("B", True)]
