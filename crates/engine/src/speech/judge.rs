@@ -48,8 +48,10 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let is_voice = (voice >= CLEAR_VOICE && first > GUESSED_START) || (voice >= FAINT_VOICE && first > SURE_START);
     let fills_its_time = hypothesis.tokens.len() as f32 >= LEAST_TOKENS_A_SECOND * voiced_s;
     let is_fluent = mean > FLUENT_LOGPROB && first > GUESSED_START && hypothesis.tokens.len() >= SENTENCE_TOKENS;
-    match (fills_its_time && !repeats, is_voice || is_fluent) {
-        (true, true) if mean > FLUENT_LOGPROB => Verdict::Spoken,
+    // People repeat themselves too, but a text that repeats needs both signs.
+    let has_signs = if repeats { is_voice && is_fluent } else { is_voice || is_fluent };
+    match (fills_its_time, has_signs) {
+        (true, true) if mean > FLUENT_LOGPROB && !repeats => Verdict::Spoken,
         (true, true) => Verdict::Doubtful,
         _ => Verdict::MadeUp,
     }
