@@ -36,7 +36,7 @@ pub(super) struct Container {
     /// Of the packets that could not be decoded since the last that could.
     failed_bytes: usize,
     /// A browser's WebM has gaps where its microphone was muted. In other files, a gap is lost audio.
-    has_natural_gaps: bool,
+    is_webm: bool,
     unread: Unread,
     decoded: bool,
     /// Damaged packets are skipped. This is reported only if there is no sound one.
@@ -69,7 +69,7 @@ impl Container {
         unread: &Unread,
     ) -> Result<Self, AudioError> {
         let this = Self::open(ReadOnlySource::new(repaired(start, source, unread)), unread)?;
-        Ok(Self { has_natural_gaps: headers::is_webm(start), ..this })
+        Ok(Self { is_webm: headers::is_webm(start), ..this })
     }
 
     pub fn open(source: impl MediaSource + 'static, unread: &Unread) -> Result<Self, AudioError> {
@@ -87,7 +87,7 @@ impl Container {
             delayed: None,
             gap_s: 0.0,
             failed_bytes: 0,
-            has_natural_gaps: false,
+            is_webm: false,
             unread: unread.clone(),
             decoded: false,
             damage: None,
@@ -107,7 +107,7 @@ impl Container {
     }
 
     pub fn is_webm(&self) -> bool {
-        self.has_natural_gaps
+        self.is_webm
     }
 
     /// How many bytes of a whole file were left.
@@ -152,7 +152,7 @@ impl Container {
         let jump_s = start_s.zip(self.end_s).map(|(start, end)| start - end);
         self.gap_s = jump_s.filter(|jump| (LEAST_GAP_S..=LONGEST_GAP_S).contains(jump)).unwrap_or(0.0);
         let failed_bytes = std::mem::take(&mut self.failed_bytes);
-        if self.gap_s > 0.0 && !self.has_natural_gaps {
+        if self.gap_s > 0.0 && !self.is_webm {
             self.unread.add_seconds(self.gap_s);
         } else {
             self.unread.add_bytes(failed_bytes);

@@ -67,9 +67,11 @@ fn timed_words(segment: &Segment) -> Vec<Word> {
 
 /// For a model that gives no word times. Text without spaces is split between characters.
 fn spread_words(segment: &Segment) -> Vec<Word> {
-    let words = segment.text.split_whitespace();
-    let texts: Vec<_> =
-        words.flat_map(|word| word.split_inclusive(move |_: char| columns(word) > LINE_COLUMNS)).collect();
+    let pieces = segment.text.split_whitespace().flat_map(|word| {
+        let is_too_wide = columns(word) > LINE_COLUMNS;
+        word.split_inclusive(move |_: char| is_too_wide)
+    });
+    let texts: Vec<_> = pieces.collect();
     let Range { start, end } = segment.time_s;
     let time = |index: usize| start + (end - start) * index as f32 / texts.len() as f32;
     let word = |(index, &text): (usize, &&str)| Word {
