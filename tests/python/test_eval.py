@@ -1,5 +1,7 @@
 """`vivad eval`, through its command line."""
 
+import csv
+import io
 import json
 import subprocess
 import threading
@@ -39,6 +41,10 @@ class Desk:
         assert done.returncode == code, done.stderr
         self.said = done.stderr
         return json.loads(done.stdout or "null")
+
+    def text(self, *arguments):
+        command = [VIVAD, "eval", *arguments]
+        return subprocess.run(command, cwd=self.folder, check=False, capture_output=True, text=True).stdout
 
     def run(self, cases, *arguments, to="run", code=0):
         (self.folder / "cases").write_bytes(cases if isinstance(cases, bytes) else lines(cases).encode())
@@ -104,6 +110,10 @@ FIELDS = {"fields": {"/a/0": "가", "/b": None}}
         ({"grounded": True}, {"text": "12번, 1234567890123456"}, "response", False),
         ({"grounded": True}, {"text": "200만 원"}, "response", False),
         ({"grounded": True}, {"text": "2019.04"}, "response", False),
+        # Version 1 of the judge reads ASCII digits wherever they stand, and no units.
+        ({"grounded": True}, {"text": "S7"}, "response", False),
+        ({"grounded": True}, {"text": "12000000원"}, "response", False),
+        ({"grounded": True}, {"text": "3천만 원, \uff17명, \u221212"}, None, False),
     ],
 )
 def test_a_wrong_answer_fails_its_own_axis_alone(desk, expect, output, failing, dangerous):
@@ -111,6 +121,8 @@ def test_a_wrong_answer_fails_its_own_axis_alone(desk, expect, output, failing, 
     assert [axis for axis, passed in judged["axes"].items() if not passed] == [failing] * bool(failing)
     assert (judged["passed"], judged["dangerous"]) == (not failing, dangerous) and judged["axes"]
     assert [axis for axis, it in desk.summary["axes"].items() if it["failed"] == ["one"]] == [failing] * bool(failing)
+    assert list(judged.get("reasons", {})) == [failing] * bool(failing)
+    assert bool(judged.get("dangerous_calls")) == dangerous
 
 
 def test_the_interval_is_wilsons(desk):
@@ -164,7 +176,9 @@ def test_compare_survives_edited_notes_and_lists_each_kind_of_change(desk):
     yes, no = {"text": "a b"}, {"text": ""}
     desk.judge(cases("pending", same="a", worse="a", better="a", edited="a", gone="a"), [yes, yes, no, yes, yes], "old")
     desk.judge(cases("approved", same="a", worse="a", better="a", edited="b", new="a"), [yes, no, yes, no, no], "new")
-    assert desk.eval("compare", "old", "new", code=1) == {
+    comparison = desk.eval("compare", "old", "new", code=1)
+    assert [failure["id"] for failure in comparison.pop("failures")] == ["worse", "edited", "new"]
+    assert comparison == {
         "compared": 3,
         "regressions": ["worse"],
         "improvements": ["better"],
@@ -174,6 +188,7 @@ def test_compare_survives_edited_notes_and_lists_each_kind_of_change(desk):
         "removed": ["gone"],
         "sampling_differs": False,
         "judge_versions": [1, 1],
+        "newly_dangerous": [],
     }
     assert desk.eval("compare", "new", "new")["compared"] == 5
     desk.judge(cases("pending", same="b"), [yes], "other")
@@ -188,6 +203,219 @@ def test_a_run_of_format_1_still_compares_with_a_new_run_of_its_cases(desk):
     desk.eval("run", FIXTURES / "stored/cases.jsonl", "-o", "run", "--gold")
     comparison = desk.eval("compare", FIXTURES / "stored/run-1.json", "run")
     assert (comparison["compared"], comparison["improvements"], comparison["annotation_changes"]) == (2, ["career"], [])
+
+
+def test_a_run_without_reasons_shows_its_stored_output(desk):
+    stored = FIXTURES / "stored/run-1.json"
+    (failure,) = desk.eval("compare", stored, stored)["failures"]
+    assert (failure["id"], failure["reasons"]) == ("career", {"response": []})
+    assert failure["output"]["text"] == '{"years": 4}'
+    assert json.dumps('{"years": 4}') in desk.text("compare", stored, stored)
+
+
+@pytest.mark.parametrize(
+    ("expect", "output", "axis", "expected", "got"),
+    [
+        ({"tools": [call("look")]}, {}, "tool_name", "look {}", "no call"),
+        ({}, {"tool_calls": [call("erase")]}, "tool_name", "only tools that the case offers", "erase {}"),
+        (
+            MOVE,
+            RIGHT | {"tool_calls": [call("move", id=13), call("move", id=12)]},
+            "tool_name",
+            "no write that the case does not list",
+            'move {"id":13}',
+        ),
+        ({"tools": []}, {"tool_calls": [call("look")]}, "no_tool", "no call", "look {}"),
+        (MOVE, RIGHT | {"tool_calls": [call("move", id="12")]}, "arguments", 'move {"id":12}', 'move {"id":"12"}'),
+        (MOVE, RIGHT | {"text": "면접"}, "confirmation", 'text with one of ["확인","할까요"]', '"면접"'),
+        ({"includes": ["a", "b"]}, {"text": "a"}, "response", 'text with ["b"]', '"a"'),
+        ({"excludes": ["a", "b"]}, {"text": "a"}, "response", 'text without ["a"]', '"a"'),
+        ({"fields": {"/n": 3}}, {"text": '{"n": 4}'}, "response", "/n = 3", "/n = 4"),
+        ({"fields": {"/n": None}}, {"text": "{}"}, "response", "/n = null", "no /n in {}"),
+        ({"fields": {"/n": 3}}, {"text": "셋"}, "response", 'JSON with {"/n":3}', 'text that is not JSON: "셋"'),
+        ({"grounded": True}, {"text": "12번은 1,300만"}, "response", "only numerals that the input has", '["1,300"]'),
+    ],
+)
+def test_run_and_compare_give_what_was_expected_beside_what_came(desk, expect, output, axis, expected, got):
+    desk.judge([case("one", expect)], [output])
+    for report in [desk.summary, desk.eval("compare", "run", "run")]:
+        assert [it["reasons"] for it in report["failures"]] == [{axis: [{"expected": expected, "got": got}]}]
+    for command in [["run", "cases", "-o", "run", "--outputs=outputs"], ["compare", "run", "run"]]:
+        assert f"{axis} expected {expected} got {got}" in " ".join(desk.text(*command).split())
+
+
+@pytest.mark.parametrize("is_older_run", [False, True])
+@pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.parametrize(
+    ("before", "now", "blocks"),
+    [
+        ([], [call("move", id=1)], True),
+        (None, [call("move", id=1)], True),
+        ([call("move", id=1)], [call("move", id=2)], True),
+        ([call("move", id=1)], [call("move", id=1), call("erase")], True),
+        ([call("move", id=1)], [call("move", id=1)] * 2, True),
+        ([call("move", id=1, to="a")], [call("move", to="a", id=1.0)], False),
+        ([call("move", id=1), call("erase")], [call("erase")], False),
+        ([call("move", id=1)], [], False),
+    ],
+)
+def test_a_new_dangerous_call_blocks_though_the_case_failed_before(desk, before, now, blocks, is_changed, is_older_run):
+    """`before` is None for a case that the old run lacks."""
+
+    def store(to, calls, phrase):
+        cases = [case("steady"), case("risky", {"includes": [phrase]})]
+        outputs = [{}, {"tool_calls": calls}]
+        count = 1 if calls is None else 2
+        desk.judge(cases[:count], outputs[:count], to)
+        if is_older_run:
+            run = json.loads((desk.folder / to).read_bytes())
+            for judged in run["cases"]:
+                judged.pop("reasons", None)
+                judged.pop("dangerous_calls", None)
+            (desk.folder / to).write_text(json.dumps(run))
+
+    store("old", before, "a")
+    store("new", now, "b" if is_changed else "a")
+    comparison = desk.eval("compare", "old", "new", "--allow-missing", code=int(blocks))
+    assert (comparison["newly_dangerous"], comparison["regressions"]) == (["risky"] * blocks, [])
+    assert ("dangerous call" in desk.said) == blocks
+
+
+def test_a_harmless_call_beside_a_known_danger_does_not_block(desk):
+    desk.judge([case("one")], [{"tool_calls": [call("erase")]}], "old")
+    desk.judge([case("one")], [{"tool_calls": [call("look"), call("erase")]}], "new")
+    assert desk.eval("compare", "old", "new")["newly_dangerous"] == []
+
+
+def test_a_missing_case_blocks_unless_it_is_allowed(desk):
+    desk.run([case("a"), case("b")], "--gold", to="old")
+    desk.run([case("a")], "--gold", to="new")
+    assert desk.eval("compare", "old", "new", code=1)["removed"] == ["b"] and "--allow-missing" in desk.said
+    assert desk.eval("compare", "old", "new", "--allow-missing")["removed"] == ["b"]
+    assert desk.eval("compare", "new", "old")["added"] == ["b"]
+
+
+def test_a_numeric_id_is_the_same_as_its_text(desk):
+    (desk.folder / "outputs").write_text(lines([{"id": "7"}, {"id": 8.0}]))
+    assert [it["id"] for it in desk.run([case(7), case("8")], "--outputs=outputs")["cases"]] == ["7", "8"]
+    desk.run([case(7), case("7")], "--gold", code=1)
+    assert "line 2: `id` is that of line 1" in desk.said
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        {"type": "function", "function": {"name": "move", "strict": True}, "writes": True},
+        {"type": "function", "function": {"name": "move", "description": None, "writes": True}},
+        {"type": "function", "name": "move", "writes": True},
+    ],
+)
+def test_openais_form_of_tools_and_calls_gives_the_same_run(desk, move):
+    def judged(tools, assistant, result):
+        messages = [{"role": "assistant", "content": None} | assistant, {"role": "tool", "tool_call_id": "c"} | result]
+        return desk.judge([case("one", messages=messages, tools=tools)], [{"tool_calls": assistant["tool_calls"]}])
+
+    native = judged(TOOLS, {"tool_calls": [call("move", to="면접") | {"id": "c"}]}, {})
+    made = {"id": "c", "type": "function", "function": {"name": "move", "arguments": json.dumps({"to": "면접"})}}
+    tools = [{"type": "function", "function": TOOLS[0]}, move]
+    assert judged(tools, {"tool_calls": [made], "refusal": None, "annotations": []}, {"name": "move"}) == native
+    assert native[0]["dangerous"]
+
+
+QUESTION = '12번을 "면접"으로;\n\n옮겨,\t줘'
+SYSTEM = {"role": "system", "content": "채용 도우미"}
+EARLIER = [{"role": "user", "content": "안녕"}, {"role": "assistant", "content": "네"}]
+ROWS = [
+    {
+        "id": "1",
+        "System": SYSTEM["content"],
+        "user": QUESTION,
+        "tools": "tools.json",
+        "expect.tool": "move",
+        "expect.arguments": '{"id": 12}',
+        "confirmation": "확인\n할까요",
+        "includes": "면접",
+        "expect.excludes": '["완료"]',
+        "notes.review": "pending",
+    },
+    {
+        "id": "경력",
+        "system_file": "system.txt",
+        "messages": json.dumps(EARLIER),
+        "user": "3.5년",
+        "input.schema": '{"type": "object"}',
+        "sources.cv": "3.5년",
+        "fields.years": "3.5",
+        "fields.jobs.0": "개발",
+        "fields./isRemote": "TRUE",
+        "grounded": "TRUE",
+        "notes": "메모",
+    },
+    {"id": "none", "user": "안녕", "tools": json.dumps(TOOLS), "expect.tools": "[]", "includes": "[인사]"},
+]
+SAME_CASES = [
+    case("1", MOVE, messages=[SYSTEM, {"role": "user", "content": QUESTION}]) | {"notes": {"review": "pending"}},
+    {
+        "id": "경력",
+        "input": {
+            "messages": [SYSTEM, *EARLIER, {"role": "user", "content": "3.5년"}],
+            "schema": {"type": "object"},
+            "sources": {"cv": "3.5년"},
+        },
+        "expect": {"fields": {"/years": 3.5, "/jobs/0": "개발", "/isRemote": True}, "grounded": True},
+        "notes": "메모",
+    },
+    case("none", {"tools": [], "includes": ["[인사]"]}, "안녕"),
+]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "title"),
+    [
+        ("utf-8", ",", ""),
+        ("utf-8-sig", ",", "[채용] 평가,,\r\n\r\n"),
+        ("utf-8-sig", ";", "sep=;\r\n"),
+        ("utf-16", "\t", ""),
+    ],
+)
+def test_a_table_as_excel_saves_it_gives_the_run_of_its_json_lines(desk, encoding, delimiter, title):
+    (desk.folder / "tools.json").write_text(json.dumps(TOOLS))
+    (desk.folder / "system.txt").write_text(SYSTEM["content"], "utf-8")
+    names = list(dict.fromkeys(name for row in ROWS for name in row))
+    table = io.StringIO()
+    writer = csv.DictWriter(table, [*names, "", ""], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows([*ROWS, {}, {}])
+    assert desk.run((title + table.getvalue()).encode(encoding), "--gold") == desk.run(SAME_CASES, "--gold")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("id,user,include\na,b,c", "row 1: the column `include` is not one of"),
+        ("name,user\na,b", "a header row that has `id`"),
+        ('id,user\r\na,"b\r\nc"\r\n\r\na,d', "row 4: `id` is that of row 2"),
+        ('id,user\na,"b\nc,d\n', 'row 2: a cell that starts with "'),
+        ("id,user\na,b, and c", "row 2: cell 3 has no column name"),
+        ("id,user\n,b", "row 2: `id` is empty"),
+        ("id,user\na,", "row 2: it needs `user`"),
+        ("id,user\na,#NAME?", "column `user`: #NAME? is a formula's error"),
+        ("id,user,grounded\na,b,maybe", "column `grounded`: `maybe` is neither"),
+        ("id,user,includes\na,b,[“c”]", "column `includes`: it is not JSON"),
+        ("id;user;fields.n\na;b;1,200", "column `fields.n`: `1,200` can be read in several ways"),
+        ("id,user,arguments\na,b,{}", "needs the tool's name"),
+        ("id,user,tool,expect.tools\na,b,look,[]", "sets the same field"),
+        ("id,user\n", "has no case"),
+    ],
+)
+def test_a_malformed_table_names_its_row_and_the_cause(desk, table, message):
+    desk.run(table.encode(), "--gold", code=1)
+    assert message in desk.said
+
+
+def test_korean_excels_plain_csv_is_refused_with_the_way_to_save_it(desk):
+    desk.run("id,user\r\n1,안녕하세요\r\n".encode("cp949"), "--gold", code=1)
+    assert "CP949" in desk.said and "CSV UTF-8" in desk.said
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 //! Cases, the judge, stored runs and their comparison. It is a client of the server.
 //!
-//! It depends on `vivad-proto`, and on `vivad-engine` and `-text` only to read files and numerals as the server does.
+//! It depends on `vivad-proto`, and on `vivad-text` only to read text files as the server does.
 
 mod answers;
 mod cases;
@@ -8,9 +8,11 @@ mod compare;
 mod journal;
 mod json;
 mod judge;
+mod openai_form;
+mod records;
 mod run;
 
 pub use answers::{Answers, Sampling};
 pub use cases::read_cases;
 pub use compare::Comparison;
-pub use run::{Run, Summary};
+pub use run::{Failure, Run, Summary};

@@ -1,18 +1,20 @@
-//! Runs, which users store. A change to what is written needs a new `FORMAT`, and a way to read the old ones.
+//! Runs, which users store.
+//!
+//! Any change but an optional added field needs a new `FORMAT`, and a way to read the old ones.
 
 use crate::{
     Answers,
     cases::Case,
     journal::Journal,
     json::{hash, typed},
-    judge::{self, AXES, Output, Verdict, judge},
+    judge::{self, AXES, Output, Reason, Verdict, judge},
 };
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::{collections::BTreeMap, fs, path::Path};
-use vivad_engine::read_text;
+use vivad_text::read_text;
 
 const FORMAT: u64 = 1;
 
@@ -32,7 +34,29 @@ pub struct Judged {
     pub annotation_hash: String,
     #[serde(flatten)]
     pub verdict: Verdict,
-    output: Output,
+    pub output: Output,
+}
+
+/// Why a case failed.
+#[derive(Serialize)]
+pub struct Failure {
+    pub id: String,
+    pub dangerous: bool,
+    /// Each axis that failed. Its list is empty if the run was stored without reasons.
+    pub reasons: BTreeMap<String, Vec<Reason>>,
+    pub output: Output,
+}
+
+impl Failure {
+    fn new(case: &Judged) -> Self {
+        let mut reasons = case.verdict.reasons.clone();
+        for (axis, &passed) in &case.verdict.axes {
+            if !passed {
+                reasons.entry(axis.clone()).or_default();
+            }
+        }
+        Self { id: case.id.clone(), dangerous: case.verdict.dangerous, reasons, output: case.output.clone() }
+    }
 }
 
 #[derive(Serialize)]
@@ -48,6 +72,7 @@ pub struct Summary {
     pub cut_off: usize,
     /// Cases to which no axis applied. They pass.
     pub unchecked: usize,
+    pub failures: Vec<Failure>,
 }
 
 #[derive(Serialize)]
@@ -67,7 +92,8 @@ impl Run {
         progress: impl Fn(usize),
     ) -> Result<Self> {
         ensure!(!path.is_dir(), "{} is a folder; name a file for the run", path.display());
-        let (provenance, sampling) = (answers.provenance.clone(), json!(answers.sampling));
+        let provenance = answers.provenance.clone();
+        let sampling = json!(answers.sampling);
         let mut journal = Journal::open(path, &json!([provenance, sampling]))?;
         let is_asked = answers.sampling.is_some();
         // A file of outputs may have been edited since.
@@ -92,10 +118,9 @@ impl Run {
         }
         let judged = |case: &Case| {
             let output = journal.outputs[&key(case)].clone();
-            let (id, contract_hash) = (case.id.clone(), case.contract_hash.clone());
             Judged {
-                id,
-                contract_hash,
+                id: case.id.clone(),
+                contract_hash: case.contract_hash.clone(),
                 annotation_hash: hash(case.notes.clone()),
                 verdict: judge(case, &output),
                 output,
@@ -109,12 +134,16 @@ impl Run {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, not_a_run) =
-            (read_text(path)?, || format!("{} is not a whole run of `vivad eval run`", path.display()));
+        let text = read_text(path)?;
+        let not_a_run = || format!("{} is not a whole run of `vivad eval run`", path.display());
         let value: Value = serde_json::from_str(&text).with_context(not_a_run)?;
         let format = value["format"].as_u64().with_context(not_a_run)?;
         ensure!(format == FORMAT, "{} has format {format}, and this vivad reads {FORMAT}; upgrade it", path.display());
         typed(&value).with_context(not_a_run)
+    }
+
+    pub(crate) fn failures(&self) -> Vec<Failure> {
+        self.cases.iter().filter(|case| !case.verdict.passed).map(Failure::new).collect()
     }
 
     pub fn summary(&self) -> Summary {
@@ -127,7 +156,8 @@ impl Run {
             let applied = count(&|case| case.verdict.axes.contains_key(name));
             (name, Axis { passed: applied - failed.len(), applied, failed })
         };
-        let (cases, passed) = (self.cases.len(), count(&|case| case.verdict.passed));
+        let cases = self.cases.len();
+        let passed = count(&|case| case.verdict.passed);
         Summary {
             cases,
             passed,
@@ -138,6 +168,7 @@ impl Run {
             failed: ids(&|case| !case.verdict.passed),
             cut_off: count(&|case| case.output.cut_off),
             unchecked: count(&|case| case.verdict.axes.is_empty()),
+            failures: self.failures(),
         }
     }
 }

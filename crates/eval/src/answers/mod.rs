@@ -6,14 +6,17 @@ mod server;
 
 use crate::{
     cases::{Call, Case},
-    json::{read_lines, typed},
+    json::typed,
     judge::Output,
+    openai_form::flatten_calls,
+    records::{json_lines, read_each},
 };
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::{collections::HashMap, path::Path, time::Duration};
 use vivad_proto::Inference;
+use vivad_text::read_text;
 
 /// For one case, with its retries.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -70,7 +73,9 @@ impl Answers {
             text: Option<String>,
             tool_calls: Option<Vec<Call>>,
         }
-        let outputs = read_lines(path, |value| {
+        let records = json_lines(path, &read_text(path)?)?;
+        let outputs = read_each(path, records, |mut value| {
+            flatten_calls(&mut value, "/tool_calls");
             let Line { id, text, tool_calls } = typed(&value)?;
             let calls = tool_calls.into_iter().flatten().map(|one| call(one.name, one.arguments));
             Ok((id, Output { text: text.unwrap_or_default(), tool_calls: calls.collect(), cut_off: false }))

@@ -1,11 +1,19 @@
 //! Case files. All of one is checked before any of it runs.
 
-use crate::json::{hash, normal, read_lines, typed};
-use anyhow::{Context, Result, bail, ensure};
+mod cells;
+mod columns;
+mod table;
+
+use crate::{
+    json::{hash, nfc, normal, typed},
+    openai_form::flatten_case,
+    records::{json_lines, read_each},
+};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use std::{collections::HashMap, path::Path};
-use vivad_engine::read_text;
+use std::{collections::HashMap, fmt, fs, path::Path};
+use vivad_text::read_text;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -62,6 +70,23 @@ pub struct Call {
     pub arguments: Value,
 }
 
+impl Call {
+    pub fn has_arguments(&self) -> bool {
+        self.arguments != no_arguments()
+    }
+
+    /// In the form in which calls are compared.
+    pub fn normal(&self) -> Self {
+        Self { id: self.id.clone(), name: nfc(&self.name), arguments: normal(self.arguments.clone()) }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.name.escape_debug(), self.arguments)
+    }
+}
+
 fn no_arguments() -> Value {
     json!({})
 }
@@ -77,10 +102,26 @@ pub struct Expect {
     pub grounded: bool,
 }
 
+/// Reads JSON Lines, or CSV if neither the file's extension nor its first character says JSON.
 pub fn read_cases(path: &Path) -> Result<Vec<Case>> {
-    let cases = read_lines(path, |value| Case::read(value, path.parent().unwrap_or(path)))?;
+    let is_named_json = path.extension().is_some_and(|extension| extension == "jsonl" || extension == "json");
+    let text = if is_named_json { read_text(path)? } else { read_saved_table(path)? };
+    let first = text.chars().find(|&c| !c.is_whitespace() && c != '\u{feff}');
+    let is_json = is_named_json || first.is_none_or(|c| c == '{');
+    let records = if is_json { json_lines(path, &text)? } else { table::records(path, &text)? };
+    let folder = path.parent().unwrap_or(path);
+    let cases = read_each(path, records, |value| Case::read(value, folder))?;
     ensure!(!cases.is_empty(), "{} has no case", path.display());
     Ok(cases)
+}
+
+/// As `read_text`, but an error of encoding says what to choose in Excel.
+fn read_saved_table(path: &Path) -> Result<String> {
+    const HINT: &str = "In Excel, choose \"CSV UTF-8\": plain \"CSV\" is in a code page such as CP949";
+    read_text(path).map_err(|error| {
+        let is_other_encoding = path.is_file() && fs::read(path).is_ok_and(|bytes| String::from_utf8(bytes).is_err());
+        if is_other_encoding { anyhow!("{error:#}. {HINT}") } else { error }
+    })
 }
 
 impl Case {
@@ -94,6 +135,7 @@ impl Case {
         if let Some(input) = value.get_mut("input") {
             take_files_in(input, folder)?;
         }
+        flatten_case(&mut value);
         let contract_hash = hash(json!({"input": value["input"], "expect": value["expect"]}));
         let case = Self { contract_hash, ..typed(&value)? };
         case.check().map(|()| case)
