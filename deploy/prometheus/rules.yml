@@ -35,3 +35,38 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Calls or interviews are being refused for lack of room. Add a replica.
+      - alert: VivadRoleUnhealthy
+        expr: vivad_healthy == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The {{ $labels.role }} role of {{ $labels.instance }} is loaded, but keeps failing. Read its log."
+      - alert: VivadReloadFailed
+        expr: vivad_last_reload_successful == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} still serves its old adapters. `vivad status` says why the reload failed."
+      - alert: VivadSlowFirstToken
+        expr: histogram_quantile(0.95, sum by (le, adapter) (rate(vivad_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "With {{ $labels.adapter }}, one generation in twenty waits more than 5 s for its first token."
+      - alert: VivadSlowGeneration
+        expr: histogram_quantile(0.95, sum by (le, adapter) (rate(vivad_generation_seconds_bucket[5m]))) > 60
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "With {{ $labels.adapter }}, one generation in twenty takes more than 60 s."
+      - alert: VivadPreempting
+        expr: 60 * rate(vivad_preemptions_total[5m]) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps preempting generations for lack of KV cache. Add a replica."
+      - alert: VivadUnreadAudio
+        expr: increase(vivad_unread_audio_seconds_total[15m]) > 10
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not read more than 10 s of audio in 15 minutes. Check the recorder."
