@@ -7,6 +7,7 @@ import subprocess
 import time
 import tomllib
 import urllib.request
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def until(done, patience_s=900):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def salt():
+    """A `cache_salt` under which nothing is cached yet."""
+    return uuid.uuid4().hex
 
 
 class Server:

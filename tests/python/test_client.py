@@ -19,8 +19,9 @@ import grpc
 import numpy as np
 import pytest
 import vivad
-from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIT, WHISPER_TINY, until
+from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIT, WHISPER_TINY, salt, until
 from pydantic import BaseModel, Field, field_validator
+from tokenizers import Tokenizer
 
 PHRASE = FIXTURES / "audio/phrase.wav"
 FACE = ROOT / "crates/cli/samples/face.jpg"
@@ -154,6 +155,31 @@ def test_an_unreadable_image_keeps_its_row(media):
     assert media.features(b"no image").probabilities.shape == (1, 1000)
 
 
+def test_a_detectors_box_is_rounded_and_clipped(media):
+    boxes = [(0, 0, 125, 130), (-15, -10, 140, 140), np.float32([-15.2, -9.6, 139.7, 140.4]), (0, 0, 140, 140)]
+    clipped, negative, floats, moved = media.features([FACE] * 4, boxes=boxes).embeddings
+    np.testing.assert_allclose([negative, floats], [clipped, clipped], atol=1e-4)
+    assert not np.allclose(moved, clipped, atol=0.01)
+    whole, huge = media.features([FACE] * 2, boxes=[None, np.int64([-1, -1, 2**40, 2**40])]).embeddings
+    np.testing.assert_allclose(huge, whole, atol=1e-4)
+
+
+def test_a_box_with_nothing_in_it_costs_only_its_image_or_frame(media):
+    boxes = np.array(
+        [(-50, 0, 50, 9), (0, 0, 9, -9), (np.nan, 0, 9, 9), (0, 0, np.inf, 9), (1e20, 0, 9, 9), (-1.5,) * 4]
+    )
+    features = media.features([FACE] * 7, boxes=np.vstack([boxes, (-15.2, -10, 140, 140)]))
+    assert all("box" in error for error in features.errors[:6]) and features.errors[6] is None
+    assert features.summary.count == 1 and np.isnan(features.embeddings[:6]).all()
+    with media.interview(sample_rate=16000) as live:
+        live.send_frame(FACE, box=boxes[2])
+        assert "box" in next(live).error
+        live.send_frame(FACE, box=(-15.2, -10, 140, 140))
+        np.testing.assert_allclose(next(live).probabilities, features.probabilities[6], atol=1e-5)
+    with pytest.raises(ValueError, match="not 3 numbers"):
+        media.features(FACE, boxes=[(1, 2, 3)])
+
+
 # ---- Interviews ----
 
 
@@ -179,6 +205,36 @@ def test_an_interview_gives_each_answer_with_its_frames(media):
     assert first.transcript.provenance.model == "openai/whisper-tiny"
     settled = [event.segment for event in events if isinstance(event, vivad.Settled)]
     assert settled == [*first.transcript.segments, *second.transcript.segments]
+
+
+def test_options_change_in_mid_interview_and_the_rest_stay(media):
+    stereo = np.stack([np.zeros(len(PCM) // 2, np.int16), np.frombuffer(PCM, np.int16)], axis=1).tobytes()
+    changes = [{}, {"prompt": "Hello there. " * 300}, {"word_timestamps": False}, {"language": "de", "prompt": ""}, {}]
+    with media.interview(sample_rate=16000, channels=2, separate_channels=True, word_timestamps=True) as live:
+        for change in changes:
+            live.set_options(**change)
+            live.send_audio(stereo)
+            live.end_answer()
+        live.finish()
+        transcripts = [answer.transcript for answer in answers(live)]
+    assert [(one.language, one.prompt_truncated, bool(one.segments[0].words)) for one in transcripts[:3]] == [
+        ("en", False, True),
+        ("en", True, True),
+        ("en", True, False),
+    ]
+    assert [(one.language, one.prompt_truncated) for one in transcripts[3:5]] == [("de", False)] * 2
+    assert {segment.channel for one in transcripts for segment in one.segments} == {1}
+
+
+def test_keywords_stay_until_they_are_cleared(media, data):
+    clip, texts = data / "audio/ko/104_003_0019.flac", []
+    with media.interview(language="ko", end_silence_ms=0) as live:
+        for change in [{"keywords": "홍익대"}, {"word_timestamps": True}, {"keywords": []}]:
+            live.set_options(**change)
+            live.send_audio(clip)
+            live.end_answer()
+            texts.append(next(event.transcript.text for event in live if isinstance(event, vivad.Answer)))
+    assert ["홍익대" in text for text in texts] == [True, True, False]
 
 
 def test_partials_come_and_silence_ends_an_answer(media):
@@ -362,6 +418,31 @@ def test_the_pieces_of_a_stream_add_up_to_the_whole_reply(tiny):
     assert reply.text == tiny.generate("?", **options).text != tiny.generate("?", **options | {"seed": 8}).text
 
 
+def test_each_penalty_reaches_the_sampler(tiny):
+    options = {"regex": "[a-z]{60}", "temperature": 0}
+    plain = tiny.generate("?", **options).text
+    assert tiny.generate("?", frequency_penalty=0, repetition_penalty=1, **options).text == plain
+    for penalty in [{"frequency_penalty": 2}, {"repetition_penalty": 2}]:
+        assert list(tiny.generate_stream("?", **penalty, **options))[-1].text != plain
+
+
+def test_a_prompt_is_cached_for_its_salt_alone(tiny):
+    def cached(salt):
+        return tiny.generate(RESUME * 5, max_tokens=1, cache_salt=salt).usage.cached_tokens
+
+    first, second = salt(), salt()
+    assert cached(first) == 0 < cached(first) and cached(second) == 0
+
+
+def test_a_final_message_is_continued(tiny):
+    chat = [{"role": "user", "content": "?"}]
+    reply = tiny.generate([*chat, {"role": "assistant", "content": "a"}], continue_final_message=True, max_tokens=1)
+    tokenizer = Tokenizer.from_file(f"{FIXTURES}/qwen3/tokenizer.json")
+    assert reply.usage.prompt_tokens == len(tokenizer.encode("<|im_start|>user\n?<|im_end|>\n<|im_start|>assistant\na"))
+    with pytest.raises(vivad.InvalidRequestError):
+        tiny.generate(chat, continue_final_message=True)
+
+
 def test_closing_a_stream_stops_its_work(tiny):
     def steps():
         return tiny.status().models["llm"].items
@@ -402,6 +483,19 @@ def test_status_reload_and_replies_name_the_same_adapter(tiny):
     assert tiny.reload() == (adapter,) and (adapter.name, adapter.is_default) == ("chat", False)
     reply = tiny.generate("?", adapter="chat", expected_adapter_digest=adapter.digest, max_tokens=1)
     assert (reply.provenance.adapter, reply.provenance.adapter_digest) == ("chat", adapter.digest)
+
+
+def test_status_tells_of_a_failed_reload_until_one_succeeds(connect, serve):
+    server = serve(TINY_LLM + ADAPTER)
+    client, config = connect(server.grpc), server.folder / "models.toml"
+    status = client.status()
+    assert (status.reload_error, status.warnings, status.models["llm"].failing) == ("", (), False)
+    config.write_text(TINY_LLM + ADAPTER.replace("qwen3/all", "qwen3/absent"))
+    with pytest.raises(vivad.VivadError):
+        client.reload()
+    assert "absent" in client.status().reload_error
+    config.write_text(TINY_LLM + ADAPTER)
+    assert client.reload() == status.adapters and client.status().reload_error == ""
 
 
 # ---- Errors and retries ----

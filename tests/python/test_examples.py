@@ -54,6 +54,16 @@ def test_an_answer_is_compared_by_quotes_from_both_sides(server):
     assert result["comparison"]["verdict"] in ("일치", "불일치", "확인 필요") and len(result["follow_up"]) >= 5
 
 
+@pytest.mark.parametrize(
+    ("query", "applicant", "word"),
+    [("결제 서버 개발", "A", "결제"), ("환자 간호", "B", "환자"), ("광고 기획", "C", "광고")],
+)
+def test_resumes_with_one_opening_are_told_apart_only_when_split(server, query, applicant, word):
+    rows = lines(run("search_resumes", server, query).stdout)
+    assert len(rows) == 3 and len({row["opening_score"] for row in rows}) == 1
+    assert rows[0]["applicant"] == applicant and word in rows[0]["passage"] and rows[0]["score"] > rows[1]["score"]
+
+
 def test_the_chain_stores_each_step_and_leaves_the_decision_to_a_person(server, tmp_path):
     output = run("summary_chain", tmp_path / "steps.json", server).stdout
     record = json.loads((tmp_path / "steps.json").read_bytes())

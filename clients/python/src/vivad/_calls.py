@@ -1,11 +1,12 @@
 """Each call's arguments and request. Both clients make their methods from these functions."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, SupportsFloat, TypeVar
 
 from google.protobuf.message import Message as Request
 
@@ -16,7 +17,7 @@ from ._schemas import Tool, as_json
 
 Result = TypeVar("Result")
 File = str | PathLike[str] | bytes | bytearray | memoryview
-Box = tuple[int, int, int, int]
+Box = Iterable[SupportsFloat]  # x, y, width, height
 
 INFERENCE, ADMIN = "/vivad.v1.InferenceService/", "/vivad.v1.AdminService/"
 
@@ -43,9 +44,18 @@ def _enum(prefix: str, name: str, default: str) -> str | None:
     return None if name == default else prefix + name.upper()
 
 
+def _pixels(box: Box) -> dict[str, int]:
+    """Rounds a box and clips it at the top and left. The server clips the rest. An empty one fails only its image."""
+    numbers = [float(number) for number in box]
+    if len(numbers) != 4:
+        raise ValueError(f"a box is (x, y, width, height), not {len(numbers)} numbers")
+    x, y, width, height = map(round, numbers) if all(map(math.isfinite, numbers)) else (0, 0, 0, 0)
+    sides = {"x": x, "y": y, "width": width + min(x, 0), "height": height + min(y, 0)}
+    return {name: min(max(side, 0), 2**32 - 1) for name, side in sides.items()}
+
+
 def _crop(image: File, box: Box | None) -> pb.Crop:
-    sides = None if box is None else dict(zip(("x", "y", "width", "height"), box, strict=True))
-    return pb.Crop(image=_contents(image), box=sides)
+    return pb.Crop(image=_contents(image), box=None if box is None else _pixels(box))
 
 
 def _options(
@@ -112,12 +122,33 @@ def frame(image: File, time_s: float, box: Box | None) -> pb.StreamInterviewRequ
     return pb.StreamInterviewRequest(frame={"crop": _crop(image, box), "time_s": time_s, "timestamp_s": time_s})
 
 
+def changed_options(
+    old: pb.SpeechOptions,
+    language: str | None,
+    prompt: str | None,
+    keywords: str | Iterable[str] | None,
+    word_timestamps: bool | None,
+) -> pb.StreamInterviewRequest:
+    """The event replaces every option, so it repeats those that stay."""
+    options = _options(
+        old.language if language is None else language,
+        old.prompt if prompt is None else prompt,
+        old.keywords if keywords is None else keywords,
+        old.word_timestamps if word_timestamps is None else word_timestamps,
+        old.separate_channels,
+    )
+    return pb.StreamInterviewRequest(options=options)
+
+
 def end_answer(id: str) -> pb.StreamInterviewRequest:
     return pb.StreamInterviewRequest(end_answer={"id": id})
 
 
 def features(images: File | Iterable[File], *, boxes: Iterable[Box | None] | None = None) -> Call[Features]:
-    """Turns face crops into one row each. A box is the face's (x, y, width, height) within its image."""
+    """Turns face crops into one row each. A box is the face's (x, y, width, height) within its image.
+
+    A box is rounded, and clipped to the image. One with nothing left, or with NaN, gives its image an error.
+    """
     files = [images] if isinstance(images, str | PathLike | bytes | bytearray | memoryview) else list(images)
     faces = [None] * len(files) if boxes is None else list(boxes)
     if len(faces) != len(files):
@@ -133,7 +164,10 @@ def embed(
     overflow: Literal["truncate", "reject", "average", "split"] = "truncate",
     background: bool = False,
 ) -> Call[Embeddings]:
-    """Turns texts into one row each. `overflow` decides what happens past the model's window."""
+    """Turns texts into one row each. `overflow` decides what happens past the model's window.
+
+    By default only the opening counts, so long texts that begin alike get one vector. Use "split" for documents.
+    """
     request = pb.EmbedRequest(
         texts=[texts] if isinstance(texts, str) else texts,
         normalize=normalize,
@@ -174,13 +208,19 @@ def generate(
     top_p: float | None = None,
     top_k: int | None = None,
     presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int | None = None,
+    cache_salt: str = "",
+    continue_final_message: bool = False,
     background: bool = False,
 ) -> Call[Generation[Parsed]]:
     """Continues a chat; a string is one user message. `generate_stream` yields each `Delta`, and then the result.
 
     With a `schema`, the result's `parsed` holds the reply. Neither it nor `sources` is added to the prompt.
     An `adapter` of None is the configured default, and "" is the base model.
+    Only calls with the same `cache_salt` share cached prompts. With `continue_final_message`, the last message is an
+    assistant's unfinished text, and the reply is what follows it.
     """
     constraints = sum(constraint is not None for constraint in (schema, regex, lark_grammar))
     if constraints > 1:
@@ -202,8 +242,16 @@ def generate(
         think=think,
         max_reasoning_tokens=max_reasoning_tokens,
         sampling=pb.Sampling(
-            temperature=temperature, top_p=top_p, top_k=top_k, presence_penalty=presence_penalty, seed=seed
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
         ),
+        cache_salt=cache_salt,
+        continue_final_message=continue_final_message,
         priority="PRIORITY_BACKGROUND" if background else None,
     )
     must_finish = bool(constraints or tool_name or tool_choice == "required")

@@ -106,8 +106,8 @@ def _live(plan: Callable[P, pb.StreamInterviewRequest]) -> Method[P, AbstractCon
     @_like(plan)
     @contextmanager
     def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Interview]:
-        with _events(self, plan(*args, **kwargs)) as stream:
-            yield Interview(stream, stream.receive())
+        with _events(self, request := plan(*args, **kwargs)) as stream:
+            yield Interview(stream, stream.receive(), request.start.options)
 
     return method
 
@@ -116,8 +116,8 @@ def _async_live(plan: Callable[P, pb.StreamInterviewRequest]) -> Method[P, Abstr
     @_like(plan)
     @asynccontextmanager
     async def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[AsyncInterview]:
-        with _events(self, plan(*args, **kwargs)) as stream:
-            yield AsyncInterview(stream, await stream.receive_async())
+        with _events(self, request := plan(*args, **kwargs)) as stream:
+            yield AsyncInterview(stream, await stream.receive_async(), request.start.options)
 
     return method
 

@@ -158,4 +158,4 @@ def adapters(reply: pb.ReloadAdaptersResponse | pb.GetStatusResponse) -> tuple[r
 
 def status(reply: pb.GetStatusResponse) -> results.Status:
     models = {m.role: _copy(results.ModelStatus, m, provenance=provenance(m.provenance)) for m in reply.models}
-    return _copy(results.Status, reply, models=models, adapters=adapters(reply))
+    return _copy(results.Status, reply, models=models, adapters=adapters(reply), warnings=tuple(reply.warnings))

@@ -262,6 +262,7 @@ class ModelStatus:
     queued: int
     batches: int
     items: int
+    failing: bool = False  # its recent calls have all failed
 
 
 @dataclass(frozen=True)
@@ -276,3 +277,5 @@ class Status:
     kv_tokens_used: int
     kv_tokens_total: int
     llm_kernels: str = ""  # on a GPU; for people to read
+    reload_error: str = ""  # why the config file's adapters are not the ones being served
+    warnings: tuple[str, ...] = ()  # what may make the adapters answer worse than they were trained to
