@@ -52,6 +52,20 @@ def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noq
     tools = [{"function": {"name": "note", "description": text, "parameters": parameters}}]
     chat = {"model": "base", "messages": messages, "tools": tools, "sources": {"cv": text}}
     brief = {"format": schema, "options": {"num_predict": 80}}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": text}]},
+        {"type": "function_call", "call_id": text, **call["function"]},
+        {"type": "function_call_output", "call_id": text, "output": text},
+    ]
+    responses = {"model": "base", "instructions": text, "input": items, "max_output_tokens": 8, "cache_salt": text}
+    responses["tools"] = [{"type": "function", **tools[0]["function"]}]
+    blocks = [
+        {"role": "user", "content": [{"type": "text", "text": text}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": text, "name": "note", "input": {"text": text}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": text, "content": text}]},
+    ]
+    anthropic = {"model": "base", "system": text, "messages": blocks}
+    anthropic["tools"] = [{"name": "note", "description": text, "input_schema": parameters}]
     return [
         (
             "POST",
@@ -64,13 +78,18 @@ def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noq
             {"json": chat | {"max_tokens": 80, "tool_choice": {"function": {"name": "note"}}, "user": text}},
         ),
         ("POST", "/v1/chat/completions", {"json": chat | {"max_tokens": 8, "stream": True}}),
+        ("POST", "/v1/responses", {"json": responses}),
+        ("POST", "/v1/messages", {"json": anthropic | {"max_tokens": 8, "stop_sequences": [text]}}),
+        ("POST", "/v1/messages/count_tokens", {"json": anthropic}),
         ("POST", "/v1/embeddings", {"json": {"model": text, "input": text}}),
         ("GET", "/v1/models", {}),
         ("GET", "/v1/models/base", {}),
         ("POST", "/api/chat", {"json": chat | brief}),
         ("POST", "/api/generate", {"json": {"model": "base", "prompt": text, "sources": {"cv": text}} | brief}),
         ("POST", "/api/embed", {"json": {"model": text, "input": [text]}}),
+        ("POST", "/api/embeddings", {"json": {"model": text, "prompt": text}}),
         ("GET", "/api/tags", {}),
+        ("GET", "/api/ps", {}),
         ("POST", "/api/show", {"json": {"model": "base"}}),
         ("GET", "/api/version", {}),
         ("GET", "/metrics", {}),

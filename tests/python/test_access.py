@@ -13,6 +13,7 @@ import pytest
 from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
 from routes import INFERENCE, METHODS, http_calls, rpc
 
+OPEN = ["/", "/healthz", "/readyz"]
 REFLECTION = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ["v1", "v1alpha"]]
 
 
@@ -31,20 +32,17 @@ def complaint(*arguments):
 def test_the_list_of_routes_is_whole():
     source = "".join(path.read_text() for path in (ROOT / "crates/server/src/http").rglob("*.rs"))
     served = {path.replace("{*name}", "base") for path in re.findall(r'\.route\(\s*"([^"]+)"', source)}
-    assert served - {"/healthz", "/readyz"} == {re.sub("^/(v1|api)", "", path) for _, path, _ in http_calls("")}
+    assert served - set(OPEN) == {re.sub("^/(v1|api)", "", path) for _, path, _ in http_calls("")}
 
 
 @pytest.mark.parametrize("key", [None, "wrong", "firs", "# the backend"])
 def test_no_route_but_health_answers_without_a_key(locked, key):
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    for method, path, options in [*http_calls("가"), ("GET", "/", {}), ("POST", "/healthz/../api/tags", {})]:
+    headers = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+    for method, path, options in [*http_calls("가"), ("GET", "/no/such", {}), ("POST", "/healthz/../api/tags", {})]:
         reply = httpx.request(method, locked.http + path, headers=headers, **options)
         assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer"), path
         assert isinstance(reply.json()["error"], str if reply.url.path.startswith("/api/") else dict)
-    assert [httpx.get(locked.http + path, headers=headers).status_code for path in ["/healthz", "/readyz"]] == [
-        200,
-        200,
-    ]
+    assert {httpx.get(locked.http + path, headers=headers).status_code for path in OPEN} == {200}
     with grpc.insecure_channel(locked.grpc) as channel:
         assert {rpc(channel, path, key=key)[0] for path in [*METHODS, *REFLECTION, "/no/such"]} == {"UNAUTHENTICATED"}
         assert rpc(channel, "/grpc.health.v1.Health/Check", key=key)[0] == "OK"

@@ -1,14 +1,18 @@
-"""The official ollama package against vivad."""
+"""The official ollama package and command against vivad."""
 
 import json
+import os
+import re
+import subprocess
 
 import httpx
 import numpy as np
 import ollama
 import pytest
-from conftest import FIXTURES, SMOLLM2
+import vivad
+from chats import HELLO, TOO_LONG, complete
+from conftest import FIXTURES, SMOLLM2, salt
 
-HELLO = [{"role": "user", "content": "안녕하세요"}]
 GREEDY = {"temperature": 0, "num_predict": 24}
 
 
@@ -47,6 +51,38 @@ def test_a_request_typed_by_hand_streams_lines(tiny):
     assert json.loads(reply.text.split("\n")[-2])["eval_count"] == 24
 
 
+@pytest.mark.parametrize(
+    ("option", "name"), [("repeat_penalty", "repetition_penalty"), ("frequency_penalty", "frequency_penalty")]
+)
+def test_a_penalty_applies(tiny, client, option, name):
+    reply = client.chat("base", HELLO, options=GREEDY | {option: 2})
+    assert reply.message.content == complete(tiny, extra_body={name: 2})[0].content != complete(tiny)[0].content
+
+
+def test_a_final_assistant_message_is_continued(tiny, client):
+    begun = [*HELLO, {"role": "assistant", "content": "a"}]
+    with vivad.Client(tiny.grpc) as grpc:
+        expected = grpc.generate(begun, continue_final_message=True, adapter="", temperature=0, max_tokens=24)
+    reply = client.chat("base", begun, options=GREEDY)
+    assert (reply.message.content, reply.prompt_eval_count) == (expected.text, expected.usage.prompt_tokens)
+
+
+@pytest.mark.parametrize(("route", "prompt"), [("chat", {"messages": HELLO}), ("generate", {"prompt": "안녕하세요"})])
+def test_a_prompt_is_cached_for_its_salt_alone(tiny, route, prompt):
+    # This API does not count cached tokens, so another one reads what the call left.
+    first, second = salt(), salt()
+    body = {"model": "base", "options": GREEDY, "cache_salt": first, **prompt}
+    httpx.post(f"{tiny.http}/api/{route}", json=body).raise_for_status()
+    usages = [complete(tiny, extra_body={"cache_salt": one})[1] for one in [first, second]]
+    assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [True, False]
+
+
+def test_a_prompt_over_the_context_is_refused(client):
+    with pytest.raises(ollama.ResponseError, match="prompt is too long") as refused:
+        client.generate("base", TOO_LONG)
+    assert refused.value.status_code == 400
+
+
 def test_format_and_think(client):
     schema = {"type": "object", "properties": {"단계": {"enum": ["서류", "면접"]}}, "required": ["단계"]}
     reply = client.chat("base", HELLO, format=schema, think=True, options={"num_predict": 100, "seed": 1})
@@ -74,7 +110,6 @@ def test_an_empty_request_loads_the_model(client):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"options": {"repeat_penalty": 1.1}}, "options.repeat_penalty"),
         ({"options": {"mirostat": 2}}, "options.mirostat"),
         ({"raw": True}, "raw"),
         ({"context": [1]}, "context"),
@@ -96,11 +131,25 @@ def test_embed_truncates_unless_told_not_to(tiny, client):
     assert len(client.embed("any", texts[0]).embeddings) == 1
     with pytest.raises(ollama.ResponseError, match="text 1 has at least"):
         client.embed("any", texts, truncate=False)
+    assert httpx.post(f"{tiny.http}/api/embed", json={"model": "any", "input": texts}).json()["truncated"] == [
+        False,
+        True,
+    ]
+
+
+def test_the_older_embeddings_route_points_the_same_way(client):
+    vector = np.float32(client.embeddings("any", "결제 시스템").embedding)
+    np.testing.assert_allclose(
+        vector / np.linalg.norm(vector), client.embed("any", "결제 시스템").embeddings[0], atol=1e-6
+    )
 
 
 def test_tags_show_and_version(tiny, client):
     status, digests = tiny.call("status"), {model.model: model.digest for model in client.list().models}
-    assert digests["qwen3:8b"] == digests["chat"] == status["adapters"][0]["digest"] != digests["other"]
+    assert digests["qwen3:8b"] == digests["chat:latest"] == status["adapters"][0]["digest"] != digests["other:latest"]
+    assert "base:latest" in digests and all(re.fullmatch("[0-9a-f]{64}", digest) for digest in digests.values())
+    assert all(":" in name and client.show(name).capabilities for name in digests)
+    assert {model.model: model.digest for model in client.ps().models}.items() <= digests.items()
     assert client.show("qwen3:8b").parameters == "num_ctx 4096"
     assert client.show(f"{FIXTURES}/roberta").capabilities == ["embedding"]
     assert httpx.get(f"{tiny.http}/api/version").json() == {"version": status["version"]}
@@ -109,7 +158,53 @@ def test_tags_show_and_version(tiny, client):
     assert refused.value.status_code == 404
 
 
-def test_a_python_function_makes_a_round_trip_as_a_tool(serve, data):
+@pytest.fixture
+def command(tiny, tmp_path):
+    def command(*arguments):
+        env = os.environ | {"OLLAMA_HOST": tiny.http, "HOME": str(tmp_path)}
+        return subprocess.check_output(["ollama", *arguments], env=env, stdin=subprocess.DEVNULL).decode()
+
+    return command
+
+
+def test_the_command_lists_and_shows_the_models(tiny, client, command):
+    assert httpx.get(tiny.http).status_code == httpx.head(tiny.http).status_code == 200
+    for name, listed in [("list", client.list()), ("ps", client.ps())]:
+        rows = [row.split()[:2] for row in command(name).splitlines()[1:]]
+        assert rows == [[model.model, model.digest[:12]] for model in listed.models] != []
+    assert re.search(r"100% CPU +4096", running := command("ps")) and "Stopping" not in running
+    assert re.search(r"num_ctx +4096", shown := command("show", "qwen3:8b")) and "tools" in shown
+
+
+def test_the_command_runs_a_model(command):
+    # It sets no temperature and no limit, so a schema makes the reply known.
+    schema = json.dumps({"const": "면접"})
+    assert command("run", "qwen3:8b", "--think=false", "--format", schema, "안녕하세요").strip() == '"면접"'
+
+
+@pytest.fixture(scope="module")
+def smollm2(serve_for_module, data):
+    return serve_for_module(SMOLLM2)
+
+
+def test_a_function_without_parameters_gets_no_arguments(smollm2):
+    def now() -> str:
+        """Gives the time."""
+        return "noon"
+
+    # The model is shown calls with a made-up argument, and would copy it if it could.
+    turn = [
+        {"role": "user", "content": "What time is it?"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": {"city": "Seoul"}}}]},
+        {"role": "tool", "tool_name": "now", "content": now()},
+        {"role": "assistant", "content": "It is noon."},
+    ]
+    options = {"temperature": 0, "num_predict": 60}
+    message = ollama.Client(smollm2.http).chat("base", [*turn * 3, turn[0]], tools=[now], options=options).message
+    assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [("now", {})]
+
+
+def test_a_python_function_makes_a_round_trip_as_a_tool(smollm2):
     def stage(applicant: int) -> str:
         """Gives an applicant's stage."""
         return "interview"
@@ -124,7 +219,7 @@ def test_a_python_function_makes_a_round_trip_as_a_tool(serve, data):
         ]
 
     # Ollama's API cannot require a call, so the small model is shown some.
-    client, history = ollama.Client(serve(SMOLLM2).http), [*turn(3), *turn(7), *turn(9), turn(12)[0]]
+    client, history = ollama.Client(smollm2.http), [*turn(3), *turn(7), *turn(9), turn(12)[0]]
     options = {"tools": [stage], "options": {"temperature": 0, "num_predict": 60}}
     message = client.chat("base", history, **options).message
     streamed = [

@@ -8,20 +8,10 @@ from typing import Literal
 import numpy as np
 import openai
 import pytest
-from conftest import FIXTURES, WHISPER_TINY
+import vivad
+from chats import HELLO, TOO_LONG, TOOLS, client
+from conftest import FIXTURES, WHISPER_TINY, salt
 from pydantic import BaseModel
-
-HELLO = [{"role": "user", "content": "안녕하세요"}]
-STAGE = {
-    "type": "object",
-    "properties": {"id": {"enum": [12]}, "final": {"type": "boolean"}},
-    "required": ["id", "final"],
-}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": STAGE}} for name in ["look", "move"]]
-
-
-def client(server):
-    return openai.OpenAI(base_url=f"{server.http}/v1", api_key="unused", max_retries=0)
 
 
 @pytest.fixture
@@ -88,6 +78,44 @@ def test_reasoning_comes_apart(chat):
     assert message.reasoning_content and "</think>" not in message.content
 
 
+def test_thinking_is_switched_as_vllm_switches_it(chat):
+    def template(on):
+        return chat(extra_body={"chat_template_kwargs": {"enable_thinking": on}}).choices
+
+    assert template(True) == chat(reasoning_effort="xhigh").choices == chat(reasoning_effort="low").choices
+    assert template(False) == chat().choices != template(True)
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
+def test_a_penalty_applies_to_the_replys_own_tokens(tiny, chat, penalty):
+    with vivad.Client(tiny.grpc) as grpc:
+        expected = grpc.generate(HELLO, temperature=0, max_tokens=60, **{penalty: 2}).text
+    penalised, plain = (chat(max_completion_tokens=60, extra_body=body) for body in [{penalty: 2}, {}])
+    assert penalised.choices[0].message.content == expected != plain.choices[0].message.content
+    # The first token has nothing to repeat, though the prompt holds all that the model likes to say.
+    first = {"messages": [{"role": "user", "content": plain.choices[0].message.content}], "max_completion_tokens": 1}
+    assert chat(extra_body={penalty: 2}, **first).choices == chat(**first).choices
+
+
+def test_a_prompt_is_cached_for_its_salt_alone(chat):
+    first, second = salt(), salt()
+    usages = [chat(extra_body={"cache_salt": one}).usage for one in [first, first, second]]
+    assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False, True, False]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_over_the_context_has_its_code(chat, stream):
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as refused:
+        chat(messages=[{"role": "user", "content": TOO_LONG}], stream=stream)
+    assert refused.value.code == "context_length_exceeded"
+
+
+def test_a_tool_without_parameters_gets_no_arguments(chat):
+    tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}]
+    reply = chat(tools=tools, tool_choice="required", parallel_tool_calls=False, max_completion_tokens=200)
+    assert [call.function.arguments for call in reply.choices[0].message.tool_calls] == ["{}"]
+
+
 def test_a_named_tool_makes_a_round_trip_whole_and_streamed(tiny, chat):
     options = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "move"}}}
     options |= {"model": "base", "messages": HELLO, "temperature": 0, "max_completion_tokens": 200}
@@ -116,7 +144,7 @@ def test_one_call_is_required_without_parallel_calls(chat):
     ("options", "field"),
     [
         ({"n": 2}, "n"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p"),
         ({"logprobs": True}, "logprobs"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
@@ -134,6 +162,28 @@ def test_options_that_change_nothing_pass(chat):
     assert (
         chat(n=1, frequency_penalty=0.0, logprobs=False, logit_bias={}, user="u", stop=None).choices == chat().choices
     )
+
+
+def test_vllms_options_pass_at_their_neutral_values(chat):
+    neutral = {
+        "add_generation_prompt": True,
+        "best_of": 1,
+        "chat_template_kwargs": {},
+        "continue_final_message": False,
+        "echo": False,
+        "ignore_eos": False,
+        "include_stop_str_in_output": False,
+        "length_penalty": 1.0,
+        "min_p": 0.0,
+        "min_tokens": 0,
+        "repetition_penalty": 1.0,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "stop_token_ids": [],
+        "top_k": -1,
+        "use_beam_search": False,
+    }
+    assert chat(extra_body=neutral).choices == chat().choices
 
 
 def test_models_are_listed_and_an_unknown_one_is_not_found(tiny, chat):
@@ -162,10 +212,27 @@ def test_tokens_and_other_dimensions_are_refused(tiny, options):
     with pytest.raises(openai.BadRequestError) as refused:
         client(tiny).embeddings.create(**{"model": "any", "input": "가"} | options)
     assert [refused.value.param] == list(options)
+    assert ("check_embedding_ctx_length=False" in refused.value.message) == ("input" in options)
 
 
-def test_a_transcription_comes_in_every_format(serve, data):
-    server, clip = serve(WHISPER_TINY), data / "audio/en_jfk.flac"
+@pytest.fixture(scope="module")
+def whisper(serve_for_module, data):
+    return serve_for_module(WHISPER_TINY)
+
+
+def test_a_streamed_transcription_adds_up_to_the_whole(whisper, data):
+    thrice = ["ffmpeg", "-v", "error", "-stream_loop", "2", "-i", data / "audio/en_jfk.flac", "-f", "wav", "-"]
+    options = {"model": "whisper-1", "file": ("thrice.wav", subprocess.check_output(thrice))}
+    *deltas, done = client(whisper).audio.transcriptions.create(stream=True, **options)
+    assert len(deltas) > 1 and {delta.type for delta in deltas} == {"transcript.text.delta"}
+    assert (done.type, done.text) == ("transcript.text.done", "".join(delta.delta for delta in deltas))
+    assert done.text == client(whisper).audio.transcriptions.create(**options).text
+    with pytest.raises(openai.BadRequestError):
+        client(whisper).audio.transcriptions.create(model="whisper-1", file=b"not audio", stream=True)
+
+
+def test_a_transcription_comes_in_every_format(whisper, data):
+    server, clip = whisper, data / "audio/en_jfk.flac"
     expected = server.call("transcribe", clip, "--words")["transcript"]
     (segment,) = expected["segments"]
 
