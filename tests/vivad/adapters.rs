@@ -180,3 +180,71 @@ async fn two_hundred_reloads_under_load_fail_no_call_mix_no_versions_and_leak_no
     // Kept, these adapters would take 28 MB.
     assert!(resident[199] < resident[20] + (12 << 20), "{} to {}", resident[20], resident[199]);
 }
+
+#[tokio::test]
+async fn a_failed_reload_shows_in_the_status_and_is_tried_again_though_no_file_seems_to_change() {
+    let server = Server::start(&config("", &saved("all"))).await;
+    let before = digest(&server).await;
+    copy("one_layer", &server.path("next"));
+    let weights = server.path("next").join(FILES[1]);
+    let whole = read(weights.clone());
+    let overwrite = |bytes: &[u8]| {
+        fs::write(server.path("weights"), bytes).unwrap();
+        fs::File::open(server.path("weights")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::rename(server.path("weights"), &weights).unwrap();
+    };
+    overwrite(&vec![0; whole.len()]);
+    save(&server, config("", &server.path("next")));
+    until(async || server.status().await.reload_error.contains("adapter `chat`")).await;
+    assert_eq!(digest(&server).await, before);
+    overwrite(&whole);
+    until(async || server.status().await.reload_error.is_empty()).await;
+    assert_ne!(digest(&server).await, before);
+}
+
+#[tokio::test]
+async fn only_initialisations_that_leave_the_base_alone_are_taken() {
+    let server = Server::start(&config("", &saved("all"))).await;
+    for (init, is_taken) in
+        [("OLoRA", false), ("astra", false), ("pissa_niter_4", false), ("Gaussian", true), ("eva", true)]
+    {
+        let folder = server.path(init);
+        copy("one_layer", &folder);
+        let mut settings: serde_json::Value = serde_json::from_slice(&read(folder.join(FILES[0]))).unwrap();
+        settings["init_lora_weights"] = init.into();
+        fs::write(folder.join(FILES[0]), settings.to_string()).unwrap();
+        save(&server, config("", &folder));
+        match is_taken {
+            true => drop(reload(&server).await.unwrap()),
+            false => refused(reload(&server).await, Code::FailedPrecondition, &["init_lora_weights", init]),
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_awq_base_and_another_chat_template_load_with_a_warning() {
+    use candle_core::quantized::gguf_file::{Content, Value, write};
+    let folder = TempDir::new().unwrap();
+    let mut file = fs::File::open(saved("model.gguf")).unwrap();
+    let mut content = Content::read(&mut file).unwrap();
+    content.metadata.insert("general.name".into(), Value::String("Qwen3 8B Awq Compatible Instruct".into()));
+    let tensor = |name: &String| content.tensor(&mut file, name, &candle_core::Device::Cpu).unwrap();
+    let tensors: Vec<_> = content.tensor_infos.keys().map(tensor).collect();
+    let tensors: Vec<_> = content.tensor_infos.keys().map(String::as_str).zip(&tensors).collect();
+    let metadata: Vec<_> = content.metadata.iter().map(|(key, value)| (key.as_str(), value)).collect();
+    write(&mut fs::File::create(folder.path().join("awq.gguf")).unwrap(), &metadata, &tensors).unwrap();
+    copy("one_layer", &folder.path().join("chat"));
+    let template = folder.path().join("chat/chat_template.jinja");
+    fs::write(&template, content.metadata["tokenizer.chat_template"].to_string().unwrap().replace('\n', "\r\n"))
+        .unwrap();
+    fs::write(folder.path().join("models.toml"), "llm = { model = 'awq.gguf', adapters.chat = 'chat' }").unwrap();
+
+    let server = Server::start_in(folder).await;
+    let warnings = server.status().await.warnings;
+    assert!(warnings.len() == 1 && warnings[0].contains("unsloth/Qwen3-8B-GGUF"), "{warnings:?}");
+    until(async || server.log().contains("rescaled for AWQ")).await;
+    fs::write(&template, "{{ messages }}").unwrap();
+    let warnings = server.admin().reload_adapters(ReloadAdaptersRequest {}).await.unwrap().into_inner().warnings;
+    assert!(warnings.len() == 2 && warnings[0].contains("another chat template"), "{warnings:?}");
+    server.generate(request(Some("chat"))).await.unwrap();
+}

@@ -240,3 +240,69 @@ async fn what_cannot_be_enforced_is_refused_with_its_pointer() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_digit_in_a_regex_or_grammar_is_0_to_9() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    for constraint in [Constraint::Regex(r"\d{9}[\d]\\d".into()), Constraint::LarkGrammar(r"start: /\d{10}\\d/".into())]
+    {
+        for seed in 0..10 {
+            let request = GenerateRequest { constraint: Some(constraint.clone()), ..sampled(seed, 99) };
+            let text = server.generate(request).await.unwrap().text;
+            assert!(text.strip_suffix(r"\d").unwrap().bytes().all(|byte| byte.is_ascii_digit()), "{text}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_branch_that_cannot_be_enforced_is_left_out_where_another_remains() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let digits =
+        json!({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,4}|(?=[\d.]{1,7}0*$)\d{0,4}\.\d{0,2}0*$)"});
+    let nested = json!({"type": "array", "items": {"contains": {"const": 1}}});
+    for seed in 0..10 {
+        let schema = json!({"anyOf": [{"type": "number"}, digits, nested]});
+        assert!(
+            valid(&schema, &server.generate(with_schema(&schema, sampled(seed, 99))).await.unwrap().text).is_number()
+        );
+    }
+    for (schema, pointer) in [
+        (json!({"anyOf": [digits, {"type": "null"}]}), "/anyOf/0/pattern"),
+        (json!({"anyOf": [nested, digits]}), "/anyOf/0/items/contains"),
+        (json!({"not": {"anyOf": [{"type": "number"}, digits]}}), "/not"),
+        (json!({"oneOf": [{"type": "string"}, digits]}), "/oneOf"),
+    ] {
+        refused(server.generate(with_schema(schema, ask("", 9))).await, Code::InvalidArgument, &[pointer]);
+    }
+}
+
+#[tokio::test]
+async fn wide_and_deep_schemas_are_served_or_refused_before_any_token() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let optional = |count: usize, value: Value| json!({"type": "object", "properties": (0..count).map(|n| (format!("p{n}"), value.clone())).collect::<Value>()});
+    let nested = |levels: usize, leaf: Value| {
+        (0..levels).fold(leaf, |inner, _| json!({"type": "object", "properties": {"a": inner}, "required": ["a"]}))
+    };
+    let quote = json!({"type": "string", "x-quote-from": "s"});
+    for schema in [
+        optional(1000, json!({"type": "boolean"})),
+        optional(1000, quote.clone()),
+        nested(64, json!({"type": "boolean"})),
+        nested(64, quote),
+        json!({"oneOf": (0..1500).map(|n| json!({"const": format!("값 {n}"), "title": "t"})).collect::<Value>()}),
+        json!({"anyOf": (0..2500).map(|n| json!({"properties": {"k": {"const": n}}, "required": ["k"]})).collect::<Value>()}),
+    ] {
+        let request = GenerateRequest {
+            sources: [("s".into(), "하나".into())].into(),
+            ..with_schema(&schema, sampled(1, 3000))
+        };
+        let reply =
+            server.generate(request).await.unwrap_or_else(|error| panic!("{error}: {:.99}", schema.to_string()));
+        valid(&schema, &reply.text);
+    }
+    for (schema, words) in
+        [(optional(1001, json!({})), "1000 optional"), (nested(65, json!({"type": "null"})), "nests 65 levels")]
+    {
+        refused(server.generate(with_schema(schema, ask("", 9))).await, Code::InvalidArgument, &[words]);
+    }
+}

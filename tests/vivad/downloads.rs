@@ -1,5 +1,6 @@
 use crate::{fixtures::*, harness::vivad};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use std::{
     io::{BufRead, BufReader, Write},
     net::TcpListener,
@@ -17,6 +18,8 @@ struct Hub {
     asked: Vec<(String, usize)>,
     /// Files break off here.
     most: usize,
+    /// The weights come with their last byte changed.
+    corrupts: bool,
 }
 
 /// Offers the tiny RoBERTa on loopback.
@@ -30,12 +33,18 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
             .find_map(|line| line.strip_prefix("range: bytes=")?.split('-').next()?.parse().ok())
             .unwrap_or(0);
         let file = |name: &str| read(fixture("roberta").join(name));
-        let body = match path.split_once(&format!("/resolve/{COMMIT}/")) {
+        let listed = |name: &str| {
+            let lfs = json!({"oid": vivad_engine::hex(&Sha256::digest(file(name)))});
+            json!({"type": "file", "path": name, "size": file(name).len(), "oid": file(name).len().to_string(), "lfs": lfs})
+        };
+        let body: bytes::Bytes = match path.split_once(&format!("/resolve/{COMMIT}/")) {
             Some((_, name)) => file(name),
-            None if path.contains("/tree/") => json!(FILES.map(|name| json!({"type": "file", "path": name, "size": file(name).len(), "oid": file(name).len().to_string()}))).to_string().into(),
+            None if path.contains("/tree/") => json!(FILES.map(listed)).to_string().into(),
             None => json!({"id": "some/model", "sha": COMMIT}).to_string().into(),
         };
         let mut hub = hub.lock().unwrap();
+        let mut body = body.to_vec();
+        *body.last_mut().unwrap() ^= u8::from(hub.corrupts && path.ends_with(WEIGHTS));
         hub.asked.push((head[0].clone(), from));
         write!(
             stream,
@@ -49,10 +58,12 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
 }
 
 #[test]
-fn a_broken_download_resumes_and_a_pulled_model_needs_no_network() {
+fn a_corrupt_download_is_refused_a_broken_one_resumes_and_a_pulled_model_needs_no_network() {
     let (listener, folder) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::TempDir::new().unwrap());
-    let (address, hub) =
-        (listener.local_addr().unwrap(), Arc::new(Mutex::new(Hub { most: 100_000, ..Hub::default() })));
+    let (address, hub) = (
+        listener.local_addr().unwrap(),
+        Arc::new(Mutex::new(Hub { most: usize::MAX, corrupts: true, ..Hub::default() })),
+    );
     let served = hub.clone();
     std::thread::spawn(move || serve(listener, &served));
     std::fs::write(folder.path().join("models.toml"), "embedding.model = 'some/model'").unwrap();
@@ -70,6 +81,13 @@ fn a_broken_download_resumes_and_a_pulled_model_needs_no_network() {
             .output()
             .unwrap()
     };
+    let corrupt = pull();
+    assert!(
+        corrupt.status.code() == Some(1) && String::from_utf8_lossy(&corrupt.stderr).contains("SHA-256"),
+        "{corrupt:?}"
+    );
+
+    *hub.lock().unwrap() = Hub { most: 100_000, ..Hub::default() };
     let broken = pull();
     assert!(
         broken.status.code() == Some(1) && String::from_utf8_lossy(&broken.stderr).contains("again to resume"),

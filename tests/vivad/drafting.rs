@@ -36,6 +36,8 @@ async fn drafts_change_no_reply_whether_greedy_sampled_penalised_or_bound() {
     let penalised = |request: GenerateRequest| GenerateRequest {
         sampling: Some(Sampling {
             presence_penalty: Some(0.7),
+            frequency_penalty: Some(0.1),
+            repetition_penalty: Some(1.1),
             top_k: Some(5),
             top_p: Some(0.9),
             ..request.sampling.unwrap()

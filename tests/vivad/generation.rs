@@ -179,3 +179,30 @@ async fn calls_that_outgrow_the_cache_together_are_preempted_and_write_what_they
         assert_eq!(reply.text, server.generate(request(index)).await.unwrap().text);
     }
 }
+
+#[tokio::test]
+async fn only_calls_with_the_same_salt_share_cached_tokens() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let mut hits = Vec::new();
+    for salt in ["a", "b", "", "a", ""] {
+        let request = GenerateRequest { cache_salt: salt.into(), ..ask(&"같은 질문 ".repeat(10), 1) };
+        hits.push(server.generate(request).await.unwrap().usage.unwrap().cached_tokens > 0);
+    }
+    assert_eq!(hits, [false, false, false, true, true]);
+}
+
+#[tokio::test]
+async fn each_penalty_keeps_a_reply_from_repeating_itself() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let distinct_letters = async |sampling: Sampling| {
+        let constraint = Some(generate_request::Constraint::Regex("[0-9]{10}".into()));
+        let sampling = Some(Sampling { temperature: Some(0.0), ..sampling });
+        let text = server.generate(GenerateRequest { constraint, sampling, ..ask("Count.", 20) }).await.unwrap().text;
+        text.chars().collect::<std::collections::HashSet<_>>().len()
+    };
+    let plain = distinct_letters(Sampling::default()).await;
+    assert!(plain < 10);
+    assert_eq!(distinct_letters(Sampling { presence_penalty: Some(100.0), ..Default::default() }).await, 10);
+    assert_eq!(distinct_letters(Sampling { frequency_penalty: Some(100.0), ..Default::default() }).await, 10);
+    assert!(distinct_letters(Sampling { repetition_penalty: Some(100.0), ..Default::default() }).await > plain);
+}

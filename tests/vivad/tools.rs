@@ -142,3 +142,14 @@ async fn calls_and_results_go_back_into_the_history_and_bad_tools_are_refused() 
         &["`tools` is empty"],
     );
 }
+
+#[tokio::test]
+async fn a_tool_that_declares_no_properties_gets_no_arguments() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let parameters_json = r#"{"type": "object", "required": [], "properties": {}}"#.into();
+    let tools = vec![Tool { name: "now".into(), description: String::new(), parameters_json }];
+    for seed in 0..10 {
+        let request = GenerateRequest { tools: tools.clone(), tool_name: "now".into(), ..sampled(seed, 99) };
+        assert_eq!(server.generate(request).await.unwrap().tool_calls[0].arguments_json, "{}");
+    }
+}

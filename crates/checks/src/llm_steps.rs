@@ -6,7 +6,7 @@ use vivad_models::{
     Checkpoint, Loader,
     llm::{self, Llm, Sequence},
 };
-use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KvType, LlmKernels, Lora, SamplerRow};
+use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KvType, LlmKernels, Lora, MAX_PENALTIES, Penalty, SamplerRow};
 use vivad_scheduler::{MAX_LLM_TOKENS, MAX_SEQUENCES};
 
 /// More than one tile of ranks, and not a whole number of them.
@@ -100,13 +100,16 @@ pub fn samples(model: &Llm, cache: &mut llm::Cache) -> Result<Samples> {
     let words = model.config().vocabulary.div_ceil(32);
     let all = &vec![u32::MAX; words];
     let some: &Vec<_> = &(0..words as u32).map(|word| word.wrapping_mul(0x9e37_79b9) | 1).collect();
+    let penalized = (0..model.config().vocabulary as u32).rev().step_by(2).take(MAX_PENALTIES);
+    let penalties: [Vec<_>; 2] = [(1.0, 5.0), (3.0, -0.5)]
+        .map(|(factor, offset)| penalized.clone().map(|token| Penalty { token, factor, offset }).collect());
     let plain = SamplerRow { temperature: 1.0, ..SamplerRow::greedy(all) };
     let settings = [
         SamplerRow::greedy(all),
         SamplerRow::greedy(some),
         SamplerRow::greedy(&[0, 0, 0b1010]),
         SamplerRow::greedy(&[]),
-        SamplerRow { penalized: some, presence_penalty: 5.0, ..SamplerRow::greedy(all) },
+        SamplerRow { penalties: &penalties[0], ..SamplerRow::greedy(all) },
         plain,
         SamplerRow { temperature: 0.05, allowed: some, ..plain },
         SamplerRow { top_k: 1, ..plain },
@@ -116,7 +119,7 @@ pub fn samples(model: &Llm, cache: &mut llm::Cache) -> Result<Samples> {
         SamplerRow { top_p: 0.0, ..plain },
         SamplerRow { top_p: 0.1, ..plain },
         SamplerRow { temperature: 0.7, top_k: 20, top_p: 0.8, ..plain },
-        SamplerRow { top_k: 20, top_p: 0.3, penalized: some, presence_penalty: -0.5, ..plain },
+        SamplerRow { top_k: 20, top_p: 0.3, penalties: &penalties[1], ..plain },
     ];
     let rows = settings.iter().cycle().take(2 * settings.len()).enumerate();
     let rows: Vec<_> = rows

@@ -24,7 +24,7 @@ impl Local {
             (server.address()?.to_string(), AbortOnDropHandle::new(tokio::spawn(server.run())));
         tokio::select! {
             ended = &mut serving => bail!(ended?.err().unwrap_or_else(|| anyhow::anyhow!("the server stopped"))),
-            ready = readiness.wait_for(|ready| ready.len() == roles) => drop(ready?),
+            ready = readiness.wait_for(|ready| ready.loaded.len() == roles) => drop(ready?),
         }
         let (client, _) = connection::Server { address, ca: None }.connect_as(Default::default()).await?;
         Ok(Self { client, engine, _serving: serving })

@@ -3,11 +3,12 @@
 use crate::{
     Config, Done, Error, Files, Held, Priority, Provenance, Result, Timing,
     device::{Inbox, Job, Pending, Task},
-    role::prepare,
+    preparation::prepare_cancellable,
 };
 use anyhow::bail;
 use serde_json::Value;
 use std::{ops::Range, sync::Arc};
+use tokio_util::sync::CancellationToken;
 use vivad_models::sentence::{self, Pooling};
 use vivad_text::{Passage, SentenceTokenizer};
 
@@ -115,7 +116,8 @@ impl Embedder {
             return Err(Error::over_limit("texts", texts.len(), "texts", self.max_texts));
         }
         let (mut timing, this) = (Timing::start(), self.clone());
-        let (mut embeddings, windows) = prepare(move || this.cut(&texts, overflow)).await?;
+        let (mut embeddings, windows) =
+            prepare_cancellable(move |cancelled| this.cut(&texts, overflow, cancelled)).await?;
         // Vectors are held once as they are, and once more in the reply.
         let vectors = embeddings.len() + if overflow == Overflow::Split { windows.len() } else { 0 };
         held.grow_to((8 * vectors * self.width + 4 * windows.len() * self.tokenizer.max_tokens()) as u64)?;
@@ -152,12 +154,17 @@ impl Embedder {
 
     /// Each text's embedding, still without values, and every window with the index of its text.
     #[allow(clippy::type_complexity)]
-    fn cut(&self, texts: &[String], overflow: Overflow) -> Result<(Vec<Embedding>, Vec<(usize, Passage)>)> {
+    fn cut(
+        &self,
+        texts: &[String],
+        overflow: Overflow,
+        cancelled: &CancellationToken,
+    ) -> Result<(Vec<Embedding>, Vec<(usize, Passage)>)> {
         let (mut embeddings, mut windows, most) = (Vec::new(), Vec::new(), self.tokenizer.max_tokens());
-        for (index, text) in texts.iter().enumerate() {
+        for (index, text) in texts.iter().enumerate().take_while(|_| !cancelled.is_cancelled()) {
             let (first, mut truncated) = (windows.len(), false);
             if matches!(overflow, Overflow::Average | Overflow::Split) {
-                for passage in self.tokenizer.passages(text) {
+                for passage in self.tokenizer.passages(text).take_while(|_| !cancelled.is_cancelled()) {
                     windows.push((index, passage?));
                     if windows.len() > self.max_passages {
                         return Err(Error::over_limit(

@@ -3,11 +3,11 @@
 use crate::{
     AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
     KernelChoice, Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
-    device::{Inbox, Shared},
+    device::{Inbox, Roles, Shared},
     embedding::Embedder,
-    llm::{self, Llm},
+    llm::Llm,
     plan::CUDA_RUNTIME_BYTES,
-    speech::{Speech, UPLOAD_BYTES},
+    speech::Speech,
     vision::Vision,
 };
 use bytes::Bytes;
@@ -34,7 +34,8 @@ pub struct Engine {
     pub(crate) vision: OnceLock<Arc<Vision>>,
     pub(crate) embedding: OnceLock<Arc<Embedder>>,
     pub(crate) llm: OnceLock<Arc<Llm>>,
-    pub(crate) ready: watch::Sender<Vec<Role>>,
+    /// Why the last reload failed, if it did.
+    pub(crate) reload_error: Mutex<Option<String>>,
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
     /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
@@ -60,12 +61,15 @@ pub struct Status {
     pub kv_tokens_used: usize,
     pub kv_tokens_total: usize,
     pub llm_kernels: Option<KernelChoice>,
+    pub reload_error: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 pub struct RoleStatus {
     pub role: Role,
     pub provenance: Provenance,
     pub ready: bool,
+    pub failing: bool,
     pub bytes: u64,
     pub queued: usize,
     pub batches: u64,
@@ -89,22 +93,22 @@ impl Engine {
             vision: OnceLock::new(),
             embedding: OnceLock::new(),
             llm: OnceLock::new(),
-            ready: watch::Sender::default(),
+            reload_error: Mutex::default(),
             leaving: stopping.child_token(),
             stopping,
             room: Room::default(),
         }))
     }
 
-    /// The roles that are ready.
-    pub fn readiness(&self) -> watch::Receiver<Vec<Role>> {
-        self.ready.subscribe()
+    pub fn readiness(&self) -> watch::Receiver<Roles> {
+        self.shared.health.roles.subscribe()
     }
 
     /// Whether new calls should be sent here, to one role or to all.
     pub fn is_serving(&self, role: Option<Role>) -> bool {
         let mut roles = self.config.roles().filter(|&own| role.is_none_or(|role| role == own));
-        roles.all(|role| self.ready.borrow().contains(&role))
+        let Roles { loaded, failing } = &*self.shared.health.roles.borrow();
+        roles.all(|role| loaded.contains(&role) && !failing.contains(&role))
             && !(self.leaving.is_cancelled() || self.fault().is_cancelled())
     }
 
@@ -133,7 +137,7 @@ impl Engine {
         front.get().ok_or_else(|| Error::Unavailable(format!("the {role} model is still loading")))
     }
 
-    fn place(&self, role: Role) -> Result<OwnedSemaphorePermit> {
+    pub(crate) fn place(&self, role: Role) -> Result<OwnedSemaphorePermit> {
         self.places[role as usize].clone().try_acquire_owned().map_err(|_| Error::Exhausted {
             message: format!("the {role} queue is full: `limits.open_calls` is {}", self.config.limits.open_calls),
             retry: Duration::from_secs(1),
@@ -146,10 +150,7 @@ impl Engine {
         format: AudioFormat,
         options: &SpeechOptions,
     ) -> Result<Done<Transcript>> {
-        let (speech, _place) = (self.front(Role::Speech, &self.speech)?, self.place(Role::Speech)?);
-        // Each of up to eight channels holds its own unsettled speech.
-        let _held = self.room.take(UPLOAD_BYTES * if options.separate_channels { 2 } else { 1 })?;
-        speech.transcribe(audio, format, options).await
+        self.upload(audio, format, options).await?.run(None).await
     }
 
     pub fn has_word_times(&self) -> bool {
@@ -182,58 +183,19 @@ impl Engine {
         llm.accept(request, self.shared.clone(), place).await
     }
 
+    /// The tokens of the request's prompt, which may be several times the context.
+    pub async fn count_tokens(&self, request: GenerateRequest) -> Result<usize> {
+        let llm = self.front(Role::Llm, &self.llm)?.clone();
+        let _permits = (self.place(Role::Llm)?, self.room.take(request.held_bytes(&self.config.limits))?);
+        llm.count_tokens(request).await
+    }
+
     pub fn adapters(&self) -> Result<Vec<AdapterInfo>> {
         Ok(self.front(Role::Llm, &self.llm)?.adapters.list())
     }
 
-    /// Applies the config file's adapters and default adapter, all or nothing.
-    pub async fn reload(&self) -> Result<Vec<AdapterInfo>> {
-        let (llm, old, progress) =
-            (self.front(Role::Llm, &self.llm)?.clone(), self.config.clone(), self.progress.clone());
-        let no_file = || {
-            Error::Precondition(
-                "the server runs a built-in profile; start it with a config file to use adapters".into(),
-            )
-        };
-        let (path, before) = (old.path.clone().ok_or_else(no_file)?, llm.adapters.list());
-        let read = move || {
-            let new = Config::read(&path)?;
-            let rest = |config: &Config| {
-                let llm = config.llm.clone().map(|llm| crate::config::Llm {
-                    adapters: Default::default(),
-                    default_adapter: None,
-                    ..llm
-                });
-                Config { llm, server: Default::default(), synthetic: None, ..config.clone() }
-            };
-            if rest(&new) != rest(&old) {
-                tracing::warn!("the config has changes beside its adapters, which need a restart");
-            }
-            Ok(new)
-        };
-        let applied = tokio::task::spawn_blocking(move || llm.adapters.apply(read, &progress)).await?;
-        let applied =
-            applied.map_err(|error| Error::Precondition(format!("the adapters stay as they were: {error:#}")));
-        match &applied {
-            Ok(adapters) if *adapters == before => {}
-            Ok(adapters) => tracing::info!(
-                "serving the adapters {:?}",
-                adapters.iter().map(|one| (&one.name, &one.digest[..12])).collect::<Vec<_>>()
-            ),
-            Err(error) => tracing::error!("{error}"),
-        }
-        applied
-    }
-
-    /// Reloads whenever the config or an adapter is saved. Never returns.
-    pub async fn watch_adapters(&self) {
-        match self.config.path.as_ref().filter(|_| self.config.llm.is_some()) {
-            Some(path) => llm::watch(self, path).await,
-            None => std::future::pending().await,
-        }
-    }
-
     pub fn status(&self) -> Status {
+        let roles = self.shared.health.roles.borrow().clone();
         let role = |role: Role| {
             let counts = &self.shared.counts[role as usize];
             let placed = self.placed.get().and_then(|placed| placed.provenances.iter().find(|one| one.0 == role));
@@ -244,7 +206,8 @@ impl Engine {
             RoleStatus {
                 role,
                 provenance: placed.map_or_else(configured, |one| one.1.clone()),
-                ready: self.ready.borrow().contains(&role),
+                ready: roles.loaded.contains(&role),
+                failing: roles.failing.contains(&role),
                 bytes: self.plan().map_or(0, |plan| plan.bytes_of(role)),
                 queued: counts.queued.load(Relaxed),
                 batches: counts.batches.load(Relaxed),
@@ -264,6 +227,8 @@ impl Engine {
                 blocks => blocks * BLOCK_TOKENS,
             },
             llm_kernels: self.placed.get().and_then(|placed| placed.llm_kernels.clone()),
+            reload_error: self.reload_error(),
+            warnings: self.llm.get().map(|llm| llm.adapters.warnings()).unwrap_or_default(),
         }
     }
 

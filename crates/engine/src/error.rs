@@ -10,6 +10,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
+    /// The prompt does not fit the context.
+    #[error("{0}")]
+    TooLong(String),
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -39,6 +42,11 @@ impl Error {
         Self::Internal("the model produced NaN or infinite values".into())
     }
 
+    /// A panic's own message could quote the request.
+    pub(crate) fn panicked() -> Self {
+        Self::Internal("the request could not be processed".into())
+    }
+
     pub(crate) fn stopping() -> Self {
         Self::Unavailable("the server is stopping".into())
     }
@@ -48,6 +56,7 @@ impl From<TextError> for Error {
     fn from(error: TextError) -> Self {
         match error {
             TextError::Invalid(message) => Self::Invalid(message),
+            TextError::TooLong(_) => Self::TooLong(error.to_string()),
             TextError::Model(message) => Self::Internal(message),
         }
     }
@@ -59,9 +68,8 @@ impl From<AudioError> for Error {
     }
 }
 
-/// A panic's own message could quote the request.
 impl From<tokio::task::JoinError> for Error {
     fn from(_: tokio::task::JoinError) -> Self {
-        Self::Internal("the request could not be processed".into())
+        Self::panicked()
     }
 }

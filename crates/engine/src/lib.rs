@@ -14,6 +14,7 @@ mod interview;
 mod llm;
 mod metrics;
 mod plan;
+mod preparation;
 mod role;
 mod room;
 mod speech;
@@ -22,20 +23,30 @@ mod vision;
 
 pub use blueprint::{Architecture, Blueprint};
 pub use config::{Config, Profile};
-pub use device::Model;
+pub use device::{Model, Roles};
 pub use embedding::{Embedded, Embedding, Overflow};
 pub use engine::{Engine, RoleStatus, Status};
 pub use error::{Error, Result};
-pub use files::{Files, Progress, Shapes, read_text};
+pub use files::{Files, Progress, Shapes};
 pub use interview::{Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions};
 pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation, KernelChoice, Trial, TrialRequest, choose_kernels};
 pub use plan::Plan;
+pub use preparation::prepare;
 pub use role::{Done, Provenance, Role, Timing};
 pub use room::{BODY_COPIES, Held, Room};
-pub use speech::{Rejected, Segment, Speaker, SpeechOptions, Transcript, Word, compression_ratio, language_name};
+pub use speech::{
+    Rejected, Segment, Speaker, SpeechOptions, Transcript, Upload, Word, compression_ratio, language_name,
+};
 pub use startup::{open_device, pull};
 pub use vision::{Crop, Extracted, Reading, Seen, Summary};
 pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};
 pub use vivad_models::vit::Features;
 pub use vivad_scheduler::{Costs, Priority, simulation};
-pub use vivad_text::{Citation, Constraint, Finish, Message, Piece, Rules, Sampling, Tool, ToolCall, ToolChoice};
+pub use vivad_text::{
+    Citation, Constraint, Finish, JsonShape, Message, Piece, Rules, Sampling, Tool, ToolCall, ToolChoice, parse_json,
+    read_text,
+};
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

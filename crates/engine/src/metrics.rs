@@ -10,6 +10,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use std::sync::atomic::AtomicU64;
 
 /// 0.6 is the goal for an answer's wait.
 const SECONDS: [f64; 15] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.4, 0.6, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0];
@@ -28,6 +29,14 @@ impl ByRole {
     }
 }
 
+type ByAdapter = Family<[(&'static str, String); 1], Histogram>;
+
+/// One adapter's histograms, from a call's arrival.
+pub struct Latency {
+    pub first_token: Histogram,
+    pub whole_call: Histogram,
+}
+
 pub struct Metrics {
     pub queue_seconds: ByRole,
     pub compute_seconds: ByRole,
@@ -40,6 +49,20 @@ pub struct Metrics {
     pub accepted_draft_tokens: Counter,
     pub preemptions: Counter,
     pub dropped_frames: Counter,
+    pub unread_audio_seconds: Counter<f64, AtomicU64>,
+    time_to_first_token_seconds: ByAdapter,
+    generation_seconds: ByAdapter,
+}
+
+impl Metrics {
+    /// An empty name is the base model.
+    pub fn latency(&self, adapter: &str) -> Latency {
+        let label = [("adapter", if adapter.is_empty() { "base" } else { adapter }.to_owned())];
+        Latency {
+            first_token: self.time_to_first_token_seconds.get_or_create_owned(&label),
+            whole_call: self.generation_seconds.get_or_create_owned(&label),
+        }
+    }
 }
 
 impl Default for Metrics {
@@ -56,6 +79,9 @@ impl Default for Metrics {
             accepted_draft_tokens: Counter::default(),
             preemptions: Counter::default(),
             dropped_frames: Counter::default(),
+            unread_audio_seconds: Counter::default(),
+            time_to_first_token_seconds: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            generation_seconds: Family::new_with_constructor(|| Histogram::new(SECONDS)),
         }
     }
 }
@@ -75,6 +101,20 @@ impl Engine {
         }
         let help = "From the end of a live answer to its transcript";
         registry.register("answer_wait_seconds", help, own.answer_wait_seconds.clone());
+        let help = "Damaged audio that could not be read";
+        registry.register("unread_audio_seconds", help, own.unread_audio_seconds.clone());
+        if self.config.llm.is_some() {
+            status.adapters.iter().map(|one| one.name.as_str()).chain([""]).for_each(|name| drop(own.latency(name)));
+            let help = "From a generation's arrival to its first chosen token";
+            registry.register("time_to_first_token_seconds", help, own.time_to_first_token_seconds.clone());
+            registry.register("generation_seconds", "From its arrival to its end", own.generation_seconds.clone());
+            let help = "0 while the config's adapters are not those being served";
+            registry.register(
+                "last_reload_successful",
+                help,
+                ConstGauge::new(i64::from(status.reload_error.is_none())),
+            );
+        }
         for (name, help, counter) in [
             ("prompt_tokens", "Tokens in the prompts of finished generations", &own.prompt_tokens),
             ("cached_tokens", "Those of them that the prefix cache served", &own.cached_tokens),
@@ -100,6 +140,7 @@ impl Engine {
         };
         registry.register("queued", "Jobs that wait for their first step", by_role(|one| one.queued as i64));
         registry.register("ready", "1 once the role's model is loaded", by_role(|one| one.ready.into()));
+        registry.register("healthy", "0 while the role keeps failing", by_role(|one| (!one.failing).into()));
         let adapters = status
             .adapters
             .into_iter()

@@ -20,6 +20,8 @@ pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
 const CPU_RUNTIME_BYTES: u64 = 900 << 20;
 const KV_CACHE: &str = "KV cache";
 const OPEN_CALLS: &str = "open calls";
+/// It has the same shapes as the t4 profile's own LLM.
+const QWENS_OWN_GGUF: &str = "Qwen/Qwen3-8B-GGUF";
 /// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
 const T4_BUDGET: u64 = 14 << 30;
 
@@ -40,6 +42,9 @@ pub struct Plan {
     pub context: usize,
     /// Roles whose files are not here, and whose sizes are those that their profile is known to have.
     pub estimated: Vec<Role>,
+    /// The host memory that open calls may hold together.
+    #[serde(skip)]
+    pub(crate) room_bytes: u64,
 }
 
 impl Plan {
@@ -50,7 +55,9 @@ impl Plan {
             Blueprint::read(role, config, None).or_else(|error| {
                 let same = |own: &Config| {
                     let (theirs, ours) = (own.runner(role), config.runner(role));
-                    own.location(role).map(|at| at.model) == config.location(role).map(|at| at.model)
+                    let model = config.location(role).map(|at| at.model);
+                    (own.location(role).map(|at| at.model) == model
+                        || (model == Some(QWENS_OWN_GGUF) && ours.file.is_some()))
                         && (theirs.engine, theirs.file) == (ours.engine, ours.file)
                 };
                 let profile =
@@ -74,15 +81,8 @@ impl Plan {
                 ModelEngine::Candle => workspace = workspace.max(blueprint.workspace_bytes(target)),
                 _ => add("own workspace", blueprint.workspace_bytes(target)),
             }
-            if blueprint.role == Role::Speech && target == Target::Cpu {
-                add("interviews", config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES);
-            }
             match (&blueprint.architecture, &config.llm) {
                 (Architecture::Speech(model), _) => add("slots", SPEECH_SLOTS * model.slot_bytes(target)),
-                (Architecture::Vision(_), _) if target == Target::Cpu => add(
-                    "image decoding",
-                    (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as usize,
-                ),
                 (Architecture::Llm(model), Some(llm)) => {
                     let options = &blueprint.llm_options;
                     add(
@@ -109,15 +109,9 @@ impl Plan {
             }
         }
         parts.push(Part { role: None, name: "workspace", bytes: workspace as u64 });
-        parts.push(Part {
-            role: None,
-            name: "runtime",
-            bytes: if target == Target::Cpu { CPU_RUNTIME_BYTES } else { CUDA_RUNTIME_BYTES },
-        });
-        if target == Target::Cpu {
-            // The largest body, and what any call may hold beside its body.
-            let bytes = BODY_COPIES * config.limits.request_size.0.min(1 << 50) + (192 << 20);
-            parts.push(Part { role: None, name: OPEN_CALLS, bytes });
+        match target {
+            Target::Cpu => parts.extend(host_parts(config)),
+            Target::Cuda => parts.push(Part { role: None, name: "runtime", bytes: CUDA_RUNTIME_BYTES }),
         }
 
         let fixed = parts.iter().map(|part| part.bytes).sum();
@@ -135,7 +129,10 @@ impl Plan {
         };
         parts.extend(demand.map(|_| Part { role: Some(Role::Llm), name: KV_CACHE, bytes: kv.bytes }));
         parts.sort_by_key(|part| (part.role.is_none(), part.role));
+        let spare_host_bytes =
+            if target == Target::Cpu { budget - fixed - kv.bytes } else { spare_host_bytes(config)? };
         Ok(Self {
+            room_bytes: open_calls_bytes(config) + spare_host_bytes,
             device: if target == Target::Cpu { "cpu" } else { "cuda" },
             budget_bytes: budget,
             total_bytes: fixed + kv.bytes,
@@ -148,14 +145,6 @@ impl Plan {
                 .map(|blueprint| blueprint.role)
                 .collect(),
         })
-    }
-
-    /// On a CPU, open calls get their part and whatever the plan leaves over.
-    pub(crate) fn room_bytes(&self) -> Option<u64> {
-        self.parts
-            .iter()
-            .find(|part| part.name == OPEN_CALLS)
-            .map(|part| part.bytes + self.budget_bytes - self.total_bytes)
     }
 
     /// `None` without an LLM.
@@ -172,13 +161,45 @@ impl Plan {
     }
 }
 
+/// The largest body, and what any call may hold beside its body. Open calls also get whatever the plan leaves over.
+fn open_calls_bytes(config: &Config) -> u64 {
+    BODY_COPIES * config.limits.request_size.0.min(1 << 50) + (192 << 20)
+}
+
+/// What is in the host's memory on any device.
+fn host_parts(config: &Config) -> Vec<Part> {
+    let interviews = (config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES) as u64;
+    let image_decoding = (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as u64;
+    let parts = [
+        Part { role: Some(Role::Speech), name: "interviews", bytes: interviews },
+        Part { role: Some(Role::Vision), name: "image decoding", bytes: image_decoding },
+        Part { role: None, name: "runtime", bytes: CPU_RUNTIME_BYTES },
+        Part { role: None, name: OPEN_CALLS, bytes: open_calls_bytes(config) },
+    ];
+    parts.into_iter().filter(|part| part.role.is_none_or(|role| config.location(role).is_some())).collect()
+}
+
+/// Beside a GPU.
+fn spare_host_bytes(config: &Config) -> Result<u64> {
+    let needed: u64 = host_parts(config).iter().map(|part| part.bytes).sum();
+    match config.device.host_memory_budget {
+        Some(budget) if budget.0 < needed => {
+            bail!("`device.host_memory_budget` is {}; raise it to {}MiB", ByteSize(budget.0), needed.div_ceil(1 << 20))
+        }
+        budget => Ok(budget.map_or_else(available_host_bytes, |budget| budget.0).saturating_sub(needed)),
+    }
+}
+
+fn available_host_bytes() -> u64 {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    system.available_memory().min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory))
+}
+
 fn budget(config: &Config, target: Target, device: Option<&Device>) -> Result<u64> {
     let configured = config.device.memory_budget.map(|size| size.0);
     if target == Target::Cpu {
-        let system =
-            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        return Ok(configured.unwrap_or(system.available_memory().min(container)));
+        return Ok(configured.unwrap_or_else(available_host_bytes));
     }
     // The context exists by now, so the driver no longer counts it as free.
     let free = device.and_then(Device::gpu_memory).map(|(free, _)| free);
@@ -187,5 +208,22 @@ fn budget(config: &Config, target: Target, device: Option<&Device>) -> Result<u6
             bail!("`device.memory_budget` is {}, but the GPU has only {} free", ByteSize(budget), ByteSize(free))
         }
         _ => Ok(configured.or(free).unwrap_or(T4_BUDGET)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beside_a_gpu_open_calls_get_what_the_hosts_budget_leaves() {
+        let mut config = Config { synthetic: Some(Shapes::Tiny), ..Profile::T4.config() };
+        config.llm = None;
+        let mut room = |mebibytes: u64| {
+            config.device.host_memory_budget = Some(crate::config::Size(mebibytes << 20));
+            Plan::new(&config, &[], None).map(|plan| plan.room_bytes >> 20)
+        };
+        assert!(room(100).unwrap_err().to_string().contains("raise it to 2663MiB"));
+        assert_eq!([2663, 3663].map(|budget| room(budget).unwrap()), [384, 1384]);
     }
 }

@@ -1,14 +1,11 @@
 //! What the four roles have in common.
 
-use crate::{Error, Result};
 use serde::Serialize;
 use std::{
     fmt,
     ops::Range,
-    sync::{Arc, LazyLock},
-    time::Instant,
+    time::{Duration, Instant},
 };
-use tokio::sync::Semaphore;
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,6 +58,10 @@ impl Timing {
         self.worked = Some(so_far.start.min(span.start)..so_far.end.max(span.end));
     }
 
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.arrived.elapsed()
+    }
+
     pub fn queue_ms(&self) -> f32 {
         self.worked.as_ref().map_or(0.0, |worked| (worked.start - self.arrived).as_secs_f32() * 1000.0)
     }
@@ -75,13 +76,4 @@ pub struct Done<T> {
     pub value: T,
     pub provenance: Provenance,
     pub timing: Timing,
-}
-
-/// Runs CPU work whose size the caller chooses, such as decoding a file. Only so many run at once, which bounds their
-/// memory. Live audio and token masks are small and urgent, and do not queue here.
-pub(crate) async fn prepare<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    static RUNNING: LazyLock<Arc<Semaphore>> =
-        LazyLock::new(|| Arc::new(Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from))));
-    let permit = RUNNING.clone().acquire_owned().await.map_err(|_| Error::stopping())?;
-    tokio::task::spawn_blocking(move || (work(), permit).0).await?
 }

@@ -1,4 +1,4 @@
-//! The host memory that open calls may hold together. It has a bound only where the budget is the host's.
+//! The host memory that open calls may hold together.
 
 use crate::{Error, Result};
 use std::{
@@ -12,8 +12,15 @@ use std::{
 /// A body is held as it came and as it was parsed, and its buffer doubles as it grows.
 pub const BODY_COPIES: u64 = 3;
 
+/// Live interviews may pass the bound by this much, so that large calls cannot crowd them out. The plan's allowance for the
+/// runtime includes it.
+const LIVE_RESERVE: u64 = 64 << 20;
+
 #[derive(Clone, Default)]
-pub struct Room(Arc<Bytes>);
+pub struct Room {
+    bytes: Arc<Bytes>,
+    reserve: u64,
+}
 
 #[derive(Default)]
 struct Bytes {
@@ -30,7 +37,12 @@ pub struct Held {
 
 impl Room {
     pub(crate) fn bound(&self, bytes: u64) {
-        self.0.most.store(bytes, Relaxed);
+        self.bytes.most.store(bytes, Relaxed);
+    }
+
+    /// The same room, as live interviews see it.
+    pub fn live(&self) -> Self {
+        Self { reserve: LIVE_RESERVE, ..self.clone() }
     }
 
     pub fn nothing(&self) -> Held {
@@ -45,10 +57,15 @@ impl Room {
 
 impl Held {
     pub fn grow_to(&mut self, bytes: u64) -> Result<()> {
-        let (more, most) = (bytes.saturating_sub(self.bytes), self.room.0.most.load(Relaxed));
-        let fitting = |held: u64| Some(held + more).filter(|&total| most == 0 || more == 0 || total <= most);
-        self.room.0.held.try_update(Relaxed, Relaxed, fitting).map_err(|_| Error::Exhausted {
-            message: format!("open calls fill the {} MiB that `device.memory_budget` leaves them", most >> 20),
+        let more = bytes.saturating_sub(self.bytes);
+        let most = self.room.bytes.most.load(Relaxed);
+        let fitting =
+            |held: u64| Some(held + more).filter(|&total| most == 0 || more == 0 || total <= most + self.room.reserve);
+        self.room.bytes.held.try_update(Relaxed, Relaxed, fitting).map_err(|_| Error::Exhausted {
+            message: format!(
+                "open calls fill the {} MiB that `device.memory_budget`, or on a GPU `host_memory_budget`, leaves them",
+                most >> 20
+            ),
             retry: Duration::from_secs(1),
         })?;
         self.bytes += more;
@@ -58,6 +75,6 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.room.0.held.fetch_sub(self.bytes, Relaxed);
+        self.room.bytes.held.fetch_sub(self.bytes, Relaxed);
     }
 }

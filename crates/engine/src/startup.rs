@@ -3,7 +3,7 @@
 use crate::{
     Architecture, Blueprint, Config, Engine, Plan, Progress, choose_kernels,
     config::DeviceKind,
-    device::{Inbox, KvBudget, Model},
+    device::{Inbox, KvBudget, Model, watchdog},
     embedding::Embedder,
     engine::Placed,
     llm::{Llm, Saved},
@@ -71,7 +71,7 @@ impl Engine {
         let (plan, mut blueprints) =
             spawn_blocking(move || (Plan::new(&this.config, &blueprints, Some(&this.device)), blueprints)).await?;
         let plan = plan?;
-        plan.room_bytes().into_iter().for_each(|bytes| self.room.bound(bytes));
+        self.room.bound(plan.room_bytes);
         let mut llm_kernels = None;
         for blueprint in &mut blueprints {
             llm_kernels = choose_kernels(blueprint, &self.config, &self.device).await?.or(llm_kernels);
@@ -107,10 +107,19 @@ impl Engine {
                 Front::Embedding(front) => drop(self.embedding.set(front)),
                 Front::Llm(front) => drop(self.llm.set(front)),
             };
-            self.ready.send_modify(|ready| ready.push(role));
+            self.shared.health.roles.send_modify(|roles| roles.loaded.push(role));
             tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
         }
         Ok(())
+    }
+
+    /// Once the models are loaded: makes a step that hangs a fault, and has failing roles check themselves.
+    pub async fn watch_device(&self) {
+        let inbox =
+            self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(inbox, _)| inbox.clone());
+        if let Some(inbox) = inbox {
+            watchdog(&self.shared, &inbox, Duration::from_secs(1)).await;
+        }
     }
 
     fn kv_budget(&self, plan: &Plan, llm: &Llm) -> KvBudget {

@@ -3,7 +3,7 @@
 use crate::{
     Config, Done, Error, Features, Files, Priority, Provenance, Region, Result, Timing,
     device::{Inbox, Job, Pending, Task},
-    role::prepare,
+    prepare,
 };
 use anyhow::{bail, ensure};
 use bytes::Bytes;
@@ -15,13 +15,16 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Instant,
 };
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::spawn_blocking};
 use vivad_media::{Filter, Picture, PictureError, Preprocessor};
 use vivad_models::vit;
 
 /// A request's crops are decoded this many at a time, and only this many of all requests wait as pixels.
 const GROUP: usize = 16;
 const PREPARED: usize = 128;
+/// Live frames are decoded apart from photos, up to this many megapixels at once. A larger one counts as a photo. The
+/// plan's allowance for the runtime includes them.
+const LIVE_MEGAPIXELS: f64 = 9.0;
 /// Four channels of 16 bits, and a turned copy.
 pub const DECODING_BYTES_A_MEGAPIXEL: f64 = 16e6;
 
@@ -124,6 +127,8 @@ pub struct Vision {
     prepared: Semaphore,
     /// Together, the images being decoded have no more pixels than one may have. A permit is a hundredth of that.
     decoding: Arc<Semaphore>,
+    /// Likewise, a hundredth of [`LIVE_MEGAPIXELS`].
+    decoding_live: Arc<Semaphore>,
     width: usize,
     inbox: Inbox,
 }
@@ -139,9 +144,17 @@ impl Vision {
         let preprocessor = files
             .json::<Preprocessing>("preprocessor_config.json")?
             .build(model.image_size, config.limits.image_megapixels)?;
-        let (labels, max_crops) = (model.labels().into(), config.limits.crops);
-        let (prepared, decoding, width) = (Semaphore::new(PREPARED), Arc::new(Semaphore::new(100)), model.stack.width);
-        Ok(Self { provenance, labels, preprocessor, max_crops, prepared, decoding, width, inbox })
+        Ok(Self {
+            provenance,
+            labels: model.labels().into(),
+            preprocessor,
+            max_crops: config.limits.crops,
+            prepared: Semaphore::new(PREPARED),
+            decoding: Arc::new(Semaphore::new(100)),
+            decoding_live: Arc::new(Semaphore::new(100)),
+            width: model.stack.width,
+            inbox,
+        })
     }
 
     /// As they are, and once more in the reply.
@@ -175,29 +188,40 @@ impl Vision {
         Ok(Done { value: extracted, provenance: self.provenance.clone(), timing })
     }
 
-    async fn pixels(&self, crop: Crop) -> Result<Result<Picture, PictureError>> {
-        let (preprocessor, image) = (self.preprocessor.clone(), crop.image.clone());
-        let share = prepare(move || Ok(preprocessor.megapixels(&image) / preprocessor.max_megapixels)).await?;
-        // Crops take no permit, so they never wait behind a photo.
-        let permit = self.decoding.clone().acquire_many_owned((100.0 * share) as u32).await;
+    async fn pixels(&self, crop: Crop, is_live: bool) -> Result<Result<Picture, PictureError>> {
         let preprocessor = self.preprocessor.clone();
-        prepare(move || Ok((preprocessor.picture(&crop.image, crop.region), permit).0)).await
+        let image = crop.image.clone();
+        let measure = move || preprocessor.megapixels(&image);
+        let megapixels = if is_live { spawn_blocking(measure).await? } else { prepare(move || Ok(measure())).await? };
+        let preprocessor = self.preprocessor.clone();
+        let decode = move || preprocessor.picture(&crop.image, crop.region);
+        // Face crops round down to no permit, so they never wait behind a larger image.
+        let permits = |limit: f64| (100.0 * megapixels / limit) as u32;
+        if is_live && megapixels <= LIVE_MEGAPIXELS {
+            let permit = self.decoding_live.clone().acquire_many_owned(permits(LIVE_MEGAPIXELS)).await;
+            return Ok(spawn_blocking(move || (decode(), permit).0).await?);
+        }
+        let permit = self.decoding.clone().acquire_many_owned(permits(self.preprocessor.max_megapixels)).await;
+        prepare(move || Ok((decode(), permit).0)).await
     }
 
+    /// `awaited` is that of the live answer that the crops belong to, if they do.
     pub async fn read(
         &self,
         crops: Vec<Crop>,
         awaited: Option<Arc<AtomicBool>>,
     ) -> Result<Vec<(Reading, Option<Range<Instant>>)>> {
-        let (mut jobs, mut results) = (Vec::new(), Vec::new());
-        let decoding = crops.into_iter().map(|crop| self.pixels(crop));
+        let is_live = awaited.is_some();
+        let mut jobs = Vec::new();
+        let mut results = Vec::new();
+        let decoding = crops.into_iter().map(|crop| self.pixels(crop, is_live));
         for pixels in futures::future::join_all(decoding).await {
             results.push(pixels.map_err(|error| error.to_string()).and_then(|pixels| {
                 let Picture { pixels, is_blank } = pixels.map_err(|error| error.to_string())?;
                 let (reply, pending) = Pending::new();
                 jobs.push(Job {
                     task: Task::Crop { pixels, reply },
-                    priority: Priority::Normal,
+                    priority: if is_live { Priority::Frame } else { Priority::Normal },
                     awaited: awaited.clone(),
                 });
                 Ok((pending, is_blank))

@@ -8,6 +8,9 @@ use fast_image_resize::{
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
 use std::io::Cursor;
 
+/// Resizing takes memory for each pixel of a side, however thin the image is.
+const MAX_SIDE: u32 = 32_768;
+
 /// In pixels of the upright image.
 #[derive(Clone, Copy)]
 pub struct Region {
@@ -31,6 +34,8 @@ pub enum PictureError {
     Damaged,
     #[error("the image has {got:.1} megapixels, and `limits.image_megapixels` is {limit}")]
     TooLarge { got: f64, limit: f64 },
+    #[error("the image is {width} by {height}, and a side may have {MAX_SIDE} pixels")]
+    TooLong { width: u32, height: u32 },
     #[error("the box holds no pixel of the image, which is {width} by {height}")]
     EmptyBox { width: u32, height: u32 },
 }
@@ -90,6 +95,9 @@ impl Preprocessor {
         let megapixels = f64::from(width) * f64::from(height) / 1e6;
         if megapixels > self.max_megapixels {
             return Err(PictureError::TooLarge { got: megapixels, limit: self.max_megapixels });
+        }
+        if width.max(height) > MAX_SIDE {
+            return Err(PictureError::TooLong { width, height });
         }
         Ok((decoder, megapixels))
     }

@@ -19,6 +19,7 @@ pub mod reference;
 mod rope;
 mod sampler;
 mod spans;
+mod threads;
 mod weight;
 
 pub use attention::{HEAD_WIDTHS, self_attention};
@@ -34,6 +35,7 @@ pub use llm::{EagerStep, LlmBatch, LlmKernels, LlmOps, Projection, ProjectionPar
 pub use lora::{Factors, Lora, LoraBatch};
 pub use norm::Norm;
 pub use rope::Rope;
-pub use sampler::SamplerRow;
+pub use sampler::{MAX_PENALTIES, Penalty, SamplerRow};
 pub use spans::{BLOCK_TOKENS, Keys, Spans};
+pub use threads::lower_thread_priority;
 pub use weight::{Weight, map_file};

@@ -1,17 +1,33 @@
-//! The sampler on the host: mask, presence penalty, temperature, top-k, top-p and the draw.
+//! The sampler on the host: mask, penalties, temperature, top-k, top-p and the draw.
 //! `kernels/fused/sampler.cuh` is the same on a GPU.
 //!
 //! The draw is the Gumbel-max trick: the token whose scaled logit plus Gumbel noise is highest. The noise is a hash of
 //! the token and a key. So a token depends on its logits and its key alone, not on the batch or on what was drafted.
+
+use bytemuck::{Pod, Zeroable};
+use std::borrow::Cow;
+
+/// The most penalties in one row.
+pub const MAX_PENALTIES: usize = 2048;
+
+/// Lowers the logit of a token that has come before.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Penalty {
+    pub token: u32,
+    /// The repetition penalty. It divides a positive logit, and multiplies a negative one.
+    pub factor: f32,
+    /// The presence and frequency penalties, which are then subtracted.
+    pub offset: f32,
+}
 
 /// How to turn one row of logits into a token.
 #[derive(Clone, Copy)]
 pub struct SamplerRow<'a> {
     /// A bit for each token, from the lowest bit of the first word on. Tokens past the end are not allowed.
     pub allowed: &'a [u32],
-    /// Likewise, the tokens that lose `presence_penalty`.
-    pub penalized: &'a [u32],
-    pub presence_penalty: f32,
+    /// No token has two.
+    pub penalties: &'a [Penalty],
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 keeps all. As in top-p, tokens that tie with the last one kept are kept too.
@@ -29,7 +45,7 @@ struct Candidate {
 
 impl<'a> SamplerRow<'a> {
     pub fn greedy(allowed: &'a [u32]) -> Self {
-        Self { allowed, penalized: &[], presence_penalty: 0.0, temperature: 0.0, top_k: 0, top_p: 1.0, noise_key: 0 }
+        Self { allowed, penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, noise_key: 0 }
     }
 
     /// `None` if the logits are not all finite, or no token is allowed.
@@ -37,6 +53,7 @@ impl<'a> SamplerRow<'a> {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return None;
         }
+        let logits = &self.penalize(logits);
         if self.temperature == 0.0 {
             return best(self.top_k(logits, 1), |candidate| candidate.logit);
         }
@@ -49,15 +66,24 @@ impl<'a> SamplerRow<'a> {
         best(candidates, |candidate| (candidate.logit - peak) / self.temperature + self.gumbel_noise(candidate.token))
     }
 
-    /// The allowed tokens with the `k` highest logits after the penalty.
+    fn penalize<'b>(&self, logits: &'b [f32]) -> Cow<'b, [f32]> {
+        let mut logits = Cow::Borrowed(logits);
+        for penalty in self.penalties {
+            if let Some(logit) = logits.to_mut().get_mut(penalty.token as usize) {
+                let scaled = if *logit > 0.0 { *logit / penalty.factor } else { *logit * penalty.factor };
+                *logit = scaled - penalty.offset;
+            }
+        }
+        logits
+    }
+
+    /// The allowed tokens with the `k` highest logits.
     fn top_k(&self, logits: &[f32], k: usize) -> Vec<Candidate> {
         let mut candidates = Vec::new();
         let mut floor = f32::NEG_INFINITY;
         let mut prune_at = k.saturating_mul(2);
         for (word, (logits, &allowed)) in logits.chunks(32).zip(self.allowed).enumerate() {
-            let penalized = self.penalized.get(word).copied().unwrap_or(0);
             for (bit, &logit) in logits.iter().enumerate() {
-                let logit = if penalized >> bit & 1 == 1 { logit - self.presence_penalty } else { logit };
                 if logit >= floor && allowed >> bit & 1 == 1 {
                     candidates.push(Candidate { token: (32 * word + bit) as u32, logit });
                 }
@@ -126,6 +152,8 @@ mod tests {
     #[test]
     fn tokens_come_as_often_as_their_settings_say() {
         let all = SamplerRow { temperature: 1.0, ..SamplerRow::greedy(&[0b1111]) };
+        let quartered = Penalty { token: 1, factor: 1.0, offset: 4f32.ln() };
+        let squared = Penalty { token: 1, factor: 2.0, offset: 0.0 };
         for (row, expected) in [
             (all, [0.1, 0.4, 0.2, 0.3]),
             (SamplerRow { allowed: &[0b0101], ..all }, [0.333, 0.0, 0.667, 0.0]),
@@ -135,7 +163,8 @@ mod tests {
             (SamplerRow { top_p: 0.75, ..all }, [0.0, 0.444, 0.222, 0.333]),
             (SamplerRow { top_p: 0.0, ..all }, [0.0, 1.0, 0.0, 0.0]),
             (SamplerRow { top_k: 3, top_p: 0.75, ..all }, [0.0, 0.571, 0.0, 0.429]),
-            (SamplerRow { penalized: &[0b0010], presence_penalty: 4f32.ln(), ..all }, [0.143, 0.143, 0.286, 0.429]),
+            (SamplerRow { penalties: &[quartered], ..all }, [0.143, 0.143, 0.286, 0.429]),
+            (SamplerRow { penalties: &[squared], ..all }, [0.132, 0.211, 0.263, 0.395]),
         ] {
             let mut random = SmallRng::seed_from_u64(1);
             let mut shares = [0f32; 4];

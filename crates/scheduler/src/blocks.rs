@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 pub const BLOCK_TOKENS: usize = 16;
 
-/// The digest of the adapter that a sequence runs with. Sequences with different ones share no block.
+/// A digest of a sequence's adapter and cache salt. Sequences with different ones share no block.
 pub type Salt = [u8; 32];
 
 /// Names everything that precedes a block. Serials are never reused, so no two prefixes have the same name.

@@ -40,6 +40,8 @@ pub enum Priority {
     Awaited,
     /// Settled speech of a live answer that goes on.
     Live,
+    /// A frame of a live answer that goes on. It has a share of its own, so it never waits in line behind photos.
+    Frame,
     Normal,
     /// Partials and speculation.
     Spare,
@@ -81,6 +83,18 @@ impl Step {
             Batch::Llm(batch) => batch.chunks.iter().map(|chunk| chunk.job).collect(),
         }
     }
+
+    /// The step for one of its jobs alone. It has no load, so its time corrects no cost.
+    pub fn part(&self, index: usize) -> Self {
+        let batch = match &self.batch {
+            Batch::Encode(slots) => Batch::Encode(vec![slots[index]]),
+            Batch::Decode(slots) => Batch::Decode(vec![slots[index]]),
+            Batch::Crops(jobs) => Batch::Crops(vec![jobs[index]]),
+            Batch::Texts(jobs) => Batch::Texts(vec![jobs[index]]),
+            Batch::Llm(batch) => Batch::Llm(LlmBatch { chunks: vec![batch.chunks[index]], ..*batch }),
+        };
+        Self { batch, load: Load::default(), lane: self.lane }
+    }
 }
 
 pub struct Scheduler {
@@ -107,6 +121,11 @@ impl Scheduler {
     /// For a pool whose size is known only later. It forgets every generation.
     pub fn set_kv_blocks(&mut self, count: usize) {
         self.generations = Generations::new(count);
+    }
+
+    /// Empties the prefix cache. No generation may be running or waiting.
+    pub fn forget_prefixes(&mut self) {
+        self.generations.forget_prefixes();
     }
 
     /// While interviews are open, most speech slots are kept for them.
@@ -197,7 +216,9 @@ impl Scheduler {
     /// The step ran, and took this long. The jobs of a step that failed are removed instead.
     pub fn commit(&mut self, step: &Step, milliseconds: f64) {
         self.shares.charge(step.lane, milliseconds);
-        self.costs.observe(step.work(), step.load, milliseconds);
+        if step.load.units > 0.0 {
+            self.costs.observe(step.work(), step.load, milliseconds);
+        }
         if let Batch::Llm(batch) = &step.batch {
             batch.chunks.iter().for_each(|chunk| self.generations.advance(chunk));
         }

@@ -30,7 +30,7 @@ impl Shares {
     }
 
     pub fn charge(&mut self, lane: Lane, milliseconds: f64) {
-        let weight = if lane.0 == Priority::Normal { 8.0 } else { 1.0 };
+        let weight = if matches!(lane.0, Priority::Frame | Priority::Normal) { 8.0 } else { 1.0 };
         self.used.insert(lane, self.now + milliseconds / weight);
     }
 }

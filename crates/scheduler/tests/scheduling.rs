@@ -260,3 +260,12 @@ proptest! {
         prop_assert_eq!((model.open.len(), scheduler.kv_blocks_used()), (0, 0));
     }
 }
+
+#[test]
+fn a_live_frame_waits_for_one_step_of_photos_at_most() {
+    let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 0);
+    (0..256).for_each(|job| scheduler.add_crop(job, Priority::Normal));
+    step(&mut scheduler);
+    scheduler.add_crop(999, Priority::Frame);
+    assert_eq!(step(&mut scheduler).unwrap().jobs(), [999]);
+}

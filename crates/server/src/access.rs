@@ -47,9 +47,10 @@ impl Keys {
 
     pub(crate) fn check(&self, headers: &HeaderMap, needs_admin: bool) -> Result<(), Denied> {
         let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given =
-            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| digest(key.trim()));
-        let among = |keys: &Digests| given.is_some_and(|given| keys.contains(&given));
+        let bearer = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        // Anthropic's clients send theirs here.
+        let api_key = headers.get("x-api-key").and_then(|value| value.to_str().ok());
+        let among = |keys: &Digests| bearer.into_iter().chain(api_key).any(|key| keys.contains(&digest(key.trim())));
         match (self.is_empty() || among(&self.admin), among(&self.ordinary)) {
             (false, false) => Err(Denied::Unknown),
             (false, true) if needs_admin => Err(Denied::NotAdmin),

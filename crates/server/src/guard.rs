@@ -70,7 +70,7 @@ impl Guard {
             cached_tokens = Empty,
             completion_tokens = Empty,
         );
-        let is_probe = ["/healthz", "/readyz"].contains(&route) || route.starts_with("/grpc.health.v1.Health/");
+        let is_probe = ["/", "/healthz", "/readyz"].contains(&route) || route.starts_with("/grpc.health.v1.Health/");
         let open = (!is_probe).then(|| self.open.token());
         Call { status: Status::default(), guard: self, route: route.into(), id, span, started: Instant::now(), open }
     }

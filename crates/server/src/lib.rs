@@ -13,16 +13,23 @@ pub use access::Keys;
 use anyhow::{Context, Result, bail, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 use guard::Guard;
-use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    net::SocketAddr,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 use tokio::{
     net::TcpListener,
     time::{sleep, timeout},
 };
 use vivad_engine::{Config, Engine, config::Address, read_text};
 
+/// For each list in a request that has no key in `[limits]`.
+const MAX_ENTRIES: usize = 65_536;
 /// After a fault, open connections get this long to carry the news.
 const LAST_WORDS: Duration = Duration::from_millis(500);
-/// A connection that sends nothing is closed after this.
+/// A connection on which no call comes is closed after this.
 const FIRST_REQUEST: Duration = Duration::from_secs(30);
 /// Time for a proxy to see that health is off.
 const LEAST_LINGER: Duration = Duration::from_secs(5);
@@ -81,7 +88,7 @@ impl Server {
         };
         let working = async {
             engine.load().await?;
-            engine.watch_adapters().await;
+            tokio::join!(engine.watch_adapters(), engine.watch_device());
             pending().await
         };
         let fault = async {
@@ -97,6 +104,16 @@ impl Server {
             }
             () = fault => bail!("the device has failed; start vivad again"),
         }
+    }
+}
+
+/// At most once in ten seconds, since the cause lasts: usually, no file descriptor is left.
+fn log_accept_error(error: &std::io::Error) {
+    static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut logged_at = LOGGED_AT.lock().unwrap_or_else(PoisonError::into_inner);
+    if logged_at.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+        tracing::error!("cannot accept a connection: {error}");
+        *logged_at = Some(Instant::now());
     }
 }
 

@@ -3,12 +3,14 @@
 use crate::{
     Mask, Result, TextError, Tool, Vocabulary, bad_tokenizer,
     chat::{CALL_CLOSE, CALL_OPEN},
+    matcher::{self, MARKERS, Matcher},
+    quote::Quote,
     refuse,
-    schema::{Lark, Schema, Sources},
+    schema::{Lark, Purpose, Schema, Sources},
     source::Source,
 };
 use llguidance::{
-    Matcher, ParserFactory,
+    Matcher as Parser, ParserFactory,
     api::{GrammarWithLexer, TopLevelGrammar},
     toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
@@ -19,7 +21,7 @@ use std::{
 };
 
 const CACHED_GRAMMARS: usize = 64;
-/// Larger grammars hold a long source, which seldom comes twice.
+/// Larger grammars list a long source's numbers, and seldom come twice.
 const MAX_CACHED_BYTES: usize = 256 << 10;
 /// The compiler recurses as deep as a grammar nests. Only what it touches of this is ever resident.
 const COMPILER_STACK: usize = 256 << 20;
@@ -76,18 +78,19 @@ pub struct Compiler {
     pub(crate) free: Mask,
     /// Tokens that start with a digit.
     pub(crate) digits: SimpleVob,
+    tokens: Arc<matcher::Tokens>,
     factory: ParserFactory,
     limits: GrammarLimits,
     /// The most recently used is last.
-    cache: Mutex<VecDeque<([u8; 32], Matcher)>>,
+    cache: Mutex<VecDeque<([u8; 32], Parser)>>,
 }
 
-struct Tokens {
+struct Tokenizer {
     trie: TokTrie,
     vocabulary: Arc<Vocabulary>,
 }
 
-impl TokenizerEnv for Tokens {
+impl TokenizerEnv for Tokenizer {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }
@@ -117,22 +120,35 @@ impl Compiler {
             bytes if bytes.is_empty() || (vocabulary.is_text(id) && !ends.contains(&id)) => bytes.to_vec(),
             markup => [&[TokTrie::SPECIAL_TOKEN_MARKER], markup].concat(),
         };
-        let words: Vec<_> = ids.clone().map(word).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(ids.end, ends[0]), &words).with_eos_tokens(&ends);
+        let marker = |index| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("quote {index}").as_bytes()].concat();
+        let words: Vec<_> = ids.clone().map(word).chain((0..MARKERS).map(marker)).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(ids.end + MARKERS, ends[0]), &words).with_eos_tokens(&ends);
         let (mut free, mut digits) = (trie.alloc_token_set(), trie.alloc_token_set());
         for id in ids {
             free.set(id as usize, vocabulary.is_text(id) || ends.contains(&id));
             digits.set(id as usize, vocabulary.bytes(id).first().is_some_and(u8::is_ascii_digit));
         }
-        let tokens: TokEnv = Arc::new(Tokens { trie, vocabulary: vocabulary.clone() });
+        let tokens: TokEnv = Arc::new(Tokenizer { trie, vocabulary: vocabulary.clone() });
         let mut factory = ParserFactory::new_simple(&tokens).map_err(bad_tokenizer)?;
         let parser = factory.quiet().limits_mut();
-        // Verbose errors quote the output. The fuel lets a source of the largest size compile, and a quote with
-        // length bounds be followed.
+        // Verbose errors quote the output.
         parser.verbose_errors = false;
+        // With these, any schema within the limits of size can be followed.
+        parser.max_items_in_row *= 100;
+        parser.step_max_items *= 200;
         parser.initial_lexer_fuel *= 10;
         parser.step_lexer_fuel *= 50;
-        Ok(Self { vocabulary, ends, free: Mask(Arc::new(free)), digits, factory, limits, cache: Mutex::default() })
+        let tokens = Arc::new(matcher::Tokens::new(tokens));
+        Ok(Self {
+            vocabulary,
+            ends,
+            free: Mask(Arc::new(free)),
+            digits,
+            tokens,
+            factory,
+            limits,
+            cache: Mutex::default(),
+        })
     }
 
     /// The tokens that open and close a tool call, where the model has them.
@@ -155,7 +171,7 @@ impl Compiler {
         })
     }
 
-    fn check_sizes(&self, rules: &Rules) -> Result<()> {
+    pub fn check_sizes(&self, rules: &Rules) -> Result<()> {
         let GrammarLimits { schema_bytes, source_bytes, .. } = self.limits;
         let constraint = rules.constraint.as_ref().map_or(0, |constraint| match constraint {
             Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text.len(),
@@ -175,20 +191,22 @@ impl Compiler {
     }
 
     fn build(&self, rules: &Rules, tools: &[&Tool]) -> Result<Grammar> {
-        let sources: Sources = rules.sources.iter().map(|(name, text)| (name.clone(), Source::new(text))).collect();
-        let mut lark = Lark::default();
-        let mut add = |text: &str| -> Result<(Schema, String)> {
-            let schema = Schema::read(text, &sources, self.limits.schema_depth)?;
-            schema.check(|json| self.matcher(TopLevelGrammar::from_json_schema(json)).err())?;
-            let rule = lark.add(&schema, &sources)?;
+        let unspellable = self.tokens.unspellable_bytes();
+        let sources: Sources =
+            rules.sources.iter().map(|(name, text)| (name.clone(), Source::new(text, &unspellable))).collect();
+        let mut lark = Lark::new(self.tokens.first_marker);
+        let mut add = |text: &str, purpose: Purpose| -> Result<(Schema, String)> {
+            let schema = Schema::read(text, purpose, &sources, self.limits.schema_depth)?;
+            schema.check(|json| self.parser(TopLevelGrammar::from_json_schema(json)).err())?;
+            let rule = lark.add(&schema)?;
             Ok((schema, rule))
         };
         let must_call = matches!(rules.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let mut grammar = Grammar { constrained: rules.constraint.is_some(), must_call, ..Grammar::default() };
         let (mut calls, mut own) = (Vec::new(), None);
         for tool in tools {
-            let added =
-                add(tool.schema()).map_err(|error| TextError::Invalid(format!("tool `{}`: {error}", tool.name)));
+            let added = add(tool.schema(), Purpose::ToolArguments)
+                .map_err(|error| TextError::Invalid(format!("tool `{}`: {error}", tool.name)));
             let (schema, rule) = added?;
             calls.push(format!("{} {rule}", Lark::literal(&format!("{}, \"arguments\": ", Lark::literal(&tool.name)))));
             grammar.tools.push((tool.name.clone(), schema));
@@ -196,24 +214,29 @@ impl Compiler {
         let answer = match &rules.constraint {
             None => None,
             Some(Constraint::JsonSchema(text)) => {
-                let (schema, rule) = add(text)?;
+                let (schema, rule) = add(text, Purpose::Answer)?;
                 grammar.answer = Some(schema);
                 Some(rule)
             }
-            Some(Constraint::Regex(text)) => {
-                own.insert(GrammarWithLexer::from_regex(text)).name.as_ref().map(|name| format!("@{name}"))
-            }
+            Some(Constraint::Regex(text)) => own
+                .insert(GrammarWithLexer::from_regex(&with_ascii_digits(text)))
+                .name
+                .as_ref()
+                .map(|name| format!("@{name}")),
             Some(Constraint::Lark(text)) => {
-                let text = text.trim_start_matches('\u{feff}').into();
+                let text = with_ascii_digits(text.trim_start_matches('\u{feff}'));
                 own.insert(GrammarWithLexer::from_lark(text)).name.as_ref().map(|name| format!("@{name}"))
             }
         };
         let mut main = GrammarWithLexer::from_lark(self.start_rules(rules, answer, &calls) + &lark.text);
         main.name = Some("reply".into());
-        let matcher =
-            self.matcher(TopLevelGrammar { grammars: [main].into_iter().chain(own).collect(), max_tokens: None });
-        grammar.matcher = Some(match matcher {
-            Ok(matcher) => matcher,
+        let parser =
+            self.parser(TopLevelGrammar { grammars: [main].into_iter().chain(own).collect(), max_tokens: None });
+        let quotes = lark.quotes.into_iter().map(|(names, bounds)| {
+            Quote::new(names.iter().map(|name| sources[name].index().clone()).collect(), bounds)
+        });
+        grammar.matcher = Some(match parser {
+            Ok(parser) => Matcher::new(parser, quotes.collect(), self.tokens.clone()),
             // The compiler's words could quote a source.
             Err(_) if !sources.is_empty() => {
                 refuse!("the constraint cannot be compiled, or nothing in the sources satisfies it")
@@ -245,7 +268,7 @@ impl Compiler {
     }
 
     /// The compiled grammar, or the first line of the compiler's complaint.
-    fn matcher(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
+    fn parser(&self, grammar: TopLevelGrammar) -> Result<Parser, String> {
         let text = serde_json::to_vec(&grammar).map_err(|error| error.to_string())?;
         let (digest, lock) =
             (Sha256::digest(&text).into(), || self.cache.lock().unwrap_or_else(PoisonError::into_inner));
@@ -259,7 +282,7 @@ impl Compiler {
         if let Some(matcher) = cached {
             return Ok(matcher.deep_clone());
         }
-        let mut matcher = Matcher::new(self.factory.create_parser(grammar));
+        let mut matcher = Parser::new(self.factory.create_parser(grammar));
         // A grammar that nothing satisfies shows it at its first mask.
         if let Err(error) = matcher.compute_mask_or_eos() {
             return Err(complaint(&matcher.get_error().unwrap_or(error.to_string())));
@@ -276,6 +299,12 @@ impl Compiler {
         }
         Ok(matcher)
     }
+}
+
+/// To llguidance, `\d` is a digit of any script. In a schema's `pattern`, and to users, it is 0 to 9.
+fn with_ascii_digits(grammar: &str) -> String {
+    let runs = grammar.split(r"\\").map(|run| run.replace(r"\d", "[0-9]").replace(r"\D", "[^0-9]"));
+    runs.collect::<Vec<_>>().join(r"\\")
 }
 
 fn complaint(error: &str) -> String {

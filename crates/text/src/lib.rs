@@ -5,21 +5,26 @@
 mod chat;
 mod draft;
 mod grammar;
+mod json;
+mod matcher;
 mod passages;
+mod quote;
 mod reply;
 mod sampling;
 mod schema;
 mod source;
+mod text_file;
 mod vocabulary;
 
-pub use chat::{ChatTemplate, Message, Tool, ToolCall};
+pub use chat::{Chat, ChatTemplate, Message, Tool, ToolCall};
 pub use draft::{Guidance, Guide};
 pub use grammar::{Compiler, Constraint, Grammar, GrammarLimits, Rules, ToolChoice};
+pub use json::{JsonShape, parse_json};
 pub use passages::{Passage, SentenceTokenizer};
 pub use reply::{Finish, Outcome, Piece, Reply, ReplyOptions};
-pub use sampling::{Choice, Mask, Sampling, SamplingParams};
+pub use sampling::{Choice, MAX_PENALTIES, Mask, Penalty, Sampling, SamplingParams};
 pub use schema::Citation;
-pub use source::numerals;
+pub use text_file::read_text;
 pub use vocabulary::{GgufVocabulary, Vocabulary};
 
 #[derive(Debug, thiserror::Error)]
@@ -27,7 +32,10 @@ pub enum TextError {
     /// The request is at fault.
     #[error("{0}")]
     Invalid(String),
-    /// The model's files are.
+    /// The prompt does not fit the context. Frameworks look for these words, and then shorten it.
+    #[error("the prompt is too long: {0}")]
+    TooLong(String),
+    /// The model's files are at fault.
     #[error("{0}")]
     Model(String),
 }

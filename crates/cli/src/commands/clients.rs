@@ -237,7 +237,12 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
         let mut text = format!("vivad {} on {}, using {used} of {budget}\n", status.version, status.device);
         for model in &status.models {
             let proto::Provenance { model: name, precision, engine, .. } = model.provenance.clone().unwrap_or_default();
-            let (state, planned) = (if model.ready { "ready" } else { "loading" }, ByteSize(model.memory_bytes));
+            let state = match (model.ready, model.failing) {
+                (false, _) => "loading",
+                (_, false) => "ready",
+                (_, true) => "failing",
+            };
+            let planned = ByteSize(model.memory_bytes);
             text += &format!(
                 "{:<10} {state:<8} {name} ({precision}, {engine}), {planned} planned, {} queued\n",
                 model.role, model.queued
@@ -250,18 +255,22 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
         if !status.llm_kernels.is_empty() {
             text += &format!("the LLM's kernels are {}\n", status.llm_kernels);
         }
-        text + &adapters(&status.adapters)
+        if !status.reload_error.is_empty() {
+            text += &format!("the last reload failed: {}\n", status.reload_error);
+        }
+        text + &adapters(&status.adapters, &status.warnings)
     })
 }
 
 pub async fn reload(server: Server, output: Output) -> Result<()> {
     let reply = server.connect().await?.1.reload_adapters(proto::ReloadAdaptersRequest {}).await?.into_inner();
-    output.report(&reply, || adapters(&reply.adapters))
+    output.report(&reply, || adapters(&reply.adapters, &reply.warnings))
 }
 
-fn adapters(adapters: &[proto::Adapter]) -> String {
+fn adapters(adapters: &[proto::Adapter], warnings: &[String]) -> String {
     let line = |one: &proto::Adapter| {
         format!("adapter {} {}{}\n", one.name, one.digest, if one.is_default { " (default)" } else { "" })
     };
-    if adapters.is_empty() { "no adapters".into() } else { adapters.iter().map(line).collect() }
+    let warnings = warnings.iter().map(|warning| format!("warning: {warning}\n"));
+    if adapters.is_empty() { "no adapters".into() } else { adapters.iter().map(line).chain(warnings).collect() }
 }

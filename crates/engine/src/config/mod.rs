@@ -59,6 +59,8 @@ pub struct Config {
 pub struct Device {
     pub kind: DeviceKind,
     pub memory_budget: Option<Size>,
+    /// On a GPU, for what stays in the host's memory.
+    pub host_memory_budget: Option<Size>,
     pub kernels: Kernels,
 }
 

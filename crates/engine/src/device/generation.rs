@@ -6,9 +6,11 @@
 use crate::{Error, Result, llm::Adapter};
 use std::{sync::Arc, time::Instant};
 use tokio::sync::mpsc;
-use vivad_ops::SamplerRow;
-use vivad_scheduler::{JobId, Scheduler};
+use vivad_ops::{Penalty, SamplerRow};
+use vivad_scheduler::{JobId, Salt, Scheduler};
 use vivad_text::{Choice, Guidance, Mask, SamplingParams};
+
+const _: () = assert!(vivad_ops::MAX_PENALTIES == vivad_text::MAX_PENALTIES);
 
 /// What one step gave a generation.
 pub struct Sampled {
@@ -24,20 +26,36 @@ pub struct Sampled {
 
 pub struct GenerationJob {
     pub prompt: Vec<u32>,
+    pub salt: Salt,
     pub adapter: Option<Arc<Adapter>>,
     params: SamplingParams,
     guidance: mpsc::Receiver<Guidance>,
     sampled: mpsc::Sender<Result<Sampled>>,
-    choices: Vec<Choice>,
+    choices: Vec<SamplerInput>,
     /// The tokens that the last step sampled, until it is committed.
     pub(super) drawn: Vec<Option<u32>>,
     /// When its caller was sent tokens, if no guidance has come since.
     pub(super) awaiting_since: Option<Instant>,
 }
 
+/// A choice, in the sampler's types.
+struct SamplerInput {
+    allowed: Mask,
+    penalties: Vec<Penalty>,
+    noise_key: u64,
+}
+
+impl From<Choice> for SamplerInput {
+    fn from(Choice { allowed, penalties, noise_key }: Choice) -> Self {
+        let penalty = |vivad_text::Penalty { token, factor, offset }| Penalty { token, factor, offset };
+        Self { allowed, penalties: penalties.into_iter().map(penalty).collect(), noise_key }
+    }
+}
+
 impl GenerationJob {
     pub fn new(
         prompt: Vec<u32>,
+        salt: Salt,
         adapter: Option<Arc<Adapter>>,
         params: SamplingParams,
         guidance: mpsc::Receiver<Guidance>,
@@ -45,6 +63,7 @@ impl GenerationJob {
     ) -> Self {
         Self {
             prompt,
+            salt,
             adapter,
             params,
             guidance,
@@ -62,7 +81,7 @@ impl GenerationJob {
     pub(super) fn receive_guidance(&mut self, id: JobId, scheduler: &mut Scheduler) {
         if let Ok(Guidance { tokens, drafts, choices }) = self.guidance.try_recv() {
             scheduler.extend(id, &tokens, drafts);
-            self.choices = choices;
+            self.choices = choices.into_iter().map(Into::into).collect();
             self.awaiting_since = None;
         }
     }
@@ -71,8 +90,7 @@ impl GenerationJob {
     pub(super) fn samplers(&self) -> impl Iterator<Item = SamplerRow<'_>> {
         self.choices.iter().map(|choice| SamplerRow {
             allowed: choice.allowed.words(),
-            penalized: choice.penalized.as_ref().map_or(&[], Mask::words),
-            presence_penalty: self.params.presence_penalty,
+            penalties: &choice.penalties,
             temperature: self.params.temperature,
             top_k: self.params.top_k,
             top_p: self.params.top_p,
@@ -80,16 +98,17 @@ impl GenerationJob {
         })
     }
 
-    /// After the step is committed: accepts the drafts that the sampler agreed with, and tells the caller.
+    /// After the step is committed: accepts the drafts that the sampler agreed with, and tells the caller. Gives
+    /// whether the logits were finite, if the step sampled.
     pub(super) fn verify_drafts(
         &mut self,
         id: JobId,
         started: Instant,
         draft_row_cost: f64,
         scheduler: &mut Scheduler,
-    ) {
+    ) -> Option<bool> {
         let drawn = std::mem::take(&mut self.drawn);
-        let Some(generation) = scheduler.generation(id).filter(|_| !drawn.is_empty()) else { return };
+        let generation = scheduler.generation(id).filter(|_| !drawn.is_empty())?;
         let drafts = &generation.drafts[..drawn.len() - 1];
         let accepted = drafts.iter().zip(&drawn).take_while(|(draft, token)| draft.first() == token.as_ref()).count();
         let sampled = drawn[..=accepted].iter().copied().collect::<Option<_>>().map(|tokens| Sampled {
@@ -102,7 +121,9 @@ impl GenerationJob {
         });
         scheduler.accept_drafts(id, accepted);
         self.awaiting_since = Some(Instant::now());
+        let is_finite = sampled.is_some();
         // There is room, because the guidance for this step came after the caller took the last one's tokens.
         self.sampled.try_send(sampled.ok_or_else(Error::not_finite)).ok();
+        Some(is_finite)
     }
 }

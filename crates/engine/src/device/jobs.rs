@@ -1,7 +1,7 @@
 //! What callers hand to the device thread.
 
-use super::GenerationJob;
-use crate::{Features, Priority, Result, Role, speech::Decoding};
+use super::{GenerationJob, self_check::is_finite};
+use crate::{Error, Features, Priority, Result, Role, speech::Decoding};
 use std::{
     ops::Range,
     sync::{Arc, atomic::AtomicBool},
@@ -36,7 +36,38 @@ pub enum Task {
     Generation(Box<GenerationJob>),
 }
 
+/// What a step gives a job beside changing its task.
+pub enum Output {
+    Features(Features),
+    Vector(Vec<f32>),
+}
+
+pub enum Progress {
+    Unfinished(Task),
+    Answered { is_finite: bool },
+}
+
 impl Task {
+    /// After a step: answers the job if it is done.
+    pub fn settle(self, output: Option<Output>, started: Instant) -> Progress {
+        fn answer<T>(reply: Reply<T>, is_finite: bool, value: T, started: Instant) -> Progress {
+            reply.send(if is_finite { Ok((value, started..Instant::now())) } else { Err(Error::not_finite()) }).ok();
+            Progress::Answered { is_finite }
+        }
+        match (self, output) {
+            (Self::Speech { decoding, reply, .. }, _) if decoding.is_over() => {
+                answer(reply, decoding.is_finite(), decoding, started)
+            }
+            (Self::Crop { reply, .. }, Some(Output::Features(features))) => {
+                answer(reply, is_finite(&features.embedding) && is_finite(&features.probabilities), features, started)
+            }
+            (Self::Text { reply, .. }, Some(Output::Vector(vector))) => {
+                answer(reply, is_finite(&vector), vector, started)
+            }
+            (task, _) => Progress::Unfinished(task),
+        }
+    }
+
     pub fn role(&self) -> Role {
         match self {
             Self::Speech { .. } => Role::Speech,

@@ -4,12 +4,17 @@
 
 mod calibrate;
 mod generation;
+mod health;
 mod jobs;
+mod self_check;
 mod steps;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod warm_up;
 
 pub use generation::{GenerationJob, Sampled};
+pub use health::{Health, Roles, watchdog};
 pub use jobs::{Job, Reply, Task};
 pub use steps::Model;
 pub use warm_up::KvBudget;
@@ -54,6 +59,7 @@ pub struct Shared {
     pub open_interviews: AtomicUsize,
     pub costs: Mutex<Costs>,
     pub metrics: Metrics,
+    pub health: Health,
     /// Cancelled when the device can no longer be trusted.
     pub fault: CancellationToken,
     /// Cancelled to end the thread before its next step.
@@ -113,25 +119,5 @@ impl Inbox {
         // With a full inbox, the thread is about to look anyway.
         self.sender.try_send(Message::Wake).ok();
         self.thread.unpark();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_failed_step_fails_its_call_and_three_in_a_row_are_a_fault_of_the_device() {
-        let shared = Arc::new(Shared::default());
-        let (inbox, _) = Inbox::start(Device::cpu(), shared.clone()).unwrap();
-        for _ in 0..3 {
-            assert!(!shared.fault.is_cancelled());
-            // With no model installed, every step fails.
-            let (reply, pending) = Pending::new();
-            let task = Task::Text { tokens: vec![0], reply };
-            inbox.submit(vec![Job { task, priority: crate::Priority::Normal, awaited: None }]).await.unwrap();
-            assert!(matches!(pending.wait().await, Err(Error::Internal(_))));
-        }
-        tokio::time::timeout(std::time::Duration::from_secs(60), shared.fault.cancelled()).await.unwrap();
     }
 }

@@ -1,15 +1,14 @@
 //! Runs each kind of step on its model.
 
-use super::{KvBudget, Reply, Task, calibrate::Calibration, thread::Entry, warm_up};
-use crate::{Error, speech::Decoding};
+use super::{KvBudget, Task, calibrate::Calibration, jobs::Output, self_check, thread::Entry, warm_up};
+use crate::{Role, speech::Decoding};
 use anyhow::{Context, Result};
-use std::time::Instant;
 use vivad_models::{
     engines::{ImageEncoder, TextEncoder, Transcriber},
     llm, whisper,
 };
 use vivad_ops::Device;
-use vivad_scheduler::{Batch, Chunk, Generation, SPEECH_SLOTS, Scheduler, SpeechSlot, Step, Work};
+use vivad_scheduler::{Batch, Chunk, Generation, SPEECH_SLOTS, Scheduler, SpeechSlot, Step};
 
 const _: () = assert!(vivad_ops::BLOCK_TOKENS == vivad_scheduler::BLOCK_TOKENS);
 const _: () = assert!(vivad_ops::MAX_LOGIT_ROWS == vivad_scheduler::MAX_LOGIT_ROWS);
@@ -38,6 +37,12 @@ const ABSENT: &str = "its model is not loaded";
 
 impl Models {
     pub fn install(&mut self, model: Model, device: &Device, kv: KvBudget, scheduler: &mut Scheduler) -> Result<()> {
+        let role = match model {
+            Model::Speech(_) | Model::WholeSpeech(_) => Role::Speech,
+            Model::Vision(_) => Role::Vision,
+            Model::Embedding(_) => Role::Embedding,
+            Model::Llm(_) => Role::Llm,
+        };
         let calibration = Calibration::of(device);
         let has_own_memory = device.gpu_memory().is_some();
         match model {
@@ -72,90 +77,80 @@ impl Models {
                 self.llm = Some((model, cache));
             }
         }
-        Ok(())
+        self.check(role, scheduler)
     }
 
-    pub fn is_whole_speech(&self, work: Work) -> bool {
-        work == Work::Encode && self.whole_speech.is_some()
-    }
-
-    /// `entries` are those of the step's jobs. Each is given back, in order, unless it has been answered.
-    pub fn run(&mut self, step: &Step, mut entries: Vec<Entry>, scheduler: &Scheduler) -> Result<Vec<Option<Entry>>> {
-        match &step.batch {
-            Batch::Crops(_) => return self.crops(entries).map(|()| Vec::new()),
-            Batch::Texts(_) => return self.texts(entries).map(|()| Vec::new()),
-            Batch::Decode(slots) => return self.decode_speech(slots, entries),
-            Batch::Encode(_) if self.whole_speech.is_some() => return self.transcribe(entries).map(|()| Vec::new()),
-            Batch::Encode(slots) => self.encode_speech(slots, &mut entries)?,
-            Batch::Llm(batch) => self.generate(&batch.chunks, &mut entries, scheduler)?,
-        }
-        Ok(entries.into_iter().map(Some).collect())
-    }
-
-    fn crops(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let start = Instant::now();
-        let crop =
-            |entry: Entry| if let Task::Crop { pixels, reply } = entry.job.task { Some((pixels, reply)) } else { None };
-        let (images, replies): (Vec<_>, Vec<_>) = entries.into_iter().filter_map(crop).unzip();
-        let features =
-            self.vision.as_mut().context(ABSENT)?.encode(&images.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
-        for (reply, features) in replies.into_iter().zip(features) {
-            let finite = is_finite(&features.embedding) && is_finite(&features.probabilities);
-            answer(reply, finite.then_some(features), start);
-        }
-        Ok(())
-    }
-
-    fn texts(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let start = Instant::now();
-        let text =
-            |entry: Entry| if let Task::Text { tokens, reply } = entry.job.task { Some((tokens, reply)) } else { None };
-        let (texts, replies): (Vec<_>, Vec<_>) = entries.into_iter().filter_map(text).unzip();
-        let vectors =
-            self.embedding.as_mut().context(ABSENT)?.encode(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
-        for (reply, vector) in replies.into_iter().zip(vectors) {
-            answer(reply, Some(vector).filter(|vector| is_finite(vector)), start);
-        }
-        Ok(())
-    }
-
-    fn transcribe(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let model = self.whole_speech.as_mut().context(ABSENT)?;
-        for entry in entries {
-            if let Task::Speech { input, mut decoding, reply } = entry.job.task {
-                let start = Instant::now();
-                decoding.run_whole(&mut **model, &input)?;
-                answer(reply, Some(decoding).filter(|decoding| decoding.is_finite()), start);
+    /// The role must have no job, because the check writes to its cache.
+    pub fn check(&mut self, role: Role, scheduler: &mut Scheduler) -> Result<()> {
+        match role {
+            Role::Speech => match &mut self.speech {
+                Some((model, cache)) => self_check::speech(model, cache),
+                None => self_check::whole_speech(&mut **self.whole_speech.as_mut().context(ABSENT)?),
+            },
+            Role::Vision => self_check::vision(&mut **self.vision.as_mut().context(ABSENT)?),
+            Role::Embedding => self_check::embedding(&mut **self.embedding.as_mut().context(ABSENT)?),
+            Role::Llm => {
+                let (model, cache) = self.llm.as_mut().context(ABSENT)?;
+                scheduler.forget_prefixes();
+                self_check::llm(model, cache)
             }
         }
-        Ok(())
+    }
+
+    pub fn has_own_threads(&self, role: Role) -> bool {
+        role == Role::Speech && self.whole_speech.is_some()
+    }
+
+    /// `entries` are those of the step's jobs. Crops and texts each get an output. After an error, any of the jobs can
+    /// be run again.
+    pub fn run(&mut self, step: &Step, entries: &mut [Entry], scheduler: &Scheduler) -> Result<Vec<Output>> {
+        match &step.batch {
+            Batch::Crops(_) => return self.crops(entries),
+            Batch::Texts(_) => return self.texts(entries),
+            Batch::Decode(slots) => self.decode_speech(slots, entries)?,
+            Batch::Encode(_) if self.whole_speech.is_some() => self.transcribe(entries)?,
+            Batch::Encode(slots) => self.encode_speech(slots, entries)?,
+            Batch::Llm(batch) => self.generate(&batch.chunks, entries, scheduler)?,
+        }
+        Ok(Vec::new())
+    }
+
+    fn crops(&mut self, entries: &[Entry]) -> Result<Vec<Output>> {
+        let images = entries.iter().filter_map(|entry| match &entry.job.task {
+            Task::Crop { pixels, .. } => Some(&pixels[..]),
+            _ => None,
+        });
+        let features = self.vision.as_mut().context(ABSENT)?.encode(&images.collect::<Vec<_>>())?;
+        Ok(features.into_iter().map(Output::Features).collect())
+    }
+
+    fn texts(&mut self, entries: &[Entry]) -> Result<Vec<Output>> {
+        let texts = entries.iter().filter_map(|entry| match &entry.job.task {
+            Task::Text { tokens, .. } => Some(&tokens[..]),
+            _ => None,
+        });
+        let vectors = self.embedding.as_mut().context(ABSENT)?.encode(&texts.collect::<Vec<_>>())?;
+        Ok(vectors.into_iter().map(Output::Vector).collect())
+    }
+
+    fn transcribe(&mut self, entries: &mut [Entry]) -> Result<()> {
+        let model = self.whole_speech.as_mut().context(ABSENT)?;
+        let mut open = speech_tasks(entries).filter(|(_, decoding)| !decoding.is_over());
+        open.try_for_each(|(input, decoding)| decoding.run_whole(&mut **model, input))
     }
 
     fn encode_speech(&mut self, slots: &[SpeechSlot], entries: &mut [Entry]) -> Result<()> {
         let (model, cache) = self.speech.as_mut().context(ABSENT)?;
-        let take = |entry: &mut Entry| {
-            if let Task::Speech { input, .. } = &mut entry.job.task { std::mem::take(input) } else { Vec::new() }
-        };
-        let mels: Vec<_> = entries.iter_mut().map(take).collect();
-        model
-            .encode_into(cache, &slots.iter().zip(&mels).map(|(taken, mel)| (taken.slot, &mel[..])).collect::<Vec<_>>())
+        let windows = slots.iter().zip(speech_tasks(entries)).map(|(taken, (mel, _))| (taken.slot, &mel[..]));
+        model.encode_into(cache, &windows.collect::<Vec<_>>())?;
+        speech_tasks(entries).for_each(|(mel, _)| *mel = Vec::new());
+        Ok(())
     }
 
-    fn decode_speech(&mut self, slots: &[SpeechSlot], mut entries: Vec<Entry>) -> Result<Vec<Option<Entry>>> {
+    fn decode_speech(&mut self, slots: &[SpeechSlot], entries: &mut [Entry]) -> Result<()> {
         let (model, cache) = self.speech.as_mut().context(ABSENT)?;
-        let decodings = entries.iter_mut().filter_map(|entry| match &mut entry.job.task {
-            Task::Speech { decoding, .. } => Some(&mut **decoding),
-            _ => None,
-        });
-        Decoding::step(model, cache, slots.iter().map(|taken| taken.slot).zip(decodings).collect())?;
-        let settle = |entry: Entry| match entry.job.task {
-            Task::Speech { decoding, reply, .. } if decoding.is_over() => {
-                answer(reply, Some(decoding).filter(|decoding| decoding.is_finite()), entry.started?);
-                None
-            }
-            _ => Some(entry),
-        };
-        Ok(entries.into_iter().map(settle).collect())
+        let decodings = slots.iter().zip(speech_tasks(entries)).map(|(taken, (_, decoding))| (taken.slot, decoding));
+        Decoding::step(model, cache, decodings.filter(|(_, decoding)| !decoding.is_over()).collect())
     }
 
     fn generate(&mut self, chunks: &[Chunk], entries: &mut [Entry], scheduler: &Scheduler) -> Result<()> {
@@ -206,11 +201,10 @@ impl<'a> ChunkInput<'a> {
     }
 }
 
-fn is_finite(values: &[f32]) -> bool {
-    values.iter().all(|value| value.is_finite())
-}
-
-/// `None` stands for a result that was not finite.
-fn answer<T>(reply: Reply<T>, value: Option<T>, started: Instant) {
-    reply.send(value.map(|value| (value, started..Instant::now())).ok_or_else(Error::not_finite)).ok();
+/// Each job's input and decoding.
+fn speech_tasks(entries: &mut [Entry]) -> impl Iterator<Item = (&mut Vec<f32>, &mut Decoding)> {
+    entries.iter_mut().filter_map(|entry| match &mut entry.job.task {
+        Task::Speech { input, decoding, .. } => Some((input, &mut **decoding)),
+        _ => None,
+    })
 }

@@ -1,6 +1,6 @@
 //! The loop: admit, plan, run, commit.
 
-use super::{Job, Message, Model, Shared, Task, steps::Models};
+use super::{Job, Message, Model, Shared, Task, jobs::Progress, steps::Models};
 use crate::{Costs, Priority, Role};
 use anyhow::anyhow;
 use std::{
@@ -25,6 +25,15 @@ pub struct Entry {
     submitted: Instant,
     /// When its first step began.
     pub started: Option<Instant>,
+}
+
+/// What became of a step's jobs.
+#[derive(Default)]
+struct Tally {
+    /// The step, or a part of it, ran without an error.
+    has_run: bool,
+    has_success: bool,
+    has_failure: bool,
 }
 
 struct Thread {
@@ -57,6 +66,7 @@ pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
             }
         }
         thread.catch_up();
+        thread.recheck_failing_roles();
         if let Some(patience) = thread.patience_for_guidance() {
             std::thread::park_timeout(patience);
             continue;
@@ -103,8 +113,7 @@ impl Thread {
             Task::Crop { .. } => self.scheduler.add_crop(id, priority),
             Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
             Task::Generation(job) => {
-                let salt = job.adapter.as_ref().map_or([0; 32], |adapter| adapter.digest);
-                self.scheduler.add_generation(id, priority, salt, std::mem::take(&mut job.prompt));
+                self.scheduler.add_generation(id, priority, job.salt, std::mem::take(&mut job.prompt))
             }
         }
         self.jobs.insert(id, Entry { job, submitted, started: None });
@@ -127,6 +136,20 @@ impl Thread {
             }
             true
         });
+    }
+
+    fn recheck_failing_roles(&mut self) {
+        let health = &self.shared.health;
+        for role in health.due_for_a_check() {
+            if self.jobs.values().all(|entry| entry.job.task.role() != role) {
+                let own_threads = self.models.has_own_threads(role);
+                let check = || self.models.check(role, &mut self.scheduler);
+                match health.watched(0.0, || run_on(&self.device, own_threads, check)) {
+                    Ok(()) => health.set_failing(role, false),
+                    Err(_) => health.record_failure(role),
+                }
+            }
+        }
     }
 
     /// How much longer to wait for the guidance of replies that were in the last step. Live speech never waits.
@@ -176,33 +199,75 @@ impl Thread {
                 metrics.queue_seconds.of(role).observe((start - entry.submitted).as_secs_f64());
             }
         }
-        let own_threads = self.models.is_whole_speech(step.work());
-        let run =
-            AssertUnwindSafe(|| run_on(&self.device, own_threads, || self.models.run(step, entries, &self.scheduler)));
-        let unfinished = match catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
-            Ok(unfinished) => {
-                self.failures = 0;
-                metrics.compute_seconds.of(role).observe(start.elapsed().as_secs_f64());
-                self.scheduler.commit(step, start.elapsed().as_secs_f64() * 1000.0);
-                unfinished
+        let mut tally = Tally::default();
+        if let Err(entries) = self.try_step(step, role, entries, &mut tally) {
+            // An error of CUDA itself shows again in every later call.
+            if self.device.synchronize().is_err() {
+                self.failures = MAX_FAILURES;
+                return;
             }
+            // Each job is tried alone, so that only the guilty one fails.
+            for (index, entry) in entries.into_iter().enumerate() {
+                if jobs.len() == 1 || self.try_step(&step.part(index), role, vec![entry], &mut tally).is_err() {
+                    self.scheduler.remove(jobs[index]);
+                    tally.has_failure = true;
+                }
+            }
+        }
+        self.failures = if tally.has_run { 0 } else { self.failures + 1 };
+        match tally {
+            Tally { has_success: true, .. } => self.shared.health.record_success(role),
+            Tally { has_failure: true, .. } => self.shared.health.record_failure(role),
+            _ => {}
+        }
+    }
+
+    /// Runs and commits the step. If it fails, its entries come back.
+    fn try_step(
+        &mut self,
+        step: &Step,
+        role: Role,
+        mut entries: Vec<Entry>,
+        tally: &mut Tally,
+    ) -> Result<(), Vec<Entry>> {
+        let start = Instant::now();
+        let own_threads = self.models.has_own_threads(role);
+        let run = || run_on(&self.device, own_threads, || self.models.run(step, &mut entries, &self.scheduler));
+        let expected_ms = self.scheduler.costs.of(step.work(), step.load);
+        let result = self.shared.health.watched(expected_ms, || catch_unwind(AssertUnwindSafe(run)));
+        let mut outputs = match result.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
+            Ok(outputs) => outputs.into_iter(),
             Err(error) => {
-                tracing::error!("a {role} step failed: {error:#}");
-                // An error of CUDA itself shows again in every later call.
-                self.failures = if self.device.synchronize().is_ok() { self.failures + 1 } else { MAX_FAILURES };
-                Vec::new()
+                tracing::error!("a {role} step of {} jobs failed: {error:#}", entries.len());
+                return Err(entries);
             }
         };
-        let mut unfinished = unfinished.into_iter();
-        for id in jobs {
-            let Some(mut entry) = unfinished.next().flatten() else {
-                self.scheduler.remove(id);
-                continue;
+        tally.has_run = true;
+        self.shared.metrics.compute_seconds.of(role).observe(start.elapsed().as_secs_f64());
+        self.scheduler.commit(step, start.elapsed().as_secs_f64() * 1000.0);
+        for (id, mut entry) in step.jobs().into_iter().zip(entries) {
+            let started = entry.started.unwrap_or(start);
+            let is_finite = match entry.job.task.settle(outputs.next(), started) {
+                Progress::Answered { is_finite } => {
+                    self.scheduler.remove(id);
+                    Some(is_finite)
+                }
+                Progress::Unfinished(task) => {
+                    entry.job.task = task;
+                    match (&mut self.jobs.entry(id).or_insert(entry).job.task, &step.batch) {
+                        (Task::Generation(generation), Batch::Llm(batch)) => {
+                            generation.verify_drafts(id, started, batch.draft_row_cost, &mut self.scheduler)
+                        }
+                        _ => None,
+                    }
+                }
             };
-            if let (Task::Generation(generation), Batch::Llm(batch)) = (&mut entry.job.task, &step.batch) {
-                generation.verify_drafts(id, entry.started.unwrap_or(start), batch.draft_row_cost, &mut self.scheduler);
+            if is_finite == Some(false) {
+                tracing::error!("the {role} model gave NaN or infinite values");
             }
-            self.jobs.insert(id, entry);
+            tally.has_success |= is_finite == Some(true);
+            tally.has_failure |= is_finite == Some(false);
         }
+        Ok(())
     }
 }

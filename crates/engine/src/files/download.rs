@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use hf_hub::{HFRepository, RepoTypeModel};
+use sha2::{Digest, Sha256};
 use std::{
     fs::{self, File},
     io::Write,
@@ -20,10 +21,11 @@ pub struct Source<'a> {
     pub commit: &'a str,
     pub file: &'a str,
     pub size: u64,
+    pub sha256: Option<&'a str>,
 }
 
 impl Source<'_> {
-    /// `target` appears only once it is whole.
+    /// `target` appears only once it is whole, and has its hash.
     pub async fn fetch(&self, partial: &Path, target: &Path, progress: &dyn Fn(u64)) -> Result<()> {
         for folder in [partial, target].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
@@ -34,7 +36,10 @@ impl Source<'_> {
         let (mut failures, mut furthest) = (0, 0);
         while !target.is_file() {
             match self.resume(&mut file, progress).await {
-                Ok(()) => file.sync_all().and_then(|()| fs::rename(partial, target))?,
+                Ok(()) => {
+                    self.verify(partial).inspect_err(|_| drop(file.set_len(0)))?;
+                    file.sync_all().and_then(|()| fs::rename(partial, target))?;
+                }
                 Err(error) => {
                     let length = file.metadata()?.len();
                     (failures, furthest) = (if length > furthest { 0 } else { failures + 1 }, furthest.max(length));
@@ -45,6 +50,13 @@ impl Source<'_> {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn verify(&self, path: &Path) -> Result<()> {
+        let Some(expected) = self.sha256 else { return Ok(()) };
+        let digest = crate::hex(&Sha256::digest(vivad_ops::map_file(path)?));
+        ensure!(digest.eq_ignore_ascii_case(expected), "its SHA-256 is {digest}, and the hub lists {expected}");
         Ok(())
     }
 

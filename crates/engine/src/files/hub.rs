@@ -6,6 +6,7 @@ use crate::config::Location;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::TryStreamExt;
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, repository::RepoTreeEntry};
+use serde_json::Value;
 use std::{
     collections::HashMap,
     fs,
@@ -17,8 +18,15 @@ use tokio::runtime::Handle;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Each file's id and size.
-type Listing = HashMap<String, (String, u64)>;
+/// By path.
+type Listing = HashMap<String, Listed>;
+
+struct Listed {
+    id: String,
+    size: u64,
+    /// The hub gives one for each large file, and so for all weights.
+    sha256: Option<String>,
+}
 
 pub struct Repository {
     pub commit: String,
@@ -67,14 +75,15 @@ impl Repository {
             Err(_) if file == "model.safetensors" && has_weights(&snapshot) => return Ok(None),
             Err(error) => bail!("{file} is not in the cache, and {error}"),
         };
-        let (Some((id, size)), Some(progress)) = (listing.get(file), &self.online) else {
+        let (Some(Listed { id, size, sha256 }), Some(progress)) = (listing.get(file), &self.online) else {
             // A read-only cache only means asking again next time.
             write(&absent, "").ok();
             return Ok(None);
         };
         let label = format!("{}/{file}", self.name);
         let (remote, partial) = (self.remote()?, self.folder.join("blobs").join(inside(&format!("{id}.incomplete"))?));
-        let source = download::Source { remote: &remote, commit: &self.commit, file, size: *size };
+        let source =
+            download::Source { remote: &remote, commit: &self.commit, file, size: *size, sha256: sha256.as_deref() };
         let fetched = Handle::current().block_on(source.fetch(&partial, &path, &|done| progress(&label, done, *size)));
         fetched.with_context(|| format!("cannot download {label}; run the command again to resume"))?;
         Ok(Some(path))
@@ -84,11 +93,31 @@ impl Repository {
         let entries: Vec<_> = self.ask(async |remote| {
             remote.list_tree().revision(&self.commit).recursive(true).send()?.try_collect().await
         })?;
+        let mut hashes = self.ask(async |_| Ok(self.large_file_hashes().await))??;
         let files = entries.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, oid, size, .. } => Some((path, (oid, size))),
+            RepoTreeEntry::File { path, oid, size, .. } => {
+                let sha256 = hashes.remove(&path);
+                Some((path, Listed { id: oid, size, sha256 }))
+            }
             RepoTreeEntry::Directory { .. } => None,
         });
         Ok(files.collect())
+    }
+
+    /// By path. The hub's listing has each as `lfs.oid`, which hf-hub does not pass on.
+    async fn large_file_hashes(&self) -> Result<HashMap<String, String>> {
+        let url =
+            format!("{}/api/models/{}/tree/{}?recursive=true", HFClient::new()?.endpoint(), self.name, self.commit);
+        let token_path = std::env::var_os("HF_TOKEN_PATH").map_or_else(|| hf_hub::hf_home().join("token"), Into::into);
+        let token = std::env::var("HF_TOKEN").ok().filter(|token| !token.is_empty());
+        let mut request = reqwest::Client::builder().build()?.get(url);
+        if let Some(token) = token.or_else(|| fs::read_to_string(token_path).ok()) {
+            request = request.bearer_auth(token.trim());
+        }
+        let entries: Vec<Value> = request.send().await?.error_for_status()?.json().await?;
+        let hash = |entry: &Value| Some((entry["path"].as_str()?.into(), entry["lfs"]["oid"].as_str()?.into()));
+        // For a gated model, the hub may write stars in its place.
+        Ok(entries.iter().filter_map(hash).filter(|(_, hash): &(_, String)| !hash.contains('*')).collect())
     }
 
     fn remote(&self) -> Result<HFRepository<RepoTypeModel>> {

@@ -8,7 +8,7 @@ mod synthetic;
 pub use kind::Kind;
 pub use synthetic::Shapes;
 
-use crate::{Role, config::Location};
+use crate::{Role, config::Location, read_text};
 use anyhow::{Context, Result, bail, ensure};
 use hub::Repository;
 use serde::de::DeserializeOwned;
@@ -124,17 +124,4 @@ impl Files {
         }
         bail!("{}; ONNX and ggml files need another `engine`", self.lacks("model.safetensors or pytorch_model.bin"))
     }
-}
-
-/// A text file as editors save it: UTF-8, or whatever its byte-order mark says.
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "{} is not UTF-8 text; save it as UTF-8", path.display());
-    ensure!(
-        !text.starts_with("version https://git-lfs"),
-        "{} is a Git LFS pointer; run `git lfs pull`",
-        path.display()
-    );
-    Ok(text.into_owned())
 }

@@ -68,9 +68,9 @@ pub struct Listener {
 impl Listener {
     pub(super) fn new(interview: Interview, queue: Sender<Item>, events: Events) -> (Self, Seat) {
         let Interview { engine, speech, vision, options, settings, audio, seat } = interview;
-        let outlet = Outlet { vision, events, room: engine.room.clone(), with_embeddings: options.frame_embeddings };
+        let outlet = Outlet { vision, events, room: engine.room.live(), with_embeddings: options.frame_embeddings };
         let this = Self {
-            more_channels: engine.room.nothing(),
+            more_channels: engine.room.live().nothing(),
             engine,
             speech,
             settings,

@@ -47,6 +47,7 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, metrics: &Metrics) -
                 let Ending { id, reason, frames, transcript, at } = *ending;
                 let (features, frames_dropped) = frames.finish().await;
                 metrics.dropped_frames.inc_by(frames_dropped.into());
+                metrics.unread_audio_seconds.inc_by(transcript.unread_s.into());
                 metrics.answer_wait_seconds.observe(at.elapsed().as_secs_f64());
                 reporter.send_answer(Answer { id, transcript, features, frames_dropped, reason }).await?;
             }

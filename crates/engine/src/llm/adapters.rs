@@ -1,5 +1,6 @@
 //! The adapters that are being served. A set never changes: a reload builds another and swaps it in.
 
+use super::language::read_template;
 use crate::{Config, Error, Files, Progress, Result, config::AdapterSource};
 use anyhow::{Context, ensure};
 use sha2::{Digest, Sha256};
@@ -15,6 +16,8 @@ use vivad_ops::{Device, Lora};
 pub const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 /// How long a reload waits for calls that still run on replaced adapters to give their slots up.
 const SLOT_PATIENCE: Duration = Duration::from_secs(120);
+const AWQ_WARNING: &str = "the LLM's GGUF file was rescaled for AWQ, so adapters that were trained on the original weights \
+                           answer worse on it; set `llm.model` to a plain conversion, such as unsloth/Qwen3-8B-GGUF";
 
 pub struct Adapter {
     /// SHA-256 of its config and its weights.
@@ -24,7 +27,7 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn digest_text(&self) -> String {
-        self.digest.iter().map(|byte| format!("{byte:02x}")).collect()
+        crate::hex(&self.digest)
     }
 }
 
@@ -39,10 +42,18 @@ pub struct AdapterInfo {
 struct Set {
     named: BTreeMap<String, Arc<Adapter>>,
     default: String,
+    warnings: Vec<String>,
+}
+
+/// The model that adapters are applied to.
+pub struct Base {
+    pub model: llm::Config,
+    pub template: String,
+    pub is_awq: bool,
 }
 
 pub struct Adapters {
-    model: llm::Config,
+    base: Base,
     slots: usize,
     max_rank: usize,
     device: Device,
@@ -56,6 +67,8 @@ pub struct Saved {
     digest: [u8; 32],
     config: llm::AdapterConfig,
     weights: Checkpoint,
+    /// The chat template that was saved beside it.
+    template: Option<String>,
 }
 
 impl Saved {
@@ -76,14 +89,15 @@ impl Saved {
                 Ok(weights)
             })?,
         };
-        Ok(Self { digest, config, weights })
+        // It only gives a warning, so it is no reason to refuse the adapter.
+        Ok(Self { digest, config, weights, template: read_template(&files).unwrap_or_default() })
     }
 }
 
 impl Adapters {
-    pub fn new(model: llm::Config, config: &Config, device: Device) -> Self {
+    pub fn new(base: Base, config: &Config, device: Device) -> Self {
         let (slots, max_rank) = config.llm.as_ref().map_or((0, 0), |llm| (llm.adapter_slots, llm.max_adapter_rank));
-        Self { model, slots, max_rank, device, serving: Mutex::default(), loaded: Mutex::default() }
+        Self { base, slots, max_rank, device, serving: Mutex::default(), loaded: Mutex::default() }
     }
 
     fn serving(&self) -> std::sync::MutexGuard<'_, Set> {
@@ -100,12 +114,16 @@ impl Adapters {
         set.named.iter().map(info).collect()
     }
 
+    pub fn warnings(&self) -> Vec<String> {
+        self.serving().warnings.clone()
+    }
+
     /// The memory that is planned for adapters and that none holds yet.
     pub fn unused_bytes(&self) -> u64 {
         let digests: BTreeMap<_, _> =
             self.serving().named.values().map(|one| (one.digest, one.weights.bytes())).collect();
         let planned =
-            self.slots.saturating_mul(self.model.adapter_bytes(self.max_rank.min(1 << 20), self.device.target()));
+            self.slots.saturating_mul(self.base.model.adapter_bytes(self.max_rank.min(1 << 20), self.device.target()));
         planned.saturating_sub(digests.values().sum()) as u64
     }
 
@@ -140,6 +158,12 @@ impl Adapters {
             let mut load = || {
                 let saved = Saved::read(source, config.folder(), Some(progress.clone()))?;
                 needed.insert(saved.digest);
+                if saved.template.as_ref().is_some_and(|own| own.trim() != self.base.template.trim()) {
+                    set.warnings.push(format!(
+                        "adapter `{name}` was saved with another chat template than the base model's, which is the one in \
+                         use; if it was trained with its own `chat_template.jinja`, it sees other prompts here"
+                    ));
+                }
                 ensure!(
                     needed.len() <= self.slots,
                     "with the {} being served it needs {} slots, and `llm.adapter_slots` is {}; switch fewer at a time, or restart with more",
@@ -149,8 +173,10 @@ impl Adapters {
                 );
                 self.load(saved, &mut loaded)
             };
-            set.named.insert(name.clone(), load().with_context(|| format!("adapter `{name}`"))?);
+            let adapter = load().with_context(|| format!("adapter `{name}`"))?;
+            set.named.insert(name.clone(), adapter);
         }
+        set.warnings.extend((self.base.is_awq && !set.named.is_empty()).then(|| AWQ_WARNING.into()));
         *self.serving() = set;
         Ok(self.list())
     }
@@ -172,7 +198,7 @@ impl Adapters {
             );
             std::thread::sleep(Duration::from_millis(10));
         }
-        let weights = llm::load_adapter(&saved.config, &saved.weights, &self.model, self.max_rank, &self.device)?;
+        let weights = llm::load_adapter(&saved.config, &saved.weights, &self.base.model, self.max_rank, &self.device)?;
         let adapter = Arc::new(Adapter { digest: saved.digest, weights });
         loaded.push(Arc::downgrade(&adapter));
         Ok(adapter)

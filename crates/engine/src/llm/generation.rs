@@ -5,8 +5,9 @@ use crate::{
     Constraint, Done, Error, Held, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
     config::Limits,
     device::{GenerationJob, Inbox, Job, Sampled, Shared, Task, step_failed},
-    role::prepare,
+    prepare,
 };
+use sha2::{Digest, Sha256};
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -16,9 +17,13 @@ use tokio::{
     task::spawn_blocking,
 };
 use tracing::Span;
-use vivad_text::{Guide, Outcome, Reply, ReplyOptions, SamplingParams};
+use vivad_scheduler::Salt;
+use vivad_text::{Chat, Guide, Outcome, Reply, ReplyOptions, SamplingParams};
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
+/// A grammar whose last masks took longer is followed on the preparing threads, where it yields to live work.
+const SLOW_GUIDANCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub struct GenerateRequest {
@@ -33,6 +38,8 @@ pub struct GenerateRequest {
     pub think: bool,
     pub max_reasoning_tokens: Option<usize>,
     pub background: bool,
+    pub cache_salt: String,
+    pub continue_final_message: bool,
     /// In place of `llm.max_draft_tokens`. Benchmarks set it; no API does.
     pub max_draft_tokens: Option<usize>,
 }
@@ -48,7 +55,22 @@ impl GenerateRequest {
         let most = limits.schema_size.0.saturating_add(limits.sources_size.0) as usize;
         // The index that drafts are looked up in, which the context bounds.
         let lookup = (16 * self.messages.iter().map(|message| message.content.len()).sum::<usize>()).min(4 << 20);
-        (1 << 20) + lookup + 256 * texts.map(String::len).sum::<usize>().min(most)
+        (1 << 20) + lookup + 1024 * self.messages.len() + 256 * texts.map(String::len).sum::<usize>().min(most)
+    }
+
+    fn chat(&self) -> Chat<'_> {
+        let Self { messages, rules, think, continue_final_message, .. } = self;
+        Chat { messages, tools: &rules.tools, think: *think, continue_final_message: *continue_final_message }
+    }
+
+    /// Only calls with the same adapter and the same `cache_salt` share cached blocks.
+    fn salt(&self, adapter: Option<&Adapter>) -> Result<Salt> {
+        if self.cache_salt.len() > MAX_SALT_BYTES {
+            let bytes = self.cache_salt.len();
+            return Err(Error::Invalid(format!("`cache_salt` has {bytes} bytes, and takes at most {MAX_SALT_BYTES}")));
+        }
+        let digest = adapter.map_or([0; 32], |adapter| adapter.digest);
+        Ok(Sha256::new().chain_update(digest).chain_update(&self.cache_salt).finalize().into())
     }
 }
 
@@ -67,6 +89,7 @@ pub struct Generated {
 pub struct Generation {
     guide: Box<Guide>,
     prompt: Vec<u32>,
+    salt: Salt,
     params: SamplingParams,
     adapter: Option<Arc<Adapter>>,
     priority: Priority,
@@ -99,10 +122,11 @@ impl Llm {
         }
         let params = SamplingParams::new(request.sampling, self.language.recommended[usize::from(request.think)])?;
         let priority = if request.background { Priority::Background } else { Priority::Normal };
+        let salt = request.salt(adapter.as_deref())?;
         prepare(move || {
-            let GenerateRequest { messages, rules, stop, think, max_reasoning_tokens, .. } = request;
-            let grammar = self.language.compiler.compile(&rules)?;
-            let prompt = self.language.template.prompt(&messages, &rules.tools, think, self.context)?;
+            let grammar = self.language.compiler.compile(&request.rules)?;
+            let prompt = self.language.template.prompt(request.chat(), self.context)?;
+            let GenerateRequest { stop, think, max_reasoning_tokens, .. } = request;
             let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(self.context - prompt.len());
             let options = ReplyOptions { max_tokens, stop, think, max_reasoning_tokens };
             let reply = Reply::new(self.language.compiler.clone(), grammar, options)?;
@@ -110,6 +134,7 @@ impl Llm {
             Ok(Generation {
                 guide: Box::new(Guide::new(reply, &params, &prompt, max_draft_tokens)?),
                 prompt,
+                salt,
                 params,
                 adapter,
                 priority,
@@ -122,16 +147,30 @@ impl Llm {
         })
         .await
     }
+
+    pub async fn count_tokens(self: Arc<Self>, request: GenerateRequest) -> Result<usize> {
+        const MOST_CONTEXTS: usize = 8;
+        prepare(move || {
+            self.language.compiler.check_sizes(&request.rules)?;
+            Ok(self.language.template.prompt(request.chat(), MOST_CONTEXTS * self.context)?.len())
+        })
+        .await
+    }
 }
 
 impl Generation {
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt.len()
+    }
+
     /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
-        let Self { mut guide, prompt, params, adapter, priority, provenance, mut timing, inbox, shared, .. } = self;
+        let Self { mut guide, prompt, salt, params, adapter, priority, provenance, mut timing, inbox, shared, .. } =
+            self;
         let prompt_tokens = prompt.len();
         let (guidance_sender, guidance_receiver) = mpsc::channel(1);
         let (sampled_sender, sampled_receiver) = mpsc::channel(1);
-        let job = GenerationJob::new(prompt, adapter, params, guidance_receiver, sampled_sender);
+        let job = GenerationJob::new(prompt, salt, adapter, params, guidance_receiver, sampled_sender);
         let mut job = Some(Job { task: Task::Generation(Box::new(job)), priority, awaited: None });
         let mut link = Link { sampled: sampled_receiver, inbox };
         let mut tokens = Vec::new();
@@ -140,11 +179,20 @@ impl Generation {
         let mut cached_tokens = 0;
         let mut prefill = None;
         let mut steps = 0;
+        let mut guidance_time = Duration::ZERO;
+        // Work that is meant to wait says nothing about how long callers wait.
+        let latency = (priority != Priority::Background).then(|| shared.metrics.latency(&provenance.adapter));
         loop {
+            let has_grammar = guide.reply.has_grammar();
+            let next = move || {
+                let start = Instant::now();
+                (guide.next(&tokens, row_cost), guide, start.elapsed())
+            };
             let guidance;
-            (guidance, guide) = match guide.reply.has_grammar() {
-                true => spawn_blocking(move || (guide.next(&tokens, row_cost), guide)).await?,
-                false => (guide.next(&tokens, row_cost), guide),
+            (guidance, guide, guidance_time) = match has_grammar {
+                true if guidance_time > SLOW_GUIDANCE => prepare(move || Ok(next())).await?,
+                true => spawn_blocking(next).await?,
+                false => next(),
             };
             while let Some((room, piece)) =
                 pieces.as_ref().and_then(|pieces| Some((pieces.try_reserve().ok()?, guide.reply.take_piece()?)))
@@ -158,7 +206,10 @@ impl Generation {
                 None => link.inbox.wake(),
             }
             let sampled = link.sampled.recv().await.ok_or_else(step_failed)??;
-            prefill.get_or_insert_with(|| sampled.started.elapsed());
+            if prefill.is_none() {
+                prefill = Some(sampled.started.elapsed());
+                latency.iter().for_each(|latency| latency.first_token.observe(timing.elapsed().as_secs_f64()));
+            }
             timing.add(sampled.started..Instant::now());
             shared.metrics.draft_tokens.inc_by(sampled.draft_tokens as u64);
             shared.metrics.accepted_draft_tokens.inc_by(sampled.accepted_tokens as u64);
@@ -180,6 +231,7 @@ impl Generation {
             counter.inc_by(count as u64);
             Span::current().record(field, count);
         }
+        latency.iter().for_each(|latency| latency.whole_call.observe(timing.elapsed().as_secs_f64()));
         let value = Generated { outcome, prompt_tokens, cached_tokens, prefill: prefill.unwrap_or_default(), steps };
         Ok(Done { value, provenance, timing })
     }

@@ -13,6 +13,7 @@ const NO_TEMPLATE: &str = "it has no chat template; use the model's instruct or 
 
 pub struct Language {
     pub template: ChatTemplate,
+    pub template_source: String,
     pub compiler: Arc<Compiler>,
     /// Without thinking, and with it.
     pub recommended: [Sampling; 2],
@@ -53,6 +54,7 @@ impl Language {
         let recommended =
             if stated.architecture == "qwen3" { [qwen3(0.7, 0.8), qwen3(0.6, 0.95)] } else { [stated.sampling; 2] };
         Ok(Self {
+            template_source: stated.template.clone(),
             template: ChatTemplate::new(stated.template, &stated.bos, &stated.eos, vocabulary.clone())?,
             compiler: Arc::new(Compiler::new(vocabulary, stated.ends, limits)?),
             recommended,
@@ -60,12 +62,18 @@ impl Language {
     }
 }
 
-fn from_transformers(files: &Files) -> Result<Stated> {
-    let (config, tokenizer): (Value, Value) = (files.json("config.json")?, files.json("tokenizer_config.json")?);
-    let generation: Value = files.optional("generation_config.json")?.unwrap_or_default();
+/// The chat template that transformers would read from these files.
+pub fn read_template(files: &Files) -> Result<Option<String>> {
+    let tokenizer: Value = files.optional("tokenizer_config.json")?.unwrap_or_default();
     let named = tokenizer["chat_template"].as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
     let inline = named.map_or(&tokenizer["chat_template"], |named| &named["template"]).as_str().map(str::to_owned);
     let template = files.find("chat_template.jinja")?.map(|path| read_text(&path)).transpose()?.or(inline);
+    Ok(template.map(|template| template.replace("\r\n", "\n")))
+}
+
+fn from_transformers(files: &Files) -> Result<Stated> {
+    let (config, tokenizer): (Value, Value) = (files.json("config.json")?, files.json("tokenizer_config.json")?);
+    let generation: Value = files.optional("generation_config.json")?.unwrap_or_default();
     let token =
         |key: &str| tokenizer[key].as_str().or(tokenizer[key]["content"].as_str()).unwrap_or_default().to_owned();
     let ends = [&generation, &config].map(|json| &json["eos_token_id"]).into_iter();
@@ -73,7 +81,7 @@ fn from_transformers(files: &Files) -> Result<Stated> {
     let number = |key: &str| generation[key].as_f64().map(|value| value as f32);
     Ok(Stated {
         vocabulary: Vocabulary::from_json(files.json("tokenizer.json")?)?,
-        template: template.context(NO_TEMPLATE)?.replace("\r\n", "\n"),
+        template: read_template(files)?.context(NO_TEMPLATE)?,
         bos: token("bos_token"),
         eos: token("eos_token"),
         ends: ends.filter_map(Value::as_u64).map(|id| id as u32).collect(),

@@ -4,14 +4,14 @@ mod adapters;
 mod generation;
 mod kernels;
 mod language;
-mod watch;
+mod reload;
 
 pub use adapters::{Adapter, AdapterInfo, Adapters, Saved};
 pub use generation::{GenerateRequest, Generated, Generation};
 pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
-pub use watch::watch;
 
 use crate::{Blueprint, Config, Provenance, device::Inbox};
+use adapters::Base;
 use language::Language;
 use vivad_models::llm;
 use vivad_ops::Device;
@@ -34,13 +34,22 @@ impl Llm {
         device: &Device,
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
+        let language = Language::read(blueprint, model, &config.limits)?;
+        let base = Base { model: model.clone(), template: language.template_source.clone(), is_awq: is_awq(blueprint) };
         Ok(Self {
             provenance: blueprint.provenance(device.target()),
-            adapters: Adapters::new(model.clone(), config, device.clone()),
-            language: Language::read(blueprint, model, &config.limits)?,
+            adapters: Adapters::new(base, config, device.clone()),
+            language,
             context,
             max_draft_tokens: config.llm.as_ref().map_or(0, |llm| llm.max_draft_tokens),
             inbox,
         })
     }
+}
+
+/// Whether its GGUF file says that the weights were rescaled for activation-aware quantisation.
+fn is_awq(blueprint: &Blueprint) -> bool {
+    let text = |key: &str| blueprint.gguf()?.optional::<String>(key).ok()?;
+    let mut names = ["general.name", "general.basename", "general.finetune"].into_iter().filter_map(text);
+    names.any(|name| name.to_lowercase().contains("awq"))
 }

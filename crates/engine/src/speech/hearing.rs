@@ -6,9 +6,10 @@ use super::{
     judge::{self, Verdict},
 };
 use crate::{
-    Result,
+    Priority, Result,
     config::Window,
     device::{Job, Pending, Task},
+    prepare,
 };
 use futures::{FutureExt, future::BoxFuture};
 use std::{ops::Range, sync::Arc, time::Instant};
@@ -102,11 +103,14 @@ impl Speech {
         let window_s = window_s(audio, settings);
         let this = self.clone();
         let samples = audio.clone();
-        let input = spawn_blocking(move || match &this.mel {
+        let features = move || match &this.mel {
             Some(mel) => mel.compute(&samples.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES),
             None => samples.samples.clone(),
-        })
-        .await?;
+        };
+        let input = match urgency.priority {
+            Priority::Normal => prepare(move || Ok(features())).await?,
+            _ => spawn_blocking(features).await?,
+        };
         let (reply, pending) = Pending::new();
         let Urgency { priority, awaited, draft } = urgency.clone();
         let audio_s = media::seconds(audio.samples.len());

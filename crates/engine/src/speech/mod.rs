@@ -20,7 +20,7 @@ pub use languages::language_name;
 pub use speakers::Speaker;
 pub use tokens::Tokens;
 pub use transcript::{Rejected, Segment, Transcript, Word};
-pub use upload::UPLOAD_BYTES;
+pub use upload::Upload;
 
 use crate::{Config, Error, Priority, Provenance, Result, config::Window, device::Inbox};
 use keywords::Keywords;
@@ -86,7 +86,6 @@ pub struct Speech {
     mel: Option<LogMel>,
     language: Option<u32>,
     window: Window,
-    max_seconds: u64,
     inbox: Inbox,
 }
 
@@ -100,9 +99,8 @@ impl Speech {
     ) -> anyhow::Result<Self> {
         let (tokens, table) = (Arc::new(tokens), config.speech.as_ref());
         let language = tokens.language(table.and_then(|table| table.language.as_deref()).unwrap_or("auto"))?;
-        let (window, max_seconds) =
-            (table.map(|table| table.window).unwrap_or_default(), config.limits.recording_seconds);
-        Ok(Self { provenance, tokens, mel, language, window, max_seconds, inbox })
+        let window = table.map(|table| table.window).unwrap_or_default();
+        Ok(Self { provenance, tokens, mel, language, window, inbox })
     }
 
     /// Only a decoder that is run step by step can check a draft, or needs to be told the alignment heads.

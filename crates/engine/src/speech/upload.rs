@@ -1,64 +1,125 @@
 //! A whole recording to its transcript.
 
-use super::{SEGMENT_BYTES, Speech, SpeechOptions, Transcript, Urgency};
-use crate::{AudioFormat, Done, Priority, Result, Timing, role::prepare};
+use super::{SEGMENT_BYTES, Settings, Speech, SpeechOptions, Transcript, Urgency};
+use crate::{
+    AudioFormat, Done, Engine, Held, Priority, Result, Role, Timing,
+    device::Shared,
+    preparation::{cores, prepare_cancellable},
+};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use std::{
     collections::VecDeque,
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
-use vivad_media::{self as media, Recording, Segmenters};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+use vivad_media::{self as media, AudioError, Recording, Segmenters};
 
 /// An upload is decoded only this many segments ahead of its transcript.
 const SEGMENTS_AHEAD: usize = 4;
-pub const UPLOAD_BYTES: usize = (SEGMENTS_AHEAD + 1) * SEGMENT_BYTES;
+const UPLOAD_BYTES: usize = (SEGMENTS_AHEAD + 1) * SEGMENT_BYTES;
 
-impl Speech {
-    pub async fn transcribe(
-        self: &Arc<Self>,
-        audio: Bytes,
-        format: AudioFormat,
-        options: &SpeechOptions,
-    ) -> Result<Done<Transcript>> {
-        let mut timing = Timing::start();
-        let settings = self.settings(options)?;
+/// Reading a long file takes seconds, so uploads leave half of the preparing threads to prompts and images.
+static READING: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(cores()));
+
+/// A recording that has been accepted. Dropping it, or the future of [`Self::run`], stops the work on it.
+pub struct Upload {
+    speech: Arc<Speech>,
+    shared: Arc<Shared>,
+    recording: Recording,
+    settings: Settings,
+    has_separate_channels: bool,
+    timing: Timing,
+    _permits: (OwnedSemaphorePermit, Held),
+}
+
+impl Engine {
+    /// Whatever is wrong with the recording or the options shows here, before any text.
+    pub async fn upload(&self, audio: Bytes, format: AudioFormat, options: &SpeechOptions) -> Result<Upload> {
+        let timing = Timing::start();
+        let speech = self.front(Role::Speech, &self.speech)?.clone();
+        // Each of up to eight channels holds its own unsettled speech.
+        let bytes = UPLOAD_BYTES * if options.separate_channels { 2 } else { 1 };
+        let permits = (self.place(Role::Speech)?, self.room.take(bytes)?);
+        let settings = speech.settings(options)?;
         let mixing = options.mixing();
-        let max_seconds = self.max_seconds;
-        let recording = prepare(move || Ok(Recording::open(audio, format, mixing, max_seconds)?)).await?;
-        let unread_s = recording.unread_s();
-        let upload = Upload { recording: Some(recording), segmenters: Segmenters::default(), settled: VecDeque::new() };
-        let samples = &AtomicUsize::new(0);
-        let segments = stream::try_unfold(upload, |mut upload| async move {
-            let (segment, upload) = prepare(move || Ok((upload.next()?, upload))).await?;
-            samples.store(upload.segmenters.position(), Relaxed);
-            Ok(segment.map(|segment| (segment, upload)))
+        let max_seconds = self.config.limits.recording_seconds;
+        let _reading = READING.acquire().await;
+        let recording = prepare_cancellable(move |cancelled| {
+            Ok(Recording::open_unless(audio, format, mixing, max_seconds, || cancelled.is_cancelled())?)
         });
-        let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
-        let hearing = segments.map_ok(|segment| self.clone().hear(segment, settings.clone(), urgency.clone()));
-        let heard: Vec<_> = hearing.try_buffered(SEGMENTS_AHEAD).boxed().try_collect().await?;
-        heard.iter().for_each(|heard| timing.add(heard.worked.clone()));
-        let mut transcript =
-            Transcript { unread_s, ..self.empty_transcript(&settings, media::seconds(samples.load(Relaxed))) };
-        let rejected = heard.iter().flat_map(|heard| heard.rejected.clone()).collect();
-        transcript.fill(heard.into_iter().flat_map(|heard| heard.segments).collect(), rejected);
-        Ok(Done { value: transcript, provenance: self.provenance.clone(), timing })
+        Ok(Upload {
+            speech,
+            shared: self.shared.clone(),
+            recording: recording.await?,
+            settings,
+            has_separate_channels: options.separate_channels,
+            timing,
+            _permits: permits,
+        })
     }
 }
 
-struct Upload {
+impl Upload {
+    /// `deltas` gets the transcript's text piece by piece. Channels settle out of order, so theirs comes in one piece.
+    pub async fn run(self, deltas: Option<mpsc::Sender<String>>) -> Result<Done<Transcript>> {
+        let Self { speech, shared, recording, settings, has_separate_channels, mut timing, _permits } = self;
+        let unread_s = recording.unread_s();
+        shared.metrics.unread_audio_seconds.inc_by(unread_s.into());
+        let reader = Reader { recording: Some(recording), segmenters: Segmenters::default(), settled: VecDeque::new() };
+        let samples = &AtomicUsize::new(0);
+        let audio = stream::try_unfold(reader, |mut reader| async move {
+            let _reading = READING.acquire().await;
+            let (segment, reader) = prepare_cancellable(move |cancelled| Ok((reader.next(cancelled)?, reader))).await?;
+            samples.store(reader.segmenters.position(), Relaxed);
+            Ok(segment.map(|segment| (segment, reader)))
+        });
+        let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
+        let hearing = audio.map_ok(|segment| speech.clone().hear(segment, settings.clone(), urgency.clone()));
+        let mut hearing = hearing.try_buffered(SEGMENTS_AHEAD).boxed();
+        let mut segments = Vec::new();
+        let mut rejected = Vec::new();
+        let mut unsent = String::new();
+        while let Some(heard) = hearing.try_next().await? {
+            timing.add(heard.worked);
+            rejected.extend(heard.rejected);
+            for segment in heard.segments {
+                unsent.extend([if segments.is_empty() { "" } else { " " }, &segment.text]);
+                segments.push(segment);
+            }
+            // Waiting for a slow client here would keep this upload's turn at reading from the others.
+            if let Some(deltas) = deltas.as_ref().filter(|_| !has_separate_channels && !unsent.is_empty())
+                && let Ok(permit) = deltas.try_reserve()
+            {
+                permit.send(std::mem::take(&mut unsent));
+            }
+        }
+        let duration_s = media::seconds(samples.load(Relaxed));
+        let mut transcript = Transcript { unread_s, ..speech.empty_transcript(&settings, duration_s) };
+        transcript.fill(segments, rejected);
+        let last = if has_separate_channels { transcript.text.clone() } else { unsent };
+        if let Some(deltas) = deltas.filter(|_| !last.is_empty()) {
+            deltas.send(last).await.ok();
+        }
+        Ok(Done { value: transcript, provenance: speech.provenance.clone(), timing })
+    }
+}
+
+struct Reader {
     recording: Option<Recording>,
     segmenters: Segmenters,
     settled: VecDeque<media::Segment>,
 }
 
-impl Upload {
-    fn next(&mut self) -> Result<Option<media::Segment>> {
+impl Reader {
+    fn next(&mut self, cancelled: &CancellationToken) -> Result<Option<media::Segment>> {
         while let Some(recording) = self.recording.as_mut().filter(|_| self.settled.is_empty()) {
             match recording.read()? {
+                _ if cancelled.is_cancelled() => return Err(AudioError::Cancelled.into()),
                 Some(channels) => self.settled.extend(self.segmenters.push_all(&channels)),
                 None => {
                     self.settled.extend(self.segmenters.finish());

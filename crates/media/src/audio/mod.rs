@@ -61,6 +61,8 @@ pub enum AudioError {
     NotFinite,
     #[error("the recording runs past {got} s, and `limits.recording_seconds` is {limit}")]
     TooLong { got: u64, limit: u64 },
+    #[error("the call was cancelled")]
+    Cancelled,
 }
 
 /// Interleaved samples at their own rate.

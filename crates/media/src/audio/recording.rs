@@ -35,6 +35,17 @@ struct Files {
 impl Recording {
     /// Decodes it once and keeps nothing, so that one which is unreadable or too long costs no model any time.
     pub fn open(bytes: Bytes, format: AudioFormat, mixing: Mixing, max_seconds: u64) -> Result<Self, AudioError> {
+        Self::open_unless(bytes, format, mixing, max_seconds, || false)
+    }
+
+    /// The same, but it gives up as soon as `is_cancelled` says so.
+    pub fn open_unless(
+        bytes: Bytes,
+        format: AudioFormat,
+        mixing: Mixing,
+        max_seconds: u64,
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Self, AudioError> {
         if bytes.is_empty() {
             return Err(AudioError::Empty);
         }
@@ -43,6 +54,9 @@ impl Recording {
         let mut trial = Reader::open(files.clone(), format, unread.clone())?;
         let mut seconds = 0.0;
         while let Some(chunk) = trial.read()? {
+            if is_cancelled() {
+                return Err(AudioError::Cancelled);
+            }
             resample::output_channels(&chunk, mixing)?;
             seconds += chunk.seconds();
             if seconds > max_seconds as f64 + 1e-3 {

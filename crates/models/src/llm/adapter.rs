@@ -23,8 +23,9 @@ const UNSUPPORTED: [&str; 11] = [
     "arrow_config",
 ];
 
-/// These starts change the base model's weights too, so the adapter alone is not the trained model.
-const BASE_CHANGING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// The named values of `init_lora_weights` that leave the base model's weights alone. Others, such as PiSSA, change them,
+/// so that the adapter by itself is not the trained model.
+const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// `adapter_config.json`
 #[derive(Deserialize)]
@@ -52,9 +53,11 @@ impl AdapterConfig {
         }
         let text = |key| self.others.get(key).and_then(Value::as_str);
         ensure!(text("bias").is_none_or(|bias| bias == "none"), "it trains `bias`, which is not supported");
-        if let Some(start) = text("init_lora_weights").filter(|s| BASE_CHANGING_STARTS.iter().any(|b| s.starts_with(b)))
-        {
-            bail!("its `init_lora_weights` is `{start}`, which changes the base model; convert it to plain LoRA");
+        if let Some(init) = self.others.get("init_lora_weights").filter(|init| !(init.is_boolean() || init.is_null())) {
+            ensure!(
+                init.as_str().is_some_and(|init| PLAIN_INITS.contains(&init.to_lowercase().as_str())),
+                "its `init_lora_weights` is {init}, which is not known to leave the base model alone; convert it to plain LoRA"
+            );
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-// The sampler: mask, presence penalty, temperature, top-k, top-p and the draw. A block turns a row of logits into a token.
+// The sampler: mask, penalties, temperature, top-k, top-p and the draw. A block turns a row of logits into a token.
 // `src/sampler.rs` is the same on the host, and says how the draw works.
 //
 // Top-k and top-p each keep the logits at or above a threshold, which is found by bisection. A thread first copies the
@@ -7,11 +7,17 @@
 #include "../reduce.cuh"
 #include "step.cuh"
 
+struct Penalty {
+    uint32_t token;
+    float factor;
+    float offset;
+};
+
 struct SamplerRow {
-    // Bit sets over the vocabulary, as offsets in words from the start of the step's inputs. `penalized` may be 0.
+    // Offsets in words from the start of the step's inputs: of a bit set over the vocabulary, and of a list.
     int allowed;
-    int penalized;
-    float presence_penalty;
+    int penalties;
+    int penalty_count;
     float temperature;
     int top_k;  // 0 keeps all.
     float top_p;
@@ -93,6 +99,13 @@ BOUNDED_KERNEL(sample, SAMPLER_THREADS, 1, uint32_t* tokens, float* logits, uint
     Candidates candidates{logits + first, places + first, 0};
     const int share = (vocabulary - int(threadIdx.x) + SAMPLER_THREADS - 1) / SAMPLER_THREADS;
 
+    const Penalty* penalties = reinterpret_cast<const Penalty*>(words + row.penalties);
+    for (int i = threadIdx.x; i < row.penalty_count; i += SAMPLER_THREADS) {
+        float& logit = logits[size_t(blockIdx.x) * row_stride + penalties[i].token];
+        logit = (logit > 0.0f ? logit / penalties[i].factor : logit * penalties[i].factor) - penalties[i].offset;
+    }
+    __syncthreads();
+
     bool finite = true;
     // Loads come in batches, so that their latencies overlap although `visit` may write.
     const auto for_each_allowed = [&](auto visit) {
@@ -100,20 +113,18 @@ BOUNDED_KERNEL(sample, SAMPLER_THREADS, 1, uint32_t* tokens, float* logits, uint
         for (int start = 0; start < share; start += BATCH) {
             float loaded[BATCH];
             uint32_t allowed[BATCH];
-            uint32_t penalized[BATCH];
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 const int offset = min(start + i, share - 1) * SAMPLER_THREADS;
                 const int word = (offset + threadIdx.x) / 32;
                 loaded[i] = candidates.logits[offset];
                 allowed[i] = words[row.allowed + word];
-                penalized[i] = row.penalized ? words[row.penalized + word] : 0;
             }
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 finite &= fabsf(loaded[i]) < INFINITY;
                 if (start + i >= share || !(allowed[i] >> threadIdx.x % 32 & 1)) continue;
-                visit(start + i, penalized[i] >> threadIdx.x % 32 & 1 ? loaded[i] - row.presence_penalty : loaded[i]);
+                visit(start + i, loaded[i]);
             }
         }
     };

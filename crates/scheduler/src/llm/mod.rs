@@ -35,6 +35,10 @@ impl Generations {
         }
     }
 
+    pub fn forget_prefixes(&mut self) {
+        self.pool = Pool::new(self.pool.size());
+    }
+
     pub fn add(&mut self, job: JobId, generation: Generation) {
         self.waiting.insert(job, generation);
         self.changed = true;

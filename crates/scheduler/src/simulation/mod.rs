@@ -187,7 +187,7 @@ impl Run {
         match event {
             Event::Frame => {
                 let job = self.add(Job::Frame { answer, arrived_ms: at });
-                self.scheduler.add_crop(job, Priority::Normal);
+                self.scheduler.add_crop(job, Priority::Frame);
             }
             Event::Pause(seconds) => {
                 let job = self.add_speech(None, seconds);

@@ -26,6 +26,8 @@ impl AdminService for Admin {
             kv_tokens_used: status.kv_tokens_used as u64,
             kv_tokens_total: status.kv_tokens_total as u64,
             llm_kernels: status.llm_kernels.map(|choice| choice.to_string()).unwrap_or_default(),
+            reload_error: status.reload_error.unwrap_or_default(),
+            warnings: status.warnings,
         }))
     }
 
@@ -33,13 +35,23 @@ impl AdminService for Admin {
         &self,
         _: Request<proto::ReloadAdaptersRequest>,
     ) -> Result<Response<proto::ReloadAdaptersResponse>, Status> {
-        Ok(Response::new(proto::ReloadAdaptersResponse { adapters: adapters(self.0.reload().await.map_err(status)?) }))
+        let adapters = adapters(self.0.reload().await.map_err(status)?);
+        Ok(Response::new(proto::ReloadAdaptersResponse { adapters, warnings: self.0.status().warnings }))
     }
 }
 
-fn model(RoleStatus { role, provenance, ready, bytes, queued, batches, items }: RoleStatus) -> Model {
+fn model(RoleStatus { role, provenance, ready, failing, bytes, queued, batches, items }: RoleStatus) -> Model {
     let provenance = Some(wire::provenance(&provenance));
-    Model { role: role.name().into(), provenance, ready, memory_bytes: bytes, queued: queued as u32, batches, items }
+    Model {
+        role: role.name().into(),
+        provenance,
+        ready,
+        failing,
+        memory_bytes: bytes,
+        queued: queued as u32,
+        batches,
+        items,
+    }
 }
 
 fn adapters(adapters: Vec<AdapterInfo>) -> Vec<proto::Adapter> {

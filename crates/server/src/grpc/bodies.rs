@@ -1,53 +1,85 @@
-//! Charges a request's body to the engine's room while it is read.
+//! Holds a request's body to the limits while it is read: its memory, its entries, and the time between its pieces.
 
+use super::{
+    entries::{Entries, request_type},
+    status::status,
+};
 use axum::{
     body::Body,
     extract::{Request, State},
     middleware::Next,
     response::Response,
 };
-use futures::StreamExt;
-use std::sync::{Arc, Mutex, PoisonError};
-use vivad_engine::{BODY_COPIES, Engine};
+use futures::{StreamExt, stream};
+use prost_types::DescriptorProto;
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+use tokio::time::timeout;
+use vivad_engine::{BODY_COPIES, Engine, Error, Held, Result, config::Limits};
 
 /// Follows gRPC's framing, since a stream holds one message at a time.
-#[derive(Default)]
 struct Messages {
+    message_type: &'static DescriptorProto,
+    limits: Limits,
+    held: Arc<Mutex<Held>>,
     header: Vec<u8>,
     left: usize,
     read: usize,
+    entries: Entries,
 }
 
 impl Messages {
-    /// The most that has been read of any message in this piece.
-    fn follow(&mut self, mut piece: &[u8]) -> usize {
-        let mut most = 0;
+    fn follow(&mut self, mut piece: &[u8]) -> Result<()> {
         while let Some((&first, rest)) = piece.split_first() {
             if self.left == 0 {
                 self.header.push(first);
                 piece = rest;
                 if let [_, a, b, c, d] = self.header[..] {
-                    *self = Self { left: u32::from_be_bytes([a, b, c, d]) as usize, ..Self::default() };
+                    self.header.clear();
+                    self.left = u32::from_be_bytes([a, b, c, d]) as usize;
+                    self.read = 0;
+                    self.entries = Entries::new(self.message_type, self.limits);
                 }
-            } else {
-                let taken = self.left.min(piece.len());
-                (self.left, self.read, piece) = (self.left - taken, self.read + taken, &piece[taken..]);
-                most = most.max(self.read);
+                continue;
             }
+            let (taken, rest) = piece.split_at(self.left.min(piece.len()));
+            piece = rest;
+            self.left -= taken.len();
+            self.read += taken.len();
+            self.entries.read(taken)?;
+            let bytes = BODY_COPIES * self.read as u64 + self.entries.bytes();
+            self.held.lock().unwrap_or_else(PoisonError::into_inner).grow_to(bytes)?;
         }
-        most
+        Ok(())
     }
 }
 
 pub async fn charge(State(engine): State<Arc<Engine>>, request: Request, next: Next) -> Response {
-    let (held, mut messages) = (Arc::new(Mutex::new(engine.room.nothing())), Messages::default());
-    let growing = held.clone();
+    // tonic refuses an unknown method, and a compressed message.
+    let Some(message_type) = request_type(request.uri().path()) else { return next.run(request).await };
+    let limits = engine.config.limits;
+    // An interview delivers its open answer before it ends for being idle, so it keeps its own time.
+    let (room, patience) = match request.uri().path().ends_with("/StreamInterview") {
+        true => (engine.room.live(), Duration::MAX),
+        false => (engine.room.clone(), Duration::from_secs(limits.idle_seconds)),
+    };
+    let held = Arc::new(Mutex::new(room.nothing()));
+    let entries = Entries::new(message_type, limits);
+    let messages = Messages { message_type, limits, held: held.clone(), header: Vec::new(), left: 0, read: 0, entries };
     let request = request.map(|body| {
-        Body::from_stream(body.into_data_stream().map(move |piece| -> Result<_, axum::BoxError> {
-            let (piece, mut held) = (piece?, growing.lock().unwrap_or_else(PoisonError::into_inner));
-            held.grow_to(BODY_COPIES * messages.follow(&piece) as u64).map_err(super::status::status)?;
-            Ok(piece)
-        }))
+        Body::from_stream(stream::try_unfold(
+            (body.into_data_stream(), messages),
+            move |(mut pieces, mut messages)| async move {
+                let stalled = |_| status(Error::TimedOut("the request stalled for `limits.idle_seconds`".into()));
+                let Some(piece) = timeout(patience, pieces.next()).await.map_err(stalled)?.transpose()? else {
+                    return Ok(None);
+                };
+                messages.follow(&piece).map_err(status)?;
+                Ok::<_, axum::BoxError>(Some((piece, (pieces, messages))))
+            },
+        ))
     });
     next.run(request).await
 }

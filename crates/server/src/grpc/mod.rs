@@ -2,6 +2,8 @@
 
 mod admin;
 mod bodies;
+mod connections;
+mod entries;
 mod health;
 mod inference;
 mod reflection;
@@ -31,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{
     Code, Status,
     service::Routes,
-    transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming},
+    transport::{Identity, Server, ServerTlsConfig},
 };
 use vivad_engine::Engine;
 use vivad_proto::{admin_service_server::AdminServiceServer, inference_service_server::InferenceServiceServer};
@@ -68,13 +70,14 @@ pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard
         let tls = ServerTlsConfig::new().identity(Identity::from_pem(cert, key));
         server = server.tls_config(tls.timeout(crate::FIRST_REQUEST))?;
     }
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let incoming = connections::incoming(listener, engine.stopping.clone());
     let serving = server.add_routes(guarded.into()).serve_with_incoming_shutdown(incoming, engine.stopping.cancelled());
     tokio::try_join!(serving, health::follow(engine, health).map(Ok))?;
     Ok(())
 }
 
 async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    connections::mark_used(&request);
     let path = request.uri().path();
     let known = request.extensions().get::<MatchedPath>().is_some()
         && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));

@@ -6,7 +6,7 @@ use vivad_engine::Error;
 
 pub fn status(error: Error) -> Status {
     let code = match error {
-        Error::Invalid(_) => Code::InvalidArgument,
+        Error::Invalid(_) | Error::TooLong(_) => Code::InvalidArgument,
         Error::NotFound(_) => Code::NotFound,
         Error::Precondition(_) => Code::FailedPrecondition,
         Error::TimedOut(_) => Code::DeadlineExceeded,

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use futures::StreamExt;
 use serde_json::{Map, Value};
 use std::{sync::Arc, time::Duration};
-use tokio::{task::spawn_blocking, time::timeout};
-use vivad_engine::{BODY_COPIES, Engine, Error, Held};
+use tokio::time::timeout;
+use vivad_engine::{BODY_COPIES, Engine, Error, Held, JsonShape, parse_json, prepare};
 
 /// Parsed, a value of two bytes takes this many.
 const VALUE_BYTES: u64 = 160;
@@ -54,34 +54,21 @@ impl FromRequest<Arc<Engine>> for Object {
     async fn from_request(request: Request, engine: &Arc<Engine>) -> Result<Self> {
         let Whole { bytes, mut held, .. } = Whole::read(request, engine).await?;
         let parse = move || {
-            let values = count_values(&bytes);
+            let values = JsonShape::of(&bytes).values;
             if values > MOST_VALUES {
                 return Err(Failure::invalid(format!(
                     "the body has {values} JSON values, and the limit is {MOST_VALUES}"
                 )));
             }
             held.grow_to(BODY_COPIES * bytes.len() as u64 + VALUE_BYTES * values)?;
-            match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+            match parse_json(&bytes) {
                 Ok(Value::Object(map)) => Ok(Self(map.into(), held)),
                 Ok(_) => Err(Failure::invalid("the body is not a JSON object")),
                 Err(error) => Err(Failure::invalid(format!("the body is not JSON in UTF-8: {error}"))),
             }
         };
-        spawn_blocking(parse).await.map_err(Error::from)?
+        prepare(move || Ok(parse())).await?
     }
-}
-
-fn count_values(json: &[u8]) -> u64 {
-    let (mut count, mut quoted, mut bytes) = (1, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => _ = bytes.next(),
-            b'"' => quoted = !quoted,
-            b',' | b'[' | b'{' if !quoted => count += 1,
-            _ => {}
-        }
-    }
-    count
 }
 
 /// A form's `file`, and its other fields as text. Those whose names end in `[]` make a list.

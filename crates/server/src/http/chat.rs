@@ -1,52 +1,91 @@
-//! What OpenAI's and Ollama's chat routes have in common.
+//! What the chat routes of all the APIs have in common.
 
-use super::{Failure, Result, fields::Fields};
-use crate::{
-    guard::Status,
-    streams::{Step, UNREAD, follow},
+use super::{
+    Result,
+    fields::Fields,
+    stream::{Events, stream},
 };
-use axum::{
-    Extension,
-    body::Body,
-    http::{
-        StatusCode,
-        header::{CACHE_CONTROL, CONTENT_TYPE},
-    },
-    response::{IntoResponse, Response},
-};
-use futures::StreamExt;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value, json};
-use std::convert::Infallible;
-use tokio::sync::mpsc;
 use vivad_engine::{Constraint, Done, Generated, Generation, Message, Piece, Sampling, Tool, ToolCall};
+
+pub const NEEDS_STATE: &str = "needs stored state, and vivad keeps none; send the whole conversation";
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:016x}", rand::random::<u64>())
+}
 
 pub fn any_object() -> Constraint {
     Constraint::JsonSchema(r#"{"type": "object"}"#.into())
 }
 
+pub fn json_schema(schema: Map<String, Value>) -> Constraint {
+    Constraint::JsonSchema(Value::from(schema).to_string())
+}
+
 pub fn sampling(fields: &mut Fields) -> Result<Sampling> {
+    // vLLM keeps all tokens at -1.
+    if fields.peek("top_k") == -1 {
+        fields.value("top_k");
+        return Ok(Sampling { top_k: Some(0), ..sampling(fields)? });
+    }
     Ok(Sampling {
         temperature: fields.optional("temperature")?,
         top_p: fields.optional("top_p")?,
         top_k: fields.optional("top_k")?,
         presence_penalty: fields.optional("presence_penalty")?,
+        frequency_penalty: fields.optional("frequency_penalty")?,
+        repetition_penalty: fields.optional("repetition_penalty")?.or(fields.optional("repeat_penalty")?),
+        repetition_window: None,
         // -1 asks for a random one.
         seed: fields.optional::<i64>("seed")?.filter(|&seed| seed != -1).map(i64::cast_unsigned),
     })
 }
 
+/// The options of OpenAI, vLLM, llama.cpp and Ollama that vivad lacks, at the values at which they do nothing, and `more`.
+pub fn neutral_options(mut more: Value) -> Value {
+    let zero =
+        "top_logprobs min_p min_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range n_probs priority";
+    let one = "n best_of length_penalty typical_p tfs_z";
+    let off = "logprobs echo ignore_eos use_beam_search include_stop_str_in_output add_special_tokens return_token_ids";
+    let on = "skip_special_tokens spaces_between_special_tokens cache_prompt";
+    for (keys, value) in [(zero, json!(0)), (one, json!(1)), (off, json!(false)), (on, json!(true))] {
+        keys.split(' ').for_each(|key| more[key] = value.clone());
+    }
+    more
+}
+
+/// vLLM's way to turn thinking on or off.
+pub fn template_thinks(fields: &mut Fields) -> Result<Option<bool>> {
+    let mut arguments = fields.object("chat_template_kwargs")?;
+    let thinks = arguments.optional("enable_thinking")?;
+    arguments.finish("", &Value::Null).map(|()| thinks)
+}
+
+/// A string, or a list of parts of these types.
+pub fn text(fields: &mut Fields, key: &str, types: &[&'static str]) -> Result<String> {
+    let part = |mut part: Fields| part.one_of("type", types).and_then(|_| part.required::<String>("text"));
+    match fields.peek(key) {
+        Value::Array(_) => Ok(fields.each(key, part)?.join("\n")),
+        _ => fields.or_default(key),
+    }
+}
+
+pub fn plain_message(role: &str, content: String) -> Message {
+    Message { role: if role == "developer" { "system" } else { role }.into(), content, ..Message::default() }
+}
+
+/// Whether the last message is an assistant's text, which Anthropic and Ollama continue.
+pub fn ends_with_a_prefill(messages: &[Message]) -> bool {
+    messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty())
+}
+
 pub fn message(mut fields: Fields) -> Result<Message> {
-    let part = |mut part: Fields| part.one_of("type", &["text"]).and_then(|_| part.required::<String>("text"));
-    let content = match fields.peek("content") {
-        Value::Array(_) => fields.each("content", part)?.join("\n"),
-        _ => fields.or_default("content")?,
-    };
-    let role: String = fields.required("role")?;
+    let content = text(&mut fields, "content", &["text"])?;
     let message = Message {
-        role: if role == "developer" { "system".into() } else { role },
-        content,
         tool_calls: fields.each("tool_calls", tool_call)?,
         tool_call_id: fields.or_default("tool_call_id")?,
+        ..plain_message(&fields.required::<String>("role")?, content)
     };
     // Clients send a reply back as they got it.
     let echoed = "name tool_name thinking reasoning reasoning_content refusal annotations parsed";
@@ -65,8 +104,11 @@ fn tool_call(mut fields: Fields) -> Result<ToolCall> {
 
 pub fn tool(mut fields: Fields) -> Result<Tool> {
     fields.one_of("type", &["function"])?;
-    let mut function = fields.object("function")?;
-    let parameters = function.optional("parameters")?.map(|schema| standard(schema).to_string());
+    function(fields.object("function")?, "parameters")
+}
+
+pub fn function(mut function: Fields, schema_key: &str) -> Result<Tool> {
+    let parameters = function.optional(schema_key)?.map(|schema| standard(schema).to_string());
     Ok(Tool {
         name: function.required("name")?,
         description: function.or_default("description")?,
@@ -88,7 +130,7 @@ fn standard(mut schema: Map<String, Value>) -> Value {
     schema.into()
 }
 
-/// Adds what vivad says beyond either API.
+/// Adds what vivad says beyond any of the APIs.
 pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
     let citations = done.value.outcome.citations.iter().map(
         |one| json!({"pointer": one.pointer, "source": one.source, "start": one.range.start, "end": one.range.end}),
@@ -96,37 +138,20 @@ pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
     (reply["citations"], reply["provenance"]) = (citations.collect(), json!(done.provenance));
 }
 
-/// One API's way to write a reply.
-pub trait Writer: Send + 'static {
-    const STREAM_TYPE: &str;
-
-    fn whole(&self, done: &Done<Generated>) -> Value;
-    fn opening(&self) -> String;
-    fn piece(&self, piece: Piece) -> String;
-    fn closing(&self, done: &Done<Generated>) -> String;
-    fn failure(&self, failure: Failure) -> String;
+/// Empty text counts, unless tool calls stand in its place.
+pub fn has_text(generated: &Generated) -> bool {
+    !generated.outcome.text.is_empty() || generated.outcome.tool_calls.is_empty()
 }
 
-pub async fn reply<W: Writer>(generation: Generation, writer: W, streamed: bool) -> Result<Response> {
-    if !streamed {
-        let done = generation.run(None).await?;
-        return Ok(axum::Json(writer.whole(&done)).into_response());
+/// One API's way to write a reply.
+pub trait Writer: Events<Piece = Piece, Done = Done<Generated>> {
+    fn whole(&self, done: &Done<Generated>) -> Value;
+}
+
+pub async fn reply(generation: Generation, writer: impl Writer, streamed: bool) -> Result<Response> {
+    if streamed {
+        return Ok(stream(writer, |pieces| generation.run(Some(pieces))));
     }
-    let ((sender, pieces), opening) = (mpsc::channel(UNREAD), writer.opening());
-    let status = Status::default();
-    let extension = Extension(status.clone());
-    let rest = follow(pieces, generation.run(Some(sender))).map(move |step| {
-        let (code, text) = match step {
-            Step::Event(piece) => return writer.piece(piece),
-            Step::End(Ok(Ok(done))) => (StatusCode::OK, writer.closing(&done)),
-            Step::End(Ok(Err(error)) | Err(error)) => {
-                let failure = Failure::from(error);
-                (failure.status, writer.failure(failure))
-            }
-        };
-        status.get_or_init(|| code.as_str().into());
-        text
-    });
-    let body = Body::from_stream(futures::stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, W::STREAM_TYPE), (CACHE_CONTROL, "no-cache")], extension, body).into_response())
+    let done = generation.run(None).await?;
+    Ok(axum::Json(writer.whole(&done)).into_response())
 }

@@ -8,6 +8,7 @@ use vivad_engine::{Engine, Overflow, Priority, Provenance};
 pub struct Vectors {
     pub values: Vec<Vec<f32>>,
     pub tokens: usize,
+    pub truncated: Vec<bool>,
     pub provenance: Provenance,
 }
 
@@ -15,6 +16,11 @@ pub struct Vectors {
 pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, ignored: &str) -> Result<Vectors> {
     if fields.peek("input").is_null() {
         return Err(fields.refuse("input", "is missing"));
+    }
+    let first = &fields.peek("input")[0];
+    if first.is_number() || first[0].is_number() {
+        let advice = "holds token ids, which are another model's; send text, in LangChain with `check_embedding_ctx_length=False`";
+        return Err(fields.refuse("input", advice));
     }
     let (texts, dimensions) = (fields.strings("input")?, fields.optional::<NonZeroUsize>("dimensions")?);
     fields.finish(ignored, &Value::Null)?;
@@ -25,5 +31,11 @@ pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, igno
         return Err(Failure::of_field("dimensions".into(), &format!("is not supported, except as {width}")));
     }
     let tokens = done.value.iter().map(|one| one.tokens).sum();
-    Ok(Vectors { values: done.value.into_iter().map(|one| one.values).collect(), tokens, provenance: done.provenance })
+    let truncated = done.value.iter().map(|one| one.truncated).collect();
+    Ok(Vectors {
+        truncated,
+        values: done.value.into_iter().map(|one| one.values).collect(),
+        tokens,
+        provenance: done.provenance,
+    })
 }

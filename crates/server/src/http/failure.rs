@@ -15,11 +15,13 @@ pub struct Failure {
     message: String,
     field: Option<String>,
     retry: Option<Duration>,
+    /// For clients that act on a particular error.
+    code: Option<&'static str>,
 }
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: None, retry: None }
+        Self { status, message: message.into(), field: None, retry: None, code: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -31,14 +33,35 @@ impl Failure {
         Self { field: Some(field), ..invalid }
     }
 
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
     pub fn as_openai(&self) -> Value {
         let (kind, code) = match self.status.as_u16() {
             401 => ("invalid_request_error", Some("invalid_api_key")),
             429 => ("rate_limit_error", Some("rate_limit_exceeded")),
             500.. => ("server_error", None),
-            _ => ("invalid_request_error", None),
+            _ => ("invalid_request_error", self.code),
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": code}})
+    }
+
+    pub fn as_anthropic(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        let mut body = json!({"type": "error", "error": {"type": kind, "message": self.message}});
+        if let Some(code) = self.code {
+            body["error"]["details"] = json!({"error_code": code});
+        }
+        body
     }
 
     pub fn as_ollama(&self) -> Value {
@@ -50,6 +73,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let (status, retry) = match error {
             Error::Invalid(_) => (StatusCode::BAD_REQUEST, None),
+            Error::TooLong(_) => return Self::invalid(error.brief()).with_code("context_length_exceeded"),
             // The one precondition that these routes can miss is that the role has a model.
             Error::NotFound(_) | Error::Precondition(_) => (StatusCode::NOT_FOUND, None),
             Error::TimedOut(_) => (StatusCode::REQUEST_TIMEOUT, None),

@@ -1,6 +1,7 @@
 //! A request's fields, taken one by one. serde's own messages would quote a value, which may be a prompt.
 
 use super::{Failure, Result};
+use crate::MAX_ENTRIES;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::{collections::HashMap, num::NonZeroUsize};
@@ -81,6 +82,9 @@ impl Fields {
 
     pub fn each<T>(&mut self, key: &str, mut read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         let items = self.or_default::<Vec<Value>>(key)?.into_iter().enumerate();
+        if items.len() > MAX_ENTRIES {
+            return Err(self.refuse(key, &format!("has {} entries, and the limit is {MAX_ENTRIES}", items.len())));
+        }
         items
             .map(|(index, item)| {
                 let key = format!("{key}[{index}]");

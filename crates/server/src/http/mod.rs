@@ -1,5 +1,6 @@
-//! OpenAI's and Ollama's routes, and those for operators.
+//! OpenAI's, Anthropic's and Ollama's routes, and those for operators.
 
+mod anthropic;
 mod body;
 mod chat;
 mod embedding;
@@ -9,15 +10,20 @@ mod names;
 mod ollama;
 mod openai;
 mod operations;
+mod stream;
 
 use crate::guard::Guard;
 use axum::{
     Extension, Router,
-    body::Body,
+    body::{Body, HttpBody},
     extract::{DefaultBodyLimit, MatchedPath, Request, State},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{
+        HeaderValue, Method, StatusCode, Version,
+        header::{CONNECTION, CONTENT_TYPE},
+    },
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
+    routing::get,
 };
 use axum_server::{
     Handle,
@@ -41,13 +47,15 @@ pub async fn serve(
     tls: Option<RustlsConfig>,
 ) -> anyhow::Result<()> {
     let routes = Router::new()
-        .nest("/v1", openai::routes())
+        .nest("/v1", openai::routes().merge(anthropic::routes()))
         .nest("/api", ollama::routes())
+        // The `ollama` command asks for this before each call.
+        .route("/", get(async || "vivad is running\n"))
         .merge(operations::routes().layer(Extension(guard.clone())))
         .fallback(async || {
             Failure::new(
                 StatusCode::NOT_FOUND,
-                "vivad has no such route; OpenAI's are under /v1, and Ollama's under /api",
+                "vivad has no such route; OpenAI's and Anthropic's are under /v1, and Ollama's under /api",
             )
         })
         .method_not_allowed_fallback(async || {
@@ -61,6 +69,12 @@ pub async fn serve(
     let handle = Handle::new();
     let server =
         axum_server::Server::from_listener(listener).handle(handle.clone()).first_request_timeout(crate::FIRST_REQUEST);
+    // With a peer, it is a failed TLS handshake.
+    let server = server.accept_error_handler(|peer, error| {
+        if peer.is_none() {
+            crate::log_accept_error(error);
+        }
+    });
     let serving = async {
         match tls {
             Some(tls) => server.acceptor(RustlsAcceptor::new(tls).acceptor(NoDelayAcceptor)).serve(routes).await,
@@ -83,11 +97,21 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     {
         return tonic::Status::unimplemented("this is vivad's HTTP port; call its gRPC port").into_http();
     }
-    let words = if request.uri().path().starts_with("/api/") { Failure::as_ollama } else { Failure::as_openai };
+    let words = match request.uri().path() {
+        path if path.starts_with("/api/") => Failure::as_ollama,
+        path if path.starts_with("/v1/messages") => Failure::as_anthropic,
+        _ => Failure::as_openai,
+    };
     let mut call = guard.open(route, &request);
     let refuse =
         |denied: crate::access::Denied| Failure::new(StatusCode::UNAUTHORIZED, denied.message()).into_response();
+    let has_body = !request.body().is_end_stream() && request.version() == Version::HTTP_11;
+    let takes_body = request.method() == Method::POST;
     let mut response = call.run(request, next, refuse).await;
+    // A connection whose body was left unread is closed, and the client must know that before its next request.
+    if has_body && !(takes_body && [StatusCode::OK, StatusCode::BAD_REQUEST].contains(&response.status())) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     if let Some(failure) = response.extensions_mut().remove() {
         *response.body_mut() = words(&failure).to_string().into();
         response.headers_mut().remove("content-length");

@@ -18,7 +18,10 @@ pub fn routes() -> Router<Arc<Engine>> {
             "/healthz",
             get(async |State(engine): Served| probe(!engine.fault().is_cancelled(), "the device has failed")),
         )
-        .route("/readyz", get(async |State(engine): Served| probe(engine.is_serving(None), "loading, or stopping")))
+        .route(
+            "/readyz",
+            get(async |State(engine): Served| probe(engine.is_serving(None), "loading, failing or stopping")),
+        )
         .route("/metrics", get(metrics))
 }
 

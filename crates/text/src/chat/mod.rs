@@ -5,7 +5,7 @@ mod plain_tools;
 
 pub(crate) use jinja::to_json;
 
-use crate::{Result, TextError, Vocabulary, refuse};
+use crate::{Result, TextError, Vocabulary, parse_json, refuse};
 use minijinja::Environment;
 use serde_json::{Value, json};
 use std::{collections::HashSet, sync::Arc};
@@ -50,10 +50,22 @@ impl Tool {
     }
 }
 
+/// All that a prompt is made from.
+#[derive(Clone, Copy, Default)]
+pub struct Chat<'a> {
+    pub messages: &'a [Message],
+    pub tools: &'a [Tool],
+    /// The prompt ends with the reasoning opened.
+    pub think: bool,
+    /// The prompt ends with the last message's text, and not with a new turn.
+    pub continue_final_message: bool,
+}
+
 pub struct ChatTemplate {
     environment: Environment<'static>,
     vocabulary: Arc<Vocabulary>,
     knows_tools: bool,
+    longest_token_bytes: usize,
 }
 
 impl ChatTemplate {
@@ -62,31 +74,44 @@ impl ChatTemplate {
         let environment = jinja::environment(source, bos, eos);
         let environment =
             environment.map_err(|error| TextError::Model(format!("the chat template cannot be read: {error}")))?;
-        Ok(Self { environment, vocabulary, knows_tools })
+        Ok(Self { environment, longest_token_bytes: vocabulary.longest_token_bytes(), vocabulary, knows_tools })
     }
 
-    /// The prompt's tokens, of which there are at most `context`. With `think`, the reasoning has been opened.
-    pub fn prompt(&self, messages: &[Message], tools: &[Tool], think: bool, context: usize) -> Result<Vec<u32>> {
-        // They are parsed before any token is counted, and a parsed value is many times its text.
-        let arguments: usize = messages.iter().flat_map(|one| &one.tool_calls).map(|call| call.arguments.len()).sum();
-        if arguments / MOST_ARGUMENT_BYTES_A_TOKEN > context {
-            refuse!(
-                "the prompt's tool calls have {arguments} bytes of arguments, too many for an `llm.context` of {context}"
-            );
-        }
-        let (text, shield) = self.render(messages, tools, think)?;
+    /// The prompt's tokens, of which there are at most `context`.
+    pub fn prompt(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
+        self.check_size(chat, context)?;
+        let (text, shield) = self.render(chat)?;
         let count = match self.vocabulary.encode_markup(&text, shield, context)? {
             Ok(tokens) if tokens.is_empty() => refuse!("the model's chat template made an empty prompt"),
             Ok(tokens) if tokens.len() <= context => return Ok(tokens),
             Ok(tokens) => tokens.len().to_string(),
             Err(counted) => format!("more than {counted}"),
         };
-        refuse!("the prompt has {count} tokens, and `llm.context` is {context}")
+        Err(TextError::TooLong(format!("it has {count} tokens, and `llm.context` is {context}")))
     }
 
-    fn render(&self, messages: &[Message], tools: &[Tool], think: bool) -> Result<(String, char)> {
-        if messages.is_empty() {
-            refuse!("`messages` is empty");
+    /// Rendering takes many times the memory of its input, so what cannot fit is refused before.
+    fn check_size(&self, Chat { messages, tools, .. }: Chat, context: usize) -> Result<()> {
+        let calls = || messages.iter().flat_map(|message| &message.tool_calls);
+        let contents: usize = messages.iter().map(|message| message.content.len()).sum();
+        let descriptions: usize = tools.iter().map(|tool| tool.description.len()).sum();
+        for (count, what, most_for_a_token) in [
+            (messages.len() + calls().count(), "messages and tool calls", 1),
+            (calls().map(|call| call.arguments.len()).sum(), "bytes of arguments", MOST_ARGUMENT_BYTES_A_TOKEN),
+            (contents + descriptions, "bytes of text", self.longest_token_bytes),
+        ] {
+            if count / most_for_a_token > context {
+                let cause = format!("its {count} {what} are more than the {context} tokens of `llm.context`");
+                return Err(TextError::TooLong(cause));
+            }
+        }
+        Ok(())
+    }
+
+    fn render(&self, Chat { messages, tools, think, continue_final_message }: Chat) -> Result<(String, char)> {
+        let Some(last) = messages.last() else { refuse!("`messages` is empty") };
+        if continue_final_message && (last.role != "assistant" || !last.tool_calls.is_empty() || think) {
+            refuse!("only an assistant's text can be continued, with no tool calls in it and with thinking off");
         }
         let mut messages = messages.iter().enumerate().map(message_json).collect::<Result<Vec<_>>>()?;
         let mut tools = tools.iter().map(tool_json).collect::<Result<Vec<_>>>()?;
@@ -100,6 +125,9 @@ impl ChatTemplate {
         let shield = unused_character(&mut context)?;
         for_each_text(&mut context, &mut |text| *text = self.vocabulary.shield(text, shield));
 
+        if continue_final_message {
+            return Ok((self.render_to_end_of_last_message(context, shield)?, shield));
+        }
         let mut text = jinja::render(&self.environment, &context)?;
         let thinks = self.vocabulary.markup(THINK_OPEN).and(self.vocabulary.markup(THINK_CLOSE)).is_some();
         match (think, text.trim_end().ends_with(THINK_OPEN)) {
@@ -109,6 +137,19 @@ impl ChatTemplate {
             _ => {}
         }
         Ok((text, shield))
+    }
+
+    fn render_to_end_of_last_message(&self, mut context: Value, shield: char) -> Result<String> {
+        // Shielding itself never puts two side by side.
+        let end = String::from_iter([shield, shield]);
+        let last = context["messages"].as_array_mut().and_then(|messages| messages.last_mut());
+        if let Some(Value::String(content)) = last.map(|last| &mut last["content"]) {
+            *content += &end;
+        }
+        match jinja::render(&self.environment, &context)?.split_once(&end) {
+            Some((text, _)) => Ok(text.into()),
+            None => refuse!("the model's chat template leaves the last message out"),
+        }
     }
 }
 
@@ -122,7 +163,7 @@ fn message_json((index, message): (usize, &Message)) -> Result<Value> {
     }
     let call = |call: &ToolCall| {
         let arguments = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
-        let Ok(arguments) = serde_json::from_str::<Value>(arguments) else {
+        let Ok(arguments) = parse_json(arguments.as_bytes()) else {
             refuse!("a tool call in message {index} has arguments that are not JSON");
         };
         Ok(json!({"type": "function", "id": call.id, "function": {"name": call.name, "arguments": arguments}}))
@@ -134,7 +175,7 @@ fn message_json((index, message): (usize, &Message)) -> Result<Value> {
 }
 
 fn tool_json(tool: &Tool) -> Result<Value> {
-    let parameters = match serde_json::from_str::<Value>(tool.schema().trim_start_matches('\u{feff}')) {
+    let parameters = match parse_json(tool.schema().as_bytes()) {
         Ok(parameters) => parameters,
         Err(error) => refuse!("the parameters of tool `{}` are not JSON: {error}", tool.name),
     };

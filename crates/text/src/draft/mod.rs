@@ -47,7 +47,7 @@ impl Guide {
             lookup.extend(prompt);
         }
         Ok(Self {
-            history: History::new(params, vocabulary.size()),
+            history: History::new(params, prompt),
             reply,
             lookup,
             max_draft_tokens,

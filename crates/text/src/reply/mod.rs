@@ -5,12 +5,13 @@ mod numerals;
 mod text;
 
 use crate::{
-    Citation, Compiler, Grammar, Mask, Result, TextError, ToolCall, Vocabulary,
+    Citation, Compiler, Grammar, Mask, Result, ToolCall, Vocabulary,
     chat::{CALL_OPEN, THINK_CLOSE},
+    matcher::Matcher,
     refuse,
     schema::Schema,
+    source::Source,
 };
-use llguidance::Matcher;
 use numerals::Numerals;
 use std::{collections::BTreeMap, sync::Arc};
 use text::{Found, Text};
@@ -46,7 +47,11 @@ pub struct Outcome {
     pub tool_calls: Vec<ToolCall>,
     pub citations: Vec<Citation>,
     pub finish: Finish,
+    /// The string of `stop` that ended it, if one did.
+    pub stop: Option<String>,
     pub tokens: usize,
+    /// Those of them before the answer.
+    pub reasoning_tokens: usize,
 }
 
 #[derive(Clone)]
@@ -76,8 +81,10 @@ pub struct Reply {
     held: bool,
     numerals: Numerals,
     tokens: usize,
+    reasoning_tokens: usize,
     max_tokens: usize,
     finish: Option<Finish>,
+    stop: Option<String>,
 }
 
 impl Reply {
@@ -116,8 +123,10 @@ impl Reply {
             held,
             numerals,
             tokens: 0,
+            reasoning_tokens: 0,
             max_tokens,
             finish: None,
+            stop: None,
         })
     }
 
@@ -148,7 +157,7 @@ impl Reply {
             (Phase::Reasoning { close, .. }, _) => [vocabulary.encode("\n")?, vec![*close]].concat(),
             (Phase::Reasoned, _) => vocabulary.encode("\n\n")?,
             (_, None) => Vec::new(),
-            (_, Some(matcher)) => matcher.compute_ff_tokens(),
+            (_, Some(matcher)) => matcher.forced(),
         })
     }
 
@@ -158,7 +167,7 @@ impl Reply {
         let mut mask = match (&self.phase, &mut self.matcher) {
             (Phase::Reasoning { mask, .. }, _) => return Ok(mask.clone()),
             (_, None) => return Ok(self.compiler.free.clone()),
-            (_, Some(matcher)) => matcher.compute_mask_or_eos().map_err(lost)?,
+            (_, Some(matcher)) => matcher.mask()?,
         };
         if numeral_is_full {
             let whole = mask.clone();
@@ -175,6 +184,7 @@ impl Reply {
         self.tokens += 1;
         let compiler = self.compiler.clone();
         let bytes = compiler.vocabulary.bytes(token);
+        self.reasoning_tokens += usize::from(matches!(self.phase, Phase::Reasoning { .. }));
         match &mut self.phase {
             Phase::Reasoning { close, .. } if token == *close => self.phase = Phase::Reasoned,
             Phase::Reasoning { .. } | Phase::Reasoned => drop(self.reasoning.push(bytes)),
@@ -194,17 +204,17 @@ impl Reply {
             Phase::Calls(calls) => calls.extend(bytes),
             _ if opens_call || self.grammar.must_call => self.phase = Phase::Calls(bytes.to_vec()),
             _ => match self.text.push(bytes) {
-                Some(Found::Stop) => self.finish = Some(Finish::Stop),
+                Some(Found::Stop(stop)) => {
+                    self.finish = Some(Finish::Stop);
+                    self.stop = Some(stop);
+                }
                 Some(Found::Marker(calls)) => self.phase = Phase::Calls(calls),
                 None => {}
             },
         }
         if let Some(matcher) = &mut self.matcher {
-            matcher.consume_token(token).map_err(lost)?;
-            if matcher.is_stopped() {
-                if !matcher.stop_reason().is_ok() {
-                    return Err(lost(()));
-                }
+            matcher.consume(token)?;
+            if matcher.is_finished() {
                 self.finish = Some(Finish::Stop);
             }
         }
@@ -223,10 +233,7 @@ impl Reply {
     /// Each source as a JSON string would quote it, in a fixed order.
     pub(crate) fn quotable_sources(&self) -> impl Iterator<Item = String> {
         let sources: BTreeMap<_, _> = self.grammar.sources.iter().collect();
-        sources.into_values().map(|source| {
-            let normal: String = source.pieces.iter().map(|(piece, _)| piece.as_str()).collect();
-            serde_json::Value::from(normal).to_string()
-        })
+        sources.into_values().map(Source::as_json)
     }
 
     fn in_json(&self) -> bool {
@@ -276,11 +283,15 @@ impl Reply {
             citations = schema.cite(self.text.whole(), "", &self.grammar.sources);
         }
         let (text, reasoning) = (self.text.whole().into(), self.reasoning.whole().into());
-        Outcome { text, reasoning, tool_calls, citations, finish, tokens: self.tokens }
+        Outcome {
+            text,
+            reasoning,
+            tool_calls,
+            citations,
+            finish,
+            stop: self.stop.take(),
+            tokens: self.tokens,
+            reasoning_tokens: self.reasoning_tokens,
+        }
     }
-}
-
-/// The matcher's own message could quote the output.
-fn lost<E>(_: E) -> TextError {
-    TextError::Invalid("the constraint became too complex to follow, or reached a dead end; simplify it".into())
 }

@@ -1,7 +1,7 @@
 //! Bytes to text that is final: whole characters, and nothing that a stop string or a tool call could still claim.
 
 pub enum Found {
-    Stop,
+    Stop(String),
     /// The marker and the bytes after it.
     Marker(Vec<u8>),
 }
@@ -36,14 +36,14 @@ impl Text {
             .marker
             .filter(|&(marker, first)| !first || self.text.starts_with(marker) || marker.starts_with(&self.text));
         let claims = self.stops.iter().map(|stop| (stop.as_str(), false)).chain(marker.map(|marker| (marker.0, true)));
-        if let Some((at, is_marker)) =
-            claims.clone().filter_map(|(claim, is_marker)| Some((open.find(claim)?, is_marker))).min()
+        if let Some((at, is_marker, claim)) =
+            claims.clone().filter_map(|(claim, is_marker)| Some((open.find(claim)?, is_marker, claim))).min()
         {
             let claimed = self.text.split_off(self.settled + at).into_bytes();
             return Some(if is_marker {
                 Found::Marker([claimed, std::mem::take(&mut self.unfinished)].concat())
             } else {
-                Found::Stop
+                Found::Stop(claim.into())
             });
         }
         let claimable =

@@ -1,7 +1,7 @@
 //! `x-quote-from` and `x-number-from`.
 
 use super::{Node, Sources, names, read::Context, unenforceable};
-use crate::Result;
+use crate::{Result, source::Bounds};
 use serde_json::{Map, Value};
 use std::{collections::HashSet, ops::Range};
 
@@ -68,7 +68,7 @@ impl Binding {
         self.sources.iter().find_map(|name| {
             let range = match self.kind {
                 Kind::Quote => sources.get(name)?.find_quote(value.as_str()?),
-                Kind::Number => sources.get(name)?.find_number(value.as_f64()?),
+                Kind::Number => sources.get(name)?.find_number(value.as_f64()?, &(0..usize::MAX)),
             };
             Some((name.as_str(), range?))
         })
@@ -98,7 +98,10 @@ impl Binding {
                 Some(values.into_iter().filter(|value| binding.find(value, sources).is_some()).collect())
             }
             (None, Kind::Number) => Some(binding.numerals(sources, fractions)),
-            (None, Kind::Quote) => (!binding.sources.iter().any(|name| sources[name].has_words())).then(Vec::new),
+            (None, Kind::Quote) => {
+                let mut indexes = binding.sources.iter().map(|name| sources[name].index());
+                (!indexes.any(|index| index.can_finish(&index.empty_prefix(), node.length_bounds()))).then(Vec::new)
+            }
         };
         match offered {
             None if context.merged => return Err(binding.refusal("a quote cannot stand where schemas are merged")),
@@ -119,14 +122,19 @@ impl Binding {
 
     fn numerals(&self, sources: &Sources, fractions: bool) -> Vec<Value> {
         let mut seen = HashSet::new();
-        let values = self.sources.iter().flat_map(|name| &sources[name].numerals).map(|numeral| numeral.0);
+        let values = self.sources.iter().flat_map(|name| sources[name].numbers());
         let values = values.filter(|value| (fractions || value.fract() == 0.0) && seen.insert(value.to_bits()));
         values.map(|value| if value.fract() == 0.0 { (value as i64).into() } else { value.into() }).collect()
     }
 }
 
 impl Node {
-    /// A quote that only the source's own automaton can hold.
+    pub(super) fn length_bounds(&self) -> Bounds {
+        let bound = |keyword| Some(self.keywords.get(keyword)?.as_f64()? as u32);
+        Bounds { min: bound("minLength").unwrap_or(0), max: bound("maxLength").unwrap_or(u32::MAX) }
+    }
+
+    /// A quote that only the source's own index can hold.
     pub(super) fn open_quote(&self) -> Option<&Binding> {
         self.binding.as_ref().filter(|_| !self.keywords.contains_key("enum"))
     }

@@ -1,7 +1,8 @@
 //! Finds each bound value of an output in its source.
 
-use super::{Schema, Sources, join};
+use super::{Binding, Schema, Sources, join};
 use serde_json::Value;
+use std::cmp::Reverse;
 
 /// Bounds the search where branches overlap or refer to themselves.
 const MAX_VISITS: usize = 200_000;
@@ -22,8 +23,34 @@ impl Schema {
             return Vec::new();
         }
         let mut walk = Walk { schema: self, sources, visits: 0 };
-        serde_json::from_str(output).ok().and_then(|value| walk.visit(0, &value, prefix, 0)).unwrap_or_default()
+        let found = crate::parse_json(output.as_bytes()).ok().and_then(|value| walk.visit(0, &value, prefix, 0));
+        let found = found.unwrap_or_default();
+        (0..found.len())
+            .map(|index| within_a_quote(&found, index, sources).unwrap_or(found[index].citation.clone()))
+            .collect()
     }
+}
+
+/// A bound value, cited at its first place.
+struct Found<'a> {
+    citation: Citation,
+    binding: &'a Binding,
+    number: Option<f64>,
+}
+
+/// A number's place inside a quote of the same output: of several, the nearest in the output's tree, and then in its text.
+fn within_a_quote(found: &[Found], index: usize, sources: &Sources) -> Option<Citation> {
+    let Found { citation, binding, number } = &found[index];
+    let number = (*number)?;
+    let shared_steps =
+        |other: &str| citation.pointer.split('/').zip(other.split('/')).take_while(|(own, other)| own == other).count();
+    let quotes = found.iter().enumerate().filter(|(_, other)| other.number.is_none());
+    let mut quotes: Vec<_> = quotes.map(|(place, quote)| (place, &quote.citation)).collect();
+    quotes.sort_by_cached_key(|(place, quote)| (Reverse(shared_steps(&quote.pointer)), place.abs_diff(index)));
+    quotes.into_iter().filter(|(_, quote)| binding.sources.contains(&quote.source)).find_map(|(_, quote)| {
+        let range = sources[&quote.source].find_number(number, &quote.range)?;
+        Some(Citation { pointer: citation.pointer.clone(), source: quote.source.clone(), range })
+    })
 }
 
 struct Walk<'a> {
@@ -32,9 +59,9 @@ struct Walk<'a> {
     visits: usize,
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
     /// `None` where the value is plainly not of this node, which tells a union's branches apart.
-    fn visit(&mut self, id: usize, value: &Value, pointer: &str, depth: usize) -> Option<Vec<Citation>> {
+    fn visit(&mut self, id: usize, value: &Value, pointer: &str, depth: usize) -> Option<Vec<Found<'a>>> {
         let node = &self.schema.nodes[id];
         self.visits += 1;
         if self.visits > MAX_VISITS || depth > MAX_DEPTH || !node.fits(value) {
@@ -43,7 +70,8 @@ impl Walk<'_> {
         let mut citations = Vec::new();
         if let Some(binding) = node.binding.as_ref().filter(|_| !value.is_null()) {
             let (source, range) = binding.find(value, self.sources)?;
-            citations.push(Citation { pointer: pointer.into(), source: source.into(), range });
+            let citation = Citation { pointer: pointer.into(), source: source.into(), range };
+            citations.push(Found { citation, binding, number: value.as_f64() });
         }
         for id in node.conjuncts() {
             citations.extend(self.visit(id, value, pointer, depth + 1)?);

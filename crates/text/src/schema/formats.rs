@@ -17,6 +17,14 @@ pub const UNSUPPORTED: [&str; 4] = ["regex", "uri-template", "json-pointer", "re
 /// What Pydantic writes for a `Decimal`, and a part of it that needs no look-ahead.
 const DECIMAL: [&str; 2] = [r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^-?[0-9]{1,18}(\.[0-9]{1,12})?$"];
 
+/// Whether it has look-around or a back-reference, which no automaton can follow.
+pub fn is_irregular(pattern: &str) -> bool {
+    let is_the_cause =
+        |error: regex::Error| ["look-around", "backreferences"].iter().any(|cause| error.to_string().contains(cause));
+    let is_suspect = ["(?", r"\1"].iter().any(|start| pattern.contains(start));
+    is_suspect && pattern != DECIMAL[0] && regex::Regex::new(pattern).is_err_and(is_the_cause)
+}
+
 /// Any other format is a note.
 pub fn is_known(format: &str) -> bool {
     BUILT_IN.contains(&format) || NARROWER.iter().any(|pair| pair[0] == format) || uuid_version(format).is_some()

@@ -1,13 +1,11 @@
 //! Writes schemas as Lark rules. Each piece of JSON punctuation is a lexeme of its own, because the lexer is greedy.
 
-use super::{Node, Schema, Sources, binding::Binding, unenforceable};
-use crate::{Result, refuse};
-use serde_json::{Value, json};
+use super::{Node, Schema, binding::Binding, unenforceable};
+use crate::{Result, matcher::MAX_QUOTES, refuse, source::Bounds};
+use serde_json::Value;
 use std::collections::{HashMap, HashSet};
 
 const MAX_BYTES: usize = 32 << 20;
-/// One character of a JSON string.
-const CHARACTER: &str = r#"([^"\\]|\\[^u]|\\u[0-9a-f]{4})"#;
 
 /// A grammar being written.
 #[derive(Default)]
@@ -16,16 +14,23 @@ pub struct Lark {
     /// The rule or terminal that has each body.
     names: HashMap<String, String>,
     schemas: usize,
+    first_marker: u32,
+    /// The sources and bounds of each distinct quote, in the order of their markers.
+    pub quotes: Vec<(Vec<String>, Bounds)>,
 }
 
 impl Lark {
+    pub fn new(first_marker: u32) -> Self {
+        Self { first_marker, ..Self::default() }
+    }
+
     pub fn literal(text: &str) -> String {
         Value::from(text).to_string()
     }
 
     fn define(&mut self, prefix: &str, body: String) -> Result<String> {
         if self.text.len() > MAX_BYTES {
-            refuse!("the schemas and their sources unfold to a grammar of more than {MAX_BYTES} bytes");
+            refuse!("the schemas unfold to a grammar of more than {MAX_BYTES} bytes");
         }
         let name = format!("{prefix}{}", self.names.len());
         let entry = self.names.entry(body).or_insert_with_key(|body| {
@@ -36,17 +41,16 @@ impl Lark {
     }
 
     /// Adds a schema's rules, and gives the name of its first.
-    pub(crate) fn add(&mut self, schema: &Schema, sources: &Sources) -> Result<String> {
+    pub(crate) fn add(&mut self, schema: &Schema) -> Result<String> {
         self.schemas += 1;
         let quoting = schema.leading_to(|node| node.open_quote().is_some(), |node| node.successors().collect());
-        Writer { quoting, lark: self, schema, sources, written: HashSet::new() }.rule(0)
+        Writer { quoting, lark: self, schema, written: HashSet::new() }.rule(0)
     }
 }
 
 struct Writer<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
-    sources: &'a Sources,
     quoting: HashMap<usize, usize>,
     written: HashSet<usize>,
 }
@@ -92,20 +96,19 @@ impl Writer<'_> {
         Ok(if node.keywords.contains_key("type") && node.allows("null") { format!("{body} | \"null\"") } else { body })
     }
 
-    /// Any run of the source's pieces that neither starts nor ends with a space, and is more than punctuation.
     fn quote(&mut self, node: &Node, binding: &Binding) -> Result<String> {
-        let mut runs = Vec::new();
-        for source in binding.sources.iter().map(|name| &self.sources[name]).filter(|source| source.has_words()) {
-            let escaped = source.pieces.iter().map(|piece| Lark::literal(&piece.0));
-            let chunks: Vec<_> = escaped.map(|quoted| quoted[1..quoted.len() - 1].to_owned()).collect();
-            runs.push(self.lark.define("SOURCE", format!("%regex {}", json!({"substring_chunks": chunks})))?);
+        let quotes = &mut self.lark.quotes;
+        let quote = (binding.sources.clone(), node.length_bounds());
+        let index = quotes.iter().position(|known| *known == quote).unwrap_or(quotes.len());
+        if index == MAX_QUOTES as usize {
+            return Err(
+                binding.refusal(&format!("a request may have {MAX_QUOTES} quotes that differ in sources or lengths"))
+            );
         }
-        let mut body = format!(r"({}) & /[^ ](.*[^ ])?/ & /.*[^ -\/:-@\[-`{{-~].*/", runs.join(" | "));
-        let (least, most) = (node.count("minLength").unwrap_or(0), node.count("maxLength"));
-        if least > 1 || most.is_some() {
-            body += &format!(" & /{CHARACTER}{{{least},{}}}/", most.map_or(String::new(), |most| most.to_string()));
-        }
-        self.lark.define("QUOTE", format!(r#""\"" ({body}) "\"""#))
+        quotes.extend((index == quotes.len()).then_some(quote));
+        // With a spare marker beside it, a quote is never forced, and llguidance looks no further ahead than its start.
+        let [marker, spare] = [index as u32, MAX_QUOTES].map(|index| self.lark.first_marker + index);
+        Ok(format!(r#""\"" <[{marker},{spare}]> "\"""#))
     }
 
     fn array(&mut self, node: &Node) -> Result<String> {

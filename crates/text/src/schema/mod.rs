@@ -10,6 +10,7 @@ mod formats;
 mod lark;
 mod negation;
 mod node;
+mod pruning;
 mod read;
 mod recursion;
 mod references;
@@ -18,10 +19,12 @@ mod sets;
 
 pub use cite::Citation;
 pub(crate) use lark::Lark;
+pub(crate) use read::Purpose;
 
 use crate::source::Source;
 use binding::Binding;
 use node::{Children, Node};
+use pruning::Obstacle;
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
@@ -57,10 +60,10 @@ impl Schema {
     /// A node as a schema of its own for llguidance, with the definitions that it needs.
     fn standalone(&self, node: &Node) -> Value {
         let (mut wanted, mut definitions) = (Vec::new(), Map::new());
-        let mut schema = json!({"allOf": [self.write(node, &mut wanted)]});
+        let mut schema = json!({"allOf": [self.write(node, 0, &mut wanted)]});
         while let Some(id) = wanted.pop() {
             if !definitions.contains_key(&id.to_string()) {
-                definitions.insert(id.to_string(), self.write(&self.nodes[id], &mut wanted));
+                definitions.insert(id.to_string(), self.write(&self.nodes[id], 0, &mut wanted));
             }
         }
         schema["$defs"] = definitions.into();
@@ -69,14 +72,22 @@ impl Schema {
         schema
     }
 
-    fn write(&self, node: &Node, wanted: &mut Vec<usize>) -> Value {
+    fn write(&self, node: &Node, depth: usize, wanted: &mut Vec<usize>) -> Value {
+        /// Deeper parts become definitions, because llguidance reads JSON of at most 128 levels.
+        const MAX_INLINE_DEPTH: usize = 24;
         if node.never {
             return false.into();
         }
         let (mut schema, mut conjuncts) = (node.keywords.clone(), Vec::new());
         formats::translate(&mut schema);
         for (keyword, children) in &node.children {
-            let mut write = |id: &usize| self.write(&self.nodes[*id], wanted);
+            let mut write = |&id: &usize| {
+                if depth < MAX_INLINE_DEPTH || self.nodes[id].children.is_empty() || self.nodes[id].never {
+                    return self.write(&self.nodes[id], depth + 1, wanted);
+                }
+                wanted.push(id);
+                json!({"$ref": format!("#/$defs/{id}")})
+            };
             let value = match children {
                 Children::One(id) => write(id),
                 Children::List(ids) => ids.iter().map(write).collect(),

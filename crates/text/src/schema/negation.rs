@@ -30,7 +30,7 @@ impl Schema {
     }
 
     fn ways_to_fail(&mut self, node: &Node, known: &mut Opposites) -> Option<Vec<usize>> {
-        if node.binding.is_some() || node.unique {
+        if node.binding.is_some() || node.unique || node.obstacle.is_some() {
             return None;
         }
         let mut ways = if node.never { vec![self.made(json!({}), [])] } else { Vec::new() };

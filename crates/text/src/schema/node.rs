@@ -1,6 +1,6 @@
 //! One part of a schema.
 
-use super::{Binding, CONDITIONS, names, sets::identity};
+use super::{Binding, CONDITIONS, Obstacle, names, sets::identity};
 use serde_json::{Map, Value};
 
 #[derive(Clone, Default)]
@@ -13,6 +13,7 @@ pub struct Node {
     pub children: Vec<(&'static str, Children)>,
     pub reference: Option<usize>,
     pub binding: Option<Binding>,
+    pub obstacle: Option<Obstacle>,
     /// It has `uniqueItems`.
     pub unique: bool,
     /// It is written as an object with its declared properties and no others, so that a model cannot invent keys

@@ -1,10 +1,10 @@
 //! Reads a schema's text, and refuses every keyword that would not be enforced.
 
 use super::{
-    Binding, CONDITIONS, Children, Node, Schema, Sources, binding, formats, join, names, references::References,
-    unenforceable,
+    Binding, CONDITIONS, Children, Node, Obstacle, Schema, Sources, binding, formats, join, names,
+    references::References, unenforceable,
 };
-use crate::{Result, refuse};
+use crate::{JsonShape, Result, json::MAX_JSON_DEPTH, parse_json, refuse};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
@@ -44,6 +44,14 @@ const UNSUPPORTED: [&str; 9] = [
 ];
 
 const MAX_NODES: usize = 100_000;
+/// Any of them may come next, so the time for a mask grows with their number.
+const MAX_OPTIONAL_PROPERTIES: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Answer,
+    ToolArguments,
+}
 
 /// What a subschema inherits.
 #[derive(Clone, Default, Eq, Hash, PartialEq)]
@@ -66,20 +74,24 @@ struct Reader<'a> {
 }
 
 impl Schema {
-    pub fn read(text: &str, sources: &Sources, max_depth: usize) -> Result<Self> {
-        let root: Value = match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+    pub fn read(text: &str, purpose: Purpose, sources: &Sources, max_depth: usize) -> Result<Self> {
+        if JsonShape::of(text.as_bytes()).depth > MAX_JSON_DEPTH {
+            refuse!("the schema's JSON nests over {MAX_JSON_DEPTH} levels, and `limits.schema_depth` is {max_depth}");
+        }
+        let mut root = match parse_json(text.as_bytes()) {
             Ok(root) => root,
-            Err(error) if error.to_string().starts_with("recursion limit") => {
-                refuse!("the schema's JSON nests over 128 levels, and `limits.schema_depth` is {max_depth}")
-            }
             Err(error) => refuse!("the schema is not JSON: {error}"),
         };
+        if purpose == Purpose::ToolArguments && declares_no_arguments(&root) {
+            root = json!({"type": "object", "additionalProperties": false});
+        }
         let references = References::new(&root);
         let mut reader =
             Reader { references, sources, max_depth, nodes: Vec::new(), read: HashMap::new(), open: Vec::new() };
         reader.node(&root, String::new(), Context::default(), 1)?;
         let mut schema = Self { nodes: reader.nodes };
-        schema.rewrite()?;
+        schema.rewrite();
+        schema.prune_branches()?;
         schema.check_sets()?;
         schema.cut_endless_parts()?;
         Ok(schema)
@@ -92,7 +104,10 @@ impl Reader<'_> {
         if let Some(&id) = self.read.get(&key) {
             return Ok(id);
         }
-        if depth > self.max_depth || self.open.len() > 3 * self.max_depth {
+        let is_scalar = schema.is_boolean()
+            || (schema.get("type").is_some()
+                && !names(&schema["type"]).any(|name| name == "object" || name == "array"));
+        if depth - usize::from(is_scalar) > self.max_depth || self.open.len() > 3 * self.max_depth {
             refuse!(
                 "the schema nests {} levels at {pointer}, and `limits.schema_depth` is {}",
                 depth.max(self.open.len()),
@@ -121,7 +136,8 @@ impl Reader<'_> {
         mut context: Context,
         depth: usize,
     ) -> Result<Node> {
-        let mut node = Node { keywords: plain_keywords(fields, &pointer)?, pointer, ..Node::default() };
+        let (keywords, obstacle) = plain_keywords(fields, &pointer)?;
+        let mut node = Node { keywords, obstacle, pointer, ..Node::default() };
         context.binding = Binding::declared(fields, &node.pointer, self.sources)?.or(context.binding);
         let has = |keyword: &&&str| fields.contains_key(**keyword);
         let choices = CHOICES.iter().chain(&["$ref"]).filter(has).count();
@@ -153,6 +169,10 @@ impl Reader<'_> {
         }
         node.unique =
             fields.get("uniqueItems") == Some(&true.into()) && node.count("maxItems").is_none_or(|most| most > 1);
+        if node.properties().len().saturating_sub(node.required().count()) > MAX_OPTIONAL_PROPERTIES {
+            let reason = format!("an object may have {MAX_OPTIONAL_PROPERTIES} optional properties");
+            return Err(unenforceable(&node.pointer, "properties", &reason));
+        }
         node.closable = !context.merged && declares_its_properties(&node);
         Ok(node)
     }
@@ -198,6 +218,15 @@ impl Reader<'_> {
     }
 }
 
+/// This is how clients describe a function without parameters.
+fn declares_no_arguments(schema: &Value) -> bool {
+    let others =
+        ["additionalProperties", "patternProperties", "propertyNames", "minProperties", "$ref", "enum", "const"];
+    schema["properties"] == json!({})
+        && names(&schema["required"]).next().is_none()
+        && others.iter().chain(&CHOICES).chain(&CONDITIONS).all(|keyword| schema[keyword].is_null())
+}
+
 /// Whether it names some properties, and nothing in it asks for others.
 fn declares_its_properties(node: &Node) -> bool {
     let open = node.child("additionalProperties").or(node.child("patternProperties")).is_some();
@@ -205,16 +234,21 @@ fn declares_its_properties(node: &Node) -> bool {
     !(open || bounded || node.properties().is_empty()) && node.required().all(|name| node.property(name).is_some())
 }
 
-fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<String, Value>> {
+/// Those that can be enforced, and one that cannot.
+fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<String, Value>, Option<Obstacle>)> {
     let mut keywords = Map::new();
+    let mut obstacle = None;
     for (keyword, value) in fields {
         match (keyword.as_str(), value) {
             ("unevaluatedItems" | "unevaluatedProperties", Value::Bool(true)) => {}
             (keyword, _) if UNSUPPORTED.contains(&keyword) => {
-                return Err(unenforceable(pointer, keyword, "it is not supported"));
+                obstacle = Some(Obstacle::new(keyword, "it is not supported"));
             }
             ("format", Value::String(format)) if formats::UNSUPPORTED.contains(&format.as_str()) => {
-                return Err(unenforceable(pointer, keyword, "this format is not supported"));
+                obstacle = Some(Obstacle::new(keyword, "this format is not supported"));
+            }
+            ("pattern", Value::String(pattern)) if formats::is_irregular(pattern) => {
+                obstacle = Some(Obstacle::new(keyword, "look-around and back-references are not supported"));
             }
             ("format", format) if !format.as_str().is_some_and(formats::is_known) => {}
             (keyword, _) if binding::is_misspelt(keyword) => {
@@ -224,5 +258,5 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<Map<Stri
             _ => {}
         }
     }
-    Ok(keywords)
+    Ok((keywords, obstacle))
 }

@@ -1,30 +1,35 @@
 //! Restates the keywords that llguidance lacks in those that it has.
 
-use super::{CONDITIONS, Children, Node, Schema, exclusion::Prover, negation::Opposites, unenforceable};
-use crate::Result;
+use super::{CONDITIONS, Children, Node, Obstacle, Schema, exclusion::Prover, negation::Opposites, sets::identity};
 use serde_json::{Value, json};
+use std::collections::HashSet;
 
 const NO_OPPOSITE: &str = "a grammar cannot express what it rules out";
+const TOO_MANY_BRANCHES: &str = "it has too many branches to prove that none overlap; use `anyOf`";
 
 impl Schema {
     /// Afterwards a `oneOf` is any of its branches, and each of [`CONDITIONS`] is one more schema that must hold.
-    pub(super) fn rewrite(&mut self) -> Result<()> {
+    pub(super) fn rewrite(&mut self) {
         let (mut opposites, mut prover, read) = (Opposites::new(), Prover::new(), self.nodes.len());
         // Every node is restated from the schema as it was written, so none is replaced until all are done.
-        let restated = (0..read).map(|id| self.restate(self.nodes[id].clone(), &mut opposites, &mut prover));
-        let restated = restated.collect::<Result<Vec<_>>>()?;
+        let restated = (0..read).map(|id| {
+            self.restate(self.nodes[id].clone(), &mut opposites, &mut prover)
+                .unwrap_or_else(|obstacle| Node { obstacle: Some(obstacle), ..self.nodes[id].clone() })
+        });
+        let restated: Vec<_> = restated.collect();
         self.nodes.splice(..read, restated);
-        Ok(())
     }
 
-    fn restate(&mut self, mut node: Node, opposites: &mut Opposites, prover: &mut Prover) -> Result<Node> {
+    fn restate(&mut self, mut node: Node, opposites: &mut Opposites, prover: &mut Prover) -> Result<Node, Obstacle> {
         let [then, otherwise, names] = ["then", "else", "propertyNames"].map(|keyword| node.take_child(keyword));
         for (keyword, children) in &mut node.children {
-            let refusal = |reason| unenforceable(&node.pointer, keyword, reason);
+            let refusal = |reason| Obstacle::new(keyword, reason);
             *children = match (*keyword, &*children) {
-                ("oneOf", Children::List(branches)) => Children::List(
-                    self.exclusive(branches, opposites, prover).ok_or_else(|| refusal("its branches may overlap"))?,
-                ),
+                ("oneOf", Children::List(branches)) => match self.exclusive(branches, opposites, prover) {
+                    Some(branches) => Children::List(branches),
+                    None if prover.is_spent() => return Err(refusal(TOO_MANY_BRANCHES)),
+                    None => return Err(refusal("its branches may overlap")),
+                },
                 ("not", &Children::One(id)) => {
                     Children::One(self.opposite(id, opposites).ok_or_else(|| refusal(NO_OPPOSITE))?)
                 }
@@ -47,8 +52,7 @@ impl Schema {
         }
         if let Some(names) = names {
             let reason = "it takes one of `enum`, `pattern` and lengths, and no declared properties beside it";
-            self.name_properties(&mut node, names)
-                .ok_or_else(|| unenforceable(&node.pointer, "propertyNames", reason))?;
+            self.name_properties(&mut node, names).ok_or_else(|| Obstacle::new("propertyNames", reason))?;
         }
         if node.closable {
             node.children.push(("additionalProperties", Children::One(self.any_of(Vec::new()))));
@@ -59,6 +63,9 @@ impl Schema {
 
     /// Each branch, less whatever would meet another too.
     fn exclusive(&mut self, branches: &[usize], opposites: &mut Opposites, prover: &mut Prover) -> Option<Vec<usize>> {
+        if self.list_distinct_values(branches) {
+            return Some(branches.to_vec());
+        }
         let narrowed = branches.iter().enumerate().map(|(index, &branch)| {
             // A branch that speaks only of properties is met by every value that is not an object.
             let facets = self.facets(branch);
@@ -78,8 +85,18 @@ impl Schema {
         narrowed.collect()
     }
 
+    /// Whether each branch lists its values, and no value is listed twice. This needs no proof for each pair.
+    fn list_distinct_values(&self, branches: &[usize]) -> bool {
+        let mut seen = HashSet::new();
+        branches.iter().all(|&branch| {
+            let listed = self.facets(branch).into_iter().filter(|node| node.binding.is_none()).find_map(Node::listed);
+            listed.is_some_and(|values| values.iter().all(|value| seen.insert(identity(value))))
+        })
+    }
+
     fn name_properties(&mut self, node: &mut Node, mut names: usize) -> Option<()> {
-        let plain = |node: &Node| node.children.is_empty() && !node.never && node.allows("string");
+        let plain =
+            |node: &Node| node.children.is_empty() && !node.never && node.obstacle.is_none() && node.allows("string");
         if let Some(target) = self.nodes[names].reference.filter(|_| self.nodes[names].keywords.is_empty()) {
             names = plain(&self.nodes[names]).then_some(target)?;
         }

@@ -75,6 +75,10 @@ impl Vocabulary {
         self.bytes.len()
     }
 
+    pub(crate) fn longest_token_bytes(&self) -> usize {
+        self.bytes.iter().map(Vec::len).max().unwrap_or(1)
+    }
+
     /// Empty for an id that the model has and the vocabulary lacks.
     pub fn bytes(&self, token: u32) -> &[u8] {
         self.bytes.get(token as usize).map_or(&[], Vec::as_slice)

@@ -7,7 +7,7 @@ use super::{
     attention_plan::AttentionPlan,
     shape::{Bucket, MAX_LOGIT_ROWS, StepShape},
 };
-use crate::{BLOCK_TOKENS, Device, LlmBatch, Lora, SamplerRow, gpu::Gpu, rope};
+use crate::{BLOCK_TOKENS, Device, LlmBatch, Lora, MAX_PENALTIES, Penalty, SamplerRow, gpu::Gpu, rope};
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
@@ -61,8 +61,8 @@ struct LoraTile {
 #[repr(C)]
 struct DeviceSamplerRow {
     allowed: u32,
-    penalized: u32,
-    presence_penalty: f32,
+    penalties: u32,
+    penalty_count: u32,
     temperature: f32,
     top_k: u32,
     top_p: f32,
@@ -107,7 +107,9 @@ impl Sections {
 /// The words of the largest step.
 pub(super) fn capacity(shape: &StepShape) -> usize {
     let block_tables = shape.max_sequences * shape.context.div_ceil(BLOCK_TOKENS);
-    Sections::new(shape, shape.largest_bucket()).variable + block_tables + 2 * MAX_LOGIT_ROWS * shape.mask_words()
+    let penalties = MAX_PENALTIES.min(shape.vocabulary) * size_of::<Penalty>() / size_of::<u32>();
+    let samplers = MAX_LOGIT_ROWS * (shape.mask_words() + penalties);
+    Sections::new(shape, shape.largest_bucket()).variable + block_tables + samplers
 }
 
 pub(super) struct Writer<'a> {
@@ -185,10 +187,14 @@ impl<'a> Writer<'a> {
     }
 
     fn sampler_row(&mut self, row: &SamplerRow) -> Result<DeviceSamplerRow> {
+        if row.penalties.iter().any(|penalty| penalty.token as usize >= self.shape.vocabulary) {
+            bail!("a penalty is for a token that the model does not have");
+        }
+        let penalties: &[u32] = bytemuck::cast_slice(row.penalties);
         Ok(DeviceSamplerRow {
             allowed: self.bit_set(row.allowed)?,
-            penalized: if row.penalized.is_empty() { 0 } else { self.bit_set(row.penalized)? },
-            presence_penalty: row.presence_penalty,
+            penalties: self.append(penalties, penalties.len())?,
+            penalty_count: row.penalties.len() as u32,
             temperature: row.temperature,
             top_k: if (row.top_k as usize) < self.shape.vocabulary { row.top_k } else { 0 },
             top_p: row.top_p,

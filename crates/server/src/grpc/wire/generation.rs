@@ -6,7 +6,8 @@ use vivad_engine::{
 use vivad_proto::{self as proto, generate_request, generate_stream_response::Event};
 
 pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
-    let proto::Sampling { temperature, top_p, top_k, presence_penalty, seed } = request.sampling.unwrap_or_default();
+    let proto::Sampling { temperature, top_p, top_k, presence_penalty, seed, frequency_penalty, repetition_penalty } =
+        request.sampling.unwrap_or_default();
     let constraint = request.constraint.map(|constraint| match constraint {
         generate_request::Constraint::JsonSchema(text) => Constraint::JsonSchema(text),
         generate_request::Constraint::Regex(text) => Constraint::Regex(text),
@@ -25,12 +26,23 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
             max_tool_calls: unless_zero(request.max_tool_calls),
             sources: request.sources,
         },
-        sampling: Sampling { temperature, top_p, top_k, presence_penalty, seed },
+        sampling: Sampling {
+            temperature,
+            top_p,
+            top_k,
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            repetition_window: None,
+            seed,
+        },
         max_tokens: unless_zero(request.max_tokens),
         stop: request.stop,
         think: request.think,
         max_reasoning_tokens: unless_zero(request.max_reasoning_tokens),
         background: priority(request.priority)? == Priority::Background,
+        cache_salt: request.cache_salt,
+        continue_final_message: request.continue_final_message,
         max_draft_tokens: None,
     })
 }

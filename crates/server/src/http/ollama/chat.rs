@@ -7,11 +7,17 @@ use crate::http::{
     chat::{self, Writer},
     fields::Fields,
     names,
+    stream::{Events, Framing},
 };
 use axum::{Json, extract::State, response::IntoResponse};
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
-use vivad_engine::{Constraint, Done, Engine, Finish, GenerateRequest, Generated, Message, Piece, Rules, ToolCall};
+use vivad_engine::{
+    Constraint, Done, Engine, Finish, GenerateRequest, Generated, Message, Piece, Rules, Sampling, ToolCall, parse_json,
+};
+
+/// Ollama's default for `repeat_last_n`.
+const REPETITION_WINDOW: i64 = 64;
 
 pub async fn chat(State(engine): Served, mut body: Object) -> Result {
     let messages = body.0.each("messages", chat::message)?;
@@ -22,13 +28,20 @@ pub async fn generate(State(engine): Served, mut body: Object) -> Result {
     let (system, prompt): (String, String) = (body.0.or_default("system")?, body.0.or_default("prompt")?);
     let turns = if prompt.is_empty() { Vec::new() } else { vec![("system", system), ("user", prompt)] };
     let turns = turns.into_iter().filter(|(_, content)| !content.is_empty());
-    let messages = turns.map(|(role, content)| Message { role: role.into(), content, ..Message::default() });
+    let messages = turns.map(|(role, content)| chat::plain_message(role, content));
     respond(&engine, body, messages.collect(), false).await
 }
 
 async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Vec<Message>, is_chat: bool) -> Result {
     let (start, model) = (Instant::now(), names::chat(engine, &fields.required::<String>("model")?)?);
     let mut options = fields.object("options")?;
+    let think = match fields.peek("think") {
+        Value::String(_) => fields.one_of("think", &["low", "medium", "high", "max"]).map(|_| true)?,
+        _ => fields.or_default("think")?,
+    };
+    let continue_final_message = chat::ends_with_a_prefill(&messages);
+    // A negative number is the whole context.
+    let repetition_window = options.optional("repeat_last_n")?.unwrap_or(REPETITION_WINDOW).try_into().ok();
     let request = GenerateRequest {
         messages,
         adapter: model.adapter,
@@ -38,22 +51,20 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
             sources: fields.or_default("sources")?,
             ..Rules::default()
         },
-        sampling: chat::sampling(&mut options)?,
+        sampling: Sampling { repetition_window, ..chat::sampling(&mut options)? },
         // A negative number asks for all that the context has room for.
         max_tokens: options
             .optional::<i64>("num_predict")?
             .filter(|&n| n != 0)
             .map(|n| n.try_into().unwrap_or(usize::MAX)),
         stop: options.strings("stop")?,
-        think: match fields.peek("think") {
-            Value::String(_) => fields.one_of("think", &["low", "medium", "high"]).map(|_| true)?,
-            _ => fields.or_default("think")?,
-        },
+        // A text that has begun is past its reasoning.
+        think: think && !continue_final_message,
+        continue_final_message,
+        cache_salt: fields.or_default("cache_salt")?,
         ..GenerateRequest::default()
     };
-    let neutral =
-        json!({"repeat_penalty": 1, "frequency_penalty": 0, "min_p": 0, "typical_p": 1, "tfs_z": 1, "mirostat": 0});
-    options.finish(IGNORED_OPTIONS, &neutral)?;
+    options.finish(IGNORED_OPTIONS, &chat::neutral_options(json!({})))?;
     let (streamed, writer) = (fields.optional("stream")?.unwrap_or(true), Lines { model: model.name, is_chat, start });
     fields.finish(
         "keep_alive",
@@ -100,7 +111,7 @@ impl Lines {
         }
         if !calls.is_empty() {
             let call = |(index, call): (usize, &ToolCall)| {
-                let arguments = serde_json::from_str::<Value>(&call.arguments).ok();
+                let arguments = parse_json(call.arguments.as_bytes()).ok();
                 json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}})
             };
             said["tool_calls"] = calls.iter().enumerate().map(call).collect();
@@ -126,39 +137,34 @@ impl Lines {
 }
 
 impl Writer for Lines {
-    const STREAM_TYPE: &str = "application/x-ndjson";
-
     fn whole(&self, done: &Done<Generated>) -> Value {
         let outcome = &done.value.outcome;
         self.last(self.part(&outcome.text, &outcome.reasoning, &outcome.tool_calls), done)
     }
+}
 
-    fn opening(&self) -> String {
-        String::new()
-    }
+impl Events for Lines {
+    type Piece = Piece;
+    type Done = Done<Generated>;
+    const FRAMING: Framing = Framing::Lines;
 
-    fn piece(&self, piece: Piece) -> String {
-        line(match piece {
+    fn piece(&mut self, piece: Piece) -> Vec<Value> {
+        vec![match piece {
             Piece::Text(text) => self.part(&text, "", &[]),
             Piece::Reasoning(text) => self.part("", &text, &[]),
-        })
+        }]
     }
 
-    fn closing(&self, done: &Done<Generated>) -> String {
+    fn closing(&mut self, done: &Done<Generated>) -> Vec<Value> {
         let calls = Some(&done.value.outcome.tool_calls).filter(|calls| !calls.is_empty());
         calls
             .map(|calls| self.part("", "", calls))
             .into_iter()
             .chain([self.last(self.part("", "", &[]), done)])
-            .map(line)
             .collect()
     }
 
-    fn failure(&self, failure: Failure) -> String {
-        line(failure.as_ollama())
+    fn failure(&mut self, failure: Failure) -> Value {
+        failure.as_ollama()
     }
-}
-
-fn line(part: Value) -> String {
-    format!("{part}\n")
 }

@@ -1,15 +1,18 @@
-//! `/api/embed`
+//! `/api/embed`, and the older `/api/embeddings`
 
 use crate::http::{Result, Served, body::Object, embedding};
 use axum::{Json, extract::State, response::IntoResponse};
 use serde::Serialize;
+use serde_json::{Value, json};
 use std::time::Instant;
-use vivad_engine::{Overflow, Provenance};
+use vivad_engine::{Overflow, Priority, Provenance};
 
 #[derive(Serialize)]
 struct Reply {
     model: String,
     embeddings: Vec<Vec<f32>>,
+    /// For each text, whether its vector is that of its start alone.
+    truncated: Vec<bool>,
     total_duration: u128,
     load_duration: u8,
     prompt_eval_count: usize,
@@ -23,10 +26,20 @@ pub async fn embed(State(engine): Served, Object(mut fields, _held): Object) -> 
     let reply = Reply {
         model: vectors.provenance.model.clone(),
         embeddings: vectors.values,
+        truncated: vectors.truncated,
         total_duration: start.elapsed().as_nanos(),
         load_duration: 0,
         prompt_eval_count: vectors.tokens,
         provenance: vectors.provenance,
     };
     Ok(Json(reply).into_response())
+}
+
+/// As in Ollama, its vector is not normalised, and an empty prompt has none.
+pub async fn embeddings(State(engine): Served, Object(mut fields, _held): Object) -> Result<Json<Value>> {
+    let texts = Vec::from_iter(fields.optional::<String>("prompt")?.filter(|prompt| !prompt.is_empty()));
+    fields.finish("model keep_alive options", &Value::Null)?;
+    let mut done = engine.embed(texts, false, Overflow::Truncate, Priority::Normal).await?;
+    let embedding = done.value.pop().unwrap_or_default();
+    Ok(Json(json!({"embedding": embedding.values, "truncated": embedding.truncated, "provenance": done.provenance})))
 }

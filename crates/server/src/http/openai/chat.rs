@@ -1,45 +1,49 @@
 //! `/v1/chat/completions`
 
+use super::{BOOKKEEPING, thinks, tool_choice};
 use crate::http::{
     Failure, Result, Served,
     body::Object,
     chat::{self, Writer},
     fields::Fields,
     names,
+    stream::{Events, Framing},
 };
 use axum::extract::State;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use std::num::NonZeroUsize;
-use vivad_engine::{Constraint, Done, Finish, GenerateRequest, Generated, Piece, Rules, ToolChoice};
-
-const IGNORED: &str = "user metadata store service_tier prompt_cache_key prompt_cache_retention safety_identifier";
+use vivad_engine::{Constraint, Done, Finish, GenerateRequest, Generated, Piece, Rules};
 
 pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> Result {
     let model = names::chat(&engine, &fields.required::<String>("model")?)?;
     let max_tokens = fields.optional("max_completion_tokens")?.or(fields.optional("max_tokens")?);
+    let has_effort = thinks(&mut fields, "reasoning_effort")?;
     let request = GenerateRequest {
         messages: fields.each("messages", chat::message)?,
         adapter: model.adapter,
         rules: Rules {
             constraint: constraint(fields.object("response_format")?)?,
             tools: fields.each("tools", chat::tool)?,
-            tool_choice: tool_choice(&mut fields)?,
+            tool_choice: tool_choice(&mut fields, |mut choice| choice.object("function")?.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
             sources: fields.or_default("sources")?,
         },
         sampling: chat::sampling(&mut fields)?,
         max_tokens: max_tokens.map(NonZeroUsize::get),
         stop: fields.strings("stop")?,
-        think: fields.one_of("reasoning_effort", &["none", "minimal", "low", "medium", "high"])? != "none",
+        think: chat::template_thinks(&mut fields)?.unwrap_or(has_effort),
+        cache_salt: fields.or_default("cache_salt")?,
+        continue_final_message: fields.or_default("continue_final_message")?,
         ..GenerateRequest::default()
     };
-    let (streamed, with_usage) =
-        (fields.or_default("stream")?, fields.object("stream_options")?.or_default("include_usage")?);
-    let neutral = json!({"n": 1, "frequency_penalty": 0, "logprobs": false, "top_logprobs": 0, "modalities": ["text"]});
-    fields.finish(IGNORED, &neutral)?;
+    let streamed = fields.or_default("stream")?;
+    let with_usage = fields.object("stream_options")?.or_default("include_usage")?;
+    let neutral = json!({"modalities": ["text"], "verbosity": "medium", "add_generation_prompt": !request.continue_final_message});
+    fields.finish(BOOKKEEPING, &chat::neutral_options(neutral))?;
     let generation = engine.generate(request).await?;
     drop(held);
-    let (id, created) = (format!("chatcmpl-{:016x}", rand::random::<u64>()), jiff::Timestamp::now().as_second());
+    let id = chat::new_id("chatcmpl-");
+    let created = jiff::Timestamp::now().as_second();
     chat::reply(generation, Completion { id, created, model: model.name, with_usage }, streamed).await
 }
 
@@ -47,25 +51,9 @@ fn constraint(mut format: Fields) -> Result<Option<Constraint>> {
     let constraint = match format.one_of("type", &["text", "json_object", "json_schema"])? {
         "text" => None,
         "json_object" => Some(chat::any_object()),
-        _ => {
-            let schema: Map<_, _> = format.object("json_schema")?.required("schema")?;
-            Some(Constraint::JsonSchema(Value::from(schema).to_string()))
-        }
+        _ => Some(chat::json_schema(format.object("json_schema")?.required("schema")?)),
     };
     format.finish("", &Value::Null).map(|()| constraint)
-}
-
-fn tool_choice(fields: &mut Fields) -> Result<ToolChoice> {
-    if fields.peek("tool_choice").is_object() {
-        let mut choice = fields.object("tool_choice")?;
-        choice.one_of("type", &["function"])?;
-        return Ok(ToolChoice::Named(choice.object("function")?.required("name")?));
-    }
-    Ok(match fields.one_of("tool_choice", &["auto", "required", "none"])? {
-        "auto" => ToolChoice::Auto,
-        "required" => ToolChoice::Required,
-        _ => ToolChoice::None,
-    })
 }
 
 struct Completion {
@@ -86,11 +74,9 @@ impl Completion {
 }
 
 impl Writer for Completion {
-    const STREAM_TYPE: &str = "text/event-stream";
-
     fn whole(&self, done: &Done<Generated>) -> Value {
         let outcome = &done.value.outcome;
-        let content = Some(&outcome.text).filter(|text| !text.is_empty() || outcome.tool_calls.is_empty());
+        let content = chat::has_text(&done.value).then_some(&outcome.text);
         let mut message = json!({"role": "assistant", "content": content});
         if !outcome.reasoning.is_empty() {
             message["reasoning_content"] = json!(outcome.reasoning);
@@ -104,20 +90,26 @@ impl Writer for Completion {
         chat::add_origin(&mut reply, done);
         reply
     }
+}
 
-    fn opening(&self) -> String {
-        event(self.chunk(json!({"role": "assistant", "content": ""}), None))
+impl Events for Completion {
+    type Piece = Piece;
+    type Done = Done<Generated>;
+    const FRAMING: Framing = Framing::ServerSent;
+
+    fn opening(&mut self) -> Vec<Value> {
+        vec![self.chunk(json!({"role": "assistant", "content": ""}), None)]
     }
 
-    fn piece(&self, piece: Piece) -> String {
+    fn piece(&mut self, piece: Piece) -> Vec<Value> {
         let delta = match piece {
             Piece::Text(text) => json!({"content": text}),
             Piece::Reasoning(text) => json!({"reasoning_content": text}),
         };
-        event(self.chunk(delta, None))
+        vec![self.chunk(delta, None)]
     }
 
-    fn closing(&self, done: &Done<Generated>) -> String {
+    fn closing(&mut self, done: &Done<Generated>) -> Vec<Value> {
         let calls = tool_calls(&done.value).enumerate().map(|(index, mut call)| {
             call["index"] = index.into();
             self.chunk(json!({"tool_calls": [call]}), None)
@@ -126,16 +118,12 @@ impl Writer for Completion {
         chat::add_origin(&mut last, done);
         let mut counts = self.envelope("chat.completion.chunk", json!([]));
         counts["usage"] = usage(&done.value);
-        calls.chain([last]).chain(self.with_usage.then_some(counts)).map(event).chain([event("[DONE]")]).collect()
+        calls.chain([last]).chain(self.with_usage.then_some(counts)).chain(["[DONE]".into()]).collect()
     }
 
-    fn failure(&self, failure: Failure) -> String {
-        event(failure.as_openai())
+    fn failure(&mut self, failure: Failure) -> Value {
+        failure.as_openai()
     }
-}
-
-fn event(data: impl std::fmt::Display) -> String {
-    format!("data: {data}\n\n")
 }
 
 fn tool_calls(generated: &Generated) -> impl Iterator<Item = Value> {

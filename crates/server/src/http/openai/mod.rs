@@ -2,10 +2,11 @@
 
 mod chat;
 mod embeddings;
+mod responses;
 mod subtitles;
 mod transcriptions;
 
-use super::{Failure, Result, Served, names};
+use super::{Failure, Result, Served, fields::Fields, names};
 use axum::{
     Json, Router,
     extract::{Path, State, rejection::PathRejection},
@@ -13,15 +14,39 @@ use axum::{
 };
 use serde_json::{Value, json};
 use std::sync::Arc;
-use vivad_engine::Engine;
+use vivad_engine::{Engine, ToolChoice};
+
+/// These cannot change a reply.
+const BOOKKEEPING: &str = "user metadata store service_tier prompt_cache_key prompt_cache_retention prompt_cache_options \
+                           safety_identifier";
 
 pub fn routes() -> Router<Arc<Engine>> {
     Router::new()
         .route("/audio/transcriptions", post(transcriptions::create))
         .route("/chat/completions", post(chat::create))
+        .route("/responses", post(responses::create))
         .route("/embeddings", post(embeddings::create))
         .route("/models", get(list))
         .route("/models/{*name}", get(retrieve))
+}
+
+/// The model has no levels of effort.
+fn thinks(fields: &mut Fields, key: &str) -> Result<bool> {
+    Ok(fields.one_of(key, &["none", "minimal", "low", "medium", "high", "xhigh", "max"])? != "none")
+}
+
+/// `name` reads the function's name from a choice that is an object.
+fn tool_choice(fields: &mut Fields, name: fn(Fields) -> Result<String>) -> Result<ToolChoice> {
+    if fields.peek("tool_choice").is_object() {
+        let mut choice = fields.object("tool_choice")?;
+        choice.one_of("type", &["function"])?;
+        return Ok(ToolChoice::Named(name(choice)?));
+    }
+    Ok(match fields.one_of("tool_choice", &["auto", "required", "none"])? {
+        "auto" => ToolChoice::Auto,
+        "required" => ToolChoice::Required,
+        _ => ToolChoice::None,
+    })
 }
 
 fn model(name: names::Name) -> Value {

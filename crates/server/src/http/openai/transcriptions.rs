@@ -1,7 +1,11 @@
 //! `/v1/audio/transcriptions`
 
 use super::subtitles;
-use crate::http::{Result, Served, body::Upload};
+use crate::http::{
+    Failure, Result, Served,
+    body::Upload,
+    stream::{Events, Framing, stream},
+};
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
 use std::ops::Range;
@@ -11,7 +15,7 @@ use vivad_engine::{
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
-pub async fn create(State(engine): Served, Upload(file, mut fields, _held): Upload) -> Result {
+pub async fn create(State(engine): Served, Upload(file, mut fields, held): Upload) -> Result {
     let format = fields.one_of("response_format", &["json", "text", "verbose_json", "diarized_json", "srt", "vtt"])?;
     let granularities = fields.strings(GRANULARITIES)?;
     if granularities.iter().any(|one| one != "word" && one != "segment") {
@@ -29,33 +33,73 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, _held): Uplo
         separate_channels: fields.one_of("separate_channels", &["false", "true"])? == "true"
             || format == "diarized_json",
     };
-    fields.finish("model", &json!({"temperature": 0, "stream": false, "chunking_strategy": "auto"}))?;
-    let Done { value: transcript, provenance, .. } = engine.transcribe(file, AudioFormat::File, &options).await?;
+    let streamed = ["true", "True"].contains(&fields.one_of("stream", &["false", "true", "False", "True"])?);
+    if streamed && !["json", "text", "diarized_json"].contains(&format) {
+        return Err(fields.refuse("stream", "needs the `response_format` json, text or diarized_json"));
+    }
+    fields.finish("model", &json!({"temperature": 0, "chunking_strategy": "auto"}))?;
+    let upload = engine.upload(file, AudioFormat::File, &options).await?;
+    if streamed {
+        let events = TranscriptEvents { with_segments: format == "diarized_json" };
+        return Ok(stream(events, async |deltas| (upload.run(Some(deltas)).await, held).0));
+    }
+    let done = upload.run(None).await?;
+    let transcript = &done.value;
     // Text and subtitles have no other place for these.
     let losses = [
         ("x-vivad-unread-seconds", rounded(transcript.unread_s).to_string()),
         ("x-vivad-prompt-truncated", transcript.prompt_truncated.to_string()),
     ];
     let mut reply = match format {
-        "text" => return Ok((losses, transcript.text + "\n").into_response()),
+        "text" => return Ok((losses, format!("{}\n", transcript.text)).into_response()),
         "srt" => return Ok((losses, subtitles::srt(&transcript.segments)).into_response()),
         "vtt" => {
             let kind = [(CONTENT_TYPE, "text/vtt; charset=utf-8")];
             return Ok((losses, kind, subtitles::vtt(&transcript.segments)).into_response());
         }
         "json" => json!({"text": transcript.text}),
-        "diarized_json" => detailed(&transcript, diarized_segment),
-        _ => detailed(&transcript, verbose_segment),
+        "diarized_json" => detailed(transcript, diarized_segment),
+        _ => detailed(transcript, verbose_segment),
     };
     if with_words {
         reply["words"] = transcript.segments.iter().flat_map(words).collect();
     }
     reply["usage"] = json!({"type": "duration", "seconds": transcript.duration_s.ceil() as u64});
+    add_origin(&mut reply, &done);
+    Ok((losses, Json(reply)).into_response())
+}
+
+/// Adds what vivad says beyond OpenAI's API.
+fn add_origin(reply: &mut Value, Done { value: transcript, provenance, .. }: &Done<Transcript>) {
     reply["unread_seconds"] = rounded(transcript.unread_s).into();
     reply["prompt_truncated"] = transcript.prompt_truncated.into();
     reply["model"] = json!(provenance.model);
     reply["provenance"] = json!(provenance);
-    Ok((losses, Json(reply)).into_response())
+}
+
+struct TranscriptEvents {
+    with_segments: bool,
+}
+
+impl Events for TranscriptEvents {
+    type Piece = String;
+    type Done = Done<Transcript>;
+    const FRAMING: Framing = Framing::ServerSent;
+
+    fn piece(&mut self, delta: String) -> Vec<Value> {
+        vec![json!({"type": "transcript.text.delta", "delta": delta})]
+    }
+
+    fn closing(&mut self, done: &Done<Transcript>) -> Vec<Value> {
+        let segments = done.value.segments.iter().enumerate().filter(|_| self.with_segments);
+        let mut last = json!({"type": "transcript.text.done", "text": done.value.text});
+        add_origin(&mut last, done);
+        segments.map(|(id, segment)| diarized_segment(id, segment)).chain([last, "[DONE]".into()]).collect()
+    }
+
+    fn failure(&mut self, failure: Failure) -> Value {
+        failure.as_openai()
+    }
 }
 
 fn rounded(value: f32) -> f64 {

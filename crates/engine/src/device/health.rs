@@ -1,0 +1,95 @@
+//! Whether each role works: it has been loaded, its calls do not keep failing, and no step hangs.
+
+use super::{Inbox, Shared};
+use crate::Role;
+use std::{
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+use tokio::sync::watch;
+
+/// One failure may be its request's fault. After this many steps in a row with nothing but failures, the role is failing.
+const MOST_FAILURES: usize = 3;
+/// A proxy sends a failing role no calls to prove itself on. So this long after its last failure it checks itself.
+const RECHECK_AFTER: Duration = Duration::from_secs(30);
+/// A step hangs once it has taken this long, and this many times its expected time.
+const LEAST_HANG: Duration = Duration::from_secs(60);
+const HANG_FACTOR: f64 = 30.0;
+
+#[derive(Clone, Default)]
+pub struct Roles {
+    pub loaded: Vec<Role>,
+    pub failing: Vec<Role>,
+}
+
+#[derive(Default)]
+pub struct Health {
+    pub roles: watch::Sender<Roles>,
+    /// For each role, the failures since its last success, and when the latest was.
+    failures: Mutex<[Option<(usize, Instant)>; 4]>,
+    /// While a step runs, how much longer it may.
+    patience: Mutex<Option<Duration>>,
+}
+
+impl Health {
+    pub(super) fn record_success(&self, role: Role) {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)[role as usize] = None;
+        self.set_failing(role, false);
+    }
+
+    pub(super) fn record_failure(&self, role: Role) {
+        let failures = &mut self.failures.lock().unwrap_or_else(PoisonError::into_inner)[role as usize];
+        let count = failures.map_or(1, |(count, _)| count + 1);
+        *failures = Some((count, Instant::now()));
+        self.set_failing(role, count >= MOST_FAILURES);
+    }
+
+    /// The count of failures stays, so one more turns health off again.
+    pub(super) fn set_failing(&self, role: Role, is_failing: bool) {
+        self.roles.send_if_modified(|roles| {
+            match (roles.failing.contains(&role), is_failing) {
+                (false, true) => tracing::error!("the {role} model keeps failing, so its health is off"),
+                (true, false) => tracing::warn!("the {role} model works again"),
+                _ => return false,
+            }
+            roles.failing.retain(|&other| other != role);
+            roles.failing.extend(is_failing.then_some(role));
+            true
+        });
+    }
+
+    pub(super) fn due_for_a_check(&self) -> Vec<Role> {
+        let failures = *self.failures.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_due = |role: &Role| failures[*role as usize].is_some_and(|(_, at)| at.elapsed() >= RECHECK_AFTER);
+        self.roles.borrow().failing.iter().copied().filter(is_due).collect()
+    }
+
+    /// Runs a step where the watchdog can see it.
+    pub(super) fn watched<T>(&self, expected_ms: f64, step: impl FnOnce() -> T) -> T {
+        let expected = Duration::try_from_secs_f64(HANG_FACTOR * expected_ms / 1000.0).unwrap_or_default();
+        *self.patience.lock().unwrap_or_else(PoisonError::into_inner) = Some(expected.max(LEAST_HANG));
+        let result = step();
+        *self.patience.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        result
+    }
+
+    /// Whether the running step has used up its time, now that one more second has passed.
+    fn is_hanging(&self) -> bool {
+        let mut patience = self.patience.lock().unwrap_or_else(PoisonError::into_inner);
+        *patience = patience.map(|left| left.saturating_sub(Duration::from_secs(1)));
+        patience.is_some_and(|left| left.is_zero())
+    }
+}
+
+/// Returns after it has made a step that hangs a fault of the device. Each `tick` counts as a second whatever the clock
+/// says, so a process that was suspended does not seem to hang.
+pub async fn watchdog(shared: &Shared, inbox: &Inbox, tick: Duration) {
+    while !shared.health.is_hanging() {
+        if !shared.health.due_for_a_check().is_empty() {
+            inbox.wake();
+        }
+        tokio::time::sleep(tick).await;
+    }
+    tracing::error!("a step on the device hangs");
+    shared.fault.cancel();
+}

@@ -1,0 +1,113 @@
+//! Reloads the adapters when the config file, or a file of an adapter that it names, is saved.
+//!
+//! It polls. File events would miss a swapped link further up the path, and network volumes have none.
+
+use super::adapters::FILES;
+use crate::{AdapterInfo, Config, Engine, Error, Files, Result, Role, config};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::PoisonError,
+    time::{Duration, Instant, SystemTime},
+};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// A failed reload is tried again after the first, and then after twice as long each time, up to the last.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(60);
+
+/// The config's text, and where each adapter file really is, how long, and how old.
+#[derive(Clone, Default, PartialEq)]
+struct Fingerprint(Option<Vec<u8>>, Vec<Option<(PathBuf, u64, SystemTime)>>);
+
+impl Fingerprint {
+    fn take(path: &Path) -> Self {
+        let stamp = |path: PathBuf| {
+            let metadata = path.metadata().ok()?;
+            Some((path.canonicalize().ok()?, metadata.len(), metadata.modified().ok()?))
+        };
+        let (text, config) = (fs::read(path).ok(), Config::read(path).unwrap_or_default());
+        let sources = config.llm.iter().flat_map(|llm| llm.adapters.values());
+        let folders = sources.filter_map(|source| Files::folder_of(source.location(), config.folder()));
+        let files = FILES.into_iter().chain(["chat_template.jinja"]);
+        Self(text, folders.flat_map(|folder| files.clone().map(move |file| stamp(folder.join(file)))).collect())
+    }
+}
+
+impl Engine {
+    /// Applies the config file's adapters and default adapter, all or nothing.
+    pub async fn reload(&self) -> Result<Vec<AdapterInfo>> {
+        let llm = self.front(Role::Llm, &self.llm)?;
+        let Some(path) = self.config.path.clone() else {
+            let advice = "the server runs a built-in profile; start it with a config file to use adapters";
+            return Err(Error::Precondition(advice.into()));
+        };
+        let running = without_adapters(&self.config);
+        let read = move || {
+            let saved = Config::read(&path)?;
+            if without_adapters(&saved) != running {
+                tracing::warn!("the config has changes beside its adapters, which need a restart");
+            }
+            Ok(saved)
+        };
+        let before = llm.adapters.list();
+        let applying = llm.clone();
+        let progress = self.progress.clone();
+        let applied = tokio::task::spawn_blocking(move || applying.adapters.apply(read, &progress)).await?;
+        let applied = applied.map_err(|error| format!("the adapters stay as they were: {error:#}"));
+        let error = applied.as_ref().err().cloned();
+        let last_error =
+            std::mem::replace(&mut *self.reload_error.lock().unwrap_or_else(PoisonError::into_inner), error);
+        match &applied {
+            Ok(adapters) => {
+                if *adapters != before {
+                    let names: Vec<_> = adapters.iter().map(|one| (&one.name, &one.digest[..12])).collect();
+                    tracing::info!("serving the adapters {names:?}");
+                }
+                llm.adapters.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+            }
+            Err(error) if last_error.as_ref() == Some(error) => {}
+            Err(error) => tracing::error!("{error}"),
+        }
+        applied.map_err(Error::Precondition)
+    }
+
+    pub(crate) fn reload_error(&self) -> Option<String> {
+        self.reload_error.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Never returns. It starts with a reload, which covers whatever was saved while the models loaded.
+    pub async fn watch_adapters(&self) {
+        let Some(path) = self.config.path.as_ref().filter(|_| self.config.llm.is_some()) else {
+            return std::future::pending().await;
+        };
+        let mut seen = Fingerprint::default();
+        let mut tried = None;
+        let mut tried_at = Instant::now();
+        let mut delay = FIRST_RETRY;
+        loop {
+            tokio::time::sleep(PERIOD).await;
+            let path = path.clone();
+            let Ok(now) = tokio::task::spawn_blocking(move || Fingerprint::take(&path)).await else { continue };
+            // Files that are still being written change from one look to the next.
+            let is_settled = std::mem::replace(&mut seen, now.clone()) == now;
+            let is_new = tried.as_ref() != Some(&now);
+            let has_failed = self.reload_error().is_some();
+            if is_new || !has_failed {
+                delay = FIRST_RETRY / 2;
+            }
+            if is_settled && (is_new || (has_failed && tried_at.elapsed() >= delay)) {
+                self.reload().await.ok();
+                tried = Some(now);
+                tried_at = Instant::now();
+                delay = LAST_RETRY.min(2 * delay);
+            }
+        }
+    }
+}
+
+/// What a reload cannot change. Flags may have overridden the server's table.
+fn without_adapters(config: &Config) -> Config {
+    let llm = config.llm.clone().map(|llm| config::Llm { adapters: Default::default(), default_adapter: None, ..llm });
+    Config { llm, server: Default::default(), synthetic: None, ..config.clone() }
+}

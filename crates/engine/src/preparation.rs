@@ -1,0 +1,78 @@
+//! The threads for CPU work whose size a caller chooses, such as decoding a file or compiling a schema.
+//!
+//! They are few, which bounds their memory, and have a low priority, so that the device and live interviews take the
+//! cores from them. Live audio and frames never queue here.
+
+use crate::{Error, Result};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use std::sync::LazyLock;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
+    ThreadPoolBuilder::new()
+        .num_threads(2 * cores())
+        .stack_size(8 << 20)
+        .thread_name(|index| format!("vivad-prepare-{index}"))
+        .start_handler(|_| vivad_ops::lower_thread_priority())
+        // The caller learns of a panic from its closed channel.
+        .panic_handler(drop)
+        .build()
+        .expect("threads can be started")
+});
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// If the future is dropped while the work waits for a thread, the work never starts.
+pub async fn prepare<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    prepare_cancellable(|_| work()).await
+}
+
+/// The same for long work, which looks at the token to stop early.
+pub(crate) async fn prepare_cancellable<T: Send + 'static>(
+    work: impl FnOnce(&CancellationToken) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let cancelled = CancellationToken::new();
+    let _cancel_on_drop = cancelled.clone().drop_guard();
+    let (sender, result) = oneshot::channel();
+    POOL.spawn(move || {
+        if !cancelled.is_cancelled() {
+            sender.send(work(&cancelled)).ok();
+        }
+    });
+    result.await.map_err(|_| Error::panicked())?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures::FutureExt;
+    use std::time::Duration;
+
+    #[tokio::test]
+    async fn dropping_a_call_stops_its_work_whether_it_runs_or_waits() {
+        let (started, mut starts) = tokio::sync::mpsc::unbounded_channel();
+        let endless = || {
+            let started = started.clone();
+            let mut call = Box::pin(prepare_cancellable(move |cancelled| {
+                started.send(()).unwrap();
+                while !cancelled.is_cancelled() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Ok(())
+            }));
+            assert!((&mut call).now_or_never().is_none());
+            call
+        };
+        let running: Vec<_> = (0..2 * cores()).map(|_| endless()).collect();
+        for _ in &running {
+            starts.recv().await;
+        }
+        drop(endless());
+        drop((running, started));
+        assert_eq!(starts.recv().await, None);
+        assert!(matches!(prepare(|| -> Result<()> { panic!() }).await, Err(Error::Internal(_))));
+    }
+}

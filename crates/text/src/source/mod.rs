@@ -1,0 +1,203 @@
+//! What a source text offers to bound values, and where each offer stands in it.
+
+mod boundaries;
+mod index;
+mod korean;
+mod numerals;
+
+pub use index::{Bounds, Index, Prefix};
+
+use numerals::Numeral;
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
+
+/// The ranges that it takes and gives are code points into the text as it was sent.
+pub struct Source {
+    /// In NFC. Each run of white space is one byte: a space, or a line feed if it was more than one space.
+    text: String,
+    /// For each byte of `text` and for its end, the code point of the original that it comes from.
+    origins: Vec<u32>,
+    /// In order.
+    numerals: Vec<Numeral>,
+    /// Bytes that the model has no token for, so that no quote can hold them.
+    unspellable: Vec<u8>,
+    index: OnceLock<Arc<Index>>,
+}
+
+impl Source {
+    pub fn new(original: &str, unspellable: &[u8]) -> Self {
+        let (text, origins) = normalize(original);
+        let numerals = numerals::find(&text);
+        Self { text, origins, numerals, unspellable: unspellable.into(), index: OnceLock::new() }
+    }
+
+    /// Built when the first quote is bound to the source.
+    pub fn index(&self) -> &Arc<Index> {
+        self.index.get_or_init(|| {
+            let boundaries = boundaries::find(&self.text, &self.numerals);
+            Arc::new(Index::new(&self.text, &self.origins, &boundaries, &self.unspellable))
+        })
+    }
+
+    /// The whole source, as a JSON string would quote it.
+    pub fn as_json(&self) -> String {
+        serde_json::Value::from(self.text.replace('\n', " ")).to_string()
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = f64> {
+        self.numerals.iter().map(|numeral| numeral.value)
+    }
+
+    /// The first place where the quote may stand.
+    pub fn find_quote(&self, quote: &str) -> Option<Range<usize>> {
+        self.index().find(&normalize(quote.trim()).0.replace('\n', " "))
+    }
+
+    /// The first place of the number within `range`.
+    pub fn find_number(&self, number: f64, range: &Range<usize>) -> Option<Range<usize>> {
+        let equal = self.numerals.iter().filter(|numeral| numeral.value == number);
+        equal
+            .map(|numeral| self.origins[numeral.bytes.start] as usize..self.origins[numeral.bytes.end] as usize)
+            .find(|place| range.start <= place.start && place.end <= range.end)
+    }
+}
+
+/// Gives a source's `text` and `origins`.
+fn normalize(original: &str) -> (String, Vec<u32>) {
+    const VOWEL_AND_FINAL_JAMO: std::ops::RangeInclusive<char> = '\u{1160}'..='\u{11ff}';
+    let mut text = String::new();
+    let mut origins = Vec::new();
+    let mut point = 0;
+    let mut rest = original;
+    while let Some(first) = rest.chars().next() {
+        let continues = |c: char| match first.is_whitespace() {
+            true => c.is_whitespace(),
+            false => is_combining_mark(c) || VOWEL_AND_FINAL_JAMO.contains(&c),
+        };
+        let (cluster, later) = rest.split_at(rest.len() - rest[first.len_utf8()..].trim_start_matches(continues).len());
+        match cluster {
+            " " | "\u{a0}" => text.push(' '),
+            _ if first.is_whitespace() => text.push('\n'),
+            _ => text.extend(cluster.nfc()),
+        }
+        origins.resize(text.len(), point);
+        point += cluster.chars().count() as u32;
+        rest = later;
+    }
+    origins.push(point);
+    (text, origins)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numbers(text: &str) -> Vec<f64> {
+        Source::new(text, &[]).numbers().collect()
+    }
+
+    #[track_caller]
+    fn check_quotes(text: &str, offered: &[&str], withheld: &[&str]) {
+        let source = Source::new(text, &[]);
+        offered.iter().for_each(|quote| assert!(source.find_quote(quote).is_some(), "{quote} is not offered"));
+        withheld.iter().for_each(|quote| assert!(source.find_quote(quote).is_none(), "{quote} is offered"));
+    }
+
+    #[test]
+    fn only_whole_numerals_are_offered() {
+        assert_eq!(numbers("2015년 3월, 1,200명"), [2015.0, 3.0, 1200.0]);
+        assert_eq!(numbers("학점 3.85/4.5, 2015.03.01 입사."), [3.85, 4.5, 2015.0, 3.0, 1.0]);
+        assert_eq!(numbers("2019.03 ~ 현재, 2000.5점"), [2019.03, 2019.0, 3.0, 2000.5]);
+        assert_eq!(numbers("2015-2018, 성장률 -5%"), [2015.0, 2018.0, 5.0, -5.0]);
+        assert_eq!(numbers("３년, １，２００명, 1234567890123456"), [3.0, 1200.0]);
+        assert_eq!(Source::new("총1,200명", &[]).find_number(1200.0, &(0..9)), Some(1..6));
+    }
+
+    #[test]
+    fn digits_in_a_name_are_no_numeral() {
+        assert_eq!(numbers("AWS S3, EC2, B2B, GPT-4, Qwen3-8B, v2.1.0, x86_64, H100을"), [0.0; 0]);
+        assert_eq!(numbers("TOEIC900점, USD3000, 10GB, Python 3년, 3-5년"), [900.0, 3000.0, 10.0, 3.0, 3.0, 5.0]);
+    }
+
+    #[test]
+    fn spoken_and_mixed_amounts_offer_their_values() {
+        for (text, value) in [
+            ("연봉 3천만 원", 3e7),
+            ("3천만이 넘는", 3e7),
+            ("4,500만원", 4.5e7),
+            ("1억 2천만 원을", 1.2e8),
+            ("1.1억", 1.1e8),
+            ("1만 5000명", 15e3),
+            ("3 만 원", 3e4),
+            ("100만유저", 1e6),
+            ("삼 년 동안", 3.0),
+            ("삼년간", 3.0),
+            ("만 삼 년입니다", 3.0),
+            ("만 3년", 3.0),
+            ("이천십구 년에", 2019.0),
+            ("삼천 오백만 원", 3.5e7),
+            ("연봉은 오천만", 5e7),
+            ("세 명이서", 3.0),
+            ("스물다섯 살", 25.0),
+            ("열두 달", 12.0),
+            ("십 퍼센트", 10.0),
+            ("4.5만점", 4.5),
+            ("제3조", 3.0),
+            ("5 천안", 5.0),
+        ] {
+            assert_eq!(numbers(text), [value], "{text}");
+            assert_eq!(numbers(&text.nfd().collect::<String>()), [value], "{text}");
+        }
+        assert_eq!(numbers("10만 3년, 3만\n5천"), [1e5, 3.0, 3e4, 5e3]);
+        assert_eq!(
+            numbers("이 회사의 사원, 백엔드, 이번 일, 이 점, 만점, 세대, 한 분야, 구조 개선, 일명, 천만에요"),
+            [0.0; 0]
+        );
+    }
+
+    #[test]
+    fn a_quote_is_whole_words_in_either_normal_form() {
+        let source = Source::new(&"기술: Python,\r\n  러스트로 1,200명".nfd().collect::<String>(), &[]);
+        assert_eq!(source.find_quote("Python"), Some(7..13));
+        assert_eq!(source.find_quote("Python, 러스트"), Some(7..24));
+        assert_eq!(["Pyth", "스트", "200명", ""].map(|quote| source.find_quote(quote)), [None, None, None, None]);
+    }
+
+    #[test]
+    fn a_quote_may_end_before_particles_and_endings() {
+        check_quotes(
+            "삼성전자에서 Python과 PostgreSQL로 개발했습니다. 서울대학교에서부터는 개발자들과의 S3를 팀의 회사가 \
+             3년간 리더였으며 전문가입니다 C++로 3천만을 안정성과 설계하여",
+            &[
+                "삼성전자",
+                "Python",
+                "Python과 PostgreSQL",
+                "개발",
+                "서울대학교",
+                "서울대학교에서",
+                "개발자",
+                "S3",
+                "팀",
+            ],
+            &["삼성", "전자", "Postgre", "S", "에서", "C", "3", "3천", "전문"],
+        );
+        check_quotes(
+            "회사가 3년간 리더였으며 전문가입니다 C++로 3천만을 안정성과 설계하여",
+            &["회사", "3년", "리더", "전문가", "C++", "3천만", "안정성", "설계"],
+            &[],
+        );
+    }
+
+    #[test]
+    fn a_quote_cuts_no_word_name_or_amount() {
+        check_quotes(
+            "불합격, 전문가는 투자가 성과를 회의에서 고객만족도 컴퓨터공학과를 디자인 평가 권한 개발자 2인 (주)카카오 Go(3년)에서",
+            &["성과", "회의", "컴퓨터공학과", "카카오", "Go(3년)"],
+            &["합격", "전문", "성", "회", "고객만족", "컴퓨터공학", "디자", "평", "권", "개발", "2", "에서"],
+        );
+        check_quotes("연봉 1억 2천만 원", &["1억 2천만", "1억 2천만 원"], &["1억", "연봉 1억", "2천만 원", "1억 2천"]);
+    }
+}

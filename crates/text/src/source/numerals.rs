@@ -1,0 +1,239 @@
+//! The numbers that a text states: in digits, in Korean words, or in both, as `3천만`.
+
+use super::korean;
+use regex::Regex;
+use std::{ops::Range, sync::LazyLock};
+use unicode_normalization::UnicodeNormalization;
+
+/// Longer numerals do not survive as JSON numbers.
+const MAX_DIGITS: usize = 15;
+
+const SINO_DIGITS: [&str; 9] = ["일", "이", "삼", "사", "오", "육", "칠", "팔", "구"];
+const NATIVE_DIGITS: [&str; 9] = ["한", "두", "세", "네", "다섯", "여섯", "일곱", "여덟", "아홉"];
+const NATIVE_TENS: [&str; 9] = ["열", "스물", "서른", "마흔", "쉰", "예순", "일흔", "여든", "아흔"];
+const SMALL_UNITS: [&str; 3] = ["십", "백", "천"];
+const LARGE_UNITS: [&str; 3] = ["만", "억", "조"];
+
+const MONEY: &str = "원 달러 불 엔 유로";
+const SINO_COUNTERS: &str = "년 개월 월 일 주 주일 분 초 퍼센트 프로 % 점 등 위 층 학년 학기 회 차 세 개국 인 급 기 배";
+const NATIVE_COUNTERS: &str = "명 개 번 살 달 시간 시 가지 대 권 건 곳 군데 차례 해 학기 배 팀 사람 분";
+/// After one syllable, any other counter could make an ordinary word, as in `사원` and `이 점`.
+const PLAIN_COUNTERS: &str = "년 개월 학년 퍼센트 달 시간 가지";
+/// These may come between a counter and its particles.
+const COUNTER_SUFFIXES: [&str; 9] = ["", "간", "째", "차", "동안", "씩", "쯤", "정도", "짜리"];
+const CURRENCY_CODES: [&str; 5] = ["KRW", "USD", "EUR", "JPY", "CNY"];
+
+fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the pattern is valid")
+}
+
+static DIGITS: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9０-９]+(?:[.,．，][0-9０-９]+)*"));
+static ONE_NUMERAL: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?$"));
+static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9]{2}\.(?:0[1-9]|1[0-2])$"));
+/// What follows the first letters of a name such as `S3`, `GPT-4` or `Qwen2.5-7B`.
+static REST_OF_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9]+(?:[.][0-9]+)*(?:[-_]?[A-Za-z]+|[-_][0-9]+)*"));
+
+pub struct Numeral {
+    pub value: f64,
+    pub bytes: Range<usize>,
+}
+
+/// In order. A numeral that can be read in several ways comes once for each.
+pub fn find(text: &str) -> Vec<Numeral> {
+    let mut numerals = Vec::new();
+    let mut at = 0;
+    while let Some(first) = text[at..].chars().next() {
+        let (before, rest) = text.split_at(at);
+        let count = numerals.len();
+        let mut end = at + first.len_utf8();
+        if let Some(digits) = first.is_numeric().then(|| DIGITS.find(rest)).flatten() {
+            end = at + digits.len();
+            if is_in_a_name(before, &text[end..]) {
+                end = end.max(at + REST_OF_NAME.find(rest).map_or(0, |name| name.len()));
+            } else {
+                numerals.extend(read_digits(text, at..end));
+            }
+        } else if korean::is_syllable(first) && !before.ends_with(char::is_alphanumeric) {
+            numerals.extend(read_amount(text, at));
+        }
+        at = numerals[count..].iter().map(|numeral| numeral.bytes.end).fold(end, usize::max);
+    }
+    numerals
+}
+
+fn is_in_a_name(before: &str, after: &str) -> bool {
+    before.strip_suffix(['-', '_']).unwrap_or(before).ends_with(|c: char| c.is_ascii_alphabetic())
+        && !CURRENCY_CODES.iter().any(|code| before.ends_with(code))
+        && !has_counter(after, &["년 개월 점 명 원 % 급 위"])
+}
+
+/// `None` for digits that are not one numeral, such as a date.
+fn parse(digits: &str) -> Option<f64> {
+    let ascii: String = digits.nfkc().collect();
+    let is_short = ascii.bytes().filter(u8::is_ascii_digit).count() <= MAX_DIGITS;
+    (is_short && ONE_NUMERAL.is_match(&ascii)).then(|| ascii.replace(',', "").parse().ok()).flatten()
+}
+
+fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
+    let (before, digits) = (&text[..bytes.start], &text[bytes.clone()]);
+    let ascii: String = digits.nfkc().collect();
+    let whole = parse(digits).map(|value| Numeral { value, bytes: bytes.clone() });
+    let mut numerals = Vec::new();
+    // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals. 2015.03 may be one or two.
+    if YEAR_AND_MONTH.is_match(&ascii) || !ONE_NUMERAL.is_match(&ascii) {
+        numerals.extend(whole);
+        let mut start = bytes.start;
+        for part in digits.split_inclusive(['.', ',', '．', '，']) {
+            let number = part.trim_end_matches(|c: char| !c.is_numeric());
+            numerals.extend(parse(number).map(|value| Numeral { value, bytes: start..start + number.len() }));
+            start += part.len();
+        }
+        return numerals;
+    }
+    // 제3조 is an article.
+    let amount = if before.ends_with('제') { None } else { read_amount(text, bytes.start) };
+    numerals.extend(amount.or(whole));
+    // A hyphen is a minus sign only at the start of a word, and even there it may be a bullet.
+    if let Some(unsigned) = before.strip_suffix(['-', '−'])
+        && unsigned.chars().next_back().is_none_or(|c| c.is_whitespace() || c == '(')
+        && let Some(numeral) = numerals.first().filter(|numeral| numeral.value != 0.0)
+    {
+        numerals.push(Numeral { value: -numeral.value, bytes: unsigned.len()..numeral.bytes.end });
+    }
+    numerals
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Digits(f64),
+    SinoDigit(f64),
+    NativeDigit(f64),
+    NativeTens(f64),
+    SmallUnit(f64),
+    LargeUnit(f64),
+}
+
+impl Part {
+    /// The part with which the text begins, and its bytes.
+    fn first_of(text: &str) -> Option<(Self, usize)> {
+        let among = |words: &[&str], part: fn(i32) -> Self| {
+            let index = words.iter().position(|word| text.starts_with(word))?;
+            Some((part(index as i32 + 1), words[index].len()))
+        };
+        if text.starts_with(char::is_numeric) {
+            let digits = DIGITS.find(text)?;
+            return Some((Self::Digits(parse(digits.as_str())?), digits.len()));
+        }
+        among(&NATIVE_TENS, |n| Self::NativeTens(f64::from(10 * n)))
+            .or_else(|| among(&["스무"], |_| Self::NativeTens(20.0)))
+            .or_else(|| among(&NATIVE_DIGITS, |n| Self::NativeDigit(n.into())))
+            .or_else(|| among(&SINO_DIGITS, |n| Self::SinoDigit(n.into())))
+            .or_else(|| among(&SMALL_UNITS, |n| Self::SmallUnit(10f64.powi(n))))
+            .or_else(|| among(&LARGE_UNITS, |n| Self::LargeUnit(1e4f64.powi(n))))
+    }
+}
+
+/// An amount being read. Units must fall: thousands before hundreds, and 억 before 만.
+struct Sum {
+    total: f64,
+    /// What the next large unit multiplies.
+    group: f64,
+    /// What the next small unit multiplies.
+    digit: Option<f64>,
+    last_small: f64,
+    last_large: f64,
+}
+
+impl Sum {
+    const EMPTY: Self =
+        Self { total: 0.0, group: 0.0, digit: None, last_small: f64::INFINITY, last_large: f64::INFINITY };
+
+    /// Whether the part can come next.
+    fn add(&mut self, part: Part) -> bool {
+        match part {
+            Part::Digits(value) | Part::SinoDigit(value) | Part::NativeDigit(value) => {
+                return self.digit.replace(value).is_none() && value < self.last_small.min(self.last_large);
+            }
+            Part::NativeTens(value) if self.digit.is_none() && self.last_small > 10.0 => {
+                self.group += value;
+                self.last_small = 10.0;
+            }
+            Part::SmallUnit(unit) if unit < self.last_small => {
+                self.group += self.digit.take().unwrap_or(1.0) * unit;
+                self.last_small = unit;
+            }
+            // Only 만 stands without a digit.
+            Part::LargeUnit(unit) if unit < self.last_large && (self.value() > self.total || unit == 1e4) => {
+                let count = if self.value() > self.total { self.group + self.digit.unwrap_or(0.0) } else { 1.0 };
+                *self = Self { total: self.total + (count * unit).round(), last_large: unit, ..Self::EMPTY };
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn value(&self) -> f64 {
+        self.total + self.group + self.digit.unwrap_or(0.0)
+    }
+}
+
+/// The longest amount from `start` on that what follows it confirms.
+fn read_amount(text: &str, start: usize) -> Option<Numeral> {
+    let mut sum = Sum::EMPTY;
+    let mut longest = None;
+    let mut end = start;
+    loop {
+        // A lone 이 or 만 before a space is another word, as in `만 3년`.
+        let may_skip_space = end > start && !["이", "만"].contains(&&text[start..end]);
+        let at = end + usize::from(may_skip_space && text[end..].starts_with(' '));
+        let Some((part, length)) = Part::first_of(&text[at..]).filter(|(part, _)| sum.add(*part)) else {
+            return longest;
+        };
+        end = at + length;
+        if sum.value() < 10f64.powi(MAX_DIGITS as i32) && is_confirmed(&text[start..end], part, &text[end..]) {
+            longest = Some(Numeral { value: sum.value(), bytes: start..end });
+        }
+    }
+}
+
+/// Most syllables of numbers are ordinary words too, so those that no digit precedes need a counter after them.
+fn is_confirmed(amount: &str, last: Part, after: &str) -> bool {
+    let word = amount.rsplit(' ').next().unwrap_or(amount);
+    let follows_digits = word.starts_with(char::is_numeric);
+    let is_one_syllable = amount.chars().count() == 1;
+    let is_attached = !after.starts_with(' ');
+    match last {
+        Part::Digits(_) => word.contains(korean::is_syllable) || has_counter(after, &[MONEY, "명 개 건 회 대"]),
+        // `4.5만점` is a full mark of 4.5.
+        Part::LargeUnit(1e4) if after.starts_with(['점', '큼', '족', '료']) => false,
+        Part::SmallUnit(_) | Part::LargeUnit(_) if follows_digits => !after.starts_with(['만', '억']),
+        Part::LargeUnit(1e12) => has_counter(after, &[MONEY]),
+        Part::LargeUnit(_) if word.chars().count() > 2 && korean::is_ending(first_word(after)) => true,
+        Part::NativeDigit(_) | Part::NativeTens(_) if is_one_syllable && is_attached => {
+            has_counter(after, &["명 달 시간 가지"])
+        }
+        Part::NativeDigit(_) | Part::NativeTens(_) => has_counter(after, &[NATIVE_COUNTERS]),
+        Part::SinoDigit(_) if is_one_syllable && (is_attached || amount == "이") => {
+            has_counter(after, &["년 개월 학년 퍼센트"])
+        }
+        Part::SinoDigit(_) if is_one_syllable => has_counter(after, &[MONEY, SINO_COUNTERS]),
+        _ if is_one_syllable && is_attached => has_counter(after, &[PLAIN_COUNTERS, "원 명"]),
+        _ => has_counter(after, &[MONEY, SINO_COUNTERS, NATIVE_COUNTERS]),
+    }
+}
+
+/// The syllables with which the text begins, up to more than any ending has.
+fn first_word(text: &str) -> &str {
+    let syllables = text.chars().take(16).take_while(|&c| korean::is_syllable(c));
+    &text[..syllables.map(char::len_utf8).sum()]
+}
+
+/// Whether the text begins with a word that is one of the counters, with or without particles.
+fn has_counter(text: &str, lists: &[&str]) -> bool {
+    let text = text.strip_prefix('여').unwrap_or(text);
+    let text = text.strip_prefix(' ').unwrap_or(text);
+    let mut rests = lists.iter().flat_map(|list| list.split(' ')).filter_map(|counter| text.strip_prefix(counter));
+    rests.any(|rest| {
+        COUNTER_SUFFIXES.iter().filter_map(|suffix| first_word(rest).strip_prefix(suffix)).any(korean::is_ending)
+    })
+}
