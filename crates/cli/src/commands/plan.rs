@@ -76,9 +76,9 @@ fn t4_estimate(plan: &Plan) -> Costs {
 
 fn has_t4_models(config: &Config) -> bool {
     let t4 = Profile::T4.config();
-    [Role::Speech, Role::Llm]
-        .iter()
-        .all(|&role| config.location(role).is_none_or(|own| Some(own.model) == t4.location(role).map(|at| at.model)))
+    // Conversions of one model differ only in their owner.
+    let name = |config: &Config, role| Some(config.location(role)?.model.rsplit('/').next()?.to_owned());
+    [Role::Speech, Role::Llm].into_iter().all(|role| name(config, role).is_none_or(|own| Some(own) == name(&t4, role)))
 }
 
 fn memory(plan: &Plan) -> String {
