@@ -43,8 +43,8 @@ AFTER_EITHER = [
 ]
 AFTER_TWO_SYLLABLES = ["한", "할", "함", "해", "하기", "하지", "하다", "해서", "해야"]
 RIEUL = 8
-# It ends the names of most departments of engineering, and the dictionary has it only as two words.
-MISSING = ["공학과"]
+# Common on résumés, and the dictionary has each only as two words.
+MISSING = ["공학과", "복잡도"]
 
 
 def looks_inflected(word: str) -> bool:

@@ -13,7 +13,7 @@ llm = { model = "HuggingFaceTB/SmolLM2-135M-Instruct" }
 
 
 def show(name: str, server: Server, *arguments: str) -> None:
-    report = server.call("interview", *arguments)
+    report = server.call("interview", "--no-replies", *arguments)
     waits = ", ".join(f"{key} {report[f'wait_{key}_ms']:.0f} ms" for key in ["p50", "p95", "worst"])
     print(f"{name}: {len(report['answers'])} answers, {waits}, {report['llm_tokens_per_second']:.1f} LLM tokens/s")
 

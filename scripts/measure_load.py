@@ -27,7 +27,7 @@ llm = { model = "HuggingFaceTB/SmolLM2-135M-Instruct" }
 
 
 def interviews(name: str, server: Server) -> None:
-    report = server.call("interview", recording(server, 11), "--streams=2", "--answers=10")
+    report = server.call("interview", recording(server, 11), "--streams=2", "--answers=10", "--no-replies")
     waits = ", ".join(f"{key} {report[f'wait_{key}_ms']:.0f} ms" for key in ["p50", "p95", "worst"])
     print(f"2 interviews {name}: {waits}, {report['frames_dropped']} frames dropped")
 

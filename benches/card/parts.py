@@ -17,6 +17,7 @@ from report import Figure
 
 INTERVIEWS = 32
 # The wait from the end of an answer to its transcript that `vivad plan` sizes a card for.
+FIRST_TOKEN_P95_MS = 1000
 WAIT_P95_MS = 600
 LLM_TARGETS = {
     "llm: prefill of 512": 1.0,
@@ -66,13 +67,17 @@ def doctor(job: Job) -> None:
 def live(job: Job) -> None:
     output = job.bench("--profile", "t4", "--synthetic", "--only", "live", "--interviews", str(INTERVIEWS))
     played = output["live"]
+    turns = played["turns"]
     job.result.figures += [
         Figure(f"refused, of {INTERVIEWS}", played["refused"], "interviews", limit=0),
         Figure("wait for a transcript, p50", played["wait_p50_ms"], "ms"),
         Figure("wait for a transcript, p95", played["wait_p95_ms"], "ms", limit=WAIT_P95_MS),
         Figure("wait for a transcript, worst", played["wait_worst_ms"], "ms"),
         Figure(f"dropped, of {played['frames']}", played["frames_dropped"], "frames"),
-        Figure("generation beside them", played["llm_tokens_per_second"], "tokens/s"),
+        Figure("replies that failed", played["replies_failed"], "replies", limit=0),
+        Figure("wait for the first token, p95", turns["first_token_p95_ms"], "ms", limit=FIRST_TOKEN_P95_MS),
+        Figure("wait for the first sentence, p95", turns["first_sentence_p95_ms"], "ms"),
+        Figure("a reply's rate, p5", turns["rate_p5"], "tokens/s"),
         Figure("peak memory", output["peak_bytes"] / 2**20, "MiB", limit=output["budget_bytes"] / 2**20),
         Figure("start to all four ready", output["start_s"], "s"),
     ]

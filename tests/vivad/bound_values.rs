@@ -149,6 +149,17 @@ async fn a_source_of_the_largest_size_can_be_quoted() {
 }
 
 #[tokio::test]
+async fn a_binding_that_would_not_hold_is_refused() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    for (schema, words) in [
+        (json!({"propertyNames": {"type": "string", "x-quote-from": "s"}}), "/propertyNames"),
+        (json!({"type": "integer", "description": "Years.\n\n{x-number-from: s}"}), "moved a binding"),
+    ] {
+        refused(server.generate(bound(&schema, &[("s", "경력 3년")], 0)).await, Code::InvalidArgument, &[words]);
+    }
+}
+
+#[tokio::test]
 async fn a_source_that_offers_nothing_gives_null_or_a_refusal() {
     let server = Server::start(&table("llm", "qwen3")).await;
     for (keyword, kind, source) in [("x-quote-from", "string", " \n"), ("x-number-from", "integer", "경력 없음, 2.5")]

@@ -29,7 +29,8 @@ async fn each_client_command_prints_its_reply() {
     assert_eq!([&reply["text"], &reply["finish_reason"]], ["3", "FINISH_REASON_STOP"]);
     assert_eq!(reply["citations"][0]["start"], 3);
     assert_eq!(json(&[&"status", &at])["models"][3]["role"], "llm");
-    let played = json(&[&"interview", &audio, &"--streams=3", &"--answers=2", &"--generations=1", &at]);
+    let played =
+        json(&[&"interview", &audio, &"--streams=3", &"--answers=2", &"--generations=1", &"--listen-seconds=1", &at]);
     assert_eq!((played["answers"].as_array().unwrap().len(), played["refused"].as_u64()), (6, Some(0)));
 }
 

@@ -23,11 +23,11 @@ pub fn pieces(samples: &[f32], bytes: usize) -> Vec<In> {
     f32le(samples).chunks(bytes).map(|piece| In::Audio(piece.to_vec().into())).collect()
 }
 
-fn phrase() -> Vec<f32> {
+pub fn phrase() -> Vec<f32> {
     samples(fixture("audio/phrase.wav"))
 }
 
-fn end(id: &str) -> Vec<In> {
+pub fn end(id: &str) -> Vec<In> {
     vec![In::EndAnswer(EndAnswer { id: id.into() })]
 }
 
@@ -35,7 +35,7 @@ fn wrap(event: In) -> StreamInterviewRequest {
     StreamInterviewRequest { event: Some(event) }
 }
 
-async fn play(server: &Server, events: Vec<In>) -> Result<Vec<StreamInterviewResponse>, Status> {
+pub async fn play(server: &Server, events: Vec<In>) -> Result<Vec<StreamInterviewResponse>, Status> {
     server.client().stream_interview(stream::iter(events).map(wrap)).await?.into_inner().try_collect().await
 }
 
@@ -47,13 +47,13 @@ pub async fn answers(server: &Server, start: Start, events: Vec<In>) -> Vec<Answ
         .collect()
 }
 
-struct Open {
+pub struct Open {
     requests: mpsc::Sender<In>,
     replies: Streaming<StreamInterviewResponse>,
 }
 
 impl Open {
-    async fn new(server: &Server, start: Start) -> Result<Self, Status> {
+    pub async fn new(server: &Server, start: Start) -> Result<Self, Status> {
         let (requests, receiver) = mpsc::channel(1);
         let mut this =
             Self { requests, replies: server.client().stream_interview(receiver.map(wrap)).await?.into_inner() };
@@ -62,15 +62,15 @@ impl Open {
         Ok(this)
     }
 
-    async fn send(&mut self, events: Vec<In>) {
+    pub async fn send(&mut self, events: Vec<In>) {
         self.requests.send_all(&mut stream::iter(events).map(Ok)).await.unwrap();
     }
 
-    async fn next(&mut self) -> Out {
+    pub async fn next(&mut self) -> Out {
         self.replies.message().await.unwrap().unwrap().event.unwrap()
     }
 
-    async fn answer(&mut self) -> Answer {
+    pub async fn answer(&mut self) -> Answer {
         loop {
             if let Out::Answer(answer) = self.next().await {
                 return answer;
@@ -102,7 +102,7 @@ async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
             Out::Frame(frame) => {
                 frames.push((frame.time_s as u32, reply.answer_index, frame.features.unwrap().embedding.len()))
             }
-            Out::Partial(_) => panic!("no partials were asked for"),
+            Out::Partial(_) | Out::Reply(_) => panic!("none was asked for"),
             Out::Answer(answer) => {
                 let transcript = answer.transcript.as_ref().unwrap();
                 assert_eq!(

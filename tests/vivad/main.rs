@@ -25,6 +25,7 @@ mod logits;
 mod memory;
 mod prompts;
 mod quotes;
+mod replies;
 mod serving;
 mod speech;
 mod tools;

@@ -65,7 +65,7 @@ pub enum Command {
     Embed(clients::Embed),
     /// Answer a prompt
     Generate(clients::Generate),
-    /// Play a recording as live interviews, in real time, and report the wait for each answer
+    /// Play a recording as live interviews, in real time, and report the waits for transcripts and replies
     Interview(interview::Arguments),
     /// Judge a model or an adapter on cases, and compare runs
     #[command(subcommand)]

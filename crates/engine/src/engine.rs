@@ -5,7 +5,7 @@ use crate::{
     KernelChoice, Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
     device::{Inbox, Roles, Shared},
     embedding::Embedder,
-    llm::Llm,
+    llm::{Llm, Treatment},
     plan::CUDA_RUNTIME_BYTES,
     speech::Speech,
     vision::Vision,
@@ -153,6 +153,10 @@ impl Engine {
         self.upload(audio, format, options).await?.run(None).await
     }
 
+    pub fn check_speech_options(&self, options: &SpeechOptions) -> Result<()> {
+        self.front(Role::Speech, &self.speech)?.settings(options).map(drop)
+    }
+
     pub fn has_word_times(&self) -> bool {
         self.speech.get().is_some_and(|speech| speech.has_word_times())
     }
@@ -178,9 +182,19 @@ impl Engine {
 
     /// Whatever is wrong with the request shows here, before any token.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
+        let treatment = Treatment { priority: request.priority(), lease: None };
+        self.accept(request, treatment).await
+    }
+
+    pub(crate) async fn accept(&self, request: GenerateRequest, treatment: Treatment) -> Result<Generation> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let place = (self.place(Role::Llm)?, self.room.take(request.held_bytes(&self.config.limits))?);
-        llm.accept(request, self.shared.clone(), place).await
+        let bytes = request.held_bytes(&self.config.limits);
+        let permits = match treatment.priority {
+            // Admission has bounded live replies already, and other calls must not crowd them out.
+            Priority::Awaited => (None, self.room.live().take(bytes)?),
+            _ => (Some(self.place(Role::Llm)?), self.room.take(bytes)?),
+        };
+        llm.accept(request, treatment, self.shared.clone(), permits).await
     }
 
     /// The tokens of the request's prompt, which may be several times the context.

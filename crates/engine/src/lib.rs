@@ -28,7 +28,10 @@ pub use embedding::{Embedded, Embedding, Overflow};
 pub use engine::{Engine, RoleStatus, Status};
 pub use error::{Error, Result};
 pub use files::{Files, Progress, Shapes};
-pub use interview::{Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions};
+pub use interview::{
+    Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions, ReplyEvent, ReplyRequest, ResumePoint,
+    Skipped,
+};
 pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation, KernelChoice, Trial, TrialRequest, choose_kernels};
 pub use plan::Plan;
 pub use preparation::prepare;

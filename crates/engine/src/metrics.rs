@@ -42,6 +42,7 @@ pub struct Metrics {
     pub compute_seconds: ByRole,
     pub batch_size: ByRole,
     pub answer_wait_seconds: Histogram,
+    pub reply_wait_seconds: Histogram,
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub completion_tokens: Counter,
@@ -72,6 +73,7 @@ impl Default for Metrics {
             compute_seconds: ByRole::new(|| Histogram::new(SECONDS)),
             batch_size: ByRole::new(|| Histogram::new(exponential_buckets(1.0, 2.0, 8))),
             answer_wait_seconds: Histogram::new(SECONDS),
+            reply_wait_seconds: Histogram::new(SECONDS),
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             completion_tokens: Counter::default(),
@@ -101,6 +103,8 @@ impl Engine {
         }
         let help = "From the end of a live answer to its transcript";
         registry.register("answer_wait_seconds", help, own.answer_wait_seconds.clone());
+        let help = "From the end of a live answer to its reply's first chosen token";
+        registry.register("reply_wait_seconds", help, own.reply_wait_seconds.clone());
         let help = "Damaged audio that could not be read";
         registry.register("unread_audio_seconds", help, own.unread_audio_seconds.clone());
         if self.config.llm.is_some() {

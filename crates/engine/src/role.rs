@@ -62,6 +62,10 @@ impl Timing {
         self.arrived.elapsed()
     }
 
+    pub(crate) fn started(&self) -> Option<Instant> {
+        self.worked.as_ref().map(|worked| worked.start)
+    }
+
     pub fn queue_ms(&self) -> f32 {
         self.worked.as_ref().map_or(0.0, |worked| (worked.start - self.arrived).as_secs_f32() * 1000.0)
     }

@@ -1,12 +1,12 @@
 //! From a config to models that are ready.
 
 use crate::{
-    Architecture, Blueprint, Config, Engine, Plan, Progress, choose_kernels,
+    Architecture, Blueprint, Config, Engine, GenerateRequest, Plan, Progress, choose_kernels,
     config::DeviceKind,
     device::{Inbox, KvBudget, Model, watchdog},
     embedding::Embedder,
     engine::Placed,
-    llm::{Llm, Saved},
+    llm::{Llm, Saved, Set, read_prompts},
     speech::{Speech, Tokens},
     vision::Vision,
 };
@@ -59,7 +59,7 @@ enum Front {
     Speech(Arc<Speech>),
     Vision(Arc<Vision>),
     Embedding(Arc<Embedder>),
-    Llm(Arc<Llm>),
+    Llm { llm: Arc<Llm>, set: Set, prompts: Vec<GenerateRequest> },
 }
 
 impl Engine {
@@ -99,13 +99,16 @@ impl Engine {
         self.device.trim_memory()?;
         // The LLM comes last, so its cache gets what the others' largest steps have left.
         for (role, (front, model)) in built {
-            let kv = if let Front::Llm(llm) = &front { self.kv_budget(plan, llm) } else { KvBudget::default() };
+            let kv = if let Front::Llm { llm, .. } = &front { self.kv_budget(plan, llm) } else { KvBudget::default() };
             inbox.install(model, kv).await.with_context(|| format!("[{role}]: the model cannot run"))?;
             match front {
                 Front::Speech(front) => drop(self.speech.set(front)),
                 Front::Vision(front) => drop(self.vision.set(front)),
                 Front::Embedding(front) => drop(self.embedding.set(front)),
-                Front::Llm(front) => drop(self.llm.set(front)),
+                Front::Llm { llm, set, prompts } => {
+                    *llm.prompt_leases.lock().await = llm.cache_prompts(prompts, &set).await?;
+                    drop(self.llm.set(llm));
+                }
             };
             self.shared.health.roles.send_modify(|roles| roles.loaded.push(role));
             tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
@@ -173,8 +176,9 @@ impl Engine {
                 }
                 Architecture::Llm(model) => {
                     let llm = Llm::new(blueprint, model, config, context, &self.device, inbox)?;
-                    llm.adapters.apply(|| Ok(config.clone()), &self.progress)?;
-                    Front::Llm(llm.into())
+                    let set = llm.adapters.load_set(config, &self.progress)?;
+                    llm.adapters.serve(set.clone());
+                    Front::Llm { llm: llm.into(), set, prompts: read_prompts(config)? }
                 }
             })
         };

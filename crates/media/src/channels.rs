@@ -6,11 +6,16 @@ pub struct Segmenters(Vec<Segmenter>);
 
 impl Default for Segmenters {
     fn default() -> Self {
-        Self(vec![Segmenter::default()])
+        Self::starting_at(0)
     }
 }
 
 impl Segmenters {
+    /// The first sample gets this position.
+    pub fn starting_at(position: usize) -> Self {
+        Self(vec![Segmenter::new(0, position)])
+    }
+
     pub fn channels(&self) -> &[Segmenter] {
         &self.0
     }

@@ -1,5 +1,6 @@
 //! The blocks of the KV cache. Full ones are shared by reference count, and kept after use as a prefix cache.
 
+use crate::LeaseId;
 use std::collections::{BTreeMap, HashMap};
 
 pub const BLOCK_TOKENS: usize = 16;
@@ -21,14 +22,26 @@ struct Block {
     users: usize,
     key: Option<Key>,
     released: u64,
+    /// The leases on what it holds now.
+    leases: usize,
+    /// How often it has been given other tokens.
+    reuses: u64,
+}
+
+impl Block {
+    fn eviction_order(&self) -> (bool, u64) {
+        (self.leases > 0, self.released)
+    }
 }
 
 pub struct Pool {
     blocks: Vec<Block>,
     /// A stack, so that the host touches as few pages as it can.
     empty: Vec<u32>,
-    /// Cached blocks that nobody holds, by when they were released.
-    idle: BTreeMap<u64, u32>,
+    /// Cached blocks that nobody holds, in the order of their eviction.
+    idle: BTreeMap<(bool, u64), u32>,
+    /// Each lease's blocks, with their `reuses` at the time.
+    leases: HashMap<LeaseId, Vec<(u32, u64)>>,
     cached: HashMap<Key, (u32, Prefix)>,
     clock: u64,
 }
@@ -42,7 +55,7 @@ pub struct Hit {
 impl Pool {
     pub fn new(count: usize) -> Self {
         let (blocks, empty) = (vec![Block::default(); count], (0..count as u32).rev().collect());
-        Self { blocks, empty, idle: BTreeMap::new(), cached: HashMap::new(), clock: 0 }
+        Self { blocks, empty, idle: BTreeMap::new(), leases: HashMap::new(), cached: HashMap::new(), clock: 0 }
     }
 
     pub fn size(&self) -> usize {
@@ -77,7 +90,7 @@ impl Pool {
     pub fn share(&mut self, hit: &Hit) -> Vec<u32> {
         for &id in &hit.blocks {
             let block = &mut self.blocks[id as usize];
-            self.idle.remove(&block.released);
+            self.idle.remove(&block.eviction_order());
             block.users += 1;
         }
         hit.blocks.clone()
@@ -93,7 +106,7 @@ impl Pool {
             if let Some(key) = block.key.take() {
                 self.cached.remove(&key);
             }
-            block.users = 1;
+            *block = Block { users: 1, reuses: block.reuses + 1, ..Block::default() };
             table.push(id);
         }
         true
@@ -109,6 +122,34 @@ impl Pool {
         entry.1
     }
 
+    pub fn open_lease(&mut self, lease: LeaseId) {
+        self.leases.entry(lease).or_default();
+    }
+
+    /// Moves an open lease to these blocks.
+    pub fn move_lease(&mut self, lease: LeaseId, blocks: &[u32]) {
+        if self.leases.contains_key(&lease) {
+            self.end_lease(lease);
+            blocks.iter().for_each(|&id| self.count_leases(id, 1));
+            self.leases.insert(lease, blocks.iter().map(|&id| (id, self.blocks[id as usize].reuses)).collect());
+        }
+    }
+
+    pub fn end_lease(&mut self, lease: LeaseId) {
+        for (id, reuses) in self.leases.remove(&lease).unwrap_or_default() {
+            if self.blocks[id as usize].reuses == reuses {
+                self.count_leases(id, -1);
+            }
+        }
+    }
+
+    fn count_leases(&mut self, id: u32, change: isize) {
+        let block = &mut self.blocks[id as usize];
+        let idle = self.idle.remove(&block.eviction_order());
+        block.leases = block.leases.saturating_add_signed(change);
+        self.idle.extend(idle.map(|id| (block.eviction_order(), id)));
+    }
+
     /// The last block goes idle first, so that a prefix is evicted from its end.
     pub fn release(&mut self, blocks: &[u32]) {
         for &id in blocks.iter().rev() {
@@ -119,7 +160,7 @@ impl Pool {
                 (0, None) => self.empty.push(id),
                 (0, Some(_)) => {
                     block.released = self.clock;
-                    self.idle.insert(self.clock, id);
+                    self.idle.insert(block.eviction_order(), id);
                 }
                 _ => {}
             }

@@ -3,6 +3,9 @@
 use crate::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
 use serde::{Deserialize, Serialize};
 
+/// The share of the device that live interviews may take.
+const LIVE_SHARE: f64 = 0.8;
+
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Work {
     Crops,
@@ -117,13 +120,40 @@ impl Costs {
         }
     }
 
-    /// With more interviews than this, speech would come in faster than the device can transcribe it.
-    pub fn interview_capacity(&self) -> usize {
-        /// The share of the device that live speech may take.
-        const SHARE: f64 = 0.8;
+    /// With more interviews than this, their work would come in faster than the device can do it. `replying` is the share
+    /// of them that ask for replies, each of which is taken to be a turn of the simulation's.
+    pub fn interview_capacity(&self, replying: f64) -> usize {
+        ((LIVE_SHARE / self.interview_load(replying)) as usize).max(1)
+    }
+
+    /// With more interviews than this, drafts of their speech would be encoded and never finished, and each such window
+    /// could hold up an answer that has ended.
+    pub fn draft_capacity(&self, replying: f64) -> usize {
+        /// A draft is due about this often, for about this much speech.
+        const DRAFT_PERIOD_S: f64 = 5.0;
+        const DRAFT_S: f64 = 10.0;
+        let draft_load = self.transcription_ms(DRAFT_S) / (1000.0 * DRAFT_PERIOD_S);
+        ((LIVE_SHARE / (self.interview_load(replying) + draft_load)) as usize).max(1)
+    }
+
+    /// For a segment of this length, on a busy device.
+    fn transcription_ms(&self, seconds: f64) -> f64 {
         let token_ms = self.speech_decode.fixed_ms / SPEECH_SLOTS as f64 + self.speech_decode.unit_ms;
-        let segment_ms = self.speech_encode.of(Load::window(FULL_WINDOW_S)) + SEGMENT_S * TOKENS_PER_SECOND * token_ms;
-        ((SHARE * SEGMENT_S * 1000.0 / segment_ms) as usize).max(1)
+        self.speech_encode.of(Load::window(FULL_WINDOW_S)) + seconds * TOKENS_PER_SECOND * token_ms
+    }
+
+    /// The share of the device's time that one interview takes.
+    fn interview_load(&self, replying: f64) -> f64 {
+        const TURN_S: f64 = 40.0;
+        const PROMPT_TOKENS: usize = 400;
+        const REPLY_TOKENS: f64 = 60.0;
+        const CONTEXT: usize = 3000;
+        /// A busy device has about this many replies in a step.
+        const BATCH: f64 = 8.0;
+        let step = Load { units: BATCH, logit_rows: BATCH, context: BATCH * CONTEXT as f64, pairs: 0.0 };
+        let turn_ms = self.of(Work::Llm, Load::more_tokens(CONTEXT, PROMPT_TOKENS))
+            + REPLY_TOKENS * self.of(Work::Llm, step) / BATCH;
+        (self.transcription_ms(SEGMENT_S) / SEGMENT_S + replying * turn_ms / TURN_S) / 1000.0
     }
 
     pub(crate) fn budget(&self, work: Work) -> Budget {

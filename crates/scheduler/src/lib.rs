@@ -24,6 +24,8 @@ use shares::{Lane, Shares};
 use speech::Speech;
 
 pub type JobId = u64;
+/// Names an open interview, or a prompt that the config lists.
+pub type LeaseId = u64;
 
 /// The most that one step takes, whatever its cost. The memory plan counts the workspace for these.
 pub const MAX_WINDOWS: usize = 4;
@@ -36,14 +38,16 @@ pub const MAX_LOGIT_ROWS: usize = 64;
 /// The first two always go first. The others share what is left by weight, so that none starves.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Priority {
-    /// Part of a live answer that has ended.
+    /// Part of a live answer that has ended, or its reply before the first token.
     Awaited,
     /// Settled speech of a live answer that goes on.
     Live,
+    /// A live reply that has begun, or whose prompt is still long.
+    Reply,
     /// A frame of a live answer that goes on. It has a share of its own, so it never waits in line behind photos.
     Frame,
     Normal,
-    /// Partials and speculation.
+    /// Partials, speculation, and the prompt of a live answer that goes on.
     Spare,
     Background,
 }
@@ -151,6 +155,15 @@ impl Scheduler {
         self.generations.add(job, Generation::new(priority, salt, prompt));
     }
 
+    /// Once the job is removed, its cached blocks are evicted last. That lasts until the lease's next job, or its end.
+    pub fn lease_blocks(&mut self, job: JobId, lease: LeaseId) {
+        self.generations.lease_blocks(job, lease);
+    }
+
+    pub fn end_lease(&mut self, lease: LeaseId) {
+        self.generations.end_lease(lease);
+    }
+
     /// A generation whose last token has been computed runs again once it is given more. Each of `drafts` is a run of
     /// tokens that may follow the one before: a guess, and whatever a grammar would then force.
     pub fn extend(&mut self, job: JobId, tokens: &[u32], drafts: Vec<Vec<u32>>) {
@@ -193,7 +206,11 @@ impl Scheduler {
 
     /// Whether the next step belongs to a live answer.
     pub fn has_live_work(&self) -> bool {
-        self.speech.ready().chain(self.crops.ready()).any(|priority| priority <= Priority::Live)
+        self.speech
+            .ready()
+            .chain(self.crops.ready())
+            .chain(self.generations.ready())
+            .any(|priority| priority <= Priority::Live)
     }
 
     pub fn plan(&mut self) -> Option<Step> {
@@ -202,7 +219,7 @@ impl Scheduler {
         let lanes = lanes.chain(self.crops.ready().map(|priority| Lane(priority, Work::Crops)));
         let lanes = lanes.chain(self.texts.ready().map(|priority| Lane(priority, Work::Texts)));
         let lanes = lanes.chain(self.generations.ready().map(|priority| Lane(priority, Work::Llm)));
-        let lane @ Lane(priority, work) = self.shares.pick(lanes)?;
+        let lane @ Lane(priority, work) = self.shares.pick(&lanes.collect::<Vec<_>>())?;
         let mut budget = self.costs.budget(work);
         let batch = match work {
             Work::Encode | Work::Decode => self.speech.take(priority, &mut budget),

@@ -16,21 +16,41 @@ pub struct Shares {
     now: f64,
 }
 
+impl Lane {
+    fn weight(self) -> f64 {
+        match self {
+            Self(Priority::Awaited | Priority::Reply | Priority::Frame, _) => 64.0,
+            Self(Priority::Live, _) => 16.0,
+            Self(Priority::Normal, _) => 8.0,
+            // A prompt is sure to be needed, and speculation on speech is not.
+            Self(Priority::Spare, Work::Llm) => 4.0,
+            Self(Priority::Spare | Priority::Background, _) => 1.0,
+        }
+    }
+}
+
 impl Shares {
-    pub fn pick(&mut self, ready: impl Iterator<Item = Lane>) -> Option<Lane> {
+    pub fn pick(&mut self, ready: &[Lane]) -> Option<Lane> {
+        // A turn whose transcript is done is further along than any whose speech still waits.
+        let first_token = Lane(Priority::Awaited, Work::Llm);
+        if ready.contains(&first_token) {
+            return Some(first_token);
+        }
+        // Somebody is listening to a reply, and nobody waits for the text of an answer that goes on.
+        let has_replies = ready.contains(&Lane(Priority::Reply, Work::Llm));
         // An idle lane saves up no time.
         let turn = |lane: Lane| match lane.0 {
-            Priority::Awaited | Priority::Live => f64::NEG_INFINITY,
+            Priority::Awaited => f64::NEG_INFINITY,
+            Priority::Live if !has_replies => f64::NEG_INFINITY,
             _ => self.used.get(&lane).map_or(self.now, |used| used.max(self.now)),
         };
         let (turn, lane) =
-            ready.map(|lane| (turn(lane), lane)).min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
+            ready.iter().map(|&lane| (turn(lane), lane)).min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
         self.now = self.now.max(turn);
         Some(lane)
     }
 
     pub fn charge(&mut self, lane: Lane, milliseconds: f64) {
-        let weight = if matches!(lane.0, Priority::Frame | Priority::Normal) { 8.0 } else { 1.0 };
-        self.used.insert(lane, self.now + milliseconds / weight);
+        self.used.insert(lane, self.now + milliseconds / lane.weight());
     }
 }

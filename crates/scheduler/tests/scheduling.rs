@@ -269,3 +269,39 @@ fn a_live_frame_waits_for_one_step_of_photos_at_most() {
     scheduler.add_crop(999, Priority::Frame);
     assert_eq!(step(&mut scheduler).unwrap().jobs(), [999]);
 }
+
+#[test]
+fn an_open_interviews_blocks_are_evicted_last() {
+    let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 12);
+    let mut job = 0;
+    let mut cached = |scheduler: &mut Scheduler, token: u32, lease: Option<u64>| {
+        job += 1;
+        add(scheduler, job, vec![token; 4 * BLOCK_TOKENS + 1]);
+        lease.into_iter().for_each(|lease| scheduler.lease_blocks(job, lease));
+        settle(scheduler);
+        let cached = scheduler.generation(job).unwrap().cached;
+        scheduler.remove(job);
+        cached
+    };
+    cached(&mut scheduler, 1, Some(7));
+    (2..9).for_each(|token| assert_eq!(cached(&mut scheduler, token, None), 0));
+    assert_eq!(cached(&mut scheduler, 1, None), 4 * BLOCK_TOKENS);
+    scheduler.end_lease(7);
+    (2..9).for_each(|token| assert_eq!(cached(&mut scheduler, token, None), 0));
+    assert_eq!(cached(&mut scheduler, 1, None), 0);
+}
+
+#[test]
+fn a_live_reply_takes_its_place_from_ordinary_calls_and_a_prompt_rides_in_its_spare_rows() {
+    let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 1000);
+    (0..32).for_each(|job| add(&mut scheduler, job, vec![job as u32; 200]));
+    step(&mut scheduler);
+    scheduler.add_generation(50, Priority::Awaited, [0; 32], vec![50; 20]);
+    assert_eq!(step(&mut scheduler).unwrap().jobs(), [50]);
+    (0..32).for_each(|job| scheduler.remove(job));
+
+    scheduler.add_generation(51, Priority::Spare, [0; 32], vec![51; 1000]);
+    scheduler.extend(50, &[1], Vec::new());
+    let step = step(&mut scheduler).unwrap();
+    assert!(step.jobs() == [50, 51] && chunks(&step)[1].tokens >= 16 && milliseconds(&step) < 24.0);
+}

@@ -2,7 +2,7 @@
 
 use vivad_scheduler::{
     Costs,
-    simulation::{GOAL_MS, Scenario},
+    simulation::{GOAL_MS, Scenario, turns::Prompts},
 };
 
 fn t4(interviews: usize) -> Scenario {
@@ -42,4 +42,31 @@ fn answers_that_end_together_are_late_but_all_delivered() {
         println!("in step, fitted {fitted}: {report:?}");
         assert!(report.wait_p95_ms > GOAL_MS && report.wait_p99_ms < 10_000.0 && report.unanswered == 0);
     }
+}
+
+#[test]
+fn a_t4_replies_to_32_interviews_in_time() {
+    for seed in 1..=3 {
+        let report = Scenario { seed, ..t4(32) }.with_turns(Prompts::Usual).run();
+        println!("turns, seed {seed}: {report:?}");
+        let turns = report.turns.unwrap();
+        assert!(report.refused == 0 && turns.replies == report.answers && turns.replies > 850);
+        assert!(turns.meets_the_goal() && report.frames_dropped == 0);
+    }
+}
+
+#[test]
+fn in_a_burst_whole_turns_are_served_in_order() {
+    let report = Scenario { in_step: true, ..t4(32) }.with_turns(Prompts::Usual).run();
+    println!("turns in step: {report:?}");
+    let turns = report.turns.unwrap();
+    assert!(turns.first_token_p50_ms < report.wait_p50_ms + 400.0 && turns.replies == report.answers);
+    assert!(turns.first_token_p50_ms <= 4000.0);
+}
+
+#[test]
+fn fewer_interviews_fit_with_long_prompts_on_three_adapters() {
+    let [usual, heavy] = [Prompts::Usual, Prompts::Heavy].map(|prompts| t4(32).with_turns(prompts).most_interviews(64));
+    println!("{usual} interviews fit, and {heavy} in the heavy case: {:?}", t4(32).with_turns(Prompts::Heavy).run());
+    assert!(0 < heavy && heavy < usual);
 }

@@ -1,7 +1,7 @@
 //! A request's constraint and tools, compiled to one grammar.
 
 use crate::{
-    Mask, Result, TextError, Tool, Vocabulary, bad_tokenizer,
+    Choice, Guidance, Mask, Result, TextError, Tool, Vocabulary, bad_tokenizer,
     chat::{CALL_CLOSE, CALL_OPEN},
     matcher::{self, MARKERS, Matcher},
     quote::Quote,
@@ -50,6 +50,8 @@ pub struct Rules {
     pub tool_choice: ToolChoice,
     pub max_tool_calls: Option<usize>,
     pub sources: HashMap<String, String>,
+    /// A source whose text is not known yet. It is taken to offer any value, so that the rest can be checked.
+    pub pending_source: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -151,6 +153,12 @@ impl Compiler {
         })
     }
 
+    /// For a step whose token nobody wants.
+    pub fn any_token(&self) -> Guidance {
+        let choice = Choice { allowed: self.free.clone(), penalties: Vec::new(), noise_key: 0 };
+        Guidance { tokens: Vec::new(), drafts: Vec::new(), choices: vec![choice] }
+    }
+
     /// The tokens that open and close a tool call, where the model has them.
     pub(crate) fn call_tokens(&self) -> Option<(u32, u32)> {
         self.vocabulary.markup(CALL_OPEN).zip(self.vocabulary.markup(CALL_CLOSE))
@@ -192,8 +200,11 @@ impl Compiler {
 
     fn build(&self, rules: &Rules, tools: &[&Tool]) -> Result<Grammar> {
         let unspellable = self.tokens.unspellable_bytes();
-        let sources: Sources =
+        let mut sources: Sources =
             rules.sources.iter().map(|(name, text)| (name.clone(), Source::new(text, &unspellable))).collect();
+        if let Some(pending) = rules.pending_source.and_then(|name| sources.get_mut(name)) {
+            pending.is_pending = true;
+        }
         let mut lark = Lark::new(self.tokens.first_marker);
         let mut add = |text: &str, purpose: Purpose| -> Result<(Schema, String)> {
             let schema = Schema::read(text, purpose, &sources, self.limits.schema_depth)?;

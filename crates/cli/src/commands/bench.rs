@@ -21,7 +21,10 @@ use vivad_engine::{
     Blueprint, Config, Costs, KernelChoice, Profile, Role, Shapes, choose_kernels,
     config::{DeviceKind, ModelEngine},
     open_device,
-    simulation::Scenario,
+    simulation::{
+        LISTENING_S, Scenario,
+        turns::{Prompts, TurnReport},
+    },
 };
 
 #[derive(clap::Args)]
@@ -49,8 +52,8 @@ pub struct Arguments {
     /// Interviews in the live measurement
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=512))]
     interviews: u16,
-    /// Generations beside them
-    #[arg(long, default_value_t = 4)]
+    /// Generations beside them and their replies
+    #[arg(long, default_value_t = 0)]
     generations: u8,
 }
 
@@ -96,6 +99,7 @@ struct Served {
     costs: Costs,
     live: Option<live::Report>,
     simulated_p95_ms: Option<f64>,
+    simulated_turns: Option<TurnReport>,
     #[serde(skip)]
     llm_kernels: Option<KernelChoice>,
 }
@@ -228,8 +232,9 @@ async fn serve(
         }
         let answer =
             live::to_pcm(Bytes::from_static(SAMPLE_AUDIO))?.iter().cycle().take(30 * 32_000).copied().collect();
-        let script =
-            Script { pcm: answer, image: Some(Bytes::from_static(SAMPLE_IMAGE)), language: "ko".into(), answers: 2 };
+        let listening = config.llm.as_ref().map(|_| Duration::from_secs_f64(LISTENING_S));
+        let image = Some(Bytes::from_static(SAMPLE_IMAGE));
+        let script = Script { pcm: answer, image, language: "ko".into(), answers: 2, listening };
         script.load(client, arguments.interviews.into(), arguments.generations.into(), drop).await.map(Some)
     };
     let watching = async {
@@ -245,10 +250,11 @@ async fn serve(
     );
     let scenario = Scenario {
         generations: arguments.generations.into(),
+        turns: config.llm.as_ref().map(|_| Prompts::Usual),
         seconds: 300.0,
         ..Scenario::new(costs, blocks, arguments.interviews.into())
     };
-    let simulated_p95_ms = live.as_ref().map(|_| scenario.run().wait_p95_ms);
+    let simulated = live.as_ref().map(|_| scenario.run());
     Ok(Served {
         start_s,
         budget_bytes,
@@ -256,7 +262,8 @@ async fn serve(
         peak_bytes,
         costs,
         live,
-        simulated_p95_ms,
+        simulated_p95_ms: simulated.as_ref().map(|report| report.wait_p95_ms),
+        simulated_turns: simulated.and_then(|report| report.turns),
         llm_kernels: engine.status().llm_kernels,
     })
 }
@@ -287,7 +294,8 @@ fn summary(served: &Served) -> String {
     let [peak, planned, budget] = [served.peak_bytes, served.planned_bytes, served.budget_bytes].map(ByteSize);
     let live = served.live.as_ref().zip(served.simulated_p95_ms);
     let live = live.map(|(live, simulated)| {
-        format!("{}the simulation, on these costs, predicts a p95 of {simulated:.0} ms", live.summary())
+        let turns = served.simulated_turns.as_ref().map(|turns| format!("; {turns}")).unwrap_or_default();
+        format!("{}the simulation, on these costs, predicts a p95 of {simulated:.0} ms{turns}", live.summary())
     });
     format!(
         "all ready in {:.1} s; memory peaked at {peak}, of {planned} planned and a budget of {budget}\n{}",

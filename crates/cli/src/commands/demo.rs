@@ -46,9 +46,10 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let features = photo.features.first().context("no features came back")?;
     ensure!(features.error.is_empty(), "{}", features.error);
 
-    let script = Script { pcm, image: Some(image), language: String::new(), answers: 1 };
+    let script = Script { pcm, image: Some(image), language: String::new(), answers: 1, listening: None };
     eprintln!("playing {:.1} s of audio as a live interview", script.duration().as_secs_f32());
-    let Played { wait_ms, answer } = script.play(client.clone(), |_| ()).await?.pop().context("no answer came back")?;
+    let Played { wait_ms, answer, .. } =
+        script.play(client.clone(), |_| ()).await?.pop().context("no answer came back")?;
     let (transcript, frames) =
         (answer.transcript.clone().unwrap_or_default(), answer.features.clone().unwrap_or_default());
     output.show(&format!(

@@ -8,19 +8,26 @@ use crate::{
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use clap::value_parser;
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
+use vivad_engine::simulation::LISTENING_S;
 use vivad_proto::{Crop, ExtractFeaturesRequest};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The recording of one answer
     file: PathBuf,
-    /// Interviews at once; their starts are spread over the length of the recording
+    /// Interviews at once; their starts are spread over the length of a turn
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024))]
     streams: u16,
     /// Answers in each interview
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=1000))]
     answers: u16,
+    /// Ask for no replies, and play the answers with no pause between them
+    #[arg(long)]
+    no_replies: bool,
+    /// How long the person listens to each reply
+    #[arg(long, default_value_t = LISTENING_S as u16, conflicts_with = "no_replies")]
+    listen_seconds: u16,
     /// Generations to keep running beside the interviews
     #[arg(long, default_value_t = 0)]
     generations: u8,
@@ -42,6 +49,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         ),
         language: arguments.language.unwrap_or_default(),
         answers: arguments.answers.into(),
+        listening: (!arguments.no_replies).then(|| Duration::from_secs(arguments.listen_seconds.into())),
     };
     let (mut client, _) = arguments.server.connect().await?;
     if let Some(image) = script.image.clone().filter(|_| arguments.image.is_some()) {
@@ -50,10 +58,14 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
             ensure!(features.error.is_empty(), "{}", features.error);
         }
     }
-    eprintln!("playing {:.1} s in real time", script.duration().as_secs_f32() * f32::from(arguments.answers));
+    eprintln!(
+        "playing {:.1} s in real time",
+        (script.turn() * u32::from(arguments.answers - 1) + script.duration()).as_secs_f32()
+    );
     output.show("stream       wait  text\n")?;
     // Output that is closed fails the report as well.
-    let show = |Line { stream, wait_ms, text }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
+    let show =
+        |Line { stream, wait_ms, text, .. }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
     let report = script.load(&client, arguments.streams.into(), arguments.generations.into(), show).await?;
     output.report(&report, || report.summary())
 }

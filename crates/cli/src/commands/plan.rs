@@ -9,7 +9,10 @@ use vivad_engine::{
     Config, Costs, Plan, Profile, Role,
     config::Window,
     read_text,
-    simulation::{GOAL_MS, Report, Scenario},
+    simulation::{
+        GOAL_MS, Report, Scenario,
+        turns::{FIRST_TOKEN_GOAL_MS, Prompts, REPLY_RATE_GOAL},
+    },
 };
 
 const MOST_INTERVIEWS: usize = 512;
@@ -25,6 +28,16 @@ struct Planned {
 struct Simulated {
     costs: String,
     /// The most interviews whose waits meet the goal.
+    most_interviews: usize,
+    configured: Report,
+    /// These two are `None` without an LLM.
+    turns: Option<Turns>,
+    heavy_turns: Option<Turns>,
+}
+
+/// With a reply to every answer.
+#[derive(Serialize)]
+struct Turns {
     most_interviews: usize,
     configured: Report,
 }
@@ -55,7 +68,13 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
                 fitted: speech.window == Window::Fitted,
                 ..Scenario::new(costs, plan.kv_blocks(), interviews)
             };
+            let turns = |prompts| {
+                let scenario = config.llm.as_ref().map(|_| scenario.with_turns(prompts))?;
+                Some(Turns { most_interviews: scenario.most_interviews(MOST_INTERVIEWS), configured: scenario.run() })
+            };
             Simulated {
+                turns: turns(Prompts::Usual),
+                heavy_turns: turns(Prompts::Heavy),
                 costs: origin,
                 most_interviews: scenario.most_interviews(MOST_INTERVIEWS),
                 configured: scenario.run(),
@@ -107,13 +126,33 @@ fn memory(plan: &Plan) -> String {
 }
 
 fn capacity(simulated: Option<&Simulated>) -> String {
-    let Some(Simulated { costs, most_interviews, configured }) = simulated else {
+    let Some(Simulated { costs, most_interviews, configured, turns, heavy_turns }) = simulated else {
         return "\nTo see how many interviews this can hold, pass `--costs` the output of `vivad bench --json`.".into();
     };
+    let cases = [
+        (turns, "With a reply to every answer"),
+        (heavy_turns, "The same after a prompt of 14,500 tokens, on three adapters"),
+    ];
+    let cases =
+        cases.into_iter().filter_map(|(turns, title)| Some(format!("\n\n{title}:\n{}", describe(turns.as_ref()?))));
     format!(
         "\nSimulated beside 4 generations, with step costs {costs}:\n\
          {} interviews wait {:.0} ms for a transcript (p95 {:.0} ms), and leave {:.0} LLM tokens/s.\n\
          Up to {most_interviews} keep p95 within {GOAL_MS} ms.",
         configured.admitted, configured.wait_p50_ms, configured.wait_p95_ms, configured.llm_tokens_per_second
+    ) + &cases.collect::<String>()
+}
+
+fn describe(Turns { most_interviews, configured }: &Turns) -> String {
+    let Some(turns) = &configured.turns else { return "The KV cache cannot hold one such conversation.".into() };
+    format!(
+        "{} interviews: transcript p50 {:.0} ms, p95 {:.0} ms; {turns}.\n\
+         The device has time for {} of {} drafts of speech.\n\
+         Up to {most_interviews} keep the first token's p95 within {FIRST_TOKEN_GOAL_MS} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s.",
+        configured.admitted,
+        configured.wait_p50_ms,
+        configured.wait_p95_ms,
+        configured.speech_drafts,
+        configured.speech_drafts_due
     )
 }

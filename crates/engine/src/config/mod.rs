@@ -111,6 +111,20 @@ pub struct Llm {
     pub max_adapter_rank: usize,
     #[serde(default)]
     pub adapters: BTreeMap<String, AdapterSource>,
+    #[serde(default)]
+    pub prompts: Vec<CachedPrompt>,
+}
+
+/// The start of a conversation, which is put into the prefix cache before any call comes.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct CachedPrompt {
+    pub system: PathBuf,
+    pub tools: Option<PathBuf>,
+    /// As in a request.
+    pub adapter: Option<String>,
+    #[serde(default)]
+    pub cache_salt: String,
 }
 
 /// With the token before them, a sequence then samples at most 16 times in a step.

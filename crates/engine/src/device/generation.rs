@@ -4,13 +4,30 @@
 //! works that out from the tokens of the step before. A generation whose guidance is late sits a step out.
 
 use crate::{Error, Result, llm::Adapter};
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 use tokio::sync::mpsc;
 use vivad_ops::{Penalty, SamplerRow};
-use vivad_scheduler::{JobId, Salt, Scheduler};
+use vivad_scheduler::{JobId, LeaseId, Salt, Scheduler};
 use vivad_text::{Choice, Guidance, Mask, SamplingParams};
 
 const _: () = assert!(vivad_ops::MAX_PENALTIES == vivad_text::MAX_PENALTIES);
+
+/// While a copy of this is kept, the cached blocks of the latest generation that had it are evicted last.
+#[derive(Clone)]
+pub struct Lease(pub(super) Arc<LeaseId>);
+
+impl Lease {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(NEXT.fetch_add(1, Relaxed)))
+    }
+}
 
 /// What one step gave a generation.
 pub struct Sampled {
@@ -27,6 +44,7 @@ pub struct Sampled {
 pub struct GenerationJob {
     pub prompt: Vec<u32>,
     pub salt: Salt,
+    pub lease: Option<Lease>,
     pub adapter: Option<Arc<Adapter>>,
     params: SamplingParams,
     guidance: mpsc::Receiver<Guidance>,
@@ -64,6 +82,7 @@ impl GenerationJob {
         Self {
             prompt,
             salt,
+            lease: None,
             adapter,
             params,
             guidance,

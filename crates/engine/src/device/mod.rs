@@ -13,7 +13,7 @@ mod tests;
 mod thread;
 mod warm_up;
 
-pub use generation::{GenerationJob, Sampled};
+pub use generation::{GenerationJob, Lease, Sampled};
 pub use health::{Health, Roles, watchdog};
 pub use jobs::{Job, Reply, Task};
 pub use steps::Model;
@@ -24,7 +24,7 @@ use std::{
     ops::Range,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, AtomicUsize},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread::{JoinHandle, Thread},
     time::Instant,
@@ -57,6 +57,8 @@ pub struct Shared {
     pub kv_blocks: AtomicUsize,
     pub kv_blocks_used: AtomicUsize,
     pub open_interviews: AtomicUsize,
+    /// Those of them that have asked for a reply.
+    pub replying_interviews: AtomicUsize,
     pub costs: Mutex<Costs>,
     pub metrics: Metrics,
     pub health: Health,
@@ -64,6 +66,13 @@ pub struct Shared {
     pub fault: CancellationToken,
     /// Cancelled to end the thread before its next step.
     pub stop: CancellationToken,
+}
+
+impl Shared {
+    /// The share of the open interviews that ask for replies.
+    pub fn replying_share(&self) -> f64 {
+        self.replying_interviews.load(Relaxed) as f64 / self.open_interviews.load(Relaxed).max(1) as f64
+    }
 }
 
 /// The thread ends when the last of these is dropped.

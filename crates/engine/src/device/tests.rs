@@ -49,7 +49,7 @@ async fn only_the_guilty_parts_of_a_failed_batch_fail() {
     let (shared, inbox) = start().await;
     for round in 1..=4 {
         assert_eq!(embed(&inbox, &[7, FAILS, 8, PANICS, 9]).await, [Some(7.0), None, Some(8.0), None, Some(9.0)]);
-        assert_eq!(shared.counts[Role::Embedding as usize].batches.load(std::sync::atomic::Ordering::Relaxed), round);
+        assert_eq!(shared.counts[Role::Embedding as usize].batches.load(Relaxed), round);
     }
     assert!(!shared.fault.is_cancelled() && shared.health.roles.borrow().failing.is_empty());
 }

@@ -1,17 +1,17 @@
 //! The loop: admit, plan, run, commit.
 
-use super::{Job, Message, Model, Shared, Task, jobs::Progress, steps::Models};
+use super::{Job, Lease, Message, Model, Shared, Task, jobs::Progress, steps::Models};
 use crate::{Costs, Priority, Role};
 use anyhow::anyhow;
 use std::{
     collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Arc, PoisonError, Weak, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 use tokio::sync::mpsc::{Receiver, error::TryRecvError};
 use vivad_ops::{Device, Target};
-use vivad_scheduler::{Batch, JobId, Load, Scheduler, Step, Work};
+use vivad_scheduler::{Batch, JobId, LeaseId, Load, Scheduler, Step, Work};
 
 /// A CPU needs longer steps than a GPU for batches to form.
 const CPU_STEP_MS: f64 = 500.0;
@@ -42,6 +42,7 @@ struct Thread {
     models: Models,
     scheduler: Scheduler,
     jobs: BTreeMap<JobId, Entry>,
+    leases: BTreeMap<LeaseId, Weak<LeaseId>>,
     next_job: JobId,
     failures: usize,
 }
@@ -52,7 +53,16 @@ pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
     let step_ms = if device.target() == Target::Cpu { CPU_STEP_MS } else { Costs::T4_ESTIMATE.step_ms };
     let scheduler = Scheduler::new(Costs { step_ms, ..Costs::default() }, 0);
     let models = Models::default();
-    let mut thread = Thread { device, shared, models, scheduler, jobs: BTreeMap::new(), next_job: 0, failures: 0 };
+    let mut thread = Thread {
+        device,
+        shared,
+        models,
+        scheduler,
+        jobs: BTreeMap::new(),
+        leases: BTreeMap::new(),
+        next_job: 0,
+        failures: 0,
+    };
     while thread.failures < MAX_FAILURES {
         if thread.shared.stop.is_cancelled() {
             fault.disarm();
@@ -113,7 +123,11 @@ impl Thread {
             Task::Crop { .. } => self.scheduler.add_crop(id, priority),
             Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
             Task::Generation(job) => {
-                self.scheduler.add_generation(id, priority, job.salt, std::mem::take(&mut job.prompt))
+                self.scheduler.add_generation(id, priority, job.salt, std::mem::take(&mut job.prompt));
+                if let Some(Lease(lease)) = job.lease.take() {
+                    self.scheduler.lease_blocks(id, *lease);
+                    self.leases.insert(*lease, Arc::downgrade(&lease));
+                }
             }
         }
         self.jobs.insert(id, Entry { job, submitted, started: None });
@@ -122,6 +136,8 @@ impl Thread {
     /// Catches up with what callers have done since the last step.
     fn catch_up(&mut self) {
         self.scheduler.set_open_interviews(self.shared.open_interviews.load(Relaxed));
+        let ended = self.leases.extract_if(.., |_, lease| lease.strong_count() == 0);
+        ended.for_each(|(lease, _)| self.scheduler.end_lease(lease));
         self.jobs.retain(|&id, Entry { job, .. }| {
             if job.task.is_abandoned() {
                 self.scheduler.remove(id);

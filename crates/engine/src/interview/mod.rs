@@ -1,14 +1,22 @@
 //! A live interview.
 //!
 //! The listener reads the caller's messages and starts work. The reporter waits for that work and sends its results
-//! in order. The short queue between them is the back-pressure: audio is never dropped, only read later.
+//! in order. The short queue between them is the back-pressure: audio is never dropped, only read later. Each reply is
+//! a task of its own, which follows what the reporter has sent.
 
+mod answers;
+mod audio;
 mod drain;
 mod frames;
 mod listener;
 mod rate_limiter;
+mod replies;
+mod reply;
 mod reporter;
+mod spoken;
 mod tail;
+
+pub use reply::{ReplyEvent, ReplyRequest, Skipped};
 
 use crate::{
     AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
@@ -16,15 +24,19 @@ use crate::{
     speech::{Settings, Speech},
     vision::{Reading, Vision},
 };
+use answers::Answers;
+use audio::Audio;
 use bytes::Bytes;
+use frames::Outlet;
 use futures::Stream;
 use listener::Listener;
+use replies::Replies;
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 use tokio::sync::mpsc;
-use vivad_media::LiveAudio;
+use vivad_media::SAMPLE_RATE;
 
 /// Segments and answers that may wait for the reporter.
 const QUEUE: usize = 4;
@@ -38,6 +50,38 @@ pub struct InterviewOptions {
     pub end_silence: Option<Duration>,
     pub partials: bool,
     pub frame_embeddings: bool,
+    /// Also send [`Event::SpeechStarted`] and [`Event::Ended`].
+    pub voice_events: bool,
+    pub resume: ResumePoint,
+}
+
+/// Where an answer begins, so that an interview can go on from there in a new stream.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ResumePoint {
+    pub answer_index: u32,
+    pub start_s: f64,
+    /// The stream's audio bytes before the file that it starts in.
+    pub file_offset: u64,
+    /// How much of that file comes before it.
+    pub skip_s: f64,
+}
+
+impl ResumePoint {
+    fn check(&self) -> Result<()> {
+        const A_WEEK_S: f64 = 604_800.0;
+        match [self.start_s, self.skip_s].iter().all(|seconds| (0.0..=A_WEEK_S).contains(seconds)) {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!("`resume` takes a `start_s` and a `skip_s` from 0 to {A_WEEK_S}"))),
+        }
+    }
+
+    fn start_sample(&self) -> usize {
+        (self.start_s * SAMPLE_RATE as f64).round() as usize
+    }
+
+    fn skipped_samples(&self) -> usize {
+        (self.skip_s * SAMPLE_RATE as f64).round() as usize
+    }
 }
 
 /// The caller's own clock, which comes back as it was sent.
@@ -49,17 +93,48 @@ pub struct FrameTime {
 
 pub enum Input {
     Audio(Bytes),
-    Frame { crop: Crop, time: FrameTime },
-    EndAnswer { id: String },
+    Frame {
+        crop: Crop,
+        time: FrameTime,
+    },
+    EndAnswer {
+        id: String,
+    },
     Options(SpeechOptions),
+    /// Drops the open answer's speech that is not settled.
+    Clear,
+    EndSilence(Option<Duration>),
+    Format(AudioFormat),
+    /// A request that could not be read fails that reply, and not the interview.
+    Reply(Result<Box<ReplyRequest>>),
+    /// `None` cancels all.
+    CancelReply {
+        answer_index: Option<u32>,
+    },
 }
 
 #[derive(Debug)]
 pub enum Event {
-    Partial { text: String, channel: usize },
+    Partial {
+        text: String,
+        channel: usize,
+    },
     Segment(Segment),
     Answer(Box<Answer>),
-    Frame { time: FrameTime, features: Reading },
+    Frame {
+        time: FrameTime,
+        features: Reading,
+    },
+    Reply(ReplyEvent),
+    /// These two are sent at once, so they may overtake the text of an earlier answer.
+    SpeechStarted {
+        time_s: f32,
+    },
+    Ended {
+        time_s: f32,
+        reason: EndReason,
+        has_speech: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -78,6 +153,8 @@ pub struct Answer {
     pub features: Summary,
     pub frames_dropped: u32,
     pub reason: EndReason,
+    /// Of the next answer. `None` where a failure of the model cut this one short.
+    pub resume: Option<ResumePoint>,
 }
 
 /// Each event goes with the number of its answer.
@@ -90,7 +167,7 @@ pub struct Interview {
     vision: Option<Arc<Vision>>,
     options: InterviewOptions,
     settings: Settings,
-    audio: LiveAudio,
+    audio: Audio,
     seat: Seat,
 }
 
@@ -107,13 +184,22 @@ impl Engine {
         let vision =
             self.config.vision.as_ref().map(|_| self.front(Role::Vision, &self.vision).cloned()).transpose()?;
         let speech = self.front(Role::Speech, &self.speech)?.clone();
-        let (settings, audio) =
-            (speech.settings(&options.speech)?, LiveAudio::new(options.format, options.speech.mixing())?);
+        let settings = speech.settings(&options.speech)?;
+        options.resume.check()?;
+        let audio = Audio::new(options.format, options.speech.mixing(), options.resume.skipped_samples())?;
         Ok(Interview { seat: self.seat()?, engine: self.clone(), speech, vision, options, settings, audio })
     }
 
+    fn has_time_for_drafts(&self) -> bool {
+        self.shared.open_interviews.load(Relaxed) <= self.costs().draft_capacity(self.shared.replying_share())
+    }
+
+    /// A new interview is taken to ask for replies as often as the open ones do.
     fn seat(&self) -> Result<Seat> {
-        let (configured, capacity) = (self.config.server.max_interviews, self.costs().interview_capacity());
+        let configured = self.config.server.max_interviews;
+        let replying = self.shared.replying_share();
+        let capacity = self.costs().interview_capacity(replying);
+        let work = if replying > 0.0 { "speech and replies" } else { "speech" };
         let taken = self
             .shared
             .open_interviews
@@ -121,7 +207,7 @@ impl Engine {
         taken.map(|_| Seat(self.shared.clone())).map_err(|open| Error::Exhausted {
             message: match open >= configured {
                 true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
-                false => format!("{open} interviews are open, and this device keeps up with the speech of {capacity}"),
+                false => format!("{open} interviews are open, and this device keeps up with the {work} of {capacity}"),
             },
             retry: Duration::from_secs(5),
         })
@@ -138,8 +224,22 @@ impl Interview {
     /// Runs until `inputs` end or fail. All that was said before a failure is still delivered.
     pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
         let (queue, queued) = mpsc::channel(QUEUE);
-        let (listener, seat) = Listener::new(self, queue, events.clone());
+        let Self { engine, speech, vision, options, settings, audio, seat } = self;
+        let outlet = Outlet {
+            vision,
+            events: events.clone(),
+            room: engine.room.live(),
+            with_embeddings: options.frame_embeddings,
+        };
+        let listener = Listener {
+            answers: Answers::new(&engine, speech.clone(), settings, &options, outlet, queue),
+            replies: Replies::new(engine.clone(), events.clone()),
+            mixing: options.speech.mixing(),
+            engine,
+            speech,
+            audio,
+        };
         let listening = async { Ok(listener.run(inputs).await) };
-        tokio::try_join!(listening, reporter::run(queued, events, &seat.0.metrics))?.0
+        tokio::try_join!(listening, reporter::run(queued, events, options.resume.answer_index, &seat.0.metrics))?.0
     }
 }

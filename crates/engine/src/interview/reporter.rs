@@ -1,10 +1,14 @@
 //! Sends an interview's results, in the order in which they were spoken.
 
-use super::{Answer, EndReason, Event, Events, frames::Frames};
+use super::{
+    Answer, EndReason, Event, Events, ResumePoint,
+    frames::Frames,
+    spoken::{End, Spoken},
+};
 use crate::{Error, Rejected, Result, Segment, Transcript, metrics::Metrics, speech::Heard};
 use futures::future::MaybeDone;
 use std::time::{Duration, Instant};
-use tokio::sync::mpsc::Receiver;
+use tokio::sync::{mpsc::Receiver, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 /// A caller that takes no event for this long is cancelled.
@@ -15,7 +19,7 @@ pub type Hearing = MaybeDone<AbortOnDropHandle<Result<Heard>>>;
 
 pub enum Item {
     Partial { text: String, channel: usize },
-    Segment(Hearing),
+    Segment { hearing: Hearing, shows_words: bool, spoken: watch::Sender<Spoken> },
     End(Box<Ending>),
 }
 
@@ -25,6 +29,9 @@ pub struct Ending {
     pub frames: Frames,
     /// All but its segments.
     pub transcript: Transcript,
+    pub resume: ResumePoint,
+    pub spoken: watch::Sender<Spoken>,
+    pub is_live: bool,
     pub at: Instant,
 }
 
@@ -35,35 +42,49 @@ struct Reporter {
     rejected: Vec<Rejected>,
 }
 
-pub async fn run(mut queue: Receiver<Item>, events: Events, metrics: &Metrics) -> Result<()> {
-    let mut reporter = Reporter { events, answer_index: 0, segments: Vec::new(), rejected: Vec::new() };
+pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, metrics: &Metrics) -> Result<()> {
+    let mut reporter = Reporter { events, answer_index, segments: Vec::new(), rejected: Vec::new() };
     while let Some(item) = queue.recv().await {
         match item {
             // A slow reader gets none.
             Item::Partial { .. } if reporter.events.capacity() < reporter.events.max_capacity() / 2 => {}
             Item::Partial { text, channel } => reporter.send(Event::Partial { text, channel }).await?,
-            Item::Segment(hearing) => reporter.send_segments(hearing).await?,
+            Item::Segment { hearing, shows_words, spoken } => {
+                reporter.send_segments(hearing, shows_words, spoken).await?
+            }
             Item::End(ending) => {
-                let Ending { id, reason, frames, transcript, at } = *ending;
+                let Ending { id, reason, frames, transcript, resume, spoken, is_live, at } = *ending;
                 let (features, frames_dropped) = frames.finish().await;
                 metrics.dropped_frames.inc_by(frames_dropped.into());
                 metrics.unread_audio_seconds.inc_by(transcript.unread_s.into());
                 metrics.answer_wait_seconds.observe(at.elapsed().as_secs_f64());
-                reporter.send_answer(Answer { id, transcript, features, frames_dropped, reason }).await?;
+                reporter
+                    .send_answer(Answer { id, transcript, features, frames_dropped, reason, resume: Some(resume) })
+                    .await?;
+                spoken.send_modify(|spoken| spoken.end = Some(End { at, is_live }));
             }
         }
     }
     Ok(())
 }
 
+pub async fn send(events: &Events, answer_index: u32, event: Event) -> Result<()> {
+    let sent = events.send_timeout((answer_index, event), READER_PATIENCE).await;
+    sent.map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READER_PATIENCE.as_secs())))
+}
+
 impl Reporter {
     async fn send(&self, event: Event) -> Result<()> {
-        let sent = self.events.send_timeout((self.answer_index, event), READER_PATIENCE).await;
-        sent.map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READER_PATIENCE.as_secs())))
+        send(&self.events, self.answer_index, event).await
     }
 
     /// If the model fails, the answer so far is sent before the error.
-    async fn send_segments(&mut self, mut hearing: Hearing) -> Result<()> {
+    async fn send_segments(
+        &mut self,
+        mut hearing: Hearing,
+        shows_words: bool,
+        spoken: watch::Sender<Spoken>,
+    ) -> Result<()> {
         (&mut hearing).await;
         let Some(joined) = std::pin::Pin::new(&mut hearing).take_output() else { return Ok(()) };
         let heard = joined.map_err(Error::from).flatten();
@@ -72,7 +93,9 @@ impl Reporter {
         }
         let Heard { segments, rejected, .. } = heard?;
         self.rejected.extend(rejected);
-        for segment in segments {
+        for mut segment in segments {
+            spoken.send_modify(|spoken| spoken.add(segment.clone()));
+            segment.words.retain(|_| shows_words);
             self.segments.push(segment.clone());
             self.send(Event::Segment(segment)).await?;
         }
@@ -82,7 +105,7 @@ impl Reporter {
     async fn send_answer(&mut self, mut answer: Answer) -> Result<()> {
         answer.transcript.fill(std::mem::take(&mut self.segments), std::mem::take(&mut self.rejected));
         self.send(Event::Answer(Box::new(answer))).await?;
-        self.answer_index += 1;
+        self.answer_index = self.answer_index.wrapping_add(1);
         Ok(())
     }
 }

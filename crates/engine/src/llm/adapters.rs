@@ -39,10 +39,26 @@ pub struct AdapterInfo {
 }
 
 #[derive(Clone, Default)]
-struct Set {
+pub struct Set {
     named: BTreeMap<String, Arc<Adapter>>,
     default: String,
     warnings: Vec<String>,
+}
+
+impl Set {
+    /// `None` is the base model.
+    pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
+        let name = name.unwrap_or(&self.default);
+        match self.named.get(name) {
+            None if !name.is_empty() => {
+                let (name, known): (String, Vec<_>) = (name.chars().take(100).collect(), self.named.keys().collect());
+                Err(Error::NotFound(format!(
+                    "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
+                )))
+            }
+            adapter => Ok(adapter.map(|adapter| (name.into(), adapter.clone()))),
+        }
+    }
 }
 
 /// The model that adapters are applied to.
@@ -58,7 +74,7 @@ pub struct Adapters {
     max_rank: usize,
     device: Device,
     serving: Mutex<Set>,
-    /// Every adapter that may still take a slot. Holding this lock is what makes reloads take turns.
+    /// Every adapter that may still take a slot.
     loaded: Mutex<Vec<Weak<Adapter>>>,
 }
 
@@ -127,29 +143,17 @@ impl Adapters {
         planned.saturating_sub(digests.values().sum()) as u64
     }
 
-    /// `None` is the base model.
     pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
-        let set = self.serving();
-        let name = name.unwrap_or(&set.default);
-        match set.named.get(name) {
-            None if !name.is_empty() => {
-                let (name, known): (String, Vec<_>) = (name.chars().take(100).collect(), set.named.keys().collect());
-                Err(Error::NotFound(format!(
-                    "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
-                )))
-            }
-            adapter => Ok(adapter.map(|adapter| (name.into(), adapter.clone()))),
-        }
+        self.serving().choose(name)
     }
 
-    /// Serves the adapters of the config that `read` gives, or changes nothing. This blocks.
-    pub fn apply(
-        &self,
-        read: impl FnOnce() -> anyhow::Result<Config>,
-        progress: &Progress,
-    ) -> anyhow::Result<Vec<AdapterInfo>> {
+    pub fn serve(&self, set: Set) {
+        *self.serving() = set;
+    }
+
+    /// Loads the config's adapters beside those being served. This blocks.
+    pub fn load_set(&self, config: &Config, progress: &Progress) -> anyhow::Result<Set> {
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        let config = read()?;
         let table = config.llm.as_ref().context("the config has no [llm] table")?;
         let in_use: BTreeSet<_> = self.serving().named.values().map(|adapter| adapter.digest).collect();
         let (mut needed, mut set) =
@@ -177,8 +181,7 @@ impl Adapters {
             set.named.insert(name.clone(), adapter);
         }
         set.warnings.extend((self.base.is_awq && !set.named.is_empty()).then(|| AWQ_WARNING.into()));
-        *self.serving() = set;
-        Ok(self.list())
+        Ok(set)
     }
 
     fn load(&self, saved: Saved, loaded: &mut Vec<Weak<Adapter>>) -> anyhow::Result<Arc<Adapter>> {

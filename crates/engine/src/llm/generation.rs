@@ -4,7 +4,7 @@ use super::{Adapter, Llm};
 use crate::{
     Constraint, Done, Error, Held, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
     config::Limits,
-    device::{GenerationJob, Inbox, Job, Sampled, Shared, Task, step_failed},
+    device::{GenerationJob, Inbox, Job, Lease, Sampled, Shared, Task, step_failed},
     prepare,
 };
 use sha2::{Digest, Sha256};
@@ -18,7 +18,7 @@ use tokio::{
 };
 use tracing::Span;
 use vivad_scheduler::Salt;
-use vivad_text::{Chat, Guide, Outcome, Reply, ReplyOptions, SamplingParams};
+use vivad_text::{Chat, Guidance, Guide, Outcome, Reply, ReplyOptions, SamplingParams};
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
@@ -58,13 +58,25 @@ impl GenerateRequest {
         (1 << 20) + lookup + 1024 * self.messages.len() + 256 * texts.map(String::len).sum::<usize>().min(most)
     }
 
-    fn chat(&self) -> Chat<'_> {
+    pub(crate) fn priority(&self) -> Priority {
+        if self.background { Priority::Background } else { Priority::Normal }
+    }
+
+    /// About what it takes as it is.
+    pub(crate) fn text_bytes(&self) -> usize {
+        let calls = self.messages.iter().flat_map(|message| &message.tool_calls).map(|call| &call.arguments);
+        let tools = self.rules.tools.iter().flat_map(|tool| [&tool.description, &tool.parameters]);
+        let texts = self.messages.iter().map(|message| &message.content).chain(calls).chain(tools);
+        texts.chain(self.rules.sources.values()).map(|text| 128 + text.len()).sum()
+    }
+
+    pub(super) fn chat(&self) -> Chat<'_> {
         let Self { messages, rules, think, continue_final_message, .. } = self;
         Chat { messages, tools: &rules.tools, think: *think, continue_final_message: *continue_final_message }
     }
 
     /// Only calls with the same adapter and the same `cache_salt` share cached blocks.
-    fn salt(&self, adapter: Option<&Adapter>) -> Result<Salt> {
+    pub(super) fn salt(&self, adapter: Option<&Adapter>) -> Result<Salt> {
         if self.cache_salt.len() > MAX_SALT_BYTES {
             let bytes = self.cache_salt.len();
             return Err(Error::Invalid(format!("`cache_salt` has {bytes} bytes, and takes at most {MAX_SALT_BYTES}")));
@@ -72,6 +84,12 @@ impl GenerateRequest {
         let digest = adapter.map_or([0; 32], |adapter| adapter.digest);
         Ok(Sha256::new().chain_update(digest).chain_update(&self.cache_salt).finalize().into())
     }
+}
+
+/// How the scheduler treats a generation.
+pub struct Treatment {
+    pub priority: Priority,
+    pub lease: Option<Lease>,
 }
 
 #[derive(Debug)]
@@ -92,20 +110,21 @@ pub struct Generation {
     salt: Salt,
     params: SamplingParams,
     adapter: Option<Arc<Adapter>>,
-    priority: Priority,
+    treatment: Treatment,
     provenance: Provenance,
     timing: Timing,
     inbox: Inbox,
     shared: Arc<Shared>,
-    _place: (OwnedSemaphorePermit, Held),
+    _place: (Option<OwnedSemaphorePermit>, Held),
 }
 
 impl Llm {
     pub async fn accept(
         self: Arc<Self>,
         request: GenerateRequest,
+        treatment: Treatment,
         shared: Arc<Shared>,
-        place: (OwnedSemaphorePermit, Held),
+        place: (Option<OwnedSemaphorePermit>, Held),
     ) -> Result<Generation> {
         let (timing, mut provenance) = (Timing::start(), self.provenance.clone());
         let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
@@ -121,9 +140,9 @@ impl Llm {
             )));
         }
         let params = SamplingParams::new(request.sampling, self.language.recommended[usize::from(request.think)])?;
-        let priority = if request.background { Priority::Background } else { Priority::Normal };
+        let is_live = treatment.priority == Priority::Awaited;
         let salt = request.salt(adapter.as_deref())?;
-        prepare(move || {
+        let build = move || {
             let grammar = self.language.compiler.compile(&request.rules)?;
             let prompt = self.language.template.prompt(request.chat(), self.context)?;
             let GenerateRequest { stop, think, max_reasoning_tokens, .. } = request;
@@ -137,15 +156,15 @@ impl Llm {
                 salt,
                 params,
                 adapter,
-                priority,
+                treatment,
                 provenance,
                 timing,
                 inbox: self.inbox.clone(),
                 shared,
                 _place: place,
             })
-        })
-        .await
+        };
+        if is_live { spawn_blocking(build).await? } else { prepare(build).await }
     }
 
     pub async fn count_tokens(self: Arc<Self>, request: GenerateRequest) -> Result<usize> {
@@ -165,14 +184,11 @@ impl Generation {
 
     /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
-        let Self { mut guide, prompt, salt, params, adapter, priority, provenance, mut timing, inbox, shared, .. } =
+        let Self { mut guide, prompt, salt, params, adapter, treatment, provenance, mut timing, inbox, shared, .. } =
             self;
         let prompt_tokens = prompt.len();
-        let (guidance_sender, guidance_receiver) = mpsc::channel(1);
-        let (sampled_sender, sampled_receiver) = mpsc::channel(1);
-        let job = GenerationJob::new(prompt, salt, adapter, params, guidance_receiver, sampled_sender);
-        let mut job = Some(Job { task: Task::Generation(Box::new(job)), priority, awaited: None });
-        let mut link = Link { sampled: sampled_receiver, inbox };
+        let priority = treatment.priority;
+        let mut link = Link::new(inbox, prompt, salt, adapter, params, treatment);
         let mut tokens = Vec::new();
         // Nothing is drafted before the first step has said what a row costs.
         let mut row_cost = f64::INFINITY;
@@ -200,12 +216,7 @@ impl Generation {
                 room.send(piece);
             }
             let Some(guidance) = guidance? else { break };
-            guidance_sender.send(guidance).await.map_err(|_| step_failed())?;
-            match job.take() {
-                Some(job) => link.inbox.submit(vec![job]).await?,
-                None => link.inbox.wake(),
-            }
-            let sampled = link.sampled.recv().await.ok_or_else(step_failed)??;
+            let sampled = link.step(guidance).await?;
             if prefill.is_none() {
                 prefill = Some(sampled.started.elapsed());
                 latency.iter().for_each(|latency| latency.first_token.observe(timing.elapsed().as_secs_f64()));
@@ -218,7 +229,7 @@ impl Generation {
             cached_tokens = sampled.cached_tokens;
             steps += 1;
         }
-        drop((link, job));
+        drop(link);
         let (outcome, mut reply) = spawn_blocking(move || (guide.reply.finish(), guide.reply)).await?;
         while let Some((pieces, piece)) = pieces.as_ref().zip(reply.take_piece()) {
             pieces.send(piece).await.ok();
@@ -237,9 +248,41 @@ impl Generation {
     }
 }
 
-struct Link {
+/// A generation's way to the device thread. Dropping it ends the job.
+pub(super) struct Link {
+    /// Until its first step.
+    job: Option<Job>,
+    guidance: mpsc::Sender<Guidance>,
     sampled: mpsc::Receiver<Result<Sampled>>,
     inbox: Inbox,
+}
+
+impl Link {
+    pub fn new(
+        inbox: Inbox,
+        prompt: Vec<u32>,
+        salt: Salt,
+        adapter: Option<Arc<Adapter>>,
+        params: SamplingParams,
+        Treatment { priority, lease }: Treatment,
+    ) -> Self {
+        let (guidance, guidance_receiver) = mpsc::channel(1);
+        let (sampled_sender, sampled) = mpsc::channel(1);
+        let mut generation = GenerationJob::new(prompt, salt, adapter, params, guidance_receiver, sampled_sender);
+        generation.lease = lease;
+        let job = Job { task: Task::Generation(Box::new(generation)), priority, awaited: None };
+        Self { job: Some(job), guidance, sampled, inbox }
+    }
+
+    /// Waits for the next step in which the generation samples.
+    pub async fn step(&mut self, guidance: Guidance) -> Result<Sampled> {
+        self.guidance.send(guidance).await.map_err(|_| step_failed())?;
+        match self.job.take() {
+            Some(job) => self.inbox.submit(vec![job]).await?,
+            None => self.inbox.wake(),
+        }
+        self.sampled.recv().await.ok_or_else(step_failed)?
+    }
 }
 
 impl Drop for Link {

@@ -4,13 +4,18 @@ mod adapters;
 mod generation;
 mod kernels;
 mod language;
+mod prefill;
 mod reload;
 
-pub use adapters::{Adapter, AdapterInfo, Adapters, Saved};
-pub use generation::{GenerateRequest, Generated, Generation};
+pub use adapters::{Adapter, AdapterInfo, Adapters, Saved, Set};
+pub use generation::{GenerateRequest, Generated, Generation, Treatment};
 pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
+pub use prefill::read_prompts;
 
-use crate::{Blueprint, Config, Provenance, device::Inbox};
+use crate::{
+    Blueprint, Config, Provenance,
+    device::{Inbox, Lease},
+};
 use adapters::Base;
 use language::Language;
 use vivad_models::llm;
@@ -19,6 +24,8 @@ use vivad_ops::Device;
 pub struct Llm {
     pub provenance: Provenance,
     pub adapters: Adapters,
+    /// Those of the config's prompts. Holding this lock is what makes reloads take turns.
+    pub prompt_leases: tokio::sync::Mutex<Vec<Lease>>,
     language: Language,
     context: usize,
     max_draft_tokens: usize,
@@ -39,6 +46,7 @@ impl Llm {
         Ok(Self {
             provenance: blueprint.provenance(device.target()),
             adapters: Adapters::new(base, config, device.clone()),
+            prompt_leases: Default::default(),
             language,
             context,
             max_draft_tokens: config.llm.as_ref().map_or(0, |llm| llm.max_draft_tokens),

@@ -2,7 +2,7 @@
 //!
 //! It polls. File events would miss a swapped link further up the path, and network volumes have none.
 
-use super::adapters::FILES;
+use super::{adapters::FILES, read_prompts};
 use crate::{AdapterInfo, Config, Engine, Error, Files, Result, Role, config};
 use std::{
     fs,
@@ -16,7 +16,7 @@ const PERIOD: Duration = Duration::from_millis(250);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
-/// The config's text, and where each adapter file really is, how long, and how old.
+/// The config's text, and where each file that it names really is, how long, and how old.
 #[derive(Clone, Default, PartialEq)]
 struct Fingerprint(Option<Vec<u8>>, Vec<Option<(PathBuf, u64, SystemTime)>>);
 
@@ -30,30 +30,41 @@ impl Fingerprint {
         let sources = config.llm.iter().flat_map(|llm| llm.adapters.values());
         let folders = sources.filter_map(|source| Files::folder_of(source.location(), config.folder()));
         let files = FILES.into_iter().chain(["chat_template.jinja"]);
-        Self(text, folders.flat_map(|folder| files.clone().map(move |file| stamp(folder.join(file)))).collect())
+        let prompts = config.llm.iter().flat_map(|llm| &llm.prompts);
+        let prompts = prompts.flat_map(|prompt| prompt.tools.iter().chain([&prompt.system]));
+        let paths = folders.flat_map(|folder| files.clone().map(move |file| folder.join(file)));
+        Self(text, paths.chain(prompts.map(|path| config.folder().join(path))).map(stamp).collect())
     }
 }
 
 impl Engine {
-    /// Applies the config file's adapters and default adapter, all or nothing.
+    /// Applies the config file's adapters, default adapter and prompts, all or nothing.
     pub async fn reload(&self) -> Result<Vec<AdapterInfo>> {
         let llm = self.front(Role::Llm, &self.llm)?;
         let Some(path) = self.config.path.clone() else {
             let advice = "the server runs a built-in profile; start it with a config file to use adapters";
             return Err(Error::Precondition(advice.into()));
         };
+        let mut leases = llm.prompt_leases.lock().await;
+        let before = llm.adapters.list();
         let running = without_adapters(&self.config);
-        let read = move || {
+        let loading = llm.clone();
+        let progress = self.progress.clone();
+        let load = move || {
             let saved = Config::read(&path)?;
             if without_adapters(&saved) != running {
-                tracing::warn!("the config has changes beside its adapters, which need a restart");
+                tracing::warn!("the config has changes beside its adapters and prompts, which need a restart");
             }
-            Ok(saved)
+            anyhow::Ok((loading.adapters.load_set(&saved, &progress)?, read_prompts(&saved)?))
         };
-        let before = llm.adapters.list();
-        let applying = llm.clone();
-        let progress = self.progress.clone();
-        let applied = tokio::task::spawn_blocking(move || applying.adapters.apply(read, &progress)).await?;
+        let applied = async {
+            let (set, prompts) = tokio::task::spawn_blocking(load).await??;
+            // The old set serves meanwhile, so that no call meets a cold prompt.
+            *leases = llm.cache_prompts(prompts, &set).await?;
+            llm.adapters.serve(set);
+            anyhow::Ok(llm.adapters.list())
+        };
+        let applied = applied.await;
         let applied = applied.map_err(|error| format!("the adapters stay as they were: {error:#}"));
         let error = applied.as_ref().err().cloned();
         let last_error =
@@ -108,6 +119,11 @@ impl Engine {
 
 /// What a reload cannot change. Flags may have overridden the server's table.
 fn without_adapters(config: &Config) -> Config {
-    let llm = config.llm.clone().map(|llm| config::Llm { adapters: Default::default(), default_adapter: None, ..llm });
+    let llm = config.llm.clone().map(|llm| config::Llm {
+        adapters: Default::default(),
+        default_adapter: None,
+        prompts: Vec::new(),
+        ..llm
+    });
     Config { llm, server: Default::default(), synthetic: None, ..config.clone() }
 }

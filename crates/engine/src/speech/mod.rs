@@ -58,7 +58,7 @@ pub struct Settings {
     prompt_text: Arc<str>,
     prompt_truncated: bool,
     keywords: Arc<Keywords>,
-    word_times: bool,
+    pub word_times: bool,
     window: Window,
     /// For a partial or a draft, which is not checked for skipped speech.
     is_provisional: bool,

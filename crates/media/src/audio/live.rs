@@ -25,6 +25,9 @@ pub struct LiveAudio {
     file: File,
     /// Some bytes have been recognised as a file, so the caller does send files.
     has_had_a_file: bool,
+    /// The bytes that have been read, and those of them before the current file.
+    offset: u64,
+    file_offset: u64,
     resampler: Resampler,
     unread: Unread,
 }
@@ -58,6 +61,8 @@ impl LiveAudio {
             steps: VecDeque::new(),
             file: File::Header(Vec::new()),
             has_had_a_file: false,
+            offset: 0,
+            file_offset: 0,
             resampler: Resampler::new(mixing),
             unread: Unread::default(),
         })
@@ -104,6 +109,11 @@ impl LiveAudio {
         self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::CloseFile, Step::EndAnswer]);
     }
 
+    /// Where the file begins that the last samples came from, among all the bytes fed. 0 for PCM.
+    pub fn file_offset(&self) -> u64 {
+        self.file_offset
+    }
+
     /// The seconds that could not be read since the last call.
     pub fn take_unread_s(&mut self) -> f32 {
         self.unread.take()
@@ -117,7 +127,10 @@ impl LiveAudio {
             }
             match self.steps.pop_front() {
                 None => return Ok(None),
-                Some(Step::Read(bytes)) => self.pass(bytes)?,
+                Some(Step::Read(bytes)) => {
+                    self.offset += bytes.len() as u64;
+                    self.pass(bytes)?;
+                }
                 Some(Step::CloseFile) => {
                     if let File::Open(demuxer) = &mut self.file {
                         demuxer.close();
@@ -126,6 +139,7 @@ impl LiveAudio {
                 Some(Step::NewFile) => {
                     self.file = File::Header(Vec::new());
                     self.has_had_a_file = true;
+                    self.file_offset = self.offset;
                 }
                 Some(Step::EndAnswer) if self.has_had_a_file || !matches!(self.file, File::Open(_)) => {
                     return self.resampler.flush().map(Some);

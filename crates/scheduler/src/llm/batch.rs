@@ -1,14 +1,17 @@
 //! The token budget: how many tokens each running generation gets in one step.
 //!
-//! Replies go first, then their draft tokens, and prompts fill the rest of the step's time, the oldest first.
+//! Replies go first, then their draft tokens, and prompts fill the rest of the step's time, the oldest first. Live replies
+//! are in every step. Rows that cost next to nothing then go to work of a lower priority.
 
-use super::Generations;
+use super::{Generation, Generations};
 use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority, costs::Budget};
 
 /// A prompt gets this many tokens even in a step that replies fill, so that it never starves.
 const LEAST_PREFILL: usize = BLOCK_TOKENS;
 /// Prompts may make a step this many times as long as its replies alone would.
 const PREFILL_STRETCH: f64 = 2.0;
+/// Work of a lower priority may make it this many times as long. A GPU reads its weights in the time of some 20 rows.
+const SPARE_ROWS_STRETCH: f64 = 1.1;
 
 pub struct LlmBatch {
     pub chunks: Vec<Chunk>,
@@ -29,13 +32,13 @@ pub struct Chunk {
 impl Generations {
     pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> LlmBatch {
         self.steps += 1;
-        let ready = self.running.iter().filter(|(_, one)| one.priority == priority && !one.awaits_tokens);
-        // A reply with a long run of forced tokens is served like a prompt.
-        let (mut replies, prompts): (Vec<_>, Vec<_>) = ready
-            .map(|(&job, _)| job)
-            .partition(|job| self.running[job].is_decoding && self.running[job].uncomputed() <= LEAST_PREFILL);
+        let is_live_step = priority <= Priority::Reply;
+        let mut replies = self.ready_jobs(|one| is_reply(one) && (one.priority == priority || one.is_live()));
+        let mut prompts =
+            self.ready_jobs(|one| !is_reply(one) && (one.priority == priority || (is_live_step && one.is_live())));
         // Where not all fit, they take turns.
-        replies.sort_by_key(|job| self.running[job].last_step);
+        replies.sort_by_key(|job| (self.running[job].priority != priority, self.running[job].last_step));
+        prompts.sort_by_key(|job| self.running[job].priority);
 
         let mut chunks = Vec::new();
         let limit_ms = budget.limit_ms;
@@ -43,13 +46,7 @@ impl Generations {
             let least = self.load_of(oldest, self.running[&oldest].uncomputed().min(LEAST_PREFILL), &[]);
             budget.limit_ms -= budget.costs.most_added_by(least);
         }
-        for job in replies {
-            let tokens = self.running[&job].uncomputed();
-            let load = self.load_of(job, tokens, &chunks);
-            if has_rows(budget, load, LEAST_PREFILL) && budget.offer(load) {
-                chunks.push(Chunk { job, tokens, drafts: 0 });
-            }
-        }
+        self.add_replies(&replies, &mut chunks, budget);
         let draft_row_cost = self.draft_row_cost(&chunks, budget);
         self.add_drafts(&mut chunks, budget);
 
@@ -57,11 +54,37 @@ impl Generations {
         if !chunks.is_empty() {
             budget.limit_ms = limit_ms.min(PREFILL_STRETCH * budget.milliseconds_with(Load::default()));
         }
-        self.add_prompts(&prompts, &mut chunks, budget);
+        self.add_prompts(&prompts, LEAST_PREFILL, &mut chunks, budget);
+
+        budget.limit_ms = limit_ms.min(SPARE_ROWS_STRETCH * budget.milliseconds_with(Load::default()));
+        if is_live_step {
+            self.add_replies(
+                &self.ready_jobs(|one| is_reply(one) && one.priority == Priority::Normal),
+                &mut chunks,
+                budget,
+            );
+        }
+        if priority < Priority::Spare {
+            self.add_prompts(&self.ready_jobs(|one| one.priority == Priority::Spare), 0, &mut chunks, budget);
+        }
         for chunk in &chunks {
             self.running.entry(chunk.job).and_modify(|generation| generation.last_step = self.steps);
         }
         LlmBatch { chunks, draft_row_cost }
+    }
+
+    fn ready_jobs(&self, is_wanted: impl Fn(&Generation) -> bool) -> Vec<JobId> {
+        self.running.iter().filter(|(_, one)| !one.awaits_tokens && is_wanted(one)).map(|(&job, _)| job).collect()
+    }
+
+    fn add_replies(&self, replies: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
+        for &job in replies {
+            let tokens = self.running[&job].uncomputed();
+            let load = self.load_of(job, tokens, chunks);
+            if has_rows(budget, load, LEAST_PREFILL) && budget.offer(load) {
+                chunks.push(Chunk { job, tokens, drafts: 0 });
+            }
+        }
     }
 
     /// The load of a generation's next `count` tokens, in a step that has `others` already.
@@ -106,7 +129,8 @@ impl Generations {
         }
     }
 
-    fn add_prompts(&self, prompts: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
+    /// The first gets `least_tokens` whatever they cost.
+    fn add_prompts(&self, prompts: &[JobId], least_tokens: usize, chunks: &mut Vec<Chunk>, budget: &mut Budget) {
         for (index, &job) in prompts.iter().enumerate() {
             let uncomputed = self.running[&job].uncomputed();
             let fits = |&count: &usize| {
@@ -114,7 +138,7 @@ impl Generations {
                 has_rows(budget, load, 0) && budget.fits(load)
             };
             let counts: Vec<_> = (1..=uncomputed.min(MAX_LLM_TOKENS)).collect();
-            let least = if index == 0 { uncomputed.min(LEAST_PREFILL) } else { 0 };
+            let least = if index == 0 { uncomputed.min(least_tokens) } else { 0 };
             let tokens = counts.partition_point(fits).max(least);
             if tokens > 0 {
                 budget.spend(self.load_of(job, tokens, chunks));
@@ -125,6 +149,11 @@ impl Generations {
             }
         }
     }
+}
+
+/// A reply with a long run of forced tokens is served like a prompt.
+fn is_reply(generation: &Generation) -> bool {
+    generation.is_decoding && generation.uncomputed() <= LEAST_PREFILL
 }
 
 /// Whether the step's buffers take the load, and then still a prompt of `reserved` tokens.

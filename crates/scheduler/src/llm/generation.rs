@@ -1,7 +1,7 @@
 //! One generation's tokens and blocks.
 
 use crate::{
-    BLOCK_TOKENS, Priority, Salt,
+    BLOCK_TOKENS, LeaseId, Priority, Salt,
     blocks::{Pool, Prefix},
 };
 
@@ -17,6 +17,7 @@ pub struct Generation {
     pub blocks: Vec<u32>,
     pub(super) priority: Priority,
     pub(super) salt: Salt,
+    pub(super) lease: Option<LeaseId>,
     /// Names the full blocks so far.
     pub(super) prefix: Prefix,
     pub(super) was_preempted: bool,
@@ -37,12 +38,18 @@ impl Generation {
             blocks: Vec::new(),
             priority,
             salt,
+            lease: None,
             prefix: Prefix::Start(salt),
             was_preempted: false,
             awaits_tokens: false,
             is_decoding: false,
             last_step: 0,
         }
+    }
+
+    /// It is a reply in an interview.
+    pub(super) fn is_live(&self) -> bool {
+        self.priority <= Priority::Reply
     }
 
     pub(super) fn uncomputed(&self) -> usize {

@@ -10,8 +10,11 @@ mod generation;
 pub use batch::{Chunk, LlmBatch};
 pub use generation::Generation;
 
-use crate::{BLOCK_TOKENS, JobId, MAX_SEQUENCES, Priority, blocks::Pool};
+use crate::{BLOCK_TOKENS, JobId, LeaseId, MAX_SEQUENCES, Priority, blocks::Pool};
 use std::collections::BTreeMap;
+
+/// A live reply with more left to prefill than this would hold up the transcripts of other interviews.
+const LONGEST_AWAITED_PREFILL: usize = 256;
 
 pub struct Generations {
     pool: Pool,
@@ -59,9 +62,21 @@ impl Generations {
 
     pub fn remove(&mut self, job: JobId) {
         if let Some(generation) = self.running.remove(&job).or_else(|| self.waiting.remove(&job)) {
+            if let Some(lease) = generation.lease {
+                self.pool.move_lease(lease, &self.pool.find(generation.salt, &generation.tokens).blocks);
+            }
             self.pool.release(&generation.blocks);
             self.changed = true;
         }
+    }
+
+    pub fn lease_blocks(&mut self, job: JobId, lease: LeaseId) {
+        self.waiting.entry(job).and_modify(|generation| generation.lease = Some(lease));
+        self.pool.open_lease(lease);
+    }
+
+    pub fn end_lease(&mut self, lease: LeaseId) {
+        self.pool.end_lease(lease);
     }
 
     pub fn blocks_used(&self) -> usize {
@@ -79,6 +94,9 @@ impl Generations {
         generation.advance(chunk.tokens, &mut self.pool);
         generation.awaits_tokens = generation.uncomputed() == 0;
         generation.is_decoding |= generation.awaits_tokens;
+        if generation.is_decoding {
+            generation.priority = generation.priority.max(Priority::Reply);
+        }
     }
 
     pub fn accept_drafts(&mut self, job: JobId, count: usize) {
@@ -118,27 +136,35 @@ impl Generations {
         self.changed = true;
     }
 
-    /// In order of arrival, passing over those for which there is no room. One background call at a time keeps its place
-    /// in the order. Further ones come last, and leave a quarter of the blocks and of the places free.
+    /// Live replies first, and then in order of arrival, passing over those for which there is no room. One background call
+    /// at a time keeps its place in the order. Further ones, and prompts that are read ahead, come last and leave a quarter
+    /// of the blocks and of the places free.
     fn admit(&mut self) {
         let in_background = |generation: &Generation| generation.priority == Priority::Background;
         let mut has_background = self.running.values().any(in_background);
         let waiting = self.waiting.iter().filter(|(_, generation)| !generation.awaits_tokens);
-        let mut order: Vec<_> = waiting
-            .map(|(&job, generation)| (in_background(generation) && std::mem::replace(&mut has_background, true), job))
-            .collect();
+        let mut yields = |generation: &Generation| {
+            generation.priority == Priority::Spare
+                || (in_background(generation) && std::mem::replace(&mut has_background, true))
+        };
+        let mut order: Vec<_> =
+            waiting.map(|(&job, generation)| (yields(generation), !generation.is_live(), job)).collect();
         order.sort();
-        for (yields, job) in order {
+        for (yields, _, job) in order {
             self.try_admit(job, yields);
         }
     }
 
     /// A call that has been passed over takes the room back from those that overtook it, as soon as that is enough. So a
-    /// stream of small calls cannot keep a large one waiting for ever.
+    /// stream of small calls cannot keep a large one waiting for ever. A live reply takes it from any other kind of call.
     fn try_admit(&mut self, job: JobId, yields: bool) {
         let generation = &self.waiting[&job];
         let mut overtakers = self.by_rank();
-        overtakers.retain(|other| !yields && *other > job && self.running[other].priority >= generation.priority);
+        overtakers.retain(|id| {
+            let other = &self.running[id];
+            (generation.is_live() && !other.is_live())
+                || (!yields && *id > job && other.priority >= generation.priority)
+        });
         let spare = |total: usize| if yields { total / 4 } else { 0 };
         let places = MAX_SEQUENCES - spare(MAX_SEQUENCES);
         if self.running.len() - overtakers.len() >= places {
@@ -169,6 +195,9 @@ impl Generations {
         self.pool.grow(generation.missing_blocks(0), &mut generation.blocks);
         generation.computed = cached;
         generation.prefix = hit.prefix;
+        if generation.uncomputed() > LONGEST_AWAITED_PREFILL {
+            generation.priority = generation.priority.max(Priority::Reply);
+        }
         if !generation.was_preempted {
             generation.cached = cached;
         }

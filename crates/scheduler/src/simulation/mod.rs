@@ -1,16 +1,22 @@
 //! Drives the real scheduler with a virtual clock and a table of step costs.
 
 mod traffic;
+pub mod turns;
 
 use crate::{BLOCK_TOKENS, Costs, FULL_WINDOW_S, JobId, Priority, Scheduler, TOKENS_PER_SECOND, Work, fitted_window_s};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
 use traffic::Event;
+use turns::{Prompts, TurnReport, Turns};
 
 /// A frame that has waited this long is dropped.
 pub const STALE_FRAME_MS: f64 = 3000.0;
 /// The wait from the end of an answer to its transcript that 95% of answers should stay within.
 pub const GOAL_MS: f64 = 600.0;
+
+/// An interview has this many answers, and listens to the reply to each for this long.
+pub const TURNS: usize = 6;
+pub const LISTENING_S: f64 = 10.0;
 
 /// Each generation has a shared prompt, a part of its own, and a reply.
 const SHARED_TOKENS: usize = 5000;
@@ -26,6 +32,8 @@ pub struct Scenario {
     pub max_interviews: usize,
     /// As soon as one ends, the next begins.
     pub generations: usize,
+    /// With these, each answer gets a reply.
+    pub turns: Option<Prompts>,
     /// All answers end at the same moments.
     pub in_step: bool,
     pub seconds: f64,
@@ -47,12 +55,18 @@ pub struct Report {
     pub llm_tokens_per_second: f64,
     pub replies: usize,
     pub longest_step_ms: f64,
+    /// Drafts of speech that were due, and those that the device had time to finish.
+    pub speech_drafts_due: usize,
+    pub speech_drafts: usize,
+    /// `None` without turns, or if the cache cannot hold one conversation.
+    pub turns: Option<TurnReport>,
 }
 
 enum Job {
     /// `answer` is `None` for speculation.
     Speech {
         answer: Option<usize>,
+        seconds: f64,
         steps: usize,
     },
     Frame {
@@ -74,6 +88,8 @@ struct Run {
     ended_ms: HashMap<usize, f64>,
     waits: Vec<f64>,
     tokens: usize,
+    turns: Option<Turns>,
+    now: f64,
     report: Report,
 }
 
@@ -87,17 +103,34 @@ impl Scenario {
             interviews,
             max_interviews,
             generations: 4,
+            turns: None,
             in_step: false,
             seconds: 1200.0,
             seed: 1,
         }
     }
 
+    /// The turn scenario, in which the LLM has no other work.
+    pub fn with_turns(self, prompts: Prompts) -> Self {
+        Self { turns: Some(prompts), generations: 0, ..self }
+    }
+
+    fn replying(&self) -> f64 {
+        self.turns.map_or(0.0, |_| 1.0)
+    }
+
+    fn capacity(&self) -> usize {
+        self.costs.interview_capacity(self.replying())
+    }
+
     pub fn run(self) -> Report {
-        let admitted = self.interviews.min(self.max_interviews).min(self.costs.interview_capacity());
+        let admitted = self.interviews.min(self.max_interviews).min(self.capacity());
+        let mut scheduler = Scheduler::new(self.costs, self.kv_blocks);
         let mut run = Run {
             scenario: self,
-            scheduler: Scheduler::new(self.costs, self.kv_blocks),
+            turns: self.turns.and_then(|prompts| Turns::new(prompts, admitted, self.kv_blocks, &mut scheduler)),
+            now: 0.0,
+            scheduler,
             jobs: BTreeMap::new(),
             next_job: 0,
             speculation: HashMap::new(),
@@ -112,14 +145,29 @@ impl Scenario {
         let [wait_p50_ms, wait_p95_ms, wait_p99_ms] = [0.5, 0.95, 0.99].map(|share| percentile(&run.waits, share));
         let (answers, unanswered, llm_tokens_per_second) =
             (run.waits.len(), run.ended_ms.len(), run.tokens as f64 / self.seconds);
-        Report { answers, unanswered, wait_p50_ms, wait_p95_ms, wait_p99_ms, llm_tokens_per_second, ..run.report }
+        let turns = run.turns.map(|turns| turns.report(run.now));
+        Report {
+            turns,
+            answers,
+            unanswered,
+            wait_p50_ms,
+            wait_p95_ms,
+            wait_p99_ms,
+            llm_tokens_per_second,
+            ..run.report
+        }
     }
 
-    /// The most interviews, up to `most`, whose waits meet [`GOAL_MS`].
+    /// The most interviews, up to `most`, that meet the goal: that of a turn, or without turns [`GOAL_MS`].
     pub fn most_interviews(self, most: usize) -> usize {
-        let meets =
-            |&interviews: &usize| Self { interviews, max_interviews: interviews, ..self }.run().wait_p95_ms <= GOAL_MS;
-        (1..=most.min(self.costs.interview_capacity())).collect::<Vec<_>>().partition_point(meets)
+        let meets = |&interviews: &usize| {
+            let report = Self { interviews, max_interviews: interviews, ..self }.run();
+            match self.turns {
+                Some(_) => report.turns.is_some_and(|turns| turns.meets_the_goal()),
+                None => report.wait_p95_ms <= GOAL_MS,
+            }
+        };
+        (1..=most.min(self.capacity())).collect::<Vec<_>>().partition_point(meets)
     }
 }
 
@@ -130,12 +178,17 @@ pub fn percentile(sorted: &[f64], share: f64) -> f64 {
 
 impl Run {
     fn play(&mut self, events: Vec<(f64, usize, Event)>) {
-        let (mut events, mut now, end) = (events.into_iter().peekable(), 0.0, self.scenario.seconds * 1000.0);
+        let mut events = events.into_iter().peekable();
+        let mut now = 0.0;
+        let end = self.scenario.seconds * 1000.0;
         let generations = if self.scenario.kv_blocks > 0 { self.scenario.generations } else { 0 };
         (0..generations).for_each(|_| self.start_generation());
-        while now < end || (!self.ended_ms.is_empty() && now < 2.0 * end) || events.peek().is_some() {
+        while now < end || (self.has_open_turns() && now < 2.0 * end) || events.peek().is_some() {
             while let Some((at, answer, event)) = events.next_if(|event| event.0 <= now) {
                 self.arrive(at, answer, event);
+            }
+            if self.turns.as_ref().is_some_and(|turns| turns.is_swamped(now)) {
+                return;
             }
             self.drop_stale_frames(now);
             self.deliver(now);
@@ -145,11 +198,16 @@ impl Run {
             };
             let milliseconds = self.scenario.costs.of(step.work(), step.load);
             now += milliseconds;
+            self.now = now;
             self.report.longest_step_ms = self.report.longest_step_ms.max(milliseconds);
             self.scheduler.commit(&step, milliseconds);
             step.jobs().into_iter().for_each(|job| self.progress(job, step.work(), now <= end));
             self.deliver(now);
         }
+    }
+
+    fn has_open_turns(&self) -> bool {
+        !self.ended_ms.is_empty() || self.turns.as_ref().is_some_and(|turns| !turns.is_idle())
     }
 
     fn add(&mut self, job: Job) -> JobId {
@@ -163,10 +221,10 @@ impl Run {
         self.scheduler.remove(job);
     }
 
-    fn add_speech(&mut self, answer: Option<usize>, seconds: f64) -> JobId {
+    fn add_speech(&mut self, answer: Option<usize>, seconds: f64, fitted: bool) -> JobId {
         // One step may detect the language, and one writes the end.
-        let job = self.add(Job::Speech { answer, steps: (seconds * TOKENS_PER_SECOND) as usize + 2 });
-        let window = if self.scenario.fitted { fitted_window_s(seconds) } else { FULL_WINDOW_S };
+        let job = self.add(Job::Speech { answer, seconds, steps: (seconds * TOKENS_PER_SECOND) as usize + 2 });
+        let window = if fitted || self.scenario.fitted { fitted_window_s(seconds) } else { FULL_WINDOW_S };
         self.scheduler.add_speech(job, if answer.is_some() { Priority::Live } else { Priority::Spare }, window);
         job
     }
@@ -179,21 +237,34 @@ impl Run {
     }
 
     fn arrive(&mut self, at: f64, answer: usize, event: Event) {
+        // A draft waits for the one before it.
+        if matches!(event, Event::Draft(_))
+            && self.speculation.get(&answer).is_some_and(|job| self.jobs.contains_key(job))
+        {
+            self.report.speech_drafts_due += 1;
+            return;
+        }
         if !matches!(event, Event::Frame)
             && let Some(job) = self.speculation.remove(&answer)
         {
             self.remove(job);
         }
         match event {
+            Event::Start { interview } => {
+                self.turns.iter_mut().for_each(|turns| turns.start_answer(answer, interview, &mut self.scheduler))
+            }
             Event::Frame => {
                 let job = self.add(Job::Frame { answer, arrived_ms: at });
                 self.scheduler.add_crop(job, Priority::Frame);
             }
-            Event::Pause(seconds) => {
-                let job = self.add_speech(None, seconds);
-                self.speculation.insert(answer, job);
+            Event::Pause(seconds) | Event::Draft(seconds) => {
+                self.report.speech_drafts_due += 1;
+                if self.report.admitted <= self.scenario.costs.draft_capacity(self.scenario.replying()) {
+                    let job = self.add_speech(None, seconds, matches!(event, Event::Draft(_)));
+                    self.speculation.insert(answer, job);
+                }
             }
-            Event::Segment(seconds) => drop(self.add_speech(Some(answer), seconds)),
+            Event::Segment(seconds) => drop(self.add_speech(Some(answer), seconds, false)),
             Event::End => {
                 self.ended_ms.insert(answer, at);
                 let jobs: Vec<_> =
@@ -213,7 +284,17 @@ impl Run {
 
     fn progress(&mut self, id: JobId, work: Work, counted: bool) {
         match self.jobs.get_mut(&id) {
-            Some(Job::Speech { steps: 1, .. }) if work == Work::Decode => self.remove(id),
+            Some(&mut Job::Speech { steps: 1, answer, seconds }) if work == Work::Decode => {
+                self.report.speech_drafts += usize::from(answer.is_none());
+                if let Some((turns, answer)) = self.turns.as_mut().zip(answer) {
+                    turns.add_segment(answer, seconds, !self.ended_ms.contains_key(&answer), &mut self.scheduler);
+                }
+                self.remove(id);
+            }
+            None => {
+                let wrote = self.turns.as_mut().is_some_and(|turns| turns.progress(id, self.now, &mut self.scheduler));
+                self.tokens += usize::from(wrote && counted);
+            }
             Some(Job::Speech { steps, .. }) => *steps -= usize::from(work == Work::Decode),
             Some(Job::Frame { .. }) => {
                 self.report.frames += 1;
@@ -237,7 +318,10 @@ impl Run {
 
     fn deliver(&mut self, now: f64) {
         let done = self.ended_ms.extract_if(|&answer, _| self.jobs.values().all(|job| job.answer() != Some(answer)));
-        self.waits.extend(done.map(|(_, ended)| now - ended));
+        for (answer, ended_ms) in done.collect::<BTreeMap<_, _>>() {
+            self.waits.push(now - ended_ms);
+            self.turns.iter_mut().for_each(|turns| turns.start_reply(answer, ended_ms, &mut self.scheduler));
+        }
     }
 }
 

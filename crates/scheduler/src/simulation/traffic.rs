@@ -1,14 +1,19 @@
 //! What simulated interviews send.
 //!
-//! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later. The speaker pauses
-//! every 2 to 6 s, and a frame comes each second. Work that starts at a pause is paid for, and is not counted on to
-//! help as a draft.
+//! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later, or 10 s where there is
+//! a reply to listen to. The speaker pauses every 2 to 10 s, and a frame comes each second. The drafts that start at a
+//! pause, and after 6 s without one, are paid for. None is counted on to shorten the final pass.
 
-use super::Scenario;
+use super::{LISTENING_S, Scenario};
 use std::ops::Range;
 
 pub enum Event {
+    Start {
+        interview: usize,
+    },
     Frame,
+    /// A draft is due for this many seconds of speech that is not settled.
+    Draft(f64),
     /// A pause, after this many seconds of speech that is not settled.
     Pause(f64),
     Segment(f64),
@@ -17,6 +22,8 @@ pub enum Event {
 
 /// A segment is settled at the first pause after this many seconds.
 const JOINED_S: f64 = 20.0;
+const LONGEST_SEGMENT_S: f64 = 28.0;
+const DRAFT_S: f64 = 6.0;
 
 /// Each event with its time in milliseconds and its answer's number, in order.
 pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)> {
@@ -27,20 +34,29 @@ pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)
         while start + 45.0 < scenario.seconds {
             let end = start + random.within(15.0..45.0);
             let mut send = |seconds: f64, event| events.push((seconds * 1000.0, answer, event));
+            send(start, Event::Start { interview: interview as usize });
             (0..(end - start) as usize).for_each(|second| send(start + second as f64, Event::Frame));
-            let mut now = start + random.within(2.0..6.0);
-            while now + 1.0 < end {
+            let mut now = start;
+            loop {
+                let next_pause = (now + random.within(2.0..10.0)).min(start + LONGEST_SEGMENT_S);
+                if now + DRAFT_S < next_pause.min(end) {
+                    send(now + DRAFT_S, Event::Draft(now + DRAFT_S - start));
+                }
+                now = next_pause;
+                if now + 1.0 >= end {
+                    break;
+                }
                 if now - start >= JOINED_S {
                     send(now, Event::Segment(now - start));
                     start = now;
                 } else {
                     send(now, Event::Pause(now - start));
                 }
-                now += random.within(2.0..6.0);
             }
             send(end, Event::Segment(end - start));
             send(end, Event::End);
-            (start, answer) = (end + random.within(2.0..6.0), answer + 1);
+            start = end + if scenario.turns.is_some() { LISTENING_S } else { random.within(2.0..6.0) };
+            answer += 1;
         }
     }
     events.sort_by(|a, b| a.0.total_cmp(&b.0));

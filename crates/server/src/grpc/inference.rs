@@ -98,6 +98,6 @@ impl InferenceService for Inference {
         let accepted =
             self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
         let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };
-        Ok(Response::new(replies(pieces, generation::piece, deadline, work).boxed()))
+        Ok(Response::new(replies(pieces, |piece| Some(generation::piece(piece)), deadline, work).boxed()))
     }
 }

@@ -13,13 +13,13 @@ pub type Replies<T> = stream::BoxStream<'static, Result<T, Status>>;
 /// The events that `work` sends, and then its last reply or its error.
 pub fn replies<E: Send + 'static, T: Send + 'static>(
     events: mpsc::Receiver<E>,
-    to_reply: fn(E) -> T,
+    to_reply: fn(E) -> Option<T>,
     deadline: Option<Duration>,
     work: impl Future<Output = Result<Option<T>, Status>> + Send + 'static,
 ) -> impl Stream<Item = Result<T, Status>> {
     follow(events, timeout(deadline.unwrap_or(Duration::MAX), work)).filter_map(move |step| {
         ready(match step {
-            Step::Event(event) => Some(Ok(to_reply(event))),
+            Step::Event(event) => to_reply(event).map(Ok),
             Step::End(Ok(Ok(result))) => result.transpose(),
             Step::End(Ok(Err(_))) => Some(Err(too_late())),
             Step::End(Err(error)) => Some(Err(status(error))),

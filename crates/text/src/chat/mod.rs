@@ -79,6 +79,19 @@ impl ChatTemplate {
 
     /// The prompt's tokens, of which there are at most `context`.
     pub fn prompt(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
+        let is_continuable = |last: &Message| last.role == "assistant" && last.tool_calls.is_empty() && !chat.think;
+        if chat.continue_final_message && !chat.messages.last().is_none_or(is_continuable) {
+            refuse!("only an assistant's text can be continued, with no tool calls in it and with thinking off");
+        }
+        self.encode(chat, context)
+    }
+
+    /// The prompt up to the end of the last message's text, whoever's it is.
+    pub fn unfinished_prompt(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
+        self.encode(Chat { continue_final_message: true, ..chat }, context)
+    }
+
+    fn encode(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
         self.check_size(chat, context)?;
         let (text, shield) = self.render(chat)?;
         let count = match self.vocabulary.encode_markup(&text, shield, context)? {
@@ -109,9 +122,8 @@ impl ChatTemplate {
     }
 
     fn render(&self, Chat { messages, tools, think, continue_final_message }: Chat) -> Result<(String, char)> {
-        let Some(last) = messages.last() else { refuse!("`messages` is empty") };
-        if continue_final_message && (last.role != "assistant" || !last.tool_calls.is_empty() || think) {
-            refuse!("only an assistant's text can be continued, with no tool calls in it and with thinking off");
+        if messages.is_empty() {
+            refuse!("`messages` is empty");
         }
         let mut messages = messages.iter().enumerate().map(message_json).collect::<Result<Vec<_>>>()?;
         let mut tools = tools.iter().map(tool_json).collect::<Result<Vec<_>>>()?;

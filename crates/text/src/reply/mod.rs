@@ -26,6 +26,7 @@ pub enum Finish {
     ToolCalls,
 }
 
+#[derive(Debug)]
 pub enum Piece {
     Reasoning(String),
     Text(String),

@@ -39,6 +39,12 @@ pub fn is_misspelt(keyword: &str) -> bool {
         && ![Kind::Quote, Kind::Number].map(Kind::keyword).contains(&keyword)
 }
 
+/// Anthropic's SDK lists the keywords that it does not know at the end of a description, as `{x-quote-from: resume}`.
+pub fn was_moved_into(description: &str) -> bool {
+    let listed = description.rsplit('\n').next().and_then(|line| line.strip_prefix('{')).unwrap_or_default();
+    [Kind::Quote, Kind::Number].iter().any(|kind| listed.contains(&format!("{}: ", kind.keyword())))
+}
+
 impl Binding {
     pub fn declared(fields: &Map<String, Value>, pointer: &str, sources: &Sources) -> Result<Option<Self>> {
         let mut declared =
@@ -84,13 +90,18 @@ impl Binding {
         }
         if !types.iter().all(|name| *name == "null" || binding.kind.types().contains(name)) {
             return Err(binding.refusal(&format!(
-                "it needs the type {}; for a list, put it on `items`",
+                "it needs the type {}, in every branch of a union but null; for a list, put it on `items`",
                 binding.kind.types().join(" or ")
             )));
         }
         let (nullable, fractions) = (types.contains(&"null"), types.contains(&"number"));
         let types = Value::from(types);
         let listed = node.listed().map(<[_]>::to_vec);
+        let is_pending = binding.sources.iter().any(|name| sources[name].is_pending);
+        if is_pending && (listed.is_some() || binding.kind == Kind::Number) {
+            node.keywords.insert("type".into(), types);
+            return Ok(());
+        }
         node.keywords.retain(|keyword, _| keyword != "enum" && keyword != "const");
         let null_listed = listed.as_ref().is_none_or(|values| values.contains(&Value::Null));
         let offered = match (listed, binding.kind) {
@@ -98,6 +109,7 @@ impl Binding {
                 Some(values.into_iter().filter(|value| binding.find(value, sources).is_some()).collect())
             }
             (None, Kind::Number) => Some(binding.numerals(sources, fractions)),
+            (None, Kind::Quote) if is_pending => None,
             (None, Kind::Quote) => {
                 let mut indexes = binding.sources.iter().map(|name| sources[name].index());
                 (!indexes.any(|index| index.can_finish(&index.empty_prefix(), node.length_bounds()))).then(Vec::new)

@@ -251,6 +251,11 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<Str
                 obstacle = Some(Obstacle::new(keyword, "look-around and back-references are not supported"));
             }
             ("format", format) if !format.as_str().is_some_and(formats::is_known) => {}
+            ("description", Value::String(text)) if binding::was_moved_into(text) => {
+                let reason =
+                    "a client has moved a binding into it, as Anthropic's `parse` does; send the schema unchanged";
+                return Err(unenforceable(pointer, keyword, reason));
+            }
             (keyword, _) if binding::is_misspelt(keyword) => {
                 return Err(unenforceable(pointer, keyword, "did you mean `x-quote-from` or `x-number-from`?"));
             }

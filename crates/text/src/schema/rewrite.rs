@@ -51,7 +51,7 @@ impl Schema {
             };
         }
         if let Some(names) = names {
-            let reason = "it takes one of `enum`, `pattern` and lengths, and no declared properties beside it";
+            let reason = "it takes one of `enum`, `pattern` and lengths, no `x-quote-from`, and no declared properties beside it";
             self.name_properties(&mut node, names).ok_or_else(|| Obstacle::new("propertyNames", reason))?;
         }
         if node.closable {
@@ -95,8 +95,13 @@ impl Schema {
     }
 
     fn name_properties(&mut self, node: &mut Node, mut names: usize) -> Option<()> {
-        let plain =
-            |node: &Node| node.children.is_empty() && !node.never && node.obstacle.is_none() && node.allows("string");
+        let plain = |node: &Node| {
+            node.children.is_empty()
+                && !node.never
+                && node.obstacle.is_none()
+                && node.open_quote().is_none()
+                && node.allows("string")
+        };
         if let Some(target) = self.nodes[names].reference.filter(|_| self.nodes[names].keywords.is_empty()) {
             names = plain(&self.nodes[names]).then_some(target)?;
         }

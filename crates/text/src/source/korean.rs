@@ -16,9 +16,13 @@ const COPULA: &str = "입니[다까]만?|이[다며고자면란기]|이지만|�
 /// Forms of 하다, 되다 and 시키다, which make a verb of a noun.
 const LIGHT_VERB: &str = "(?:했|됐|하였|되었|시켰|받았|합니|됩니|시킵니|해왔|해봤|해보|하겠|하려|하면|되면|한다|된다).*\
                           |(?:하|되|시키)(?:다|고|고자|며|여|여서|어|어서|어야|는|는데|던|기.?.?|지|지만|게|도록|거나|므로|니)\
-                          |해[서야요온본]?|돼[서야요]?|시켜서?|[한할된될]|[함됨][을에]?|[함됨]으로써?|시킨";
+                          |해[서야요온본]?|돼[서야요]?|시켜서?|[한할된될]|[함됨][을에]?|[함됨]으로써?|시[킨킴킬]";
 /// These follow a length of time, as in `3년간`.
 const DURATION_SUFFIX: &str = "간|째|동안";
+/// A skill's name is often written together with one of these, as in `Java개발자`.
+const AFTER_A_SKILL: [&str; 9] = ["개발", "기반", "환경", "서버", "활용", "사용", "경험", "운영", "엔지니어"];
+/// Words of two syllables that end many compounds.
+const COMPOUND_HEADS: [&str; 10] = ["회의", "협의", "강의", "한도", "제도", "속도", "결과", "효과", "학과", "프로"];
 const LONGEST_ENDING: usize = 12;
 const LONGEST_WHOLE_WORD: usize = 8;
 
@@ -61,6 +65,9 @@ fn may_follow(stem: &str, ending: &str) -> bool {
         let amount = stem.trim_end_matches(['년', '월', '개', '주', '일', '달']);
         return amount.len() < stem.len() && amount.ends_with(char::is_numeric);
     }
+    if stem.ends_with(|c: char| c.is_ascii_alphabetic()) && AFTER_A_SKILL.iter().any(|noun| ending.starts_with(noun)) {
+        return true;
+    }
     // After a bare numeral these are counters, as in `2인` and `3도`.
     if !stem.contains(char::is_alphabetic) {
         return is_ending(ending) && !ending.starts_with(['도', '인', '과', '가', '만', '임', '들']);
@@ -96,5 +103,5 @@ fn cuts_a_whole_word(word: &str, cut: usize) -> bool {
 
 /// Shorter parts meet by chance, as `성과` does in `안정성과`, and `스트로` in `테스트로`.
 fn is_compound(first: &str, last: &str) -> bool {
-    first.chars().take(2).count() == 2 && last.chars().count() >= 3
+    first.chars().take(2).count() == 2 && (last.chars().count() >= 3 || COMPOUND_HEADS.contains(&last))
 }

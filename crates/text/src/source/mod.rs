@@ -25,13 +25,15 @@ pub struct Source {
     /// Bytes that the model has no token for, so that no quote can hold them.
     unspellable: Vec<u8>,
     index: OnceLock<Arc<Index>>,
+    /// Its text is not known yet.
+    pub is_pending: bool,
 }
 
 impl Source {
     pub fn new(original: &str, unspellable: &[u8]) -> Self {
         let (text, origins) = normalize(original);
         let numerals = numerals::find(&text);
-        Self { text, origins, numerals, unspellable: unspellable.into(), index: OnceLock::new() }
+        Self { text, origins, numerals, unspellable: unspellable.into(), index: OnceLock::new(), is_pending: false }
     }
 
     /// Built when the first quote is bound to the source.
@@ -147,10 +149,25 @@ mod tests {
             ("4.5만점", 4.5),
             ("제3조", 3.0),
             ("5 천안", 5.0),
+            ("(만33세)", 33.0),
+            ("희망연봉 1억 2천", 1.2e8),
+            ("30여억 원", 3e9),
+            ("2천여만원", 2e7),
+            ("금 오천만원정", 5e7),
+            ("MAU300만명", 3e6),
+            ("3조 2천억 원", 3.2e12),
         ] {
             assert_eq!(numbers(text), [value], "{text}");
             assert_eq!(numbers(&text.nfd().collect::<String>()), [value], "{text}");
         }
+        assert_eq!(
+            numbers("5,000~6,000만원, 4~5천만원, 3천 ~ 4천만 원, 5천만~1억"),
+            [5e7, 6e7, 4e7, 5e7, 3e7, 4e7, 5e7, 1e8]
+        );
+        assert_eq!(
+            numbers("4조3교대, 3조 2교대, 2019.3~'21.12"),
+            [4.0, 3.0, 3.0, 2.0, 2019.3, 2019.0, 3.0, 21.12, 21.0, 12.0]
+        );
         assert_eq!(numbers("10만 3년, 3만\n5천"), [1e5, 3.0, 3e4, 5e3]);
         assert_eq!(
             numbers("이 회사의 사원, 백엔드, 이번 일, 이 점, 만점, 세대, 한 분야, 구조 개선, 일명, 천만에요"),
@@ -197,6 +214,11 @@ mod tests {
             "불합격, 전문가는 투자가 성과를 회의에서 고객만족도 컴퓨터공학과를 디자인 평가 권한 개발자 2인 (주)카카오 Go(3년)에서",
             &["성과", "회의", "컴퓨터공학과", "카카오", "Go(3년)"],
             &["합격", "전문", "성", "회", "고객만족", "컴퓨터공학", "디자", "평", "권", "개발", "2", "에서"],
+        );
+        check_quotes(
+            "향상시킴 Java개발자 SK하이닉스 주간회의 여신한도 코드복잡도 테스트로",
+            &["향상", "Java", "테스트"],
+            &["SK", "주간회", "여신한", "코드복잡"],
         );
         check_quotes("연봉 1억 2천만 원", &["1억 2천만", "1억 2천만 원"], &["1억", "연봉 1억", "2천만 원", "1억 2천"]);
     }

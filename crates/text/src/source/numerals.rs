@@ -14,13 +14,15 @@ const NATIVE_TENS: [&str; 9] = ["열", "스물", "서른", "마흔", "쉰", "예
 const SMALL_UNITS: [&str; 3] = ["십", "백", "천"];
 const LARGE_UNITS: [&str; 3] = ["만", "억", "조"];
 
+const UNITS: [char; 6] = ['십', '백', '천', '만', '억', '조'];
+
 const MONEY: &str = "원 달러 불 엔 유로";
 const SINO_COUNTERS: &str = "년 개월 월 일 주 주일 분 초 퍼센트 프로 % 점 등 위 층 학년 학기 회 차 세 개국 인 급 기 배";
 const NATIVE_COUNTERS: &str = "명 개 번 살 달 시간 시 가지 대 권 건 곳 군데 차례 해 학기 배 팀 사람 분";
 /// After one syllable, any other counter could make an ordinary word, as in `사원` and `이 점`.
 const PLAIN_COUNTERS: &str = "년 개월 학년 퍼센트 달 시간 가지";
 /// These may come between a counter and its particles.
-const COUNTER_SUFFIXES: [&str; 9] = ["", "간", "째", "차", "동안", "씩", "쯤", "정도", "짜리"];
+const COUNTER_SUFFIXES: [&str; 10] = ["", "정", "간", "째", "차", "동안", "씩", "쯤", "정도", "짜리"];
 const CURRENCY_CODES: [&str; 5] = ["KRW", "USD", "EUR", "JPY", "CNY"];
 
 fn regex(pattern: &str) -> Regex {
@@ -29,7 +31,7 @@ fn regex(pattern: &str) -> Regex {
 
 static DIGITS: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9０-９]+(?:[.,．，][0-9０-９]+)*"));
 static ONE_NUMERAL: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?$"));
-static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9]{2}\.(?:0[1-9]|1[0-2])$"));
+static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9]{2}\.(?:0?[1-9]|1[0-2])$"));
 /// What follows the first letters of a name such as `S3`, `GPT-4` or `Qwen2.5-7B`.
 static REST_OF_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9]+(?:[.][0-9]+)*(?:[-_]?[A-Za-z]+|[-_][0-9]+)*"));
 
@@ -48,7 +50,7 @@ pub fn find(text: &str) -> Vec<Numeral> {
         let mut end = at + first.len_utf8();
         if let Some(digits) = first.is_numeric().then(|| DIGITS.find(rest)).flatten() {
             end = at + digits.len();
-            if is_in_a_name(before, &text[end..]) {
+            if is_in_a_name(before, text[end..].trim_start_matches(UNITS)) {
                 end = end.max(at + REST_OF_NAME.find(rest).map_or(0, |name| name.len()));
             } else {
                 numerals.extend(read_digits(text, at..end));
@@ -80,7 +82,10 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     let whole = parse(digits).map(|value| Numeral { value, bytes: bytes.clone() });
     let mut numerals = Vec::new();
     // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals. 2015.03 may be one or two.
-    if YEAR_AND_MONTH.is_match(&ascii) || !ONE_NUMERAL.is_match(&ascii) {
+    let century = if before.ends_with(['\'', '’', '‘']) { "20" } else { "" };
+    let is_date =
+        YEAR_AND_MONTH.is_match(&format!("{century}{ascii}")) && !has_counter(&text[bytes.end..], &[MONEY, "점 %"]);
+    if is_date || !ONE_NUMERAL.is_match(&ascii) {
         numerals.extend(whole);
         let mut start = bytes.start;
         for part in digits.split_inclusive(['.', ',', '．', '，']) {
@@ -92,7 +97,7 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     }
     // 제3조 is an article.
     let amount = if before.ends_with('제') { None } else { read_amount(text, bytes.start) };
-    numerals.extend(amount.or(whole));
+    numerals.extend(amount.or(whole).map(|first| with_units_of_its_range(text, first)));
     // A hyphen is a minus sign only at the start of a word, and even there it may be a bullet.
     if let Some(unsigned) = before.strip_suffix(['-', '−'])
         && unsigned.chars().next_back().is_none_or(|c| c.is_whitespace() || c == '(')
@@ -101,6 +106,22 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
         numerals.push(Numeral { value: -numeral.value, bytes: unsigned.len()..numeral.bytes.end });
     }
     numerals
+}
+
+/// A range names its units once: `4~5천만` starts at 4천만.
+fn with_units_of_its_range(text: &str, first: Numeral) -> Numeral {
+    let completed = || {
+        let rest = text[first.bytes.end..].trim_start().strip_prefix(['~', '～', '∼', '-', '–'])?.trim_start();
+        let last = read_amount(text, text.len() - rest.len())?;
+        let [own, units] = [&first, &last].map(|numeral| {
+            let written = &text[numeral.bytes.clone()];
+            &written[written.trim_end_matches(UNITS).len()..]
+        });
+        let missing = units.strip_prefix(own).filter(|missing| !missing.is_empty())?;
+        let value = read_amount(&format!("{}{missing}", &text[first.bytes.clone()]), 0)?.value;
+        (value < last.value).then_some(value)
+    };
+    Numeral { value: completed().unwrap_or(first.value), ..first }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -183,15 +204,24 @@ fn read_amount(text: &str, start: usize) -> Option<Numeral> {
     let mut longest = None;
     let mut end = start;
     loop {
-        // A lone 이 or 만 before a space is another word, as in `만 3년`.
-        let may_skip_space = end > start && !["이", "만"].contains(&&text[start..end]);
-        let at = end + usize::from(may_skip_space && text[end..].starts_with(' '));
+        let (so_far, rest) = (&text[start..end], &text[end..]);
+        // A lone 이 or 만 is another word here, as in `만 3년` and `만33세`.
+        if ["이", "만"].contains(&so_far) && rest.starts_with(|c: char| c == ' ' || c.is_numeric()) {
+            return longest;
+        }
+        // 여 means "or more", as in `30여억`.
+        let rest =
+            rest.strip_prefix('여').filter(|rest| rest.starts_with(UNITS)).or(rest.strip_prefix(' ')).unwrap_or(rest);
+        let at = text.len() - rest.len();
         let Some((part, length)) = Part::first_of(&text[at..]).filter(|(part, _)| sum.add(*part)) else {
             return longest;
         };
         end = at + length;
         if sum.value() < 10f64.powi(MAX_DIGITS as i32) && is_confirmed(&text[start..end], part, &text[end..]) {
-            longest = Some(Numeral { value: sum.value(), bytes: start..end });
+            // `1억 2천` leaves its 만 unsaid.
+            let lacks_its_unit = sum.last_large == 1e8 && matches!(part, Part::SmallUnit(_));
+            let value = if lacks_its_unit { sum.total + sum.group * 1e4 } else { sum.value() };
+            longest = Some(Numeral { value, bytes: start..end });
         }
     }
 }
@@ -203,6 +233,9 @@ fn is_confirmed(amount: &str, last: Part, after: &str) -> bool {
     let is_one_syllable = amount.chars().count() == 1;
     let is_attached = !after.starts_with(' ');
     match last {
+        // `4조3교대` is four teams.
+        Part::Digits(_) if amount.contains('조') => has_counter(after, &[MONEY]),
+        Part::LargeUnit(1e12) if after.trim_start().starts_with(char::is_numeric) => false,
         Part::Digits(_) => word.contains(korean::is_syllable) || has_counter(after, &[MONEY, "명 개 건 회 대"]),
         // `4.5만점` is a full mark of 4.5.
         Part::LargeUnit(1e4) if after.starts_with(['점', '큼', '족', '료']) => false,

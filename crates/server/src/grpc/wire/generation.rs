@@ -25,6 +25,7 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
             tool_choice: tool_choice(request.tool_choice, request.tool_name)?,
             max_tool_calls: unless_zero(request.max_tool_calls),
             sources: request.sources,
+            pending_source: None,
         },
         sampling: Sampling {
             temperature,
@@ -73,6 +74,7 @@ pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
         source,
         start: range.start as u32,
         end: range.end as u32,
+        time: None,
     };
     let finish = match outcome.finish {
         Finish::Stop => proto::FinishReason::Stop,

@@ -1,10 +1,14 @@
-use super::{provenance, speech, vision};
+use super::{generation, provenance, speech, vision};
+use crate::grpc::status::status;
 use std::time::Duration;
-use vivad_engine::{Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Result, Speaker};
+use vivad_engine::{
+    Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, ReplyEvent, ReplyRequest,
+    Result, ResumePoint, Skipped, Speaker,
+};
 use vivad_proto::{
-    StreamInterviewRequest, StreamInterviewResponse,
+    self as proto, StreamInterviewRequest, StreamInterviewResponse,
     stream_interview_request::Event as In,
-    stream_interview_response::{self as out, Event as Out, answer},
+    stream_interview_response::{self as out, Event as Out, answer, reply},
 };
 
 const DEFAULT_END_SILENCE_MS: u32 = 3000;
@@ -14,12 +18,15 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         return Err(Error::Invalid("an interview's first message must be `start`".into()));
     };
     let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(DEFAULT_END_SILENCE_MS).into());
+    let proto::ResumePoint { answer_index, start_s, file_offset, skip_s } = start.resume.unwrap_or_default();
     Ok(InterviewOptions {
         format: speech::format(start.format)?,
         speech: speech::options(start.options),
         end_silence: Some(end_silence).filter(|silence| !silence.is_zero()),
         partials: start.partials,
         frame_embeddings: start.frame_embeddings,
+        voice_events: false,
+        resume: ResumePoint { answer_index, start_s, file_offset, skip_s },
     })
 }
 
@@ -32,6 +39,11 @@ pub fn input(request: StreamInterviewRequest) -> Result<Input> {
         }
         Some(In::EndAnswer(end)) => Ok(Input::EndAnswer { id: end.id }),
         Some(In::Options(options)) => Ok(Input::Options(speech::options(Some(options)))),
+        Some(In::Reply(reply)) => {
+            let request = generation::request(reply.request.unwrap_or_default());
+            Ok(Input::Reply(request.map(|request| Box::new(ReplyRequest { request, after: reply.after }))))
+        }
+        Some(In::CancelReply(cancel)) => Ok(Input::CancelReply { answer_index: cancel.answer_index }),
         Some(In::Start(_)) => Err(Error::Invalid("`start` may come only once in an interview".into())),
         None => Err(Error::Invalid("a message has no event".into())),
     }
@@ -43,7 +55,7 @@ pub fn started(interview: &Interview) -> StreamInterviewResponse {
     StreamInterviewResponse { event: Some(Out::Started(started)), answer_index: 0 }
 }
 
-pub fn event((answer_index, event): (u32, Event)) -> StreamInterviewResponse {
+pub fn event((answer_index, event): (u32, Event)) -> Option<StreamInterviewResponse> {
     let event = match event {
         Event::Partial { text, channel } => Out::Partial(out::Partial { text, channel: channel as u32 }),
         Event::Segment(segment) => Out::Segment(speech::segment(segment)),
@@ -51,11 +63,34 @@ pub fn event((answer_index, event): (u32, Event)) -> StreamInterviewResponse {
             Out::Frame(out::FrameFeatures { time_s, timestamp_s, features: Some(vision::features(features)) })
         }
         Event::Answer(ended) => Out::Answer(answer(*ended)),
+        Event::Reply(event) => Out::Reply(out::Reply { event: Some(reply_event(event)) }),
+        Event::SpeechStarted { .. } | Event::Ended { .. } => return None,
     };
-    StreamInterviewResponse { event: Some(event), answer_index }
+    Some(StreamInterviewResponse { event: Some(event), answer_index })
 }
 
-fn answer(Answer { id, transcript, features, frames_dropped, reason }: Answer) -> out::Answer {
+fn reply_event(event: ReplyEvent) -> reply::Event {
+    match event {
+        ReplyEvent::Piece(Piece::Text(text)) => reply::Event::Text(text),
+        ReplyEvent::Piece(Piece::Reasoning(text)) => reply::Event::Reasoning(text),
+        ReplyEvent::Done { done, citation_times } => {
+            let mut response = generation::response(*done);
+            for (citation, time) in response.citations.iter_mut().zip(citation_times) {
+                citation.time = time.map(|time| proto::transcript::Interval { start_s: time.start, end_s: time.end });
+            }
+            reply::Event::Done(response)
+        }
+        ReplyEvent::Failed(error) => {
+            let status = status(error);
+            reply::Event::Failed(reply::Failure { code: status.code().into(), message: status.message().into() })
+        }
+        ReplyEvent::Skipped(Skipped::EmptyAnswer) => reply::Event::Skipped(reply::Skipped::EmptyAnswer.into()),
+        ReplyEvent::Skipped(Skipped::Cancelled) => reply::Event::Skipped(reply::Skipped::Cancelled.into()),
+        ReplyEvent::Skipped(Skipped::Replaced) => reply::Event::Skipped(reply::Skipped::Replaced.into()),
+    }
+}
+
+fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: Answer) -> out::Answer {
     let speech_s = transcript.speakers.iter().map(Speaker::seconds).fold(0.0, |sum, seconds| sum + seconds);
     let reason = match reason {
         EndReason::Silence => answer::EndReason::Silence,
@@ -64,5 +99,11 @@ fn answer(Answer { id, transcript, features, frames_dropped, reason }: Answer) -
         EndReason::ServerStopping => answer::EndReason::ServerStopping,
     };
     let (transcript, features) = (Some(speech::transcript(transcript)), Some(vision::summary(&features)));
-    out::Answer { id, transcript, features, frames_dropped, end_reason: reason.into(), speech_s }
+    let resume = resume.map(|ResumePoint { answer_index, start_s, file_offset, skip_s }| proto::ResumePoint {
+        answer_index,
+        start_s,
+        file_offset,
+        skip_s,
+    });
+    out::Answer { id, transcript, features, frames_dropped, end_reason: reason.into(), speech_s, resume }
 }

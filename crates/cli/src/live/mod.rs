@@ -1,49 +1,35 @@
 //! Plays recordings as live interviews, in real time, the way a browser's backend would send them.
 
+mod conversation;
+mod script;
+
+pub use script::{Played, Script};
+
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use futures::{StreamExt, future::try_join_all, stream};
+use futures::future::try_join_all;
 use serde::Serialize;
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 use tokio::{
     sync::mpsc,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep},
 };
 use tonic::Code;
-use vivad_engine::{AudioFormat, simulation::percentile};
-use vivad_media::{Mixing, Recording, SAMPLE_RATE};
-use vivad_proto::{
-    self as proto, Inference,
-    stream_interview_request::{self as send, Event as Sent},
-    stream_interview_response::{Answer, Event},
+use vivad_engine::{
+    AudioFormat,
+    simulation::{
+        percentile,
+        turns::{ReplyTimes, TurnReport},
+    },
 };
+use vivad_media::{Mixing, Recording};
+use vivad_proto::{self as proto, Inference};
 
-pub const SAMPLE_AUDIO: &[u8] = include_bytes!("../samples/answer.opus");
-pub const SAMPLE_IMAGE: &[u8] = include_bytes!("../samples/face.jpg");
-
-const PIECES_A_SECOND: usize = 20;
-
-#[derive(Clone)]
-pub struct Script {
-    /// 16-bit, 16 kHz.
-    pub pcm: Bytes,
-    pub image: Option<Bytes>,
-    pub language: String,
-    pub answers: usize,
-}
-
-#[derive(Serialize)]
-pub struct Played {
-    /// From the end of the answer to its transcript.
-    pub wait_ms: f64,
-    pub answer: Answer,
-}
+pub const SAMPLE_AUDIO: &[u8] = include_bytes!("../../samples/answer.opus");
+pub const SAMPLE_IMAGE: &[u8] = include_bytes!("../../samples/face.jpg");
 
 #[derive(Serialize)]
 pub struct Report {
@@ -58,6 +44,11 @@ pub struct Report {
     pub frames: u32,
     pub frames_dropped: u32,
     pub llm_tokens_per_second: f64,
+    /// `None` if no answer got a reply.
+    pub turns: Option<TurnReport>,
+    pub replies_failed: usize,
+    #[serde(skip)]
+    pub reply_failure: String,
     pub answers: Vec<Line>,
 }
 
@@ -66,6 +57,7 @@ pub struct Line {
     pub stream: usize,
     pub wait_ms: f64,
     pub text: String,
+    pub reply: Option<ReplyTimes>,
 }
 
 pub fn to_pcm(file: Bytes) -> Result<Bytes> {
@@ -75,64 +67,12 @@ pub fn to_pcm(file: Bytes) -> Result<Bytes> {
 
 impl Played {
     fn line(&self, stream: usize) -> Line {
-        let text = self.answer.transcript.as_ref().map_or(String::new(), |transcript| transcript.text.clone());
-        Line { stream, wait_ms: self.wait_ms, text }
+        Line { stream, wait_ms: self.wait_ms, text: self.text().into(), reply: self.reply }
     }
 }
 
 impl Script {
-    pub fn duration(&self) -> Duration {
-        Duration::from_secs_f64(self.pcm.len() as f64 / (2 * SAMPLE_RATE) as f64)
-    }
-
-    /// Each message, with when it is due.
-    fn messages(&self) -> Vec<(Duration, Sent)> {
-        let format =
-            proto::AudioFormat { encoding: proto::audio_format::Encoding::PcmS16le.into(), ..Default::default() };
-        let options = proto::SpeechOptions { language: self.language.clone(), ..Default::default() };
-        let start =
-            send::Start { format: Some(format), options: Some(options), end_silence_ms: Some(0), ..Default::default() };
-        let (mut messages, mut due) = (vec![(Duration::ZERO, Sent::Start(start))], Duration::ZERO);
-        for answer in 0..self.answers {
-            for (index, piece) in self.pcm.chunks(2 * SAMPLE_RATE / PIECES_A_SECOND).enumerate() {
-                if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
-                    let crop = Some(proto::Crop { image, r#box: None });
-                    messages
-                        .push((due, Sent::Frame(send::Frame { crop, time_s: due.as_secs_f32(), timestamp_s: 0.0 })));
-                }
-                due += Duration::from_secs(1) / PIECES_A_SECOND as u32;
-                messages.push((due, Sent::Audio(self.pcm.slice_ref(piece))));
-            }
-            messages.push((due, Sent::EndAnswer(send::EndAnswer { id: answer.to_string() })));
-        }
-        messages
-    }
-
-    /// `heard` is told each answer as it comes.
-    pub async fn play(&self, mut client: Inference, heard: impl Fn(&Played)) -> Result<Vec<Played>, tonic::Status> {
-        let (begun, messages) = (Instant::now(), self.messages());
-        // Counted from when the button was due, so that back-pressure cannot hide a wait.
-        let ends: Vec<_> = messages
-            .iter()
-            .filter(|message| matches!(message.1, Sent::EndAnswer(_)))
-            .map(|message| begun + message.0)
-            .collect();
-        let requests = stream::iter(messages).then(move |(due, event)| async move {
-            sleep_until(begun + due).await;
-            proto::StreamInterviewRequest { event: Some(event) }
-        });
-        let (mut replies, mut played) = (client.stream_interview(requests).await?.into_inner(), Vec::new());
-        while let Some(reply) = replies.message().await? {
-            if let (Some(Event::Answer(answer)), Some(end)) = (reply.event, ends.get(played.len())) {
-                let one = Played { wait_ms: end.elapsed().as_secs_f64() * 1000.0, answer };
-                heard(&one);
-                played.push(one);
-            }
-        }
-        Ok(played)
-    }
-
-    /// The streams start evenly over the length of one answer.
+    /// The streams start evenly over the length of one turn.
     pub async fn load(
         &self,
         client: &Inference,
@@ -147,7 +87,7 @@ impl Script {
             generating.spawn(async move { failed.send(keep_generating(client, index, &tokens).await).await });
         }
         let playing = try_join_all((0..streams).map(async |index| {
-            sleep(self.duration().mul_f64(index as f64 / streams as f64)).await;
+            sleep(self.turn().mul_f64(index as f64 / streams as f64)).await;
             match self.play(client.clone(), |one| heard(one.line(index))).await {
                 // A server that is stopping still owes the other streams their answers.
                 Err(status) if matches!(status.code(), Code::ResourceExhausted | Code::Unavailable) => Ok(Err(status)),
@@ -170,7 +110,13 @@ impl Script {
         let mut waits: Vec<_> = answers().map(|(_, one)| one.wait_ms).collect();
         waits.sort_by(f64::total_cmp);
         let [wait_p50_ms, wait_p95_ms, wait_worst_ms] = [0.5, 0.95, 1.0].map(|share| percentile(&waits, share));
+        let replies: Vec<_> = answers().filter_map(|(_, one)| one.reply).collect();
+        let failures: Vec<_> = answers().filter_map(|(_, one)| one.reply_failure.as_ref()).collect();
+        tokens.fetch_add(answers().map(|(_, one)| u64::from(one.reply_tokens)).sum(), Relaxed);
         Ok(Report {
+            turns: (!replies.is_empty()).then(|| TurnReport::new(&replies)),
+            replies_failed: failures.len(),
+            reply_failure: failures.first().copied().cloned().unwrap_or_default(),
             streams,
             refused,
             refusal: refusal.into(),
@@ -225,10 +171,16 @@ impl Report {
             llm_tokens_per_second,
             ..
         } = self;
-        let why = if *refused > 0 { format!("the first refusal: {}\n", self.refusal) } else { String::new() };
+        let notes = [
+            self.turns.as_ref().map(|turns| format!("{} replies: {turns}\n", turns.replies)),
+            (self.replies_failed > 0)
+                .then(|| format!("{} replies failed: {}\n", self.replies_failed, self.reply_failure)),
+            (*refused > 0).then(|| format!("the first refusal: {}\n", self.refusal)),
+        ];
+        let notes: String = notes.into_iter().flatten().collect();
         format!(
             "interviews: {streams}, refused: {refused}, answers: {}; wait p50 {wait_p50_ms:.0} ms, p95 {wait_p95_ms:.0} ms, worst {wait_worst_ms:.0} ms\n\
-             {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n{why}",
+             {frames} frames, {frames_dropped} dropped; {llm_tokens_per_second:.1} LLM tokens/s\n{notes}",
             self.answers.len()
         )
     }

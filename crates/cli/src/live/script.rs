@@ -1,0 +1,168 @@
+//! One interview: what is sent when, and how long each result took.
+
+use super::conversation::Conversation;
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+use tokio::time::{Instant, sleep_until};
+use vivad_engine::simulation::turns::ReplyTimes;
+use vivad_media::SAMPLE_RATE;
+use vivad_proto::{
+    self as proto, Inference,
+    stream_interview_request::{self as send, Event as Sent},
+    stream_interview_response::{Answer, Event, reply},
+};
+
+const PIECES_A_SECOND: usize = 20;
+
+#[derive(Clone)]
+pub struct Script {
+    /// 16-bit, 16 kHz.
+    pub pcm: Bytes,
+    pub image: Option<Bytes>,
+    pub language: String,
+    pub answers: usize,
+    /// With this, each answer asks for a reply, and the person listens to it for this long.
+    pub listening: Option<Duration>,
+}
+
+/// Waits count from when the button was due, so that back-pressure cannot hide one.
+#[derive(Default)]
+pub struct Played {
+    pub wait_ms: f64,
+    pub answer: Answer,
+    pub reply: Option<ReplyTimes>,
+    pub reply_tokens: u32,
+    pub reply_failure: Option<String>,
+    first_token_ms: Option<f64>,
+    first_sentence_ms: Option<f64>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "nearly all are of the large kind")]
+enum Message {
+    Fixed(Sent),
+    /// It is written when it is due, from the turns that have ended by then.
+    Reply {
+        answer: usize,
+    },
+}
+
+impl Script {
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.pcm.len() as f64 / (2 * SAMPLE_RATE) as f64)
+    }
+
+    /// From the start of one answer to that of the next.
+    pub fn turn(&self) -> Duration {
+        self.duration() + self.listening.filter(|_| self.answers > 1).unwrap_or_default()
+    }
+
+    /// Each message, with when it is due.
+    fn messages(&self) -> Vec<(Duration, Message)> {
+        let format =
+            proto::AudioFormat { encoding: proto::audio_format::Encoding::PcmS16le.into(), ..Default::default() };
+        let options = proto::SpeechOptions { language: self.language.clone(), ..Default::default() };
+        let start =
+            send::Start { format: Some(format), options: Some(options), end_silence_ms: Some(0), ..Default::default() };
+        let mut due = Duration::ZERO;
+        let mut messages = vec![(due, Message::Fixed(Sent::Start(start)))];
+        for answer in 0..self.answers {
+            messages.extend(self.listening.map(|_| (due, Message::Reply { answer })));
+            for (index, piece) in self.pcm.chunks(2 * SAMPLE_RATE / PIECES_A_SECOND).enumerate() {
+                if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
+                    let crop = Some(proto::Crop { image, r#box: None });
+                    let frame = send::Frame { crop, time_s: due.as_secs_f32(), timestamp_s: 0.0 };
+                    messages.push((due, Message::Fixed(Sent::Frame(frame))));
+                }
+                due += Duration::from_secs(1) / PIECES_A_SECOND as u32;
+                messages.push((due, Message::Fixed(Sent::Audio(self.pcm.slice_ref(piece)))));
+            }
+            messages.push((due, Message::Fixed(Sent::EndAnswer(send::EndAnswer { id: answer.to_string() }))));
+            due += self.listening.unwrap_or_default();
+        }
+        messages
+    }
+
+    /// `heard` is told each answer as it comes.
+    pub async fn play(&self, mut client: Inference, heard: impl Fn(&Played)) -> Result<Vec<Played>, tonic::Status> {
+        let begun = Instant::now();
+        let messages = self.messages();
+        let ends = messages.iter().filter(|(_, message)| matches!(message, Message::Fixed(Sent::EndAnswer(_))));
+        let ends: Vec<_> = ends.map(|(due, _)| begun + *due).collect();
+        let conversation = Arc::new(Mutex::new(Conversation::default()));
+        let history = conversation.clone();
+        let requests = stream::iter(messages).then(move |(due, message)| {
+            let history = history.clone();
+            async move {
+                sleep_until(begun + due).await;
+                let event = match message {
+                    Message::Fixed(event) => event,
+                    Message::Reply { answer } => {
+                        Sent::Reply(history.lock().unwrap_or_else(PoisonError::into_inner).reply(answer))
+                    }
+                };
+                proto::StreamInterviewRequest { event: Some(event) }
+            }
+        });
+        let mut responses = client.stream_interview(requests).await?.into_inner();
+        let mut played: Vec<_> = ends.iter().map(|_| Played::default()).collect();
+        let mut answered = 0;
+        while let Some(response) = responses.message().await? {
+            let index = response.answer_index as usize;
+            let Some((one, end)) = played.get_mut(index).zip(ends.get(index)) else { continue };
+            let wait_ms = end.elapsed().as_secs_f64() * 1000.0;
+            match response.event {
+                Some(Event::Answer(answer)) => {
+                    one.wait_ms = wait_ms;
+                    one.answer = answer;
+                    answered += 1;
+                    heard(one);
+                }
+                Some(Event::Reply(reply)) => {
+                    if let Some(text) = reply.event.and_then(|event| one.note_reply(event, wait_ms)) {
+                        conversation.lock().unwrap_or_else(PoisonError::into_inner).add_turn(one.text(), text);
+                    }
+                }
+                _ => {}
+            }
+        }
+        played.truncate(answered);
+        Ok(played)
+    }
+}
+
+impl Played {
+    pub fn text(&self) -> &str {
+        self.answer.transcript.as_ref().map_or("", |transcript| &transcript.text)
+    }
+
+    /// Gives the reply's text once it is whole. It is free text, so its first piece is a token that the model chose.
+    fn note_reply(&mut self, event: reply::Event, wait_ms: f64) -> Option<String> {
+        match event {
+            reply::Event::Text(text) => {
+                self.first_token_ms.get_or_insert(wait_ms);
+                if text.contains(['.', '?', '!', '。', '？', '！']) {
+                    self.first_sentence_ms.get_or_insert(wait_ms);
+                }
+            }
+            reply::Event::Done(done) => {
+                self.reply_tokens = done.usage.unwrap_or_default().completion_tokens;
+                let first_token_ms = self.first_token_ms.unwrap_or(wait_ms);
+                let rest =
+                    (self.reply_tokens > 1 && wait_ms > first_token_ms).then(|| f64::from(self.reply_tokens - 1));
+                self.reply = Some(ReplyTimes {
+                    first_token_ms,
+                    first_sentence_ms: self.first_sentence_ms.unwrap_or(wait_ms),
+                    tokens_per_second: rest.map(|tokens| 1000.0 * tokens / (wait_ms - first_token_ms)),
+                });
+                return Some(done.text);
+            }
+            reply::Event::Failed(failure) => self.reply_failure = Some(failure.message),
+            reply::Event::Reasoning(_) | reply::Event::Skipped(_) => {}
+        }
+        None
+    }
+}

@@ -1,0 +1,235 @@
+//! Cuts an interview's samples into segments and answers, and starts the work on them.
+
+use super::{
+    EndReason, Event, FrameTime, InterviewOptions, ResumePoint,
+    audio::FilePlace,
+    frames::{Frames, Outlet},
+    rate_limiter::RateLimiter,
+    reporter::{Ending, Item, send},
+    spoken::Spoken,
+    tail::Tail,
+};
+use crate::{
+    Crop, Engine, Error, Held, Result, Transcript,
+    speech::{SEGMENT_BYTES, Settings, Speech},
+};
+use futures::{FutureExt, future::select_all};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+use tokio::sync::{mpsc::Sender, watch};
+use vivad_media::{AudioError, Channels, SAMPLE_RATE, Segment, Segmenters, seconds};
+
+/// Silence is looked for after each this many samples.
+const PIECE: usize = SAMPLE_RATE / 20;
+/// A short segment takes a whole window too, so it costs the rate limiter at least this.
+const LEAST_SEGMENT_S: f32 = 3.0;
+/// Speech is noticed this long after it starts.
+const ONSET: usize = SAMPLE_RATE / 10;
+
+pub struct OpenAnswer {
+    pub index: u32,
+    pub unread_s: f32,
+    pub spoken: watch::Sender<Spoken>,
+    start: usize,
+    has_speech: bool,
+    has_segments: bool,
+    awaited: Arc<AtomicBool>,
+    frames: Frames,
+}
+
+impl OpenAnswer {
+    fn new(index: u32, start: usize, outlet: &Outlet) -> Self {
+        Self {
+            index,
+            unread_s: 0.0,
+            spoken: watch::Sender::default(),
+            start,
+            has_speech: false,
+            has_segments: false,
+            awaited: Arc::default(),
+            frames: Frames::new(outlet.clone(), index),
+        }
+    }
+}
+
+pub struct Answers {
+    pub open: OpenAnswer,
+    pub end_silence: Option<Duration>,
+    pub rate_limiter: RateLimiter,
+    /// Word times are found although the caller does not want them, so that citations have times.
+    pub has_replies: bool,
+    speech: Arc<Speech>,
+    settings: Settings,
+    partials: bool,
+    voice_events: bool,
+    max_seconds: u64,
+    segmenters: Segmenters,
+    /// One for each channel. The memory plan counts the first, and `more_channels` the others.
+    tails: Vec<Tail>,
+    more_channels: Held,
+    /// Where in its file the next sample stands.
+    file_place: FilePlace,
+    outlet: Outlet,
+    queue: Sender<Item>,
+}
+
+impl Answers {
+    pub fn new(
+        engine: &Engine,
+        speech: Arc<Speech>,
+        settings: Settings,
+        options: &InterviewOptions,
+        outlet: Outlet,
+        queue: Sender<Item>,
+    ) -> Self {
+        let start = options.resume.start_sample();
+        Self {
+            open: OpenAnswer::new(options.resume.answer_index, start, &outlet),
+            end_silence: options.end_silence,
+            rate_limiter: RateLimiter::new(),
+            has_replies: false,
+            speech,
+            settings,
+            partials: options.partials,
+            voice_events: options.voice_events,
+            max_seconds: engine.config.limits.recording_seconds,
+            segmenters: Segmenters::starting_at(start),
+            tails: vec![Tail::default()],
+            more_channels: outlet.room.nothing(),
+            file_place: FilePlace { offset: 0, samples: options.resume.skipped_samples() },
+            outlet,
+            queue,
+        }
+    }
+
+    /// In samples.
+    pub fn position(&self) -> usize {
+        self.segmenters.position()
+    }
+
+    /// Whether the open answer has speech, or damage that may have been speech.
+    pub fn has_speech(&self) -> bool {
+        self.segmenters.silence().is_some() || self.open.unread_s > 0.0
+    }
+
+    fn hearing_settings(&self) -> Settings {
+        let mut settings = self.settings.clone();
+        settings.word_times |= self.has_replies && self.speech.has_word_times();
+        settings
+    }
+
+    /// The speech so far is settled under the old ones.
+    pub async fn change_settings(&mut self, settings: Settings) -> Result<()> {
+        if settings != self.settings {
+            let segments = self.segmenters.cut();
+            self.settle(segments).await?;
+        }
+        self.settings = settings;
+        Ok(())
+    }
+
+    pub fn add_frame(&mut self, crop: Crop, time: FrameTime) {
+        self.open.frames.add(crop, time, self.open.awaited.clone());
+    }
+
+    pub async fn hear(&mut self, place: FilePlace, channels: &Channels) -> Result<()> {
+        if channels.len() > self.tails.len() {
+            self.more_channels.grow_to(((channels.len() - 1) * 2 * SEGMENT_BYTES) as u64)?;
+            self.tails.resize_with(channels.len(), Tail::default);
+        }
+        let length = channels.first().map_or(0, Vec::len);
+        for start in (0..length).step_by(PIECE) {
+            let end = length.min(start + PIECE);
+            let segments =
+                self.segmenters.push(&channels.iter().map(|samples| &samples[start..end]).collect::<Vec<_>>());
+            self.file_place = FilePlace { samples: place.samples + end, ..place };
+            let Some(silence) = self.segmenters.silence() else { continue };
+            if !std::mem::replace(&mut self.open.has_speech, true) {
+                self.tell(Event::SpeechStarted { time_s: seconds(self.position().saturating_sub(silence + ONSET)) })
+                    .await?;
+            }
+            self.settle(segments).await?;
+            if self.end_silence.is_some_and(|enough| silence >= (enough.as_secs_f64() * SAMPLE_RATE as f64) as usize) {
+                self.end(String::new(), EndReason::Silence).await?;
+            }
+        }
+        let got = ((self.position() - self.open.start) / SAMPLE_RATE) as u64;
+        if got > self.max_seconds { Err(AudioError::TooLong { got, limit: self.max_seconds }.into()) } else { Ok(()) }
+    }
+
+    /// Starts whatever provisional work the unsettled speech is due. Partials are tried even on a busy device.
+    pub fn look_ahead(&mut self, has_time_for_drafts: bool) {
+        if !(self.partials || has_time_for_drafts) {
+            return;
+        }
+        let settings = self.hearing_settings();
+        for (tail, segmenter) in self.tails.iter_mut().zip(self.segmenters.channels()) {
+            tail.look_ahead(&self.speech, segmenter, &settings, self.partials);
+        }
+    }
+
+    /// Waits for the next provisional text, and passes it on if that is wanted and there is room.
+    pub async fn next_partial(&mut self) {
+        let (text, channel, _) = select_all(self.tails.iter_mut().map(|tail| tail.next_text().boxed())).await;
+        if let Some(text) = text.filter(|_| self.partials && self.queue.capacity() > 1) {
+            self.queue.try_send(Item::Partial { text, channel }).ok();
+        }
+    }
+
+    async fn tell(&self, event: Event) -> Result<()> {
+        if self.voice_events { send(&self.outlet.events, self.open.index, event).await } else { Ok(()) }
+    }
+
+    async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
+        for segment in segments {
+            // Channels pass in the same time, so they share the cost.
+            let cost = seconds(segment.samples.len()).max(LEAST_SEGMENT_S) / self.tails.len().min(2) as f32;
+            let awaited = self.rate_limiter.spend(cost).then(|| self.open.awaited.clone());
+            let settings = self.hearing_settings();
+            let hearing = self.tails[segment.channel].settle(&self.speech, segment, &settings, awaited);
+            let item =
+                Item::Segment { hearing, shows_words: self.settings.word_times, spoken: self.open.spoken.clone() };
+            self.open.has_segments = true;
+            self.queue.send(item).await.map_err(|_| Error::stopping())?;
+        }
+        Ok(())
+    }
+
+    /// Drops the speech that is not settled. Text that is cannot be taken back, so its answer ends here.
+    pub async fn clear(&mut self) -> Result<()> {
+        self.segmenters.finish();
+        self.tails.fill_with(Tail::default);
+        if self.open.has_segments {
+            return self.end(String::new(), EndReason::EndAnswer).await;
+        }
+        self.open.has_speech = false;
+        self.open.start = self.position();
+        Ok(())
+    }
+
+    pub async fn end(&mut self, id: String, reason: EndReason) -> Result<()> {
+        let at = Instant::now();
+        let is_live = self.rate_limiter.spend(1.0);
+        self.open.awaited.store(is_live, Relaxed);
+        self.tell(Event::Ended { time_s: seconds(self.position()), reason, has_speech: self.open.has_speech }).await?;
+        let tails = self.segmenters.finish();
+        self.settle(tails).await?;
+        let next = OpenAnswer::new(self.open.index.wrapping_add(1), self.position(), &self.outlet);
+        let resume = ResumePoint {
+            answer_index: next.index,
+            start_s: next.start as f64 / SAMPLE_RATE as f64,
+            file_offset: self.file_place.offset,
+            skip_s: self.file_place.samples as f64 / SAMPLE_RATE as f64,
+        };
+        let OpenAnswer { start, unread_s, frames, spoken, .. } = std::mem::replace(&mut self.open, next);
+        let duration_s = seconds(self.open.start - start);
+        let transcript = Transcript { unread_s, ..self.speech.empty_transcript(&self.settings, duration_s) };
+        let ending = Ending { id, reason, frames, transcript, resume, spoken, is_live, at };
+        self.queue.send(Item::End(Box::new(ending))).await.map_err(|_| Error::stopping())
+    }
+}

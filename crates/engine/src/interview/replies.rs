@@ -1,0 +1,103 @@
+//! The replies of one interview that have not ended.
+
+use super::{
+    Event, Events,
+    reply::{Reply, ReplyEvent, ReplyRequest, Skipped},
+    reporter::send,
+    spoken::Spoken,
+};
+use crate::{Engine, Error, Result, device::Lease};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::sync::{oneshot, watch};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+/// The one for the open answer, and earlier ones that are still being written.
+const MOST_REPLIES: usize = 8;
+
+struct Running {
+    answer_index: u32,
+    skip: Option<oneshot::Sender<Skipped>>,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Running {
+    fn skip(&mut self, reason: Skipped) {
+        self.skip.take().into_iter().for_each(|skip| _ = skip.send(reason));
+    }
+}
+
+pub struct Replies {
+    engine: Arc<Engine>,
+    events: Events,
+    /// From the first reply on. Admission counts the interview's LLM work for as long.
+    lease: Option<Lease>,
+    running: Vec<Running>,
+}
+
+impl Replies {
+    pub fn new(engine: Arc<Engine>, events: Events) -> Self {
+        Self { engine, events, lease: None, running: Vec::new() }
+    }
+
+    /// Fails only if the caller reads no events. Whatever is wrong with the request is an event of its own.
+    pub async fn start(
+        &mut self,
+        answer_index: u32,
+        request: Result<Box<ReplyRequest>>,
+        spoken: watch::Receiver<Spoken>,
+        is_live: bool,
+    ) -> Result<()> {
+        if let Some(mut earlier) = self.running.pop_if(|last| last.answer_index == answer_index) {
+            earlier.skip(Skipped::Replaced);
+            earlier.task.await.ok();
+        }
+        self.running.retain(|running| !running.task.is_finished());
+        let too_many = Error::Exhausted {
+            message: format!("{MOST_REPLIES} replies of this interview have not ended"),
+            retry: Duration::from_secs(1),
+        };
+        let request = match request
+            .and_then(|request| if self.running.len() < MOST_REPLIES { Ok(request) } else { Err(too_many) })
+        {
+            Ok(request) => request,
+            Err(error) => return send(&self.events, answer_index, Event::Reply(ReplyEvent::Failed(error))).await,
+        };
+        let lease = self.lease.get_or_insert_with(|| {
+            self.engine.shared.replying_interviews.fetch_add(1, Relaxed);
+            Lease::new()
+        });
+        let reply = Reply {
+            engine: self.engine.clone(),
+            events: self.events.clone(),
+            answer_index,
+            lease: lease.clone(),
+            is_live,
+        };
+        let (skip, skipped) = oneshot::channel();
+        let task = AbortOnDropHandle::new(tokio::spawn(reply.run(*request, spoken, skipped).in_current_span()));
+        self.running.push(Running { answer_index, skip: Some(skip), task });
+        Ok(())
+    }
+
+    /// `None` cancels all.
+    pub fn cancel(&mut self, answer_index: Option<u32>) {
+        let chosen = self.running.iter_mut().filter(|one| answer_index.is_none_or(|index| index == one.answer_index));
+        chosen.for_each(|running| running.skip(Skipped::Cancelled));
+    }
+
+    pub async fn finish(&mut self) {
+        for running in self.running.drain(..) {
+            running.task.await.ok();
+        }
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        self.engine.shared.replying_interviews.fetch_sub(self.lease.iter().count(), Relaxed);
+    }
+}

@@ -1,0 +1,156 @@
+//! One reply inside an interview.
+//!
+//! While the person speaks, the prompt so far is put into the prefix cache. When the answer ends, the reply is an ordinary
+//! generation on the finished prompt, which finds all but its tail there. So it is what `Generate` would give, however the
+//! text was cut into segments.
+
+use super::{Event, Events, reporter::send, spoken::Spoken};
+use crate::{
+    Done, Engine, Error, GenerateRequest, Generated, Piece, Priority, Result, Role,
+    device::Lease,
+    llm::{Llm, Treatment},
+};
+use std::{ops::Range, sync::Arc};
+use tokio::sync::{mpsc, oneshot, watch};
+
+/// The name under which the transcript is a source.
+const ANSWER_SOURCE: &str = "answer";
+
+pub struct ReplyRequest {
+    pub request: GenerateRequest,
+    /// Follows the transcript in the last message.
+    pub after: String,
+}
+
+#[derive(Debug)]
+pub enum ReplyEvent {
+    Piece(Piece),
+    /// With the time of each citation that is into the answer.
+    Done {
+        done: Box<Done<Generated>>,
+        citation_times: Vec<Option<Range<f32>>>,
+    },
+    Failed(Error),
+    Skipped(Skipped),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Skipped {
+    EmptyAnswer,
+    Cancelled,
+    Replaced,
+}
+
+impl ReplyRequest {
+    fn check(&self) -> Result<()> {
+        if self.request.messages.last().is_none_or(|last| last.role != "user") {
+            return Err(Error::Invalid(
+                "a reply's last message must be a user's, for the transcript to go into".into(),
+            ));
+        }
+        if self.request.rules.sources.contains_key(ANSWER_SOURCE) {
+            return Err(Error::Invalid(format!(
+                "the source `{ANSWER_SOURCE}` is the transcript; give yours another name"
+            )));
+        }
+        Ok(())
+    }
+
+    fn with_text(&self, text: &str) -> GenerateRequest {
+        let mut request = self.request.clone();
+        request.messages.last_mut().into_iter().for_each(|last| last.content += text);
+        request
+    }
+
+    /// Without a transcript, it is for checking the request.
+    fn finished(&self, transcript: Option<&str>) -> GenerateRequest {
+        let mut request = self.with_text(&[transcript.unwrap_or_default(), &self.after].concat());
+        request.rules.sources.insert(ANSWER_SOURCE.into(), transcript.unwrap_or_default().into());
+        request.rules.pending_source = transcript.is_none().then_some(ANSWER_SOURCE);
+        request
+    }
+}
+
+pub struct Reply {
+    pub engine: Arc<Engine>,
+    pub events: Events,
+    pub answer_index: u32,
+    pub lease: Lease,
+    /// Its stream kept to the pace of speech when it was asked for.
+    pub is_live: bool,
+}
+
+impl Reply {
+    pub async fn run(
+        self,
+        request: ReplyRequest,
+        spoken: watch::Receiver<Spoken>,
+        skipped: oneshot::Receiver<Skipped>,
+    ) {
+        let last = tokio::select! {
+            biased;
+            Ok(reason) = skipped => ReplyEvent::Skipped(reason),
+            last = self.write(request, spoken) => last.unwrap_or_else(ReplyEvent::Failed),
+        };
+        send(&self.events, self.answer_index, Event::Reply(last)).await.ok();
+    }
+
+    fn treatment(&self, request: &GenerateRequest, is_live: bool) -> Treatment {
+        let priority = if is_live && !request.background { Priority::Awaited } else { request.priority() };
+        Treatment { priority, lease: Some(self.lease.clone()) }
+    }
+
+    /// Gives the reply's last event.
+    async fn write(&self, request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
+        request.check()?;
+        let llm = self.engine.front(Role::Llm, &self.engine.llm)?;
+        let _held = self.engine.room.live().take(2 * (request.request.text_bytes() + request.after.len()))?;
+        self.engine.accept(request.finished(None), self.treatment(&request.request, self.is_live)).await?;
+
+        let spoken = self.read_ahead(llm, &request, spoken).await;
+        let transcript = spoken.text();
+        let Some(end) = spoken.end.filter(|_| !transcript.is_empty()) else {
+            return Ok(ReplyEvent::Skipped(Skipped::EmptyAnswer));
+        };
+        let treatment = self.treatment(&request.request, end.is_live);
+        let generation = self.engine.accept(request.finished(Some(&transcript)), treatment).await?;
+        let (sender, mut pieces) = mpsc::channel(1);
+        let forwarding = async {
+            while let Some(piece) = pieces.recv().await {
+                send(&self.events, self.answer_index, Event::Reply(ReplyEvent::Piece(piece))).await?;
+            }
+            Ok(())
+        };
+        let (done, ()) = tokio::try_join!(generation.run(Some(sender)), forwarding)?;
+        if let Some(first_token) = done.timing.started().map(|started| started + done.value.prefill) {
+            self.engine.shared.metrics.reply_wait_seconds.observe((first_token - end.at).as_secs_f64());
+        }
+        let citations = done.value.outcome.citations.iter();
+        let citation_times =
+            citations.map(|one| spoken.time_of(&one.range).filter(|_| one.source == ANSWER_SOURCE)).collect();
+        Ok(ReplyEvent::Done { done: Box::new(done), citation_times })
+    }
+
+    /// Prefills the prompt and each settled segment, until the answer or the stream has ended.
+    async fn read_ahead(&self, llm: &Arc<Llm>, request: &ReplyRequest, mut spoken: watch::Receiver<Spoken>) -> Spoken {
+        loop {
+            let so_far = spoken.borrow_and_update().clone();
+            if so_far.end.is_some() {
+                return so_far;
+            }
+            let prefilling = async {
+                // Whatever fails here fails the reply itself later, which reports it.
+                if let Ok(adapter) = llm.adapters.choose(request.request.adapter.as_deref()) {
+                    let treatment = Treatment { priority: Priority::Spare, lease: Some(self.lease.clone()) };
+                    llm.prefill(request.with_text(&so_far.text()), adapter.map(|(_, adapter)| adapter), treatment)
+                        .await
+                        .ok();
+                }
+                std::future::pending().await
+            };
+            if tokio::select! { changed = spoken.changed() => changed.is_err(), never = prefilling => never } {
+                return so_far;
+            }
+        }
+    }
+}

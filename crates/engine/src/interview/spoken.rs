@@ -1,0 +1,50 @@
+//! An answer's settled text, as its reply follows it.
+
+use crate::Segment;
+use std::{ops::Range, time::Instant};
+
+#[derive(Clone, Default)]
+pub struct Spoken {
+    /// In the transcript's order.
+    segments: Vec<Segment>,
+    /// Set once the caller has been sent the answer.
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy)]
+pub struct End {
+    pub at: Instant,
+    /// Its stream kept to the pace of speech.
+    pub is_live: bool,
+}
+
+impl Spoken {
+    pub fn add(&mut self, segment: Segment) {
+        self.segments
+            .insert(self.segments.partition_point(|other| other.time_s.start <= segment.time_s.start), segment);
+    }
+
+    pub fn text(&self) -> String {
+        self.segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// When these code points of the text were said: to the word, or to the segment where words have no times.
+    pub fn time_of(&self, points: &Range<usize>) -> Option<Range<f32>> {
+        let mut timed = Vec::new();
+        let mut start = 0;
+        for segment in &self.segments {
+            let end = start + segment.text.chars().count();
+            let mut rest = segment.text.as_str();
+            for word in &segment.words {
+                let Some((_, after)) = rest.split_once(&word.text) else { continue };
+                let word_end = end - after.chars().count();
+                timed.push((word_end - word.text.chars().count()..word_end, &word.time_s));
+                rest = after;
+            }
+            timed.extend(segment.words.is_empty().then_some((start..end, &segment.time_s)));
+            start = end + 1;
+        }
+        let overlapping = timed.into_iter().filter(|(own, _)| own.start < points.end && points.start < own.end);
+        overlapping.map(|(_, time)| time.clone()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+    }
+}

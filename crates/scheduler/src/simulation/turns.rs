@@ -1,0 +1,242 @@
+//! The turn scenario: each answer gets a reply in its stream, whose prompt is read while the person speaks.
+//!
+//! Replies are free text, so no draft token of the LLM's is counted on.
+
+use super::{TURNS, percentile};
+use crate::{BLOCK_TOKENS, JobId, Priority, Scheduler, TOKENS_PER_SECOND};
+use serde::Serialize;
+use std::collections::HashMap;
+
+/// 95% of replies should have their first token within this, and the rest at this rate.
+pub const FIRST_TOKEN_GOAL_MS: f64 = 1000.0;
+pub const REPLY_RATE_GOAL: f64 = 15.0;
+
+pub const SHARED_TOKENS: usize = 1500;
+pub const OWN_TOKENS: usize = 1000;
+pub const REPLY_TOKENS: usize = 60;
+/// In the heavy case, a third of the conversations run on each adapter, and begin with its long prompt.
+const HEAVY_TOKENS: usize = 14_500;
+const HEAVY_ADAPTERS: usize = 3;
+const SWAMPED_MS: f64 = 20_000.0;
+const SENTENCE_TOKENS: usize = 20;
+/// The chat template's tokens after an answer, and the backend's own.
+const CLOSING_TOKENS: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Prompts {
+    Usual,
+    Heavy,
+}
+
+/// Waits count from the end of the answer.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct TurnReport {
+    pub replies: usize,
+    pub first_token_p50_ms: f64,
+    pub first_token_p95_ms: f64,
+    pub first_sentence_p50_ms: f64,
+    pub first_sentence_p95_ms: f64,
+    /// Tokens a second after the first.
+    pub rate_p50: f64,
+    pub rate_p5: f64,
+}
+
+/// What was measured of one reply.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct ReplyTimes {
+    pub first_token_ms: f64,
+    pub first_sentence_ms: f64,
+    /// `None` for a reply of one token.
+    pub tokens_per_second: Option<f64>,
+}
+
+impl TurnReport {
+    pub fn new(replies: &[ReplyTimes]) -> Self {
+        let at = |share: f64, value: fn(&ReplyTimes) -> Option<f64>| {
+            let mut values: Vec<_> = replies.iter().filter_map(value).collect();
+            values.sort_by(f64::total_cmp);
+            percentile(&values, share)
+        };
+        Self {
+            replies: replies.len(),
+            first_token_p50_ms: at(0.5, |one| Some(one.first_token_ms)),
+            first_token_p95_ms: at(0.95, |one| Some(one.first_token_ms)),
+            first_sentence_p50_ms: at(0.5, |one| Some(one.first_sentence_ms)),
+            first_sentence_p95_ms: at(0.95, |one| Some(one.first_sentence_ms)),
+            rate_p50: at(0.5, |one| one.tokens_per_second),
+            rate_p5: at(0.05, |one| one.tokens_per_second),
+        }
+    }
+
+    pub fn meets_the_goal(&self) -> bool {
+        self.first_token_p95_ms <= FIRST_TOKEN_GOAL_MS && self.rate_p5 >= REPLY_RATE_GOAL
+    }
+}
+
+impl std::fmt::Display for TurnReport {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(
+            formatter,
+            "first token p50 {:.0} ms, p95 {:.0} ms; first sentence p50 {:.0} ms, p95 {:.0} ms; then {:.1} tokens/s, p5 {:.1}",
+            self.first_token_p50_ms,
+            self.first_token_p95_ms,
+            self.first_sentence_p50_ms,
+            self.first_sentence_p95_ms,
+            self.rate_p50,
+            self.rate_p5
+        )
+    }
+}
+
+/// One of the interviews that are open at any time. After its last turn another takes its place.
+#[derive(Default)]
+struct Conversation {
+    /// Names its blocks, and is the token of its own part of the prompt.
+    lease: u64,
+    turns: usize,
+    tokens: Vec<u32>,
+    prefill: Option<JobId>,
+}
+
+struct Reply {
+    ended_ms: f64,
+    tokens: usize,
+    times: ReplyTimes,
+}
+
+pub(super) struct Turns {
+    prompts: Prompts,
+    conversations: Vec<Conversation>,
+    /// The interview that each answer belongs to.
+    interviews: HashMap<usize, usize>,
+    replies: HashMap<JobId, Reply>,
+    finished: Vec<ReplyTimes>,
+    /// These jobs have ids of their own, above those of speech and frames.
+    next_id: u64,
+}
+
+impl Turns {
+    /// The shared prompts are cached first, as those that a config names are. `None` if a conversation cannot fit.
+    pub fn new(prompts: Prompts, interviews: usize, kv_blocks: usize, scheduler: &mut Scheduler) -> Option<Self> {
+        let conversations = (0..interviews).map(|_| Conversation::default()).collect();
+        let mut this = Self {
+            prompts,
+            conversations,
+            interviews: HashMap::new(),
+            replies: HashMap::new(),
+            finished: Vec::new(),
+            next_id: 1 << 31,
+        };
+        let longest_turn = (45.0 * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS;
+        if this.shared_tokens().len() + OWN_TOKENS + TURNS * longest_turn > kv_blocks * BLOCK_TOKENS {
+            return None;
+        }
+        for interview in 0..HEAVY_ADAPTERS {
+            let job = this.new_id();
+            scheduler.add_generation(job, Priority::Normal, this.salt(interview), this.shared_tokens());
+            scheduler.lease_blocks(job, job);
+            while let Some(step) = scheduler.plan() {
+                scheduler.commit(&step, scheduler.costs.of(step.work(), step.load));
+            }
+            scheduler.remove(job);
+        }
+        Some(this)
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    fn shared_tokens(&self) -> Vec<u32> {
+        vec![0; SHARED_TOKENS + if self.prompts == Prompts::Heavy { HEAVY_TOKENS } else { 0 }]
+    }
+
+    fn salt(&self, interview: usize) -> [u8; 32] {
+        [if self.prompts == Prompts::Heavy { (interview % HEAVY_ADAPTERS) as u8 } else { 0 }; 32]
+    }
+
+    pub fn start_answer(&mut self, answer: usize, interview: usize, scheduler: &mut Scheduler) {
+        self.interviews.insert(answer, interview);
+        if self.conversations[interview].turns.is_multiple_of(TURNS) {
+            scheduler.end_lease(self.conversations[interview].lease);
+            let lease = self.new_id();
+            self.conversations[interview].tokens = [self.shared_tokens(), vec![lease as u32; OWN_TOKENS]].concat();
+            self.conversations[interview].lease = lease;
+        }
+        self.conversations[interview].turns += 1;
+        self.add_segment(answer, 0.0, true, scheduler);
+    }
+
+    /// A segment's text is there. While its answer goes on, the prompt so far is prefilled.
+    pub fn add_segment(&mut self, answer: usize, seconds: f64, goes_on: bool, scheduler: &mut Scheduler) {
+        let interview = self.interviews[&answer];
+        self.conversations[interview].tokens.extend(vec![2; (seconds * TOKENS_PER_SECOND) as usize]);
+        if goes_on {
+            self.conversations[interview].prefill = Some(self.submit(interview, Priority::Spare, scheduler));
+        }
+    }
+
+    pub fn start_reply(&mut self, answer: usize, ended_ms: f64, scheduler: &mut Scheduler) {
+        let interview = self.interviews[&answer];
+        self.conversations[interview].tokens.extend([3; CLOSING_TOKENS]);
+        let job = self.submit(interview, Priority::Awaited, scheduler);
+        self.replies.insert(job, Reply { ended_ms, tokens: 0, times: ReplyTimes::default() });
+        // Qwen3's template writes an earlier reply otherwise than it was generated, so it is computed again.
+        self.conversations[interview].tokens.extend([4; REPLY_TOKENS]);
+    }
+
+    fn submit(&mut self, interview: usize, priority: Priority, scheduler: &mut Scheduler) -> JobId {
+        self.conversations[interview].prefill.take().into_iter().for_each(|job| scheduler.remove(job));
+        let job = self.new_id();
+        let conversation = &self.conversations[interview];
+        scheduler.add_generation(job, priority, self.salt(interview), conversation.tokens.clone());
+        scheduler.lease_blocks(job, conversation.lease);
+        job
+    }
+
+    /// After a step that the job was in. Gives whether it wrote a token.
+    pub fn progress(&mut self, job: JobId, now: f64, scheduler: &mut Scheduler) -> bool {
+        if scheduler.generation(job).is_none_or(|generation| generation.computed < generation.tokens.len()) {
+            return false;
+        }
+        let Some(Reply { ended_ms, tokens, times }) = self.replies.get_mut(&job) else {
+            scheduler.remove(job);
+            return false;
+        };
+        let wait_ms = now - *ended_ms;
+        *tokens += 1;
+        match *tokens {
+            1 => times.first_token_ms = wait_ms,
+            SENTENCE_TOKENS => times.first_sentence_ms = wait_ms,
+            REPLY_TOKENS => {
+                times.tokens_per_second = Some((REPLY_TOKENS - 1) as f64 * 1000.0 / (wait_ms - times.first_token_ms));
+                self.finished.push(*times);
+                self.replies.remove(&job);
+                scheduler.remove(job);
+            }
+            _ => {}
+        }
+        scheduler.extend(job, &[1], Vec::new());
+        true
+    }
+
+    /// Replies wait ever longer, so the rest of the run would tell nothing more.
+    pub fn is_swamped(&self, now: f64) -> bool {
+        self.replies.values().any(|reply| reply.tokens == 0 && now - reply.ended_ms > SWAMPED_MS)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.replies.is_empty()
+    }
+
+    /// A reply that never ended counts as late.
+    pub fn report(mut self, now: f64) -> TurnReport {
+        self.finished.extend(self.replies.values().map(|reply| ReplyTimes {
+            first_token_ms: now - reply.ended_ms,
+            first_sentence_ms: now - reply.ended_ms,
+            tokens_per_second: Some(0.0),
+        }));
+        TurnReport::new(&self.finished)
+    }
+}

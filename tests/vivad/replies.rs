@@ -1,0 +1,173 @@
+//! Replies inside an interview, prompts that the config caches, and streams that resume.
+
+use crate::{fixtures::*, harness::*, interviews::*};
+use serde_json::json;
+use tonic::Code;
+use vivad_proto::{
+    stream_interview_request::{self as sent, Event as In, Start},
+    stream_interview_response::{
+        Event as Out,
+        reply::{Event as Said, Skipped},
+    },
+    *,
+};
+
+fn reply(request: GenerateRequest, after: &str) -> Vec<In> {
+    vec![In::Reply(sent::Reply { request: Some(request), after: after.into() })]
+}
+
+fn cancel(answer_index: Option<u32>) -> Vec<In> {
+    vec![In::CancelReply(sent::CancelReply { answer_index })]
+}
+
+/// The next reply's streamed text, and its last event.
+async fn next_reply(open: &mut Open) -> (String, Said) {
+    let mut text = String::new();
+    loop {
+        match open.next().await {
+            Out::Reply(reply) => match reply.event.unwrap() {
+                Said::Text(piece) => text += &piece,
+                last => return (text, last),
+            },
+            _ => continue,
+        }
+    }
+}
+
+async fn llm_is_idle_after(server: &Server, steps: u64) -> u64 {
+    let mut batches = 0;
+    until(async || {
+        let status = server.status().await;
+        batches = status.models.last().unwrap().batches;
+        batches > steps && status.kv_tokens_used == 0
+    })
+    .await;
+    batches
+}
+
+#[tokio::test]
+async fn a_reply_is_what_generate_gives_and_its_prompt_was_read_while_the_person_spoke() {
+    let server = Server::tiny(|_| ()).await;
+    let mut open = Open::new(&server, Start { end_silence_ms: Some(0), ..start() }).await.unwrap();
+    // No space follows the message or precedes `after`, so tokens may span both seams.
+    let request = GenerateRequest { messages: vec![message("user", &"이력서 a".repeat(30))], ..endless(20) };
+    open.send(reply(request.clone(), "b?")).await;
+    let steps = llm_is_idle_after(&server, 0).await;
+    open.send(pieces(&[phrase().repeat(6), silence(3.5)].concat(), 1 << 20)).await;
+    llm_is_idle_after(&server, steps).await;
+    open.send([pieces(&phrase(), 1 << 20), end("")].concat()).await;
+    let transcript = open.answer().await.transcript.unwrap();
+    let (streamed, Said::Done(done)) = next_reply(&mut open).await else { panic!() };
+
+    let with_text = async |text: &str| {
+        let messages = vec![message("user", &format!("{}{text}", request.messages[0].content))];
+        server.generate(GenerateRequest { messages, cache_salt: text.into(), ..request.clone() }).await.unwrap()
+    };
+    let plain = with_text(&format!("{}b?", transcript.text)).await;
+    assert_eq!((&done.text, &streamed, plain.usage.unwrap().cached_tokens), (&plain.text, &plain.text, 0));
+    assert_eq!(done.usage.unwrap().prompt_tokens, plain.usage.unwrap().prompt_tokens);
+    assert!(done.usage.unwrap().cached_tokens > with_text("").await.usage.unwrap().prompt_tokens);
+    assert!(transcript.segments.len() > 1 && transcript.segments.iter().all(|segment| segment.words.is_empty()));
+}
+
+#[tokio::test]
+async fn each_reply_ends_once_and_none_ends_the_interview() {
+    let server = Server::tiny(|_| ()).await;
+    let mut open = Open::new(&server, start()).await.unwrap();
+    let bound = |kind: &str| with_schema(json!({"type": kind, "x-number-from": "answer"}), ask("", 9));
+    for (request, code, words) in [
+        (GenerateRequest { messages: vec![message("assistant", "")], ..ask("", 9) }, Code::InvalidArgument, "a user's"),
+        (GenerateRequest { adapter: Some("chta".into()), ..ask("", 9) }, Code::NotFound, "chta"),
+        (GenerateRequest { priority: 9, ..ask("", 9) }, Code::InvalidArgument, "priority"),
+        (
+            GenerateRequest { sources: [("answer".into(), "".into())].into(), ..ask("", 9) },
+            Code::InvalidArgument,
+            "`answer`",
+        ),
+        (ask(&"가 ".repeat(100_000), 9), Code::InvalidArgument, "too long"),
+        (bound("string"), Code::InvalidArgument, "needs the type"),
+    ] {
+        open.send(reply(request, "")).await;
+        let (_, Said::Failed(failure)) = next_reply(&mut open).await else { panic!("{words}") };
+        assert!(failure.code == i32::from(code) && failure.message.contains(words), "{failure:?}");
+    }
+    let skipped = |reason: Skipped| (String::new(), Said::Skipped(reason.into()));
+    open.send([reply(bound("integer"), ""), reply(bound("integer"), ""), end("nobody spoke")].concat()).await;
+    assert_eq!(next_reply(&mut open).await, skipped(Skipped::Replaced));
+    open.answer().await;
+    assert_eq!(next_reply(&mut open).await, skipped(Skipped::EmptyAnswer));
+    open.send([reply(ask("", 9), ""), cancel(Some(0)), cancel(Some(1))].concat()).await;
+    assert_eq!(next_reply(&mut open).await, skipped(Skipped::Cancelled));
+
+    open.send([reply(endless(100_000), ""), pieces(&phrase(), 1 << 20), end("")].concat()).await;
+    while !matches!(open.next().await, Out::Reply(_)) {}
+    open.send(cancel(None)).await;
+    assert_eq!(next_reply(&mut open).await.1, Said::Skipped(Skipped::Cancelled.into()));
+    until(async || server.status().await.kv_tokens_used == 0).await;
+
+    // A stream that is closed still gets its last reply.
+    let events = [vec![In::Start(start())], reply(endless(5), ""), pieces(&phrase(), 1 << 20)].concat();
+    let last = play(&server, events).await.unwrap().pop().unwrap().event;
+    assert!(matches!(last, Some(Out::Reply(reply)) if matches!(reply.event, Some(Said::Done(_)))));
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_reply_quotes_the_answer_and_the_resume_and_says_when_the_words_were_spoken() {
+    let server = Server::start(&format!("{WHISPER_TINY}\n{}", table("llm", "qwen3"))).await;
+    let speech = [silence(2.0), samples(data("audio/en_jfk.flac"))].concat();
+    let timed = server.transcribe(&speech, SpeechOptions { word_timestamps: true, ..Default::default() }).await;
+    let words: Vec<_> = timed.segments.iter().flat_map(|segment| &segment.words).collect();
+    let first = words.iter().position(|word| word.text == "country").unwrap();
+
+    let schema = json!({"type": "array", "minItems": 2, "maxItems": 2, "prefixItems": [
+        {"type": "string", "enum": ["country can", "never said"], "x-quote-from": "answer"},
+        {"type": "string", "x-quote-from": "resume"},
+    ]});
+    let sources = [("resume".into(), "결제 시스템".into())].into();
+    let mut open = Open::new(&server, start()).await.unwrap();
+    open.send(reply(GenerateRequest { sources, ..with_schema(schema, sampled(1, 99)) }, "")).await;
+    open.send([pieces(&speech, 1 << 20), end("")].concat()).await;
+    let (_, Said::Done(done)) = next_reply(&mut open).await else { panic!() };
+    let time = transcript::Interval { start_s: words[first].start_s, end_s: words[first + 1].end_s };
+    assert_eq!(done.citations.iter().map(|one| one.time).collect::<Vec<_>>(), [Some(time), None]);
+}
+
+#[tokio::test]
+async fn a_new_stream_goes_on_from_an_answers_resume_point() {
+    let server = Server::tiny(|_| ()).await;
+    let samples = [phrase(), silence(3.5), phrase()].concat();
+    let whole = answers(&server, start(), pieces(&samples, 3200)).await;
+    let resumed = answers(&server, Start { resume: whole[0].resume, ..start() }, pieces(&samples, 1 << 20)).await;
+    let [before, after] = [&whole[1], &resumed[0]].map(|answer| {
+        let transcript = answer.transcript.as_ref().unwrap();
+        (transcript.duration_s, transcript.segments[0].start_s.round(), answer.resume)
+    });
+    assert_eq!((whole.len(), resumed.len(), before), (2, 1, after));
+}
+
+#[tokio::test]
+async fn the_configs_prompts_are_cached_at_the_start_and_before_an_adapter_switch() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let system = "면접관입니다.\n".repeat(20);
+    std::fs::write(folder.path().join("system.txt"), system.replace('\n', "\r\n")).unwrap();
+    let tools = json!([{"type": "function", "function": {"name": "now", "description": "시각"}}]);
+    std::fs::write(folder.path().join("tools.json"), tools.to_string()).unwrap();
+    let config = |adapter: &str| {
+        let prompts = "prompts = [{ system = 'system.txt', tools = 'tools.json' }]";
+        format!("{}default_adapter = 'chat'\n{prompts}\nadapters.chat = {:?}", table("llm", "qwen3"), fixture(adapter))
+    };
+    std::fs::write(folder.path().join("models.toml"), config("qwen3/all")).unwrap();
+    let server = Server::start_in(folder).await;
+    let uncached = async || {
+        let tools = vec![Tool { name: "now".into(), description: "시각".into(), ..Default::default() }];
+        let messages = vec![message("system", &system), message("user", "?")];
+        let usage = server.generate(GenerateRequest { messages, tools, ..ask("", 1) }).await.unwrap().usage.unwrap();
+        assert!(usage.prompt_tokens > 200);
+        usage.prompt_tokens - usage.cached_tokens
+    };
+    assert!(uncached().await < 40);
+    std::fs::write(server.path("models.toml"), config("qwen3/one_layer")).unwrap();
+    server.admin().reload_adapters(ReloadAdaptersRequest {}).await.unwrap();
+    assert!(uncached().await < 40);
+}
