@@ -272,9 +272,11 @@ def test_a_reader_that_gives_up_waiting_loses_no_event(media_server):
     assert asyncio.run(interview()).id == "q1"
 
 
-def test_a_stopping_server_delivers_the_answer_to_a_caller_that_is_still_sending(connect, serve):
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_stopping_server_delivers_the_answer_to_a_caller_that_is_still_sending(connect, serve, resume):
+    """No replica is left to resume on."""
     server = serve(WHISPER_TINY)
-    with connect(server.grpc).interview(sample_rate=16000, end_silence_ms=0) as live:
+    with connect(server.grpc, retries=1).interview(sample_rate=16000, end_silence_ms=0, resume=resume) as live:
         live.send_audio(PCM)
         live.end_answer("q1")
         live.send_audio(PCM)
@@ -292,7 +294,7 @@ def test_a_stopping_server_delivers_the_answer_to_a_caller_that_is_still_sending
 
 def test_a_killed_server_frees_a_sender_that_waits_on_it(connect, serve):
     server = serve(WHISPER_TINY)
-    with connect(server.grpc).interview(sample_rate=16000) as live:
+    with connect(server.grpc, retries=1).interview(sample_rate=16000) as live:
         assert live.vision is None
         threading.Timer(1, server.process.kill).start()
         with pytest.raises(vivad.StreamBrokenError, match="UNAVAILABLE"):

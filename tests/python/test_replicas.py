@@ -72,7 +72,8 @@ class Cluster:
         self.start_proxy(grpc, http)
         self.http = f"http://{PROXY}:{http}"
         # One connection for all calls, as a backend has. Retries would hide a failure.
-        self.client = stack.enter_context(vivad.Client(f"{PROXY}:{grpc}", retries=0, timeout_s=PATIENCE_S))
+        self.grpc = f"{PROXY}:{grpc}"
+        self.client = stack.enter_context(vivad.Client(self.grpc, retries=0, timeout_s=PATIENCE_S))
         self.words = self.client.transcribe(SPEECH).text
         assert len(self.words.split()) > 8
 
@@ -232,3 +233,14 @@ def test_a_killed_replica_breaks_only_its_own_streams_and_the_client_says_so(sta
         cluster.call_each_way()
     assert speak(other_interview, "undisturbed") == cluster.words
     assert speak(cluster.interview(), "reopened") == cluster.words
+
+
+def test_a_client_with_retries_takes_its_interview_to_the_other_replica(start_cluster):
+    cluster = start_cluster(linger_s=5)
+    with vivad.Client(cluster.grpc) as client, client.interview(end_silence_ms=0) as interview:
+        interview.send_audio(SPEECH[:8000])
+        cluster.replicas[cluster.open_interviews().index(1)].close()
+        interview.send_audio(SPEECH[8000:])
+        interview.end_answer("resumed")
+        answer = next_answer(interview)
+    assert (answer.answer_index, answer.id, answer.transcript.text) == (0, "resumed", cluster.words)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, Literal, SupportsFloat, TypeVar
+from typing import Any, Generic, Literal, SupportsFloat, TypedDict, TypeVar
 
 from google.protobuf.message import Message as Request
 
 from . import _proto as pb
 from . import _replies as replies
 from ._results import Adapter, Embeddings, Features, Generation, Message, Parsed, Status, Transcript
-from ._schemas import Tool, as_json
+from ._schemas import Schema, Tool, as_json
 
 Result = TypeVar("Result")
 File = str | PathLike[str] | bytes | bytearray | memoryview
@@ -28,6 +28,13 @@ class Call(Generic[Result]):
     request: Request
     reply: type[Request]
     read: Callable[[Any], Result]
+
+
+@dataclass(frozen=True)
+class Live:
+    request: pb.StreamInterviewRequest
+    resume: bool
+    resume_limit_bytes: int
 
 
 def _contents(file: File) -> bytes:
@@ -99,10 +106,13 @@ def interview(
     end_silence_ms: int | None = None,
     partials: bool = False,
     frame_embeddings: bool = False,
-) -> pb.StreamInterviewRequest:
+    resume: bool = True,
+    resume_limit_bytes: int = 64 << 20,
+) -> Live:
     """Opens a live interview, as a context manager. Leaving it cancels whatever is still open.
 
     With `sample_rate`, the audio is raw 16-bit PCM. Without, it is the pieces of a file, as a browser records them.
+    With `resume`, a broken stream goes on in a new one, if the open answer is within `resume_limit_bytes`.
     """
     start = {
         "format": _format(sample_rate, channels),
@@ -111,7 +121,7 @@ def interview(
         "partials": partials,
         "frame_embeddings": frame_embeddings,
     }
-    return pb.StreamInterviewRequest(start=start)
+    return Live(pb.StreamInterviewRequest(start=start), resume, resume_limit_bytes)
 
 
 def audio_piece(audio: File) -> pb.StreamInterviewRequest:
@@ -258,6 +268,43 @@ def generate(
     return Call(
         INFERENCE + "Generate", request, pb.GenerateResponse, lambda r: replies.generation(r, schema, must_finish)
     )
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keyword arguments of `generate`."""
+
+    schema: Schema | None
+    regex: str | None
+    lark_grammar: str | None
+    sources: Mapping[str, str] | None
+    tools: Iterable[Tool]
+    tool_choice: Literal["auto", "required", "none"]
+    tool_name: str
+    max_tool_calls: int | None
+    adapter: str | None
+    expected_adapter_digest: str
+    max_tokens: int | None
+    stop: str | Iterable[str]
+    think: bool
+    max_reasoning_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    cache_salt: str
+    continue_final_message: bool
+    background: bool
+
+
+def reply(call: Call[Generation[Any]], after: str) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(reply={"request": call.request, "after": after})
+
+
+def cancel_reply(answer_index: int | None) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(cancel_reply={"answer_index": answer_index})
 
 
 def status() -> Call[Status]:

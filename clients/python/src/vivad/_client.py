@@ -15,7 +15,8 @@ from ._calls import Call
 from ._connection import Connection
 from ._interview import AsyncInterview, Interview
 from ._results import Delta
-from ._stream import Stream, promise
+from ._session import Session
+from ._stream import promise
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,11 +69,6 @@ def _async_unary(plan: Callable[P, Call[R]]) -> Method[P, Coroutine[Any, Any, R]
     return method
 
 
-def _pieces(connection: Connection, call: Call[Any]) -> closing[Stream]:
-    method = calls.INFERENCE + "GenerateStream"
-    return closing(connection._stream(method, call.request, pb.GenerateStreamResponse, live=False))
-
-
 def _piece(call: Call[R], reply: pb.GenerateStreamResponse) -> Delta | R:
     return call.read(reply.done) if reply.HasField("done") else Delta(reply.text, reply.reasoning)
 
@@ -80,7 +76,8 @@ def _piece(call: Call[R], reply: pb.GenerateStreamResponse) -> Delta | R:
 def _streamed(plan: Callable[P, Call[R]]) -> Method[P, Generator[Delta | R, None, None]]:
     @_like(plan)
     def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Generator[Delta | R, None, None]:
-        with _pieces(self, call := plan(*args, **kwargs)) as stream:
+        call = plan(*args, **kwargs)
+        with closing(self._pieces(call.request)) as stream:
             while reply := stream.receive():
                 yield _piece(call, reply)
 
@@ -90,34 +87,30 @@ def _streamed(plan: Callable[P, Call[R]]) -> Method[P, Generator[Delta | R, None
 def _async_streamed(plan: Callable[P, Call[R]]) -> Method[P, AsyncGenerator[Delta | R, None]]:
     @_like(plan)
     async def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[Delta | R, None]:
-        with _pieces(self, call := plan(*args, **kwargs)) as stream:
+        call = plan(*args, **kwargs)
+        with closing(self._pieces(call.request)) as stream:
             while reply := await stream.receive_async():
                 yield _piece(call, reply)
 
     return method
 
 
-def _events(connection: Connection, start: pb.StreamInterviewRequest) -> closing[Stream]:
-    method = calls.INFERENCE + "StreamInterview"
-    return closing(connection._stream(method, start, pb.StreamInterviewResponse, live=True))
-
-
-def _live(plan: Callable[P, pb.StreamInterviewRequest]) -> Method[P, AbstractContextManager[Interview]]:
+def _live(plan: Callable[P, calls.Live]) -> Method[P, AbstractContextManager[Interview]]:
     @_like(plan)
     @contextmanager
     def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Interview]:
-        with _events(self, request := plan(*args, **kwargs)) as stream:
-            yield Interview(stream, stream.receive(), request.start.options)
+        with closing(Session(self, live := plan(*args, **kwargs))) as session:
+            yield Interview(session, session.receive(), live.request.start.options)
 
     return method
 
 
-def _async_live(plan: Callable[P, pb.StreamInterviewRequest]) -> Method[P, AbstractAsyncContextManager[AsyncInterview]]:
+def _async_live(plan: Callable[P, calls.Live]) -> Method[P, AbstractAsyncContextManager[AsyncInterview]]:
     @_like(plan)
     @asynccontextmanager
     async def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[AsyncInterview]:
-        with _events(self, request := plan(*args, **kwargs)) as stream:
-            yield AsyncInterview(stream, await stream.receive_async(), request.start.options)
+        with closing(Session(self, live := plan(*args, **kwargs))) as session:
+            yield AsyncInterview(session, await session.receive_async(), live.request.start.options)
 
     return method
 
@@ -135,7 +128,7 @@ class Client(Connection):
     reload = _unary(calls.reload)
 
     def close(self) -> None:
-        self._channel.close()
+        self._replicas.close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +150,7 @@ class AsyncClient(Connection):
     reload = _async_unary(calls.reload)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._channel.close)
+        await asyncio.to_thread(self._replicas.close)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,13 +1,15 @@
 """The address, the key and TLS, which both clients share."""
 
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from ._calls import Call
-from ._retries import Attempts
+from . import _proto as pb
+from ._calls import INFERENCE, Call
+from ._retries import Attempts, Replicas
 from ._stream import Stream
 
 _OPTIONS = [
@@ -40,7 +42,7 @@ def _channel(address: str, ca_file: str | os.PathLike[str] | None) -> grpc.Chann
 class Connection:
     def __init__(
         self,
-        address: str = "127.0.0.1:50051",
+        address: str | Sequence[str] = "127.0.0.1:50051",
         *,
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
@@ -49,6 +51,7 @@ class Connection:
     ) -> None:
         """`address` is `host:port`, or `https://host:port` for TLS, where `ca_file` replaces the public roots.
 
+        A list names replicas. Calls go to the first until it fails or is busy, and then to the next.
         `api_key` is VIVAD_API_KEY by default. `timeout_s` bounds each call with its retries, but no open interview.
         """
         key = (os.environ.get("VIVAD_API_KEY", "") if api_key is None else api_key).strip()
@@ -57,22 +60,30 @@ class Connection:
             raise ValueError("the API key must be printable ASCII")
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._retries, self._timeout_s = retries, timeout_s
-        self._channel = _channel(address, ca_file)
+        addresses = [address] if isinstance(address, str) else list(address)
+        if not addresses:
+            raise ValueError("the list of addresses is empty")
+        self._replicas = Replicas([_channel(one, ca_file) for one in addresses])
 
     def _attempts(self) -> Attempts:
-        return Attempts(self._retries, self._timeout_s)
+        return Attempts(self._replicas, self._retries, self._timeout_s)
 
     def _attempt(self, call: Call[Any], attempts: Attempts) -> Any:
         """Starts one attempt at a unary call, and returns gRPC's future."""
-        rpc = self._channel.unary_unary(call.method, type(call.request).SerializeToString, call.reply.FromString)
+        rpc = attempts.channel().unary_unary(call.method, type(call.request).SerializeToString, call.reply.FromString)
         return rpc.future(call.request, attempts.left_s(), self._metadata)
 
-    def _stream(self, method: str, request: Any, reply: Any, *, live: bool) -> Stream:
-        """A live stream takes more requests after the first, and has no deadline."""
-        rpc = self._channel.stream_stream(method, type(request).SerializeToString, reply.FromString)
+    def _pieces(self, request: Any) -> Stream:
         attempts = self._attempts()
 
-        def start(requests: Any) -> Any:
-            return rpc(requests, None if live else attempts.left_s(), self._metadata)
+        def start() -> Any:
+            codec = type(request).SerializeToString, pb.GenerateStreamResponse.FromString
+            rpc = attempts.channel().unary_stream(INFERENCE + "GenerateStream", *codec)
+            return rpc(request, attempts.left_s(), self._metadata)
 
-        return Stream(start, request, attempts, live=live)
+        return Stream(start, attempts)
+
+    def _interview(self, requests: Iterator[pb.StreamInterviewRequest], attempts: Attempts) -> Any:
+        """Starts one stream of an interview, which has no deadline."""
+        codec = pb.StreamInterviewRequest.SerializeToString, pb.StreamInterviewResponse.FromString
+        return attempts.channel().stream_stream(INFERENCE + "StreamInterview", *codec)(requests, None, self._metadata)

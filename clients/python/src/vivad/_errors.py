@@ -40,7 +40,7 @@ class DeadlineError(VivadError):
 
 
 class StreamBrokenError(VivadError):
-    """An interview or a streamed reply ended early. What it had delivered stands, and nothing is sent again."""
+    """A streamed reply ended early, or an interview did and was not resumed. What it had delivered stands."""
 
 
 class InvalidReplyError(VivadError):
@@ -64,12 +64,22 @@ _BY_CODE: dict[str, type[VivadError]] = {
     "UNAVAILABLE": UnavailableError,
     "DEADLINE_EXCEEDED": DeadlineError,
 }
+_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+
+
+def _error(code: str, details: str | None) -> VivadError:
+    error = _BY_CODE.get(code, VivadError)(f"{code}: {details}")
+    error.code = code
+    return error
+
+
+def failed(code: int, details: str) -> VivadError:
+    """The error for a status that came inside a message."""
+    return _error(_CODE_NAMES.get(code, "UNKNOWN"), details)
 
 
 def refused(failure: grpc.RpcError) -> VivadError:
-    code = failure.code().name
-    error = _BY_CODE.get(code, VivadError)(f"{code}: {failure.details()}")
-    error.code = code
+    error = _error(failure.code().name, failure.details())
     if isinstance(error, BusyError):
         for entry in failure.trailing_metadata() or ():
             if entry.key == "grpc-retry-pushback-ms" and entry.value.isdigit():
@@ -77,8 +87,8 @@ def refused(failure: grpc.RpcError) -> VivadError:
     return error
 
 
-def broken(failure: grpc.RpcError) -> StreamBrokenError:
+def broken(failure: grpc.RpcError, outcome: str = "was not sent again") -> StreamBrokenError:
     code = failure.code().name
-    error = StreamBrokenError(f"the stream broke, and was not sent again ({code}: {failure.details()})")
+    error = StreamBrokenError(f"the stream broke ({code}: {failure.details()}), and {outcome}")
     error.code = code
     return error

@@ -2,31 +2,34 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Self, Unpack
 
 from . import _calls as calls
 from . import _proto as pb
 from . import _replies as replies
-from ._calls import Box, File
-from ._results import Event
-from ._stream import Stream
+from ._calls import Box, File, GenerateOptions
+from ._results import Event, Message
+from ._session import Session
 
 
 class _Open:
-    def __init__(self, stream: Stream, first: pb.StreamInterviewResponse, options: pb.SpeechOptions) -> None:
-        self._stream = stream
+    def __init__(self, session: Session, started: pb.StreamInterviewResponse.Started, options: pb.SpeechOptions):
+        self._session = session
         self._options, self._changing = options, threading.Lock()
-        self._speech = replies.provenance(first.started.speech)
-        self.vision = replies.provenance(first.started.vision) if first.started.HasField("vision") else None
+        self.vision = replies.provenance(started.vision) if started.HasField("vision") else None
         """The provenance of the frames' features, or None if the server has no vision model."""
-        self.labels = tuple(first.started.labels)
+        self.labels = tuple(started.labels)
         """The order of each frame's probabilities."""
 
     def finish(self) -> None:
         """Says that nothing more will be sent. It ends the last answer, and the events end after that."""
-        self._stream.finish()
+        self._session.finish()
+
+    def _reply(self, messages: str | Sequence[Message], after: str, options: GenerateOptions) -> Future[None]:
+        call = calls.generate(messages, **options)
+        return self._session.send(calls.reply(call, after), call.read)
 
     def _change(
         self,
@@ -38,25 +41,26 @@ class _Open:
         with self._changing:
             request = calls.changed_options(self._options, language, prompt, keywords, word_timestamps)
             self._options = request.options
-            return self._stream.send(request)
+            return self._session.send(request)
 
 
 class Interview(_Open):
     """Send to it, and iterate over its events. One thread may send while another reads.
 
-    If the stream breaks, sending raises `StreamBrokenError`. Iterating gives the events that had come, and then raises.
+    A broken stream is resumed. If that fails, sending raises `StreamBrokenError`, and iterating gives the events that
+    had come and then raises.
     """
 
     def send_audio(self, audio: File) -> None:
         """Sends the next piece, cut anywhere. It waits while the server is behind."""
-        self._stream.send(calls.audio_piece(audio)).result()
+        self._session.send(calls.audio_piece(audio)).result()
 
     def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
         """Sends a face crop. `time_s` is your own clock, and comes back whole as the `Frame`'s `timestamp_s`.
 
         The box is rounded, and clipped to the image. One with nothing left, or with NaN, gives the `Frame` an error.
         """
-        self._stream.send(calls.frame(image, time_s, box)).result()
+        self._session.send(calls.frame(image, time_s, box)).result()
 
     def set_options(
         self,
@@ -74,26 +78,38 @@ class Interview(_Open):
 
     def end_answer(self, id: str = "") -> None:
         """Always brings one `Answer` with this id, empty if nobody spoke."""
-        self._stream.send(calls.end_answer(id)).result()
+        self._session.send(calls.end_answer(id)).result()
+
+    def reply(self, messages: str | Sequence[Message], after: str = "", **options: Unpack[GenerateOptions]) -> None:
+        """Asks for a reply to the answer in progress, with the options of `generate`. It replaces an earlier one.
+
+        The transcript and then `after` are appended to the last message, which must be a user's. The transcript is
+        also the source "answer". Each call brings one `ReplyDone`, `ReplyFailed` or `ReplySkipped`.
+        """
+        self._reply(messages, after, options).result()
+
+    def cancel_reply(self, answer_index: int | None = None) -> None:
+        """Stops the reply to that answer, or every reply that has not ended."""
+        self._session.send(calls.cancel_reply(answer_index)).result()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        while reply := self._stream.receive():
-            if event := replies.event(reply, self._speech):
-                return event
-        raise StopIteration
+        event: Event | None = self._session.receive()
+        if event is None:
+            raise StopIteration
+        return event
 
 
 class AsyncInterview(_Open):
     """`Interview` for asyncio. One task may send while another reads."""
 
     async def send_audio(self, audio: File) -> None:
-        await asyncio.wrap_future(self._stream.send(calls.audio_piece(audio)))
+        await asyncio.wrap_future(self._session.send(calls.audio_piece(audio)))
 
     async def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
-        await asyncio.wrap_future(self._stream.send(calls.frame(image, time_s, box)))
+        await asyncio.wrap_future(self._session.send(calls.frame(image, time_s, box)))
 
     async def set_options(
         self,
@@ -106,13 +122,21 @@ class AsyncInterview(_Open):
         await asyncio.wrap_future(self._change(language, prompt, keywords, word_timestamps))
 
     async def end_answer(self, id: str = "") -> None:
-        await asyncio.wrap_future(self._stream.send(calls.end_answer(id)))
+        await asyncio.wrap_future(self._session.send(calls.end_answer(id)))
+
+    async def reply(
+        self, messages: str | Sequence[Message], after: str = "", **options: Unpack[GenerateOptions]
+    ) -> None:
+        await asyncio.wrap_future(self._reply(messages, after, options))
+
+    async def cancel_reply(self, answer_index: int | None = None) -> None:
+        await asyncio.wrap_future(self._session.send(calls.cancel_reply(answer_index)))
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        while reply := await self._stream.receive_async():
-            if event := replies.event(reply, self._speech):
-                return event
-        raise StopAsyncIteration
+        event: Event | None = await self._session.receive_async()
+        if event is None:
+            raise StopAsyncIteration
+        return event

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -12,13 +12,14 @@ from pydantic import ValidationError
 
 from . import _proto as pb
 from . import _results as results
-from ._errors import CutOffError, InvalidReplyError
+from ._errors import CutOffError, InvalidReplyError, failed
 from ._schemas import Schema
 
 Result = TypeVar("Result", bound=Any)
 
 _FINISH_REASONS: dict[int, results.FinishReason] = {1: "stop", 2: "length", 3: "tool_calls"}
 _END_REASONS: dict[int, results.EndReason] = {1: "silence", 2: "end_answer", 3: "stream_closed", 4: "server_stopping"}
+_SKIP_REASONS: dict[int, results.SkipReason] = {1: "empty_answer", 2: "cancelled", 3: "replaced"}
 
 
 def _copy(kind: type[Result], message: object, /, **given: object) -> Result:
@@ -111,6 +112,11 @@ def _parse(text: str, schema: Schema) -> object:
     raise _unusable(InvalidReplyError(message), text)
 
 
+def _citation(message: pb.Citation) -> results.Citation:
+    time_s = (message.time.start_s, message.time.end_s) if message.HasField("time") else None
+    return _copy(results.Citation, message, time_s=time_s)
+
+
 def generation(reply: pb.GenerateResponse, schema: Schema | None, must_finish: bool) -> results.Generation[Any]:
     finish_reason = _FINISH_REASONS[reply.finish_reason]
     if must_finish and finish_reason == "length":
@@ -120,12 +126,34 @@ def generation(reply: pb.GenerateResponse, schema: Schema | None, must_finish: b
         results.Generation,
         reply,
         tool_calls=tuple(results.ToolCall(c.id, c.name, json.loads(c.arguments_json)) for c in reply.tool_calls),
-        citations=tuple(_copy(results.Citation, citation) for citation in reply.citations),
+        citations=tuple(map(_citation, reply.citations)),
         finish_reason=finish_reason,
         usage=_copy(results.Usage, reply.usage),
         _parsed=() if schema is None or reply.tool_calls else (_parse(reply.text, schema),),
         **_origin(reply),
     )
+
+
+def reply_event(
+    index: int, reply: pb.StreamInterviewResponse.Reply, read: Callable[[pb.GenerateResponse], results.Generation[Any]]
+) -> results.Event | None:
+    """None is an event that a later server has added."""
+    match reply.WhichOneof("event"):
+        case "text" | "reasoning":
+            return results.ReplyDelta(index, reply.text, reply.reasoning)
+        case "done":
+            try:
+                return results.ReplyDone(index, read(reply.done))
+            except InvalidReplyError as error:
+                return results.ReplyFailed(index, error)
+            except Exception as error:  # noqa: BLE001 - a validator's own fault must not end the interview
+                unread = InvalidReplyError(f"reading the reply raised {type(error).__name__}")
+                return results.ReplyFailed(index, _unusable(unread, reply.done.text))
+        case "failed":
+            return results.ReplyFailed(index, failed(reply.failed.code, reply.failed.message))
+        case "skipped":
+            return results.ReplySkipped(index, _SKIP_REASONS.get(reply.skipped, "cancelled"))
+    return None
 
 
 def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> results.Event | None:

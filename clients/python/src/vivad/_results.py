@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from typing_extensions import TypeVar
 
+from ._errors import VivadError
+
 Floats = NDArray[np.float32]
 Parsed = TypeVar("Parsed", bound=BaseModel, default=Any)
 FinishReason = Literal["stop", "length", "tool_calls"]
 EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping"]
+SkipReason = Literal["empty_answer", "cancelled", "replaced"]
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ class Citation:
     source: str
     start: int
     end: int
+    time_s: tuple[float, float] | None = None  # when it was said, for the source "answer" of a reply in an interview
 
 
 @dataclass(frozen=True)
@@ -244,7 +248,45 @@ class Answer:
     speech_s: float
 
 
-Event = Partial | Settled | Frame | Answer
+@dataclass(frozen=True)
+class ReplyDelta:
+    """The next piece of the reply to an answer. One of `text` and `reasoning` is empty."""
+
+    answer_index: int
+    text: str
+    reasoning: str
+
+
+@dataclass(frozen=True)
+class ReplyDone:
+    """The whole reply, as `generate` returns it."""
+
+    answer_index: int
+    result: Generation[Any]
+
+
+@dataclass(frozen=True)
+class ReplyFailed:
+    """What `generate` would have raised. The interview goes on."""
+
+    answer_index: int
+    error: VivadError
+
+
+@dataclass(frozen=True)
+class ReplySkipped:
+    answer_index: int
+    reason: SkipReason
+
+
+@dataclass(frozen=True)
+class ReplyRestarted:
+    """The stream broke, and the reply is being written again. Discard its deltas so far."""
+
+    answer_index: int
+
+
+Event = Partial | Settled | Frame | Answer | ReplyDelta | ReplyDone | ReplyFailed | ReplySkipped | ReplyRestarted
 
 
 @dataclass(frozen=True)
