@@ -1,0 +1,51 @@
+// Numbers the recording's messages, and keeps each until the backend has it. sockets.py reads them.
+
+function pack(kind, number, take, data) {
+  const header = new DataView(new ArrayBuffer(9));
+  header.setUint8(0, kind.charCodeAt(0));
+  header.setUint32(1, number);
+  header.setUint32(5, take);
+  return new Blob([header, data]);
+}
+
+export class Outbox {
+  #socket;
+  #next = 0;
+  #kept = [];
+
+  constructor(socket) {
+    this.#socket = socket;
+  }
+
+  get size() {
+    return this.#kept.length;
+  }
+
+  audio(take, data) {
+    this.#keep("A", take, data);
+  }
+
+  end(take) {
+    this.#keep("E", take, "");
+  }
+
+  // A frame is never kept, and is dropped while audio is waiting.
+  frame(take, data) {
+    if (this.size < 8) this.#socket.send(pack("F", 0, take, data));
+  }
+
+  acknowledge(received) {
+    this.#kept = this.#kept.filter(({ number }) => number >= received);
+  }
+
+  resend() {
+    for (const { message } of this.#kept) this.#socket.send(message);
+  }
+
+  #keep(kind, take, data) {
+    const number = this.#next++;
+    const message = pack(kind, number, take, data);
+    this.#kept.push({ number, message });
+    this.#socket.send(message);
+  }
+}

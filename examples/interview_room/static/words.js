@@ -1,0 +1,56 @@
+// What the applicant's page says, in each language.
+
+export const WORDS = {
+  en: {
+    title: "Interview",
+    consent:
+      "Your answers are transcribed, and an AI model writes the questions. The recruiter sees the text and your pace. " +
+      "With the camera, they also see figures on facial expression. No sound or picture is stored.",
+    camera: "Use my camera (optional)",
+    join: "Start",
+    rejoin: "Continue",
+    end: "I have finished this answer",
+    progress: (number, questions) => `Question ${number} of ${questions}`,
+    waiting: "Not started",
+    connecting: "Connecting…",
+    answering: "Recording",
+    asking: "One moment…",
+    paused: "Paused",
+    done: "The interview is over. Thank you.",
+    offline: "Connecting… Keep this page open, and nothing you say is lost.",
+    interrupted: "The interview was interrupted. Press Continue, and answer the question from its start.",
+    heardNothing: "We heard nothing. Check your microphone, and answer again.",
+    refused: "The microphone is blocked. Allow it in the site settings beside the address bar, and try again.",
+    noMicrophone: "No microphone works. Connect one, close other apps that use it, and try again.",
+    insecure: "Browsers allow the microphone only over HTTPS. Ask the recruiter for an https:// link.",
+    noCamera: "The camera is not available. The interview goes on without it.",
+    noRoom: "This link is wrong, or its room is closed. Ask the recruiter for a new one.",
+    replaced: "The interview is open in another tab. Reload this page to go on here.",
+  },
+  ko: {
+    title: "면접",
+    consent:
+      "답변은 글로 옮겨지고, 질문은 AI 모델이 작성합니다. 채용 담당자는 답변 내용과 말하기 속도를 봅니다. " +
+      "카메라를 켜면 표정 수치도 봅니다. 음성과 영상은 저장되지 않습니다.",
+    camera: "카메라 사용 (선택)",
+    join: "시작하기",
+    rejoin: "계속하기",
+    end: "답변 마치기",
+    progress: (number, questions) => `질문 ${number} / ${questions}`,
+    waiting: "시작 전",
+    connecting: "연결 중…",
+    answering: "녹음 중",
+    asking: "잠시만 기다려 주세요…",
+    paused: "일시 중지",
+    done: "면접이 끝났습니다. 감사합니다.",
+    offline: "연결 중… 이 페이지를 열어 두시면 답변은 사라지지 않습니다.",
+    interrupted: "면접이 중단되었습니다. 계속하기를 누르고 이 질문에 처음부터 답해 주세요.",
+    heardNothing: "아무 소리도 들리지 않았습니다. 마이크를 확인하고 다시 답해 주세요.",
+    refused: "마이크가 차단되어 있습니다. 주소창 옆의 사이트 설정에서 허용한 뒤 다시 시도해 주세요.",
+    noMicrophone: "마이크를 사용할 수 없습니다. 마이크를 연결하고, 사용 중인 다른 앱을 닫은 뒤 다시 시도해 주세요.",
+    insecure: "마이크는 HTTPS에서만 쓸 수 있습니다. 채용 담당자에게 https:// 링크를 요청해 주세요.",
+    noCamera: "카메라를 사용할 수 없어 카메라 없이 진행합니다.",
+    noRoom: "잘못된 링크이거나 종료된 면접입니다. 채용 담당자에게 새 링크를 요청해 주세요.",
+    replaced: "다른 탭에서 면접이 열렸습니다. 여기서 계속하려면 새로 고침해 주세요.",
+  },
+};
