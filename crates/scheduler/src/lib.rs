@@ -225,7 +225,7 @@ impl Scheduler {
             Work::Encode | Work::Decode => self.speech.take(priority, &mut budget),
             Work::Crops => Batch::Crops(self.crops.take(priority, &mut budget)),
             Work::Texts => Batch::Texts(self.texts.take(priority, &mut budget)),
-            Work::Llm => Batch::Llm(self.generations.take(priority, &mut budget)),
+            Work::Llm => Batch::Llm(self.generations.take(priority, self.speech.is_burst(), &mut budget)),
         };
         Some(Step { batch, load: budget.load, lane })
     }

@@ -17,13 +17,15 @@ pub struct Shares {
 }
 
 impl Lane {
+    /// The weights were chosen in the simulation of turns, on a T4's costs.
     fn weight(self) -> f64 {
         match self {
-            Self(Priority::Awaited | Priority::Reply | Priority::Frame, _) => 64.0,
-            Self(Priority::Live, _) => 16.0,
+            Self(Priority::Awaited | Priority::Reply, _) => 128.0,
+            Self(Priority::Frame, _) => 64.0,
+            Self(Priority::Live, _) => 12.0,
             Self(Priority::Normal, _) => 8.0,
             // A prompt is sure to be needed, and speculation on speech is not.
-            Self(Priority::Spare, Work::Llm) => 4.0,
+            Self(Priority::Spare, Work::Llm) => 2.0,
             Self(Priority::Spare | Priority::Background, _) => 1.0,
         }
     }

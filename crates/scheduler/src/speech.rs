@@ -8,6 +8,8 @@ pub const SPEECH_SLOTS: usize = 8;
 const SPARE_SLOTS: usize = 2;
 /// The decode steps after which an ended answer is well under way. It was chosen in the simulation, on a T4's costs.
 const UNDER_WAY: usize = 30;
+/// So many segments of ended answers, waiting at once, are a burst.
+const BURST_SEGMENTS: usize = 4;
 
 pub const FULL_WINDOW_S: usize = 30;
 /// The speech in an average segment.
@@ -79,6 +81,10 @@ impl Speech {
             .values()
             .filter(move |job| job.slot.is_some() || if is_live(job.priority) { live } else { other });
         ready.map(|job| job.priority)
+    }
+
+    pub fn is_burst(&self) -> bool {
+        self.jobs.values().filter(|job| job.priority == Priority::Awaited).count() >= BURST_SEGMENTS
     }
 
     /// Whether ended answers that are well under way should finish before the next is encoded. They are the ones that

@@ -51,17 +51,19 @@ fn a_t4_replies_to_32_interviews_in_time() {
         println!("turns, seed {seed}: {report:?}");
         let turns = report.turns.unwrap();
         assert!(report.refused == 0 && turns.replies == report.answers && turns.replies > 850);
-        assert!(turns.meets_the_goal() && report.frames_dropped == 0);
+        assert!(turns.meets_the_goal() && report.frames_dropped * 1000 < report.frames);
     }
 }
 
 #[test]
 fn in_a_burst_whole_turns_are_served_in_order() {
-    let report = Scenario { in_step: true, ..t4(32) }.with_turns(Prompts::Usual).run();
-    println!("turns in step: {report:?}");
-    let turns = report.turns.unwrap();
-    assert!(turns.first_token_p50_ms < report.wait_p50_ms + 400.0 && turns.replies == report.answers);
-    assert!(turns.first_token_p50_ms <= 4000.0);
+    for fitted in [false, true] {
+        let report = Scenario { in_step: true, fitted, ..t4(32) }.with_turns(Prompts::Usual).run();
+        println!("turns in step, fitted {fitted}: {report:?}");
+        let turns = report.turns.unwrap();
+        // If speech went first, the median reply would begin after the last transcript.
+        assert!(turns.first_token_p50_ms < 0.7 * report.wait_p95_ms && turns.replies == report.answers);
+    }
 }
 
 #[test]

@@ -2,6 +2,8 @@
 //!
 //! Replies go first, then their draft tokens, and prompts fill the rest of the step's time, the oldest first. Live replies
 //! are in every step. Rows that cost next to nothing then go to work of a lower priority.
+//!
+//! While many ended answers queue, a step for a first token carries nothing else: whatever rides along delays all of them.
 
 use super::{Generation, Generations};
 use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority, costs::Budget};
@@ -30,10 +32,12 @@ pub struct Chunk {
 }
 
 impl Generations {
-    pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> LlmBatch {
+    pub fn take(&mut self, priority: Priority, is_burst: bool, budget: &mut Budget) -> LlmBatch {
         self.steps += 1;
-        let is_live_step = priority <= Priority::Reply;
-        let mut replies = self.ready_jobs(|one| is_reply(one) && (one.priority == priority || one.is_live()));
+        let takes_riders = !(is_burst && priority == Priority::Awaited);
+        let is_live_step = priority <= Priority::Reply && takes_riders;
+        let mut replies =
+            self.ready_jobs(|one| is_reply(one) && (one.priority == priority || (takes_riders && one.is_live())));
         let mut prompts =
             self.ready_jobs(|one| !is_reply(one) && (one.priority == priority || (is_live_step && one.is_live())));
         // Where not all fit, they take turns.
@@ -64,7 +68,7 @@ impl Generations {
                 budget,
             );
         }
-        if priority < Priority::Spare {
+        if priority < Priority::Spare && takes_riders {
             self.add_prompts(&self.ready_jobs(|one| one.priority == Priority::Spare), 0, &mut chunks, budget);
         }
         for chunk in &chunks {

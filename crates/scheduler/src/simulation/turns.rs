@@ -116,7 +116,8 @@ pub(super) struct Turns {
 }
 
 impl Turns {
-    /// The shared prompts are cached first, as those that a config names are. `None` if a conversation cannot fit.
+    /// The run starts with the shared prompts cached, as those that a config names are, and with the interviews spread evenly
+    /// over their turns. `None` if a conversation cannot fit.
     pub fn new(prompts: Prompts, interviews: usize, kv_blocks: usize, scheduler: &mut Scheduler) -> Option<Self> {
         let conversations = (0..interviews).map(|_| Conversation::default()).collect();
         let mut this = Self {
@@ -127,20 +128,31 @@ impl Turns {
             finished: Vec::new(),
             next_id: 1 << 31,
         };
-        let longest_turn = (45.0 * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS;
-        if this.shared_tokens().len() + OWN_TOKENS + TURNS * longest_turn > kv_blocks * BLOCK_TOKENS {
+        let turn_tokens = |seconds: f64| (seconds * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS;
+        if this.shared_tokens().len() + OWN_TOKENS + TURNS * turn_tokens(45.0) > kv_blocks * BLOCK_TOKENS {
             return None;
         }
         for interview in 0..HEAVY_ADAPTERS {
             let job = this.new_id();
             scheduler.add_generation(job, Priority::Normal, this.salt(interview), this.shared_tokens());
             scheduler.lease_blocks(job, job);
-            while let Some(step) = scheduler.plan() {
-                scheduler.commit(&step, scheduler.costs.of(step.work(), step.load));
-            }
-            scheduler.remove(job);
+            finish_now(job, scheduler);
+        }
+        for interview in (0..interviews).filter(|interview| interview % TURNS > 0) {
+            this.begin_conversation(interview, scheduler);
+            let conversation = &mut this.conversations[interview];
+            conversation.turns = interview % TURNS;
+            conversation.tokens.extend(vec![2; conversation.turns * turn_tokens(30.0)]);
+            finish_now(this.submit(interview, Priority::Normal, scheduler), scheduler);
         }
         Some(this)
+    }
+
+    fn begin_conversation(&mut self, interview: usize, scheduler: &mut Scheduler) {
+        scheduler.end_lease(self.conversations[interview].lease);
+        let lease = self.new_id();
+        self.conversations[interview].tokens = [self.shared_tokens(), vec![lease as u32; OWN_TOKENS]].concat();
+        self.conversations[interview].lease = lease;
     }
 
     fn new_id(&mut self) -> u64 {
@@ -159,10 +171,7 @@ impl Turns {
     pub fn start_answer(&mut self, answer: usize, interview: usize, scheduler: &mut Scheduler) {
         self.interviews.insert(answer, interview);
         if self.conversations[interview].turns.is_multiple_of(TURNS) {
-            scheduler.end_lease(self.conversations[interview].lease);
-            let lease = self.new_id();
-            self.conversations[interview].tokens = [self.shared_tokens(), vec![lease as u32; OWN_TOKENS]].concat();
-            self.conversations[interview].lease = lease;
+            self.begin_conversation(interview, scheduler);
         }
         self.conversations[interview].turns += 1;
         self.add_segment(answer, 0.0, true, scheduler);
@@ -239,4 +248,12 @@ impl Turns {
         }));
         TurnReport::new(&self.finished)
     }
+}
+
+/// Computes a prompt outside the simulated time.
+fn finish_now(job: JobId, scheduler: &mut Scheduler) {
+    while let Some(step) = scheduler.plan() {
+        scheduler.commit(&step, scheduler.costs.of(step.work(), step.load));
+    }
+    scheduler.remove(job);
 }
