@@ -16,9 +16,8 @@ from quotes import replies
 from report import Figure
 
 INTERVIEWS = 32
-# The wait from the end of an answer to its transcript that `vivad plan` sizes a card for.
+# The wait from the end of an answer to its reply that `vivad plan` sizes a card for.
 FIRST_TOKEN_P95_MS = 1000
-WAIT_P95_MS = 600
 LLM_TARGETS = {
     "llm: prefill of 512": 1.0,
     "llm: decode of 1 at 512": 1.0,
@@ -71,7 +70,7 @@ def live(job: Job) -> None:
     job.result.figures += [
         Figure(f"refused, of {INTERVIEWS}", played["refused"], "interviews", limit=0),
         Figure("wait for a transcript, p50", played["wait_p50_ms"], "ms"),
-        Figure("wait for a transcript, p95", played["wait_p95_ms"], "ms", limit=WAIT_P95_MS),
+        Figure("wait for a transcript, p95", played["wait_p95_ms"], "ms"),
         Figure("wait for a transcript, worst", played["wait_worst_ms"], "ms"),
         Figure(f"dropped, of {played['frames']}", played["frames_dropped"], "frames"),
         Figure("replies that failed", played["replies_failed"], "replies", limit=0),

@@ -25,6 +25,8 @@ def load_proto():
 
 METHODS = load_proto()
 INFERENCE = "/vivad.v1.InferenceService/"
+# These take a WebSocket, so they are not among `http_calls`. test_realtime.py checks their keys and privacy.
+SOCKETS = ["/v1/realtime"]
 
 
 def rpc(channel, path, *messages, key=None):

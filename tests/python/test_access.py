@@ -11,7 +11,7 @@ import ollama
 import openai
 import pytest
 from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
-from routes import INFERENCE, METHODS, http_calls, rpc
+from routes import INFERENCE, METHODS, SOCKETS, http_calls, rpc
 
 OPEN = ["/", "/healthz", "/readyz"]
 REFLECTION = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ["v1", "v1alpha"]]
@@ -32,7 +32,8 @@ def complaint(*arguments):
 def test_the_list_of_routes_is_whole():
     source = "".join(path.read_text() for path in (ROOT / "crates/server/src/http").rglob("*.rs"))
     served = {path.replace("{*name}", "base") for path in re.findall(r'\.route\(\s*"([^"]+)"', source)}
-    assert served - set(OPEN) == {re.sub("^/(v1|api)", "", path) for _, path, _ in http_calls("")}
+    listed = [*SOCKETS, *(path for _, path, _ in http_calls(""))]
+    assert served - set(OPEN) == {re.sub("^/(v1|api)", "", path) for path in listed}
 
 
 @pytest.mark.parametrize("key", [None, "wrong", "firs", "# the backend"])

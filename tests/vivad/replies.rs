@@ -13,7 +13,7 @@ use vivad_proto::{
 };
 
 fn reply(request: GenerateRequest, after: &str) -> Vec<In> {
-    vec![In::Reply(sent::Reply { request: Some(request), after: after.into() })]
+    vec![In::Reply(sent::Reply { request: Some(request), after: after.into(), id: 0 })]
 }
 
 fn cancel(answer_index: Option<u32>) -> Vec<In> {

@@ -10,7 +10,10 @@ use std::{
     sync::{Arc, OnceLock},
     time::Instant,
 };
-use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
 use tracing::{Instrument, Span, field::Empty};
 
 const REQUEST_ID: &str = "x-request-id";
@@ -26,12 +29,18 @@ const REFUSALS: [(&str, &[&str]); 4] = [
 pub struct Guard {
     keys: Keys,
     open: TaskTracker,
+    /// The HTTP server does not wait for a connection that became a WebSocket.
+    sockets: TaskTracker,
     requests: Family<[(&'static str, String); 2], Counter>,
     refusals: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 /// How a call ended. It is never set if the caller left first.
 pub type Status = Arc<OnceLock<String>>;
+
+/// In the extensions of a reply that opens a WebSocket. It is cancelled when the socket ends.
+#[derive(Clone, Default)]
+pub struct SocketEnd(pub CancellationToken);
 
 /// Logged and counted when it is dropped, which is when its reply has been sent or its caller has left.
 pub struct Call {
@@ -79,6 +88,11 @@ impl Guard {
         self.open.is_empty()
     }
 
+    pub async fn sockets_ended(&self) {
+        self.sockets.close();
+        self.sockets.wait().await;
+    }
+
     pub fn register(&self, registry: &mut Registry) {
         REFUSALS.iter().for_each(|(cause, _)| drop(self.refusals.get_or_create(&[("cause", cause)])));
         registry.register("requests", "Calls that have ended", self.requests.clone());
@@ -97,6 +111,15 @@ impl Call {
             response.headers_mut().insert(REQUEST_ID, id);
         }
         response
+    }
+
+    /// The call stays open after its reply, for as long as its WebSocket.
+    pub fn keep_until(self, end: SocketEnd) {
+        let sockets = self.guard.sockets.clone();
+        sockets.spawn(async move {
+            end.0.cancelled().await;
+            drop(self);
+        });
     }
 }
 

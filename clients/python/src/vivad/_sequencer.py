@@ -159,7 +159,7 @@ class Sequencer:
         elif self._cut_off:
             self._cut_off.append(response)
         elif index > self._open or any(r.answer_index == index for r in self._early) or self._may_pass(response):
-            # Which request an event belongs to is known only once the answers before it have come.
+            # A reply's events never overtake the answers before it.
             self._early.append(response)
         else:
             self._route(response)
@@ -170,23 +170,20 @@ class Sequencer:
         if not self.can_resume:
             return False
         if piece.skipped == piece.SKIPPED_CANCELLED:
-            reply = self._find(response.answer_index)
+            reply = self._find(piece)
             return reply is None or not reply.is_cancelled(response.answer_index)
         return piece.skipped == piece.SKIPPED_EMPTY_ANSWER or piece.failed.code == _UNAVAILABLE
 
-    def _find(self, index: int) -> PendingReply | None:
-        """Events name only their answer. A request sent just as silence ended one may be on the wrong side."""
-        attached = [reply for reply in self.pending if not reply.is_detached]
-        known = [reply for reply in attached if reply.index == index]
-        unknown = [reply for reply in attached if reply.index is None]
-        misplaced = [reply for reply in reversed(attached) if not reply.has_deltas]
-        return next(iter(known + unknown + misplaced), None)
+    def _find(self, piece: Response.Reply) -> PendingReply | None:
+        attached = (reply for reply in self.pending if not reply.is_detached)
+        return next((reply for reply in attached if reply.entry.request.reply.id == piece.id), None)
 
     def _route(self, response: Response) -> None:
         index = response.answer_index
-        reply = self._find(index)
+        reply = self._find(response.reply)
         if reply is None:
             return
+        # A request sent just as silence ended an answer may have been placed on the wrong side.
         if reply.index != index and index < self._open:
             reply.index = index
             reply.transcript = self._last_transcript

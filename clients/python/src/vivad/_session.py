@@ -1,5 +1,6 @@
 """An interview's streams: one thread follows the current stream, and opens another when it breaks."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +44,7 @@ class Session(Inbox):
         self._attempt: object = None
         self._has_started = self._finished = self._closed = False
         self._error: Exception | None = None
+        self._reply_ids = itertools.count(1)
         threading.Thread(target=self._run, name="vivad-interview", daemon=True).start()
 
     def send(
@@ -59,6 +61,7 @@ class Session(Inbox):
             if self._finished:
                 raise ValueError("the interview is finished")
             if read:
+                request.reply.id = next(self._reply_ids)
                 self._sequencer.pending.append(PendingReply(entry, read))
             if entry.kind == "cancel_reply":
                 self._cancel(request.cancel_reply)

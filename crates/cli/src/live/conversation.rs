@@ -27,7 +27,7 @@ impl Conversation {
         }
         let messages = self.messages.iter().cloned().chain([message("user", String::new())]).collect();
         let request = GenerateRequest { messages, max_tokens: REPLY_TOKENS as u32, ..Default::default() };
-        Reply { request: Some(request), after: AFTER.into() }
+        Reply { request: Some(request), after: AFTER.into(), id: 0 }
     }
 
     pub fn add_turn(&mut self, transcript: &str, reply: String) {

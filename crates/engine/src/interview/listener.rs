@@ -25,6 +25,9 @@ impl Listener {
         // After an answer, or before an error, silence alone makes no answer.
         if self.answers.has_speech() || (self.answers.open.index == 0 && !is_broken && closed.is_ok()) {
             let is_stopping = matches!(read, Err(Error::Unavailable(_)));
+            if is_stopping {
+                self.replies.cancel(Some(self.answers.open.index));
+            }
             let reason = if is_stopping { EndReason::ServerStopping } else { EndReason::StreamClosed };
             self.answers.end(String::new(), reason).await?;
         }
@@ -94,11 +97,11 @@ impl Listener {
                 }
                 self.answers.change_settings(self.speech.settings(&options)?).await?;
             }
-            Input::Reply(request) => {
+            Input::Reply { id, request } => {
                 self.answers.has_replies = true;
                 let is_live = self.answers.rate_limiter.spend(1.0);
                 let answer = &self.answers.open;
-                self.replies.start(answer.index, request, answer.spoken.subscribe(), is_live).await?;
+                self.replies.start(answer.index, id, request, answer.spoken.subscribe(), is_live).await?;
             }
             Input::CancelReply { answer_index } => self.replies.cancel(answer_index),
         }

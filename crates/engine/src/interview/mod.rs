@@ -106,7 +106,7 @@ pub enum Input {
     EndSilence(Option<Duration>),
     Format(AudioFormat),
     /// A request that could not be read fails that reply, and not the interview.
-    Reply(Result<Box<ReplyRequest>>),
+    Reply { id: u64, request: Result<Box<ReplyRequest>> },
     /// `None` cancels all.
     CancelReply {
         answer_index: Option<u32>,
@@ -125,7 +125,7 @@ pub enum Event {
         time: FrameTime,
         features: Reading,
     },
-    Reply(ReplyEvent),
+    Reply { id: u64, event: ReplyEvent },
     /// These two are sent at once, so they may overtake the text of an earlier answer.
     SpeechStarted {
         time_s: f32,

@@ -47,6 +47,7 @@ impl Replies {
     pub async fn start(
         &mut self,
         answer_index: u32,
+        id: u64,
         request: Result<Box<ReplyRequest>>,
         spoken: watch::Receiver<Spoken>,
         is_live: bool,
@@ -64,7 +65,7 @@ impl Replies {
             .and_then(|request| if self.running.len() < MOST_REPLIES { Ok(request) } else { Err(too_many) })
         {
             Ok(request) => request,
-            Err(error) => return send(&self.events, answer_index, Event::Reply(ReplyEvent::Failed(error))).await,
+            Err(error) => return send(&self.events, answer_index, Event::Reply { id, event: ReplyEvent::Failed(error) }).await,
         };
         let lease = self.lease.get_or_insert_with(|| {
             self.engine.shared.replying_interviews.fetch_add(1, Relaxed);
@@ -74,6 +75,7 @@ impl Replies {
             engine: self.engine.clone(),
             events: self.events.clone(),
             answer_index,
+            id,
             lease: lease.clone(),
             is_live,
         };

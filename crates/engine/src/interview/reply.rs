@@ -75,6 +75,7 @@ pub struct Reply {
     pub engine: Arc<Engine>,
     pub events: Events,
     pub answer_index: u32,
+    pub id: u64,
     pub lease: Lease,
     /// Its stream kept to the pace of speech when it was asked for.
     pub is_live: bool,
@@ -92,7 +93,11 @@ impl Reply {
             Ok(reason) = skipped => ReplyEvent::Skipped(reason),
             last = self.write(request, spoken) => last.unwrap_or_else(ReplyEvent::Failed),
         };
-        send(&self.events, self.answer_index, Event::Reply(last)).await.ok();
+        self.send(last).await.ok();
+    }
+
+    async fn send(&self, event: ReplyEvent) -> Result<()> {
+        send(&self.events, self.answer_index, Event::Reply { id: self.id, event }).await
     }
 
     fn treatment(&self, request: &GenerateRequest, is_live: bool) -> Treatment {
@@ -117,7 +122,7 @@ impl Reply {
         let (sender, mut pieces) = mpsc::channel(1);
         let forwarding = async {
             while let Some(piece) = pieces.recv().await {
-                send(&self.events, self.answer_index, Event::Reply(ReplyEvent::Piece(piece))).await?;
+                self.send(ReplyEvent::Piece(piece)).await?;
             }
             Ok(())
         };

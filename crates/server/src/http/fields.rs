@@ -43,6 +43,11 @@ impl Fields {
         self.map.get(key).unwrap_or(&Value::Null)
     }
 
+    /// True for a null too.
+    pub fn has(&self, key: &str) -> bool {
+        self.map.contains_key(key)
+    }
+
     /// Null is the same as absent.
     pub fn value(&mut self, key: &str) -> Option<Value> {
         self.map.remove(key).filter(|value| !value.is_null())

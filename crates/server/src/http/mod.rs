@@ -12,7 +12,7 @@ mod openai;
 mod operations;
 mod stream;
 
-use crate::guard::Guard;
+use crate::guard::{Guard, SocketEnd};
 use axum::{
     Extension, Router,
     body::{Body, HttpBody},
@@ -63,7 +63,7 @@ pub async fn serve(
         })
         // `body::Whole` holds bodies to the configured limit.
         .layer(DefaultBodyLimit::disable())
-        .layer(from_fn_with_state(guard, watch))
+        .layer(from_fn_with_state(guard.clone(), watch))
         .with_state(engine.clone())
         .into_make_service();
     let handle = Handle::new();
@@ -84,9 +84,11 @@ pub async fn serve(
     let stopping = async {
         engine.stopping.cancelled().await;
         axum_server::Handle::<std::net::SocketAddr>::graceful_shutdown(&handle, None);
-        pending().await
+        pending::<()>().await
     };
-    tokio::select! { served = serving => Ok(served?), never = stopping => never }
+    tokio::select! { served = serving => served?, () = stopping => {} }
+    guard.sockets_ended().await;
+    Ok(())
 }
 
 async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
@@ -119,6 +121,10 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     // A stream brings a status of its own, and sets it when it ends.
     call.status =
         response.extensions_mut().remove().unwrap_or_else(|| Arc::new(response.status().as_str().to_owned().into()));
+    if let Some(end) = response.extensions_mut().remove::<SocketEnd>() {
+        call.keep_until(end);
+        return response;
+    }
     // The call lasts as long as its reply's body.
     response.map(|body| Body::new(body.map_err(move |error| (error, &call).0)))
 }

@@ -41,7 +41,8 @@ pub fn input(request: StreamInterviewRequest) -> Result<Input> {
         Some(In::Options(options)) => Ok(Input::Options(speech::options(Some(options)))),
         Some(In::Reply(reply)) => {
             let request = generation::request(reply.request.unwrap_or_default());
-            Ok(Input::Reply(request.map(|request| Box::new(ReplyRequest { request, after: reply.after }))))
+            let request = request.map(|request| Box::new(ReplyRequest { request, after: reply.after }));
+            Ok(Input::Reply { id: reply.id, request })
         }
         Some(In::CancelReply(cancel)) => Ok(Input::CancelReply { answer_index: cancel.answer_index }),
         Some(In::Start(_)) => Err(Error::Invalid("`start` may come only once in an interview".into())),
@@ -63,7 +64,7 @@ pub fn event((answer_index, event): (u32, Event)) -> Option<StreamInterviewRespo
             Out::Frame(out::FrameFeatures { time_s, timestamp_s, features: Some(vision::features(features)) })
         }
         Event::Answer(ended) => Out::Answer(answer(*ended)),
-        Event::Reply(event) => Out::Reply(out::Reply { event: Some(reply_event(event)) }),
+        Event::Reply { id, event } => Out::Reply(out::Reply { id, event: Some(reply_event(event)) }),
         Event::SpeechStarted { .. } | Event::Ended { .. } => return None,
     };
     Some(StreamInterviewResponse { event: Some(event), answer_index })

@@ -2,6 +2,7 @@
 
 mod chat;
 mod embeddings;
+mod realtime;
 mod responses;
 mod subtitles;
 mod transcriptions;
@@ -23,6 +24,7 @@ const BOOKKEEPING: &str = "user metadata store service_tier prompt_cache_key pro
 pub fn routes() -> Router<Arc<Engine>> {
     Router::new()
         .route("/audio/transcriptions", post(transcriptions::create))
+        .route("/realtime", get(realtime::open))
         .route("/chat/completions", post(chat::create))
         .route("/responses", post(responses::create))
         .route("/embeddings", post(embeddings::create))

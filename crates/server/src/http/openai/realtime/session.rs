@@ -1,0 +1,237 @@
+//! A session's settings, as `session.update` changes them and `session.updated` shows them.
+
+use crate::http::{Result, fields::Fields};
+use serde_json::{Value, json};
+use std::time::Duration;
+use vivad_engine::{AudioFormat, Input, InterviewOptions, Pcm, SampleType, SpeechOptions};
+
+const DEFAULT_RATE: u32 = 24_000;
+/// OpenAI takes only the default.
+const RATES: [u32; 6] = [8_000, 16_000, 24_000, 32_000, 44_100, 48_000];
+const G711_RATE: u32 = 8_000;
+const DEFAULT_SILENCE_MS: u32 = 500;
+/// A shorter silence would end turns inside words.
+const LEAST_SILENCE_MS: u32 = 100;
+/// At OpenAI these have no turn detection, so LiveKit commits for them without turning it off.
+const MODELS_WITHOUT_TURNS: [&str; 2] = ["gpt-realtime-whisper", "gpt-live-transcribe"];
+
+/// The beta API has other names for the session's events and fields.
+#[derive(Clone, Copy)]
+pub enum Dialect {
+    Current,
+    Beta,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Pcm { rate: u32 },
+    MuLaw,
+    ALaw,
+}
+
+impl Format {
+    fn read(mut fields: Fields) -> Result<Self> {
+        let kind = fields.one_of("type", &["audio/pcm", "audio/pcmu", "audio/pcma"])?;
+        let format = match kind {
+            "audio/pcmu" => Self::MuLaw,
+            "audio/pcma" => Self::ALaw,
+            _ => {
+                let rate = fields.optional::<u32>("rate")?.unwrap_or(DEFAULT_RATE);
+                if !RATES.contains(&rate) {
+                    return Err(fields.refuse("rate", &format!("must be one of {RATES:?}")));
+                }
+                Self::Pcm { rate }
+            }
+        };
+        fields.finish("", &json!({"rate": G711_RATE}))?;
+        Ok(format)
+    }
+
+    fn audio_format(self) -> AudioFormat {
+        AudioFormat::Pcm(match self {
+            Self::Pcm { rate } => Pcm { sample: SampleType::S16Le, rate, channels: 1 },
+            Self::MuLaw => Pcm { sample: SampleType::MuLaw, rate: G711_RATE, channels: 1 },
+            Self::ALaw => Pcm { sample: SampleType::ALaw, rate: G711_RATE, channels: 1 },
+        })
+    }
+
+    fn show(self, dialect: Dialect) -> Value {
+        match (dialect, self) {
+            (Dialect::Current, Self::Pcm { rate }) => json!({"type": "audio/pcm", "rate": rate}),
+            (Dialect::Current, Self::MuLaw) => json!({"type": "audio/pcmu"}),
+            (Dialect::Current, Self::ALaw) => json!({"type": "audio/pcma"}),
+            (Dialect::Beta, Self::Pcm { .. }) => json!("pcm16"),
+            (Dialect::Beta, Self::MuLaw) => json!("g711_ulaw"),
+            (Dialect::Beta, Self::ALaw) => json!("g711_alaw"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Session {
+    pub id: u64,
+    pub speech: SpeechOptions,
+    format: Format,
+    /// The client's name for the model, which is only shown back.
+    model: Option<String>,
+    /// `None` if turn detection is off.
+    silence_ms: Option<u32>,
+    /// Whether the client has ever set `turn_detection`.
+    has_chosen_turns: bool,
+}
+
+impl Session {
+    pub fn new() -> Self {
+        Self {
+            id: rand::random(),
+            speech: SpeechOptions::default(),
+            format: Format::Pcm { rate: DEFAULT_RATE },
+            model: None,
+            silence_ms: Some(DEFAULT_SILENCE_MS),
+            has_chosen_turns: false,
+        }
+    }
+
+    pub fn detects_turns(&self) -> bool {
+        self.silence_ms.is_some()
+    }
+
+    fn end_silence(&self) -> Option<Duration> {
+        self.silence_ms.map(|ms| Duration::from_millis(ms.into()))
+    }
+
+    pub fn interview_options(&self) -> InterviewOptions {
+        InterviewOptions {
+            format: self.format.audio_format(),
+            speech: self.speech.clone(),
+            end_silence: self.end_silence(),
+            voice_events: true,
+            ..InterviewOptions::default()
+        }
+    }
+
+    /// The inputs that take an interview from the `old` settings to these.
+    pub fn changes_from(&self, old: &Self) -> Vec<Input> {
+        let mut inputs = Vec::new();
+        if self.format != old.format {
+            inputs.push(Input::Format(self.format.audio_format()));
+        }
+        inputs.push(Input::EndSilence(self.end_silence()));
+        inputs.push(Input::Options(self.speech.clone()));
+        inputs
+    }
+
+    /// A field that is left out keeps its value.
+    pub fn updated(&self, fields: Fields, dialect: Dialect) -> Result<Self> {
+        let mut session = self.clone();
+        match dialect {
+            Dialect::Current => session.read_current(fields)?,
+            Dialect::Beta => session.read_beta(fields)?,
+        }
+        if !session.has_chosen_turns {
+            let model = session.model.as_deref().unwrap_or_default();
+            let has_turns = !MODELS_WITHOUT_TURNS.iter().any(|name| model.starts_with(*name));
+            session.silence_ms = has_turns.then_some(DEFAULT_SILENCE_MS);
+        }
+        Ok(session)
+    }
+
+    fn read_current(&mut self, mut fields: Fields) -> Result<()> {
+        fields.one_of("type", &["transcription"])?;
+        let mut audio = fields.object("audio")?;
+        let mut input = audio.object("input")?;
+        if !input.peek("format").is_null() {
+            self.format = Format::read(input.object("format")?)?;
+        }
+        self.read_transcription(input.object("transcription")?)?;
+        self.read_turn_detection(&mut input)?;
+        input.finish("noise_reduction", &Value::Null)?;
+        audio.finish("", &Value::Null)?;
+        fields.finish("id object", &Value::Null)
+    }
+
+    fn read_beta(&mut self, mut fields: Fields) -> Result<()> {
+        if !fields.peek("input_audio_format").is_null() {
+            self.format = match fields.one_of("input_audio_format", &["pcm16", "g711_ulaw", "g711_alaw"])? {
+                "g711_ulaw" => Format::MuLaw,
+                "g711_alaw" => Format::ALaw,
+                _ => Format::Pcm { rate: DEFAULT_RATE },
+            };
+        }
+        self.read_transcription(fields.object("input_audio_transcription")?)?;
+        self.read_turn_detection(&mut fields)?;
+        fields.finish("id object input_audio_noise_reduction modalities client_secret", &Value::Null)
+    }
+
+    fn read_transcription(&mut self, mut fields: Fields) -> Result<()> {
+        if fields.has("model") {
+            self.model = fields.optional("model")?;
+        }
+        if fields.has("language") {
+            self.speech.language = fields.or_default("language")?;
+        }
+        match fields.strings("languages")?.as_slice() {
+            [] => {}
+            [language] => self.speech.language = language.clone(),
+            _ => self.speech.language = "auto".into(),
+        }
+        if fields.has("prompt") {
+            self.speech.prompt = fields.or_default("prompt")?;
+        }
+        if fields.has("keywords") {
+            self.speech.keywords = fields.strings("keywords")?;
+        }
+        fields.finish("delay", &Value::Null)
+    }
+
+    fn read_turn_detection(&mut self, parent: &mut Fields) -> Result<()> {
+        if !parent.has("turn_detection") {
+            return Ok(());
+        }
+        self.has_chosen_turns = true;
+        if parent.peek("turn_detection").is_null() {
+            self.silence_ms = None;
+            return Ok(());
+        }
+        let mut fields = parent.object("turn_detection")?;
+        fields.one_of("type", &["server_vad"])?;
+        let silence_ms = fields.optional::<u32>("silence_duration_ms")?.or(self.silence_ms);
+        self.silence_ms = Some(silence_ms.unwrap_or(DEFAULT_SILENCE_MS).max(LEAST_SILENCE_MS));
+        fields.finish("threshold prefix_padding_ms create_response interrupt_response", &Value::Null)
+    }
+
+    /// `verb` is `created` or `updated`.
+    pub fn event(&self, dialect: Dialect, verb: &str) -> Value {
+        let id = format!("sess_{:016x}", self.id);
+        let format = self.format.show(dialect);
+        let turn_detection = self.silence_ms.map(|ms| json!({"type": "server_vad", "silence_duration_ms": ms}));
+        let transcription = json!({
+            "model": self.model,
+            "language": self.speech.language,
+            "prompt": self.speech.prompt,
+            "keywords": self.speech.keywords,
+        });
+        match dialect {
+            Dialect::Current => {
+                let input = json!({"format": format, "transcription": transcription, "turn_detection": turn_detection});
+                let session = json!({
+                    "id": id,
+                    "object": "realtime.transcription_session",
+                    "type": "transcription",
+                    "audio": {"input": input},
+                });
+                json!({"type": format!("session.{verb}"), "session": session})
+            }
+            Dialect::Beta => {
+                let session = json!({
+                    "id": id,
+                    "object": "realtime.transcription_session",
+                    "input_audio_format": format,
+                    "input_audio_transcription": transcription,
+                    "turn_detection": turn_detection,
+                });
+                json!({"type": format!("transcription_session.{verb}"), "session": session})
+            }
+        }
+    }
+}

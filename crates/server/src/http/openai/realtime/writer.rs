@@ -1,0 +1,101 @@
+//! Writes to the socket: the interview's events, the replies to the client's, and the close frame.
+
+use super::server_events::{self, ServerEvents};
+use crate::http::Failure;
+use axum::{
+    extract::ws::{CloseFrame, Message, WebSocket, close_code},
+    http::StatusCode,
+};
+use futures::{SinkExt, stream::SplitSink};
+use serde_json::Value;
+use std::time::Duration;
+use tokio::{sync::mpsc, time::timeout};
+use vivad_engine::Event;
+
+/// A client that takes no message for this long is cut off.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// RFC 6455's limit for the reason in a close frame.
+const MOST_REASON_BYTES: usize = 123;
+
+/// What the reader passes to the writer.
+pub enum Reply {
+    Event(Value),
+    Updated { event: Value, detects_turns: bool },
+    ClientLeft,
+}
+
+/// Why nothing more can be sent.
+pub enum Gone {
+    Left,
+    Stalled,
+}
+
+pub struct Writer {
+    sink: SplitSink<WebSocket, Message>,
+    server_events: ServerEvents,
+}
+
+impl Writer {
+    pub fn new(sink: SplitSink<WebSocket, Message>, server_events: ServerEvents) -> Self {
+        Self { sink, server_events }
+    }
+
+    /// Returns when the interview has ended and its last event is sent.
+    pub async fn run(
+        &mut self,
+        created: Value,
+        mut events: mpsc::Receiver<(u32, Event)>,
+        mut replies: mpsc::Receiver<Reply>,
+    ) -> Result<(), Gone> {
+        self.send_event(created).await?;
+        loop {
+            let outgoing = tokio::select! {
+                // The events of earlier inputs go before a reply.
+                biased;
+                event = events.recv() => match event {
+                    Some((answer, event)) => self.server_events.of(answer, event),
+                    None => return Ok(()),
+                },
+                Some(reply) = replies.recv() => match reply {
+                    Reply::Event(event) => vec![event],
+                    Reply::Updated { event, detects_turns } => {
+                        self.server_events.detects_turns = detects_turns;
+                        vec![event]
+                    }
+                    Reply::ClientLeft => return Err(Gone::Left),
+                },
+            };
+            for event in outgoing {
+                self.send_event(event).await?;
+            }
+        }
+    }
+
+    /// LiveKit gives up after an `error` event and reconnects after a bare close, so a cause that passes sends no `error`.
+    pub async fn close(&mut self, failure: &Failure) {
+        let code = match failure.status {
+            StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => close_code::AWAY,
+            StatusCode::TOO_MANY_REQUESTS => close_code::AGAIN,
+            StatusCode::PAYLOAD_TOO_LARGE => close_code::SIZE,
+            StatusCode::INTERNAL_SERVER_ERROR => close_code::ERROR,
+            _ => close_code::POLICY,
+        };
+        let error = server_events::error(failure, None);
+        let message = error["error"]["message"].as_str().unwrap_or_default();
+        let reason = message[..message.floor_char_boundary(MOST_REASON_BYTES)].to_owned();
+        let will_pass = code == close_code::AWAY || code == close_code::AGAIN;
+        if will_pass || self.send_event(error).await.is_ok() {
+            self.send(Message::Close(Some(CloseFrame { code, reason: reason.into() }))).await.ok();
+        }
+    }
+
+    async fn send_event(&mut self, mut event: Value) -> Result<(), Gone> {
+        event["event_id"] = format!("event_{:016x}", rand::random::<u64>()).into();
+        self.send(Message::Text(event.to_string().into())).await
+    }
+
+    async fn send(&mut self, message: Message) -> Result<(), Gone> {
+        let sent = timeout(PATIENCE, self.sink.send(message)).await.map_err(|_| Gone::Stalled)?;
+        sent.map_err(|_| Gone::Left)
+    }
+}
