@@ -76,6 +76,14 @@ def dialogues(language: str, count: int, seed: int = 1) -> list[Case]:
     return cases
 
 
+def of_length(language: str, shortest_s: float, longest_s: float, count: int) -> list[Case]:
+    """Single clips as they were recorded, and then dialogues where there are too few of those."""
+    clips = [Case(clip.name, language, (clip.text,), clip.audio) for clip in read(f"{language}_more")]
+    random.Random(1).shuffle(clips)
+    cases = clips + dialogues(language, 300)
+    return [case for case in cases if shortest_s < len(case.audio) / RATE <= longest_s][:count]
+
+
 def no_speech(language: str) -> list[Case]:
     return [Case(clip.name, language, (), clip.audio) for clip in read("no_speech")]
 

@@ -48,6 +48,22 @@ def beside_baseline(server: Server, baseline: Server, cases: Sequence[Case]) -> 
     return ours
 
 
+def measure_variant(config: str, name: str, cases: Sequence[Case], reference: Sequence[str]) -> None:
+    with serve(config) as server:
+        texts = [text(transcribe(server, case)) for case in cases]
+    same = sum(letters(a) == letters(b) for a, b in zip(texts, reference, strict=True))
+    print(f"{name}: {summary(cases, texts)}; {difference(cases, texts, reference)} points; {same} texts are the same")
+
+
+def measure_windows(server: Server, config: str, language: str, count: int) -> None:
+    """A fitted window leaves a second of silence after its audio."""
+    for shortest_s, window_s in [(0, 10), (9, 15), (14, 20)]:
+        cases = dialogues.of_length(language, shortest_s, window_s - 1, count)
+        full = [text(transcribe(server, case)) for case in cases]
+        print(f"{len(cases)} clips in the full window: {summary(cases, full)}")
+        measure_variant(f"{config}\nwindow = 'fitted'", f"in the window of {window_s} s", cases, full)
+
+
 def measure_keywords(server: Server, cases: Sequence[Case], plain: Sequence[str]) -> None:
     """A rare word has three letters or more, and is in one clip alone."""
     clips = dialogues.read(f"{cases[0].language}_more")
@@ -89,12 +105,15 @@ def main() -> None:
     parser.add_argument("--language", choices=["ko", "en"], default="ko")
     parser.add_argument("--dialogues", type=int, default=60)
     parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
+    parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")
+    parser.add_argument("--fitted", type=int, default=0, metavar="CLIPS", help="so many for each size of window")
     parser.add_argument("--faster-whisper", action="store_true")
     parser.add_argument("--keywords", type=int, default=0, metavar="DIALOGUES")
     parser.add_argument("--sounds", action="store_true")
     arguments = parser.parse_args()
 
-    config = "\n".join(["[speech]", f"model = '{arguments.model}'", *arguments.set])
+    table = f"[speech]\nmodel = '{arguments.model}'"
+    config = "\n".join([table, *arguments.set])
     cases = dialogues.dialogues(arguments.language, arguments.dialogues)
     with ExitStack() as servers:
         server = servers.enter_context(serve(config))
@@ -106,8 +125,12 @@ def main() -> None:
             print(f"vivad: {summary(cases, ours)}")
         if arguments.keywords:
             measure_keywords(server, cases[: arguments.keywords], ours[: arguments.keywords])
+        if arguments.fitted:
+            measure_windows(server, config, arguments.language, arguments.fitted)
         if arguments.sounds:
             measure_sounds(server, arguments.language)
+    for line in arguments.beside:
+        measure_variant(f"{table}\n{line}", line, cases, ours)
     if arguments.faster_whisper:
         theirs = faster_whisper_texts(arguments.model, cases)
         print(f"faster-whisper: {summary(cases, theirs)}; vivad differs by {difference(cases, ours, theirs)} points")

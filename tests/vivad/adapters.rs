@@ -58,7 +58,8 @@ async fn each_call_gets_its_own_adapter_and_shares_no_block_with_another() {
     let first = join_all(choices.map(async |adapter| server.generate(request(adapter)).await.unwrap())).await;
     assert!(first[0].text != first[1].text && first[1].text != first[2].text && first[0].text != first[2].text);
     for ((first, choice), name) in first.iter().zip(choices).zip(["chat", "other", ""]) {
-        let (again, provenance) = (server.generate(request(choice)).await.unwrap(), first.provenance.as_ref().unwrap());
+        let again = server.generate(request(choice)).await.unwrap();
+        let provenance = first.provenance.as_ref().unwrap();
         assert!(
             first.usage.unwrap().cached_tokens == 0
                 && again.usage.unwrap().cached_tokens > 0
@@ -155,7 +156,8 @@ async fn two_hundred_reloads_under_load_fail_no_call_mix_no_versions_and_leak_no
         versions.insert(switch(round).await, round);
         texts.push(server.generate(request(None)).await.unwrap().text);
     }
-    let (done, mut resident) = (Cell::new(false), Vec::new());
+    let done = Cell::new(false);
+    let mut resident = Vec::new();
     let calling = join_all((0..4).map(async |_| {
         let mut replies = Vec::new();
         while !done.get() {

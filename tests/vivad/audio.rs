@@ -68,8 +68,8 @@ fn a_wav_with_wrong_lengths_is_read_whole() {
 #[test]
 fn a_cut_off_file_gives_what_is_there() {
     for name in LIVE.into_iter().chain(["tagged.mp3", "96k.flac", "s24_stereo.wav", "index_first.m4a"]) {
-        let (whole, cut) =
-            (decode(file(name)).unwrap(), decode(file(name).slice(..file(name).len() * 4 / 5 + 1)).unwrap());
+        let whole = decode(file(name)).unwrap();
+        let cut = decode(file(name).slice(..file(name).len() * 4 / 5 + 1)).unwrap();
         assert!(
             cut.len() > whole.len() * 2 / 5 && cut[..5000] == whole[..5000],
             "{name}: {} of {}",
@@ -82,7 +82,8 @@ fn a_cut_off_file_gives_what_is_there() {
 #[test]
 fn pieces_cut_anywhere_give_the_files_samples_and_a_new_file_may_follow() {
     for (name, piece) in LIVE.into_iter().flat_map(|name| [(name, 3), (name, 1001), (name, 1 << 20)]) {
-        let (mut audio, whole) = (live_audio(), decode(file(name)).unwrap());
+        let mut audio = live_audio();
+        let whole = decode(file(name)).unwrap();
         for answer in 0..2 {
             let streamed = stream(&mut audio, &file(name), piece).unwrap();
             let common = streamed.len().min(whole.len()) - 200;
@@ -98,7 +99,8 @@ fn pieces_cut_anywhere_give_the_files_samples_and_a_new_file_may_follow() {
 
 #[test]
 fn a_file_may_go_on_after_an_answer() {
-    let (mut audio, bytes) = (live_audio(), file("live.webm"));
+    let mut audio = live_audio();
+    let bytes = file("live.webm");
     let parts = [bytes.slice(..5001), bytes.slice(5001..)].map(|part| stream(&mut audio, &part, 700).unwrap().len());
     assert!(parts[0] > 3000 && (parts[0] + parts[1]).abs_diff(decode(bytes).unwrap().len()) < 3, "{parts:?}");
 }

@@ -35,7 +35,8 @@ fn normal(text: &str) -> String {
 
 #[tokio::test]
 async fn bound_quotes_and_numbers_always_stand_in_their_source() {
-    let (server, mut random) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1));
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let mut random = StdRng::seed_from_u64(1);
     let schema = json!({
         "$defs": {"Fact": {"type": "object", "required": ["quote", "n"], "properties": {
             "quote": {"type": "string", "x-quote-from": ["a", "b"]},
@@ -49,7 +50,8 @@ async fn bound_quotes_and_numbers_always_stand_in_their_source() {
     let mut cited = 0;
     for seed in 0..160 {
         let [(a, in_a), (b, in_b)] = [(); 2].map(|()| {
-            let (mut text, mut numbers) = ("시작 ".to_owned(), Vec::new());
+            let mut text = "시작 ".to_owned();
+            let mut numbers = Vec::new();
             for _ in 0..random.random_range(0..15) {
                 let numeral = NUMERALS.choose(&mut random).filter(|_| random.random_bool(0.3));
                 numbers.extend(numeral.map(|numeral| numeral.1));
@@ -60,7 +62,8 @@ async fn bound_quotes_and_numbers_always_stand_in_their_source() {
             (text, numbers)
         });
         let reply = server.generate(bound(&schema, &[("a", &a), ("b", &b)], seed)).await.unwrap();
-        let (output, mut values) = (valid(&schema, &reply.text), 0);
+        let output = valid(&schema, &reply.text);
+        let mut values = 0;
         for (index, fact) in output.as_array().unwrap().iter().enumerate() {
             for (key, value) in
                 fact.as_object().unwrap().iter().filter(|(key, value)| *key != "note" && !value.is_null())
@@ -96,7 +99,8 @@ async fn bound_quotes_and_numbers_always_stand_in_their_source() {
 
 #[tokio::test]
 async fn quotes_work_in_unions_tuples_maps_and_recursion() {
-    let (server, quote) = (Server::start(&table("llm", "qwen3")).await, json!({"type": "string", "x-quote-from": "s"}));
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let quote = json!({"type": "string", "x-quote-from": "s"});
     let tagged = |tag, value| json!({"type": "object", "properties": {"tag": {"const": tag}, "value": value}, "required": ["tag", "value"]});
     for schema in [
         quote.clone(),
@@ -134,7 +138,8 @@ async fn quotes_work_in_unions_tuples_maps_and_recursion() {
 
 #[tokio::test]
 async fn a_source_of_the_largest_size_can_be_quoted() {
-    let (server, mut random) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1));
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let mut random = StdRng::seed_from_u64(1);
     let source: String = (0..26_000)
         .map(|_| format!("{}{} ", random.random_range('가'..'나'), random.random_range(100_000..999_999)))
         .collect();

@@ -13,12 +13,10 @@ fn json(arguments: &[&dyn AsRef<OsStr>]) -> Value {
 #[tokio::test(flavor = "multi_thread")]
 async fn each_client_command_prints_its_reply() {
     let server = Server::tiny(|_| ()).await;
-    let (at, audio, schema, source) = (
-        format!("--server={}", server.address),
-        fixture("audio/live.webm"),
-        server.path("schema.json"),
-        server.path("cv.txt"),
-    );
+    let at = format!("--server={}", server.address);
+    let audio = fixture("audio/live.webm");
+    let schema = server.path("schema.json");
+    let source = server.path("cv.txt");
     std::fs::write(&schema, "\u{feff}{\"type\": \"integer\",\r\n \"x-number-from\": \"cv\"}").unwrap();
     std::fs::write(&source, "\u{feff}경력 3년").unwrap();
     let transcript = json(&[&"transcribe", &audio, &"--words", &at])["transcript"].clone();

@@ -15,7 +15,8 @@ fn failure(folder: &TempDir, config: &str, address: &str) -> String {
 
 #[test]
 fn a_config_is_read_as_it_was_meant_however_it_was_saved() {
-    let (folder, clean) = (TempDir::new().unwrap(), Profile::T4.text());
+    let folder = TempDir::new().unwrap();
+    let clean = Profile::T4.text();
     let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let typed = clean.replace("\"14GiB\"", "'14336 mib'").replace("kind = \"cuda\"", "kind = \"CUDA\"").into_bytes();
     for bytes in [format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes(), utf16, typed] {
@@ -43,7 +44,8 @@ fn a_wrong_config_or_model_is_named_with_what_to_do() {
         }
         format!("[llm]\nmodel = '{name}'\n")
     };
-    let (half, llm) = (|bytes: &[u8]| bytes[..bytes.len() / 2].to_vec(), table("llm", "qwen3"));
+    let half = |bytes: &[u8]| bytes[..bytes.len() / 2].to_vec();
+    let llm = table("llm", "qwen3");
     for (config, words) in [
         (format!("{llm}contxt = 5"), ["line 3", "contxt"]),
         (format!("{llm}[device]\nmemory_budget = 14"), ["line 4", "14GiB"]),

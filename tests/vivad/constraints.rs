@@ -16,19 +16,22 @@ pub fn valid(schema: &Value, text: &str) -> Value {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn real_schemas_give_valid_output_or_a_refusal_by_keyword() {
-    let (server, lines) =
-        (&Server::start(SMOLLM2).await, std::fs::read_to_string(data("schemas/schemas.jsonl")).unwrap());
+    let server = &Server::start(SMOLLM2).await;
+    let lines = std::fs::read_to_string(data("schemas/schemas.jsonl")).unwrap();
     let cases = stream::iter(lines.lines().zip(0..)).map(async |(line, seed)| {
         let case: Value = serde_json::from_str(line).unwrap();
         (server.generate(with_schema(&case["schema"], sampled(seed, 200))).await, case)
     });
-    let (mut accepted, mut finished, cases) = (0, 0, cases.buffer_unordered(24).collect::<Vec<_>>().await);
+    let mut accepted = 0;
+    let mut finished = 0;
+    let cases = cases.buffer_unordered(24).collect::<Vec<_>>().await;
     for (reply, case) in &cases {
         match reply {
             Ok(reply) if reply.finish_reason() == FinishReason::Length => accepted += 1,
             Ok(reply) => {
                 valid(&case["schema"], &reply.text);
-                (accepted, finished) = (accepted + 1, finished + 1);
+                accepted += 1;
+                finished += 1;
             }
             Err(status) => {
                 println!("{}: {}", case["id"], status.message());
@@ -106,7 +109,9 @@ async fn seeded_schemas_with_negations_conditions_and_sets_give_valid_output_or_
         {"type": "object", "properties": {"a": scalar, "b": scalar}, "additionalProperties": false},
         {"type": "array", "items": {"type": "boolean"}, "maxItems": 4},
     ]});
-    let (server, mut random, mut finished) = (Server::start(&table("llm", "qwen3")).await, StdRng::seed_from_u64(1), 0);
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let mut random = StdRng::seed_from_u64(1);
+    let mut finished = 0;
     for round in 0..400 {
         let schema = part(&mut random, 2 + round % 2);
         let schema = if round % 4 == 0 { schema } else { json!({"allOf": [few, schema]}) };
@@ -132,7 +137,8 @@ async fn pydantics_uuid4_and_decimal_hold() {
 
 #[tokio::test]
 async fn a_set_keeps_each_item_once_and_its_stream_adds_up() {
-    let (server, mut longest) = (Server::start(&table("llm", "qwen3")).await, 0);
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let mut longest = 0;
     let set = json!({"type": "array", "items": {"enum": [1, 2, "가"]}, "uniqueItems": true, "minItems": 1});
     let schema = json!({"type": "array", "items": set, "minItems": 1, "maxItems": 4});
     for seed in 0..60 {

@@ -12,7 +12,8 @@ fn length_s(name: &str) -> f32 {
 
 /// The seconds of samples and the seconds unread, live and uploaded.
 fn both_ways(bytes: Vec<u8>) -> [(f32, f32); 2] {
-    let (bytes, mut audio) = (Bytes::from(bytes), live_audio());
+    let bytes = Bytes::from(bytes);
+    let mut audio = live_audio();
     let live = seconds(stream(&mut audio, &bytes, 1001).unwrap().len());
     let upload = Recording::open(bytes, AudioFormat::File, Mixing::Mono, 7200).unwrap();
     let unread_s = upload.unread_s();
@@ -35,7 +36,8 @@ fn a_second_file_may_begin_anywhere() {
 
 #[test]
 fn what_follows_missing_bytes_is_read_and_the_loss_is_counted() {
-    let (bytes, whole) = (file("live.webm"), length_s("live.webm"));
+    let bytes = file("live.webm");
+    let whole = length_s("live.webm");
     let third = bytes.len() / 3;
     for (read_s, unread_s) in both_ways([&bytes[..third], &bytes[third + 700..]].concat()) {
         assert!(read_s > 0.7 * whole && unread_s > 0.0 && unread_s < 0.5 * whole, "{read_s} {unread_s} of {whole}");
@@ -50,9 +52,11 @@ fn places(bytes: &[u8], name: &[u8]) -> Vec<usize> {
 #[test]
 fn a_hole_anywhere_in_an_mp4_fragment_costs_no_later_one() {
     for name in ["live_aac.mp4", "live_opus.mp4"] {
-        let (bytes, whole) = (file(name), length_s(name));
+        let bytes = file(name);
+        let whole = length_s(name);
         let moofs = places(&bytes, b"moof");
-        let (second, third) = (moofs[1] - 4, moofs[2] - 4);
+        let second = moofs[1] - 4;
+        let third = moofs[2] - 4;
         // The whole fragment, some of its table of sizes, and some of its audio.
         for hole in [second..third, second + 100..second + 600, second + 700..second + 1200] {
             for (read_s, unread_s) in both_ways([&bytes[..hole.start], &bytes[hole.end..]].concat()) {
@@ -65,7 +69,8 @@ fn a_hole_anywhere_in_an_mp4_fragment_costs_no_later_one() {
 
 #[test]
 fn audio_that_is_missing_right_after_a_webm_header_is_counted() {
-    let (bytes, whole) = (file("live.webm"), length_s("live.webm"));
+    let bytes = file("live.webm");
+    let whole = length_s("live.webm");
     let cluster = places(&bytes, &[0x1f, 0x43, 0xb6, 0x75])[0];
     for (read_s, unread_s) in both_ways([&bytes[..cluster], &bytes[cluster + bytes.len() / 3..]].concat()) {
         assert!(read_s > 0.5 * whole && unread_s > 0.1 * whole, "{read_s} {unread_s} of {whole}");
@@ -75,9 +80,11 @@ fn audio_that_is_missing_right_after_a_webm_header_is_counted() {
 #[test]
 fn a_header_alone_or_an_old_files_last_piece_does_not_end_the_stream() {
     for name in BROWSERS {
-        let (bytes, mut audio) = (file(name), live_audio());
+        let bytes = file(name);
+        let mut audio = live_audio();
         assert!(stream(&mut audio, &bytes.slice(..200), 100).unwrap().is_empty(), "{name}");
-        let (most, last) = (bytes.slice(..bytes.len() - 900), bytes.slice(bytes.len() - 900..));
+        let most = bytes.slice(..bytes.len() - 900);
+        let last = bytes.slice(bytes.len() - 900..);
         let first = stream(&mut audio, &most, 1001).unwrap();
         let second = stream(&mut audio, &[last, bytes].concat().into(), 1001).unwrap();
         let read_s = seconds(first.len() + second.len());

@@ -59,11 +59,10 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
 
 #[test]
 fn a_corrupt_download_is_refused_a_broken_one_resumes_and_a_pulled_model_needs_no_network() {
-    let (listener, folder) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::TempDir::new().unwrap());
-    let (address, hub) = (
-        listener.local_addr().unwrap(),
-        Arc::new(Mutex::new(Hub { most: usize::MAX, corrupts: true, ..Hub::default() })),
-    );
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let folder = tempfile::TempDir::new().unwrap();
+    let address = listener.local_addr().unwrap();
+    let hub = Arc::new(Mutex::new(Hub { most: usize::MAX, corrupts: true, ..Hub::default() }));
     let served = hub.clone();
     std::thread::spawn(move || serve(listener, &served));
     std::fs::write(folder.path().join("models.toml"), "embedding.model = 'some/model'").unwrap();

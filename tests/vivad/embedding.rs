@@ -7,7 +7,8 @@ const MINILM: &str = "[embedding]\nmodel = 'sentence-transformers/paraphrase-mul
 
 #[tokio::test]
 async fn a_roberta_in_ko_srobertas_layout_matches_sentence_transformers_in_a_batch_and_alone() {
-    let (server, expected) = (Server::start(&table("embedding", "roberta")).await, expected("roberta"));
+    let server = Server::start(&table("embedding", "roberta")).await;
+    let expected = expected("roberta");
     let texts: Vec<_> = expected.as_object().unwrap().keys().cloned().collect();
     let raw = async |texts| {
         server
@@ -83,16 +84,12 @@ fn centred_ranks(values: &[f32]) -> Vec<f32> {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn korsts_vectors_and_correlation_match_sentence_transformers() {
-    let (server, expected, file) = (
-        Server::start(MINILM).await,
-        expected("sentences"),
-        std::fs::read_to_string(data("text/korsts-test.tsv")).unwrap(),
-    );
+    let server = Server::start(MINILM).await;
+    let expected = expected("sentences");
+    let file = std::fs::read_to_string(data("text/korsts-test.tsv")).unwrap();
     let column = |index| file.lines().skip(1).map(|line| line.split('\t').nth(index).unwrap()).collect::<Vec<_>>();
-    let (first, second) = (
-        server.embed(&column(5), Overflow::Unspecified).await.unwrap(),
-        server.embed(&column(6), Overflow::Unspecified).await.unwrap(),
-    );
+    let first = server.embed(&column(5), Overflow::Unspecified).await.unwrap();
+    let second = server.embed(&column(6), Overflow::Unspecified).await.unwrap();
     for (row, vector) in expected["vectors"].as_object().unwrap() {
         assert!(cosine(&first[row.parse::<usize>().unwrap()].values, &list(vector)) >= 0.9999);
     }

@@ -61,18 +61,26 @@ fn doctor_passes() {
 
 #[test]
 #[ignore = "needs a C++ compiler"]
-fn a_decode_step_of_36_layers_is_one_graph_that_allocates_nothing() {
+fn each_models_step_is_one_graph_that_allocates_nothing() {
     let mut bench = vivad();
     bench.args(["bench", "--json", "--device=cuda", "--only=step"]).env("VIVAD_EMULATOR", &*LIBRARY);
     let output = bench.output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    for (kind, most_launches) in [("no adapter", 400.0), ("3 adapters", 700.0)] {
+    println!("{report}");
+    for (kind, launches, bytes) in [
+        ("no adapter", 300.0..=400.0, 4.0),
+        ("3 adapters", 600.0..=700.0, 4.0),
+        ("Whisper", 38.0..=50.0, 8.0),
+        ("Whisper with drafts", 38.0..=50.0, 64.0),
+        // A vector of 128 and 7 labels, in f16.
+        ("ViT", 60.0..=70.0, 270.0),
+    ] {
         let count = |name: &str| {
             let mut figures = report["figures"].as_array().unwrap().iter();
             figures.find(|figure| figure["name"] == format!("step, {kind}: {name}")).unwrap()["value"].as_f64().unwrap()
         };
-        assert!((most_launches - 100.0..=most_launches).contains(&count("launches")), "{report}");
-        assert_eq!([count("graphs"), count("allocations"), count("back to host")], [1.0, 0.0, 4.0]);
+        assert!(launches.contains(&count("launches")), "{report}");
+        assert_eq!([count("graphs"), count("allocations"), count("back to host")], [1.0, 0.0, bytes]);
     }
 }
 
@@ -80,9 +88,9 @@ fn a_decode_step_of_36_layers_is_one_graph_that_allocates_nothing() {
 #[ignore = "needs a C++ compiler"]
 fn an_allocation_or_a_wait_fails_a_capture() {
     let device = device();
-    let blueprint = crate::logits::blueprint(&gguf(""));
-    let vivad_engine::Architecture::Llm(config) = &blueprint.architecture else { panic!() };
-    let mut step = vivad_ops::FusedStep::new(config.step_shape(&blueprint.llm_options), 16, &device).unwrap();
+    let spec = crate::logits::spec(&gguf(""));
+    let vivad_engine::Architecture::Llm(config) = &spec.architecture else { panic!() };
+    let mut step = vivad_ops::FusedStep::new(config.step_shape(&spec.llm_options), 16, &device).unwrap();
     let norm = vivad_ops::Norm::rms(&[1.0; 8], 1e-6, &device).unwrap();
     let x = device.matrix(vec![1.0; 8], 8).unwrap();
     let allocating = step.capture(|_| norm.forward(&x).map(drop)).unwrap_err().to_string();
@@ -114,6 +122,30 @@ async fn a_kernel_that_crashes_or_is_wrong_in_its_trial_leaves_the_plain_path() 
 }
 
 #[tokio::test]
+#[ignore = "needs a C++ compiler"]
+async fn w8a8_is_used_only_once_its_kernels_have_passed_their_trial() {
+    let config = table("vision", "vit") + "quantization = 'w8a8'";
+    let image = crate::vision::crop("progressive.jpg");
+    let request = ExtractFeaturesRequest { crops: vec![image] };
+    let mut answers = Vec::new();
+    for (broken, kernels, precision) in [
+        (None, "fused, with CUDA graphs", "w8a8"),
+        (
+            Some(("VIVAD_EMULATOR_SKIP", "quantize_rows")),
+            "plain: the fused step gave wrong results in its trial",
+            "f16",
+        ),
+    ] {
+        let server = serve(&config, &TempDir::new().unwrap(), broken).await;
+        assert_eq!(server.status().await.models[0].kernels, kernels);
+        let reply = server.client().extract_features(request.clone()).await.unwrap().into_inner();
+        assert_eq!(reply.provenance.unwrap().precision, precision);
+        answers.push(reply.features[0].embedding.clone());
+    }
+    assert!(cosine(&answers[0], &answers[1]) > 0.999 && answers[0] != answers[1]);
+}
+
+#[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA, a download and a C++ compiler")]
 async fn the_whole_server_takes_an_interview_through_all_four_roles_and_reloads() {
     let config = |adapter: &str| {
@@ -123,7 +155,8 @@ async fn the_whole_server_takes_an_interview_through_all_four_roles_and_reloads(
     let cache = TempDir::new().unwrap();
     let mut emulated = serve(&config("all"), &cache, None).await;
     let cpu = Server::start(&config("all")).await;
-    assert_eq!(emulated.status().await.llm_kernels, "fused, with CUDA graphs");
+    let kernels: Vec<_> = emulated.status().await.models.into_iter().map(|model| model.kernels).collect();
+    assert_eq!(kernels, ["fused, with CUDA graphs", "fused, with CUDA graphs", "fused", "fused, with CUDA graphs"]);
 
     let speech = samples(data("audio/en_jfk.flac"));
     let face = Crop {

@@ -10,8 +10,9 @@ async fn qwen3(more: &str) -> Server {
 
 /// The streamed text and reasoning, and the last message.
 pub async fn streamed(server: &Server, request: GenerateRequest) -> (String, String, GenerateResponse) {
-    let (mut replies, mut text, mut reasoning) =
-        (server.client().generate_stream(request).await.unwrap().into_inner(), String::new(), String::new());
+    let mut replies = server.client().generate_stream(request).await.unwrap().into_inner();
+    let mut text = String::new();
+    let mut reasoning = String::new();
     loop {
         match replies.message().await.unwrap().unwrap().event.unwrap() {
             Event::Text(piece) => text += &piece,
@@ -117,7 +118,8 @@ async fn a_prompt_must_fit_the_context_and_output_stops_there() {
 
 #[tokio::test]
 async fn bad_requests_are_refused_before_any_token() {
-    let (server, base) = (qwen3("").await, || ask("hello", 5));
+    let server = qwen3("").await;
+    let base = || ask("hello", 5);
     for (request, word) in [
         (GenerateRequest::default(), "messages"),
         (GenerateRequest { messages: vec![message("robot", "")], ..base() }, "role"),

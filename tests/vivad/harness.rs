@@ -53,7 +53,8 @@ impl Server {
     pub async fn start_with(mut command: Command, folder: TempDir) -> Self {
         let log = folder.path().join("log");
         command.args(["serve", "--grpc", "127.0.0.1:0"]).current_dir(&folder).stdout(Stdio::null());
-        let (mut process, mut address) = (command.stderr(File::create(&log).unwrap()).spawn().unwrap(), None);
+        let mut process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
+        let mut address = None;
         until(async || {
             let log = fs::read_to_string(&log).unwrap();
             assert!(process.try_wait().unwrap().is_none(), "{log}");

@@ -94,7 +94,9 @@ async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
         frame(3.0, Some(crop("cmyk.jpg"))),
         pieces(&phrase(), 1 << 20),
     ];
-    let (mut ended, mut segments, mut frames) = (Vec::new(), Vec::new(), Vec::new());
+    let mut ended = Vec::new();
+    let mut segments = Vec::new();
+    let mut frames = Vec::new();
     for reply in play(&server, events.concat()).await.unwrap() {
         match reply.event.unwrap() {
             Out::Started(started) => assert_eq!(started.labels.len(), 7),
@@ -163,10 +165,12 @@ async fn partials_come_during_speech_and_an_answer_ended_by_silence_is_ready_bef
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_draft_saves_most_steps_and_changes_nothing() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = samples(data("audio/en_jfk.flac"));
     let steps = async || server.status().await.models[0].batches;
     let speech = [&speech[..], &speech[..112_000]].concat();
-    let (uploaded, plain_steps) = (server.transcribe(&speech, SpeechOptions::default()).await, steps().await);
+    let uploaded = server.transcribe(&speech, SpeechOptions::default()).await;
+    let plain_steps = steps().await;
 
     let mut open = Open::new(&server, Start { partials: true, ..start() }).await.unwrap();
     let (most, rest) = speech.split_at(speech.len() - 12_000);
@@ -181,7 +185,8 @@ async fn a_draft_saves_most_steps_and_changes_nothing() {
 #[tokio::test]
 async fn a_stream_that_breaks_the_rules_gets_a_clear_status() {
     let server = Server::tiny(|config| (config.limits.idle_seconds, config.server.max_interviews) = (1, 1)).await;
-    let (begin, audio) = (In::Start(start()), In::Audio("not a file".into()));
+    let begin = In::Start(start());
+    let audio = In::Audio("not a file".into());
     for (events, words) in [
         (vec![], "must be `start`"),
         (vec![audio.clone(), begin.clone()], "must be `start`"),
@@ -231,7 +236,8 @@ async fn a_blank_frame_is_counted_apart_and_an_epoch_time_comes_back_whole() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn sigterm_delivers_every_answer_of_a_backlog() {
-    let (mut server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let mut server = Server::start(WHISPER_TINY).await;
+    let speech = samples(data("audio/en_jfk.flac"));
     let mut open = Open::new(&server, start()).await.unwrap();
     for id in 0..8 {
         open.send([pieces(&speech[..36_000], 1 << 20), end(&id.to_string())].concat()).await;
@@ -248,8 +254,10 @@ async fn sigterm_delivers_every_answer_of_a_backlog() {
 
 #[tokio::test]
 async fn a_client_that_floods_and_never_reads_meets_back_pressure_and_holds_up_nobody() {
-    let (server, sent) = (Server::tiny(|_| ()).await, Arc::new(AtomicUsize::new(0)));
-    let (counter, id) = (sent.clone(), "x".repeat(100_000));
+    let server = Server::tiny(|_| ()).await;
+    let sent = Arc::new(AtomicUsize::new(0));
+    let counter = sent.clone();
+    let id = "x".repeat(100_000);
     let flood = stream::iter([In::Start(start())])
         .chain(stream::iter([pieces(&phrase(), 1 << 20), end(&id)].concat()).cycle().take(20_000));
     let channel = tonic::transport::Channel::from_shared(format!("http://{}", server.address)).unwrap().connect_lazy();
@@ -266,14 +274,16 @@ async fn a_client_that_floods_and_never_reads_meets_back_pressure_and_holds_up_n
     .await;
     assert!(sent.load(Relaxed) < 400, "{sent:?}");
     assert_eq!(answers(&server, start(), pieces(&phrase(), 3200)).await.len(), 1);
-    drop(flooding);
+    // The server cancels it in the end, though its caller is still there.
     until(async || server.status().await.open_interviews == 0).await;
+    drop(flooding);
 }
 
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_three_minute_answer_loses_and_doubles_no_word() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = samples(data("audio/en_jfk.flac"));
     let once = letters(&server.transcribe(&speech, SpeechOptions::default()).await.text);
     let answer = [speech, silence(0.3)].concat().repeat(16);
     let transcript = answers(&server, start(), pieces(&answer, 3200)).await.remove(0).transcript.unwrap();
@@ -284,8 +294,9 @@ async fn a_three_minute_answer_loses_and_doubles_no_word() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn memory_is_flat_over_200_dropped_interviews_and_sigterm_delivers_open_answers() {
-    let (mut server, speech, mut resident) =
-        (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")), Vec::new());
+    let mut server = Server::start(WHISPER_TINY).await;
+    let speech = samples(data("audio/en_jfk.flac"));
+    let mut resident = Vec::new();
     server.transcribe(&speech, SpeechOptions::default()).await;
     for round in 0..200 {
         let (start, audio) = match round % 2 {

@@ -1,4 +1,4 @@
-use crate::{fixtures::*, harness::*, logits::blueprint};
+use crate::{fixtures::*, harness::*, logits::spec};
 use vivad_engine::Architecture;
 use vivad_models::{llm, softmax};
 use vivad_ops::Device;
@@ -18,11 +18,11 @@ struct Prediction {
 }
 
 fn predict(config: &str, texts: &[String]) -> Vec<Prediction> {
-    let blueprint = blueprint(config);
-    let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
+    let spec = spec(config);
+    let Architecture::Llm(config) = &spec.architecture else { panic!() };
     let device = Device::cpu();
-    let model = llm::Llm::load(config, blueprint.llm_options, &blueprint.loader(&device).unwrap()).unwrap();
-    let vocabulary = Vocabulary::from_json(blueprint.files.json("tokenizer.json").unwrap()).unwrap();
+    let model = llm::Llm::load(config, spec.llm_options, &spec.loader(&device).unwrap()).unwrap();
+    let vocabulary = Vocabulary::from_json(spec.files.json("tokenizer.json").unwrap()).unwrap();
     let blocks = &Vec::from_iter(0..TOKENS as u32 / 16);
     let outputs = &Vec::from_iter(0..CHUNK);
     let mut cache = model.cache(blocks.len()).unwrap();

@@ -5,9 +5,9 @@ use candle_core::{
 };
 use serde_json::Value;
 use std::sync::Arc;
-use vivad_engine::{Architecture, Blueprint, Config, Role};
+use vivad_engine::{Architecture, Config, ModelSpec, Role};
 use vivad_models::{Checkpoint, Gguf, llm, softmax};
-use vivad_ops::{Device, LlmKernels, Lora};
+use vivad_ops::{Device, KernelPath, Lora};
 
 struct Model {
     llm: llm::Llm,
@@ -17,22 +17,22 @@ struct Model {
     device: Device,
 }
 
-pub fn blueprint(config: &str) -> Blueprint {
+pub fn spec(config: &str) -> ModelSpec {
     tokio::task::block_in_place(|| {
-        Blueprint::read(Role::Llm, &Config::parse(config).unwrap(), Some(Arc::new(|_, _, _| ()))).unwrap()
+        ModelSpec::read(Role::Llm, &Config::parse(config).unwrap(), Some(Arc::new(|_, _, _| ()))).unwrap()
     })
 }
 
 impl Model {
     fn new(config: &str, adapters: &'static str) -> Self {
-        Self::on(Device::cpu(), LlmKernels::Plain, config, adapters)
+        Self::on(Device::cpu(), KernelPath::Plain, config, adapters)
     }
 
-    fn on(device: Device, kernels: LlmKernels, config: &str, adapters: &'static str) -> Self {
-        let blueprint = blueprint(config);
-        let Architecture::Llm(config) = &blueprint.architecture else { panic!() };
-        let options = llm::Options { kernels, ..blueprint.llm_options };
-        let llm = llm::Llm::load(config, options, &blueprint.loader(&device).unwrap()).unwrap();
+    fn on(device: Device, kernels: KernelPath, config: &str, adapters: &'static str) -> Self {
+        let spec = spec(config);
+        let Architecture::Llm(config) = &spec.architecture else { panic!() };
+        let options = llm::Options { kernels, ..spec.llm_options };
+        let llm = llm::Llm::load(config, options, &spec.loader(&device).unwrap()).unwrap();
         Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters, device }
     }
 
@@ -63,11 +63,14 @@ impl Model {
 
     /// Each adapter alone and whole, and then all in one batch in chunks and token by token.
     fn check(&mut self, expected: &Value, kind: &str, tolerance: f32) {
-        let (prompt, references) = (list(&expected["prompt"]), expected[kind].as_object().unwrap());
+        let prompt = list(&expected["prompt"]);
+        let references = expected[kind].as_object().unwrap();
         let names: Vec<_> = references.keys().map(String::as_str).collect();
-        let (chunked, stepped) = (self.logits(&prompt, &names, 19), self.logits(&prompt, &names, 1));
+        let chunked = self.logits(&prompt, &names, 19);
+        let stepped = self.logits(&prompt, &names, 1);
         for (index, name) in names.iter().enumerate() {
-            let (alone, reference) = (self.logits(&prompt, &[name], prompt.len()).remove(0), list(&references[*name]));
+            let alone = self.logits(&prompt, &[name], prompt.len()).remove(0);
+            let reference = list(&references[*name]);
             let off = furthest(&alone[..reference.len()], &reference);
             assert!(off < tolerance, "{kind} `{name}`: {off}");
             assert!(
@@ -91,7 +94,7 @@ fn tiny_models_and_their_adapters_match_transformers_and_peft() {
 #[ignore = "needs a C++ compiler"]
 fn the_fused_step_matches_transformers_and_peft_on_a_real_gguf_file() {
     let mut model =
-        Model::on(crate::emulator::device(), LlmKernels::FusedGraphs, &table("llm", "qwen3/model.gguf"), "qwen3");
+        Model::on(crate::emulator::device(), KernelPath::FusedGraphs, &table("llm", "qwen3/model.gguf"), "qwen3");
     let expected = expected("qwen3");
     let references = expected["gguf"].as_object().unwrap();
     let names: Vec<_> = references.keys().map(String::as_str).collect();
@@ -134,7 +137,8 @@ fn sequences_that_share_a_prefix_get_the_logits_that_they_get_alone() {
 #[test]
 fn gguf_models_match_llama_cpp() {
     for name in ["qwen3", "llama"] {
-        let (mut model, expected) = (Model::new(&table("llm", &format!("{name}/model.gguf")), name), expected(name));
+        let mut model = Model::new(&table("llm", &format!("{name}/model.gguf")), name);
+        let expected = expected(name);
         let probabilities = softmax(model.logits(&list(&expected["prompt"]), &[""], 64).remove(0));
         let theirs = expected["llama_cpp"].as_object().unwrap();
         let ours: Vec<_> = theirs.keys().map(|token| probabilities[token.parse::<usize>().unwrap()].ln()).collect();
@@ -150,11 +154,13 @@ async fn smollm2_and_its_adapter_match_peft_dense_and_over_gguf() {
 
     let folder = tempfile::TempDir::new().unwrap();
     let path = folder.path().join("model.gguf");
-    write_gguf(&blueprint(SMOLLM2), &path);
-    let (mut model, expected) = (Model::new(&format!("llm.model = {path:?}"), "smollm2"), expected("smollm2"));
+    write_gguf(&spec(SMOLLM2), &path);
+    let mut model = Model::new(&format!("llm.model = {path:?}"), "smollm2");
+    let expected = expected("smollm2");
     let [base, adapted] = [list(&expected["dense"][""]), list(&expected["dense"]["all"])];
     let got = model.logits(&list(&expected["prompt"]), &["", "all"], 64);
-    let (quantisation, effect) = (furthest(&got[0][..400], &base), furthest(&base, &adapted));
+    let quantisation = furthest(&got[0][..400], &base);
+    let effect = furthest(&base, &adapted);
     let off = furthest(&got[1][..400], &adapted);
     assert!(
         off < 2.0 * quantisation && off < effect / 4.0,
@@ -163,7 +169,7 @@ async fn smollm2_and_its_adapter_match_peft_dense_and_over_gguf() {
 }
 
 /// As Q8_0, with the rows of queries and keys in llama.cpp's order.
-fn write_gguf(blueprint: &Blueprint, path: &std::path::Path) {
+fn write_gguf(spec: &ModelSpec, path: &std::path::Path) {
     use gguf_file::Value::{Array, F32, String, U32};
     let parts =
         ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down"];
@@ -172,8 +178,8 @@ fn write_gguf(blueprint: &Blueprint, path: &std::path::Path) {
         .chain(["token_embd".into(), "output_norm".into()]);
     let convert = |name: std::string::String| {
         let own = Gguf::transformers_name(&format!("{name}.weight"));
-        let shape = blueprint.checkpoint().unwrap().shapes().find(|tensor| tensor.0 == own).unwrap().1;
-        let weight = blueprint.checkpoint().unwrap().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
+        let shape = spec.checkpoint().unwrap().shapes().find(|tensor| tensor.0 == own).unwrap().1;
+        let weight = spec.checkpoint().unwrap().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
         let mut tensor = weight.to_tensor(DType::F32, &candle_core::Device::Cpu).unwrap();
         if name.ends_with("attn_q") || name.ends_with("attn_k") {
             tensor = tensor.reshape(((), 2, 32, 576)).unwrap().transpose(1, 2).unwrap();

@@ -3,6 +3,7 @@
 //! Expected values in `tests/fixtures` are written by the programs in `scripts/`.
 
 mod adapters;
+mod admission;
 mod audio;
 mod bound_values;
 mod commands;

@@ -68,7 +68,8 @@ async fn memory_stays_under_the_least_budget_at_every_limit_at_once() {
     }));
     tokio::time::timeout(Duration::from_secs(20), callers.map(drop)).await.ok();
 
-    let (peak, status) = (server.peak_resident_bytes() >> 20, server.status().await);
+    let peak = server.peak_resident_bytes() >> 20;
+    let status = server.status().await;
     println!("{peak} of {budget} MiB");
     assert!(peak <= budget, "{peak} of {budget} MiB");
     assert!(refusals.lock().unwrap().iter().any(|message| message.contains("device.memory_budget")));

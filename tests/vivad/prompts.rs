@@ -68,8 +68,8 @@ fn markup_and_template_syntax_in_users_text_stay_text() {
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA")]
 fn qwens_tokenizer_and_template_match_llama_cpp_and_transformers() {
     let vocabulary = vocabulary(data("qwen/ggml-vocab-qwen2.gguf"));
-    let (inputs, outputs) =
-        (text(data("qwen/ggml-vocab-qwen2.gguf.inp")), text(data("qwen/ggml-vocab-qwen2.gguf.out")));
+    let inputs = text(data("qwen/ggml-vocab-qwen2.gguf.inp"));
+    let outputs = text(data("qwen/ggml-vocab-qwen2.gguf.out"));
     assert!(outputs.lines().count() > 40);
     for (input, output) in inputs.split("\n__ggml_vocab_test__\n").zip(outputs.lines()) {
         assert_eq!(

@@ -4,7 +4,7 @@ use crate::{constraints::valid, fixtures::*, harness::SMOLLM2, prompts::vocabula
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use std::sync::Arc;
-use vivad_engine::{Blueprint, Config, Role};
+use vivad_engine::{Config, ModelSpec, Role};
 use vivad_text::*;
 
 struct Model {
@@ -17,7 +17,7 @@ impl Model {
         let config = Config::parse(SMOLLM2).unwrap();
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let _entered = runtime.enter();
-        let files = Blueprint::read(Role::Llm, &config, Some(Arc::new(|_, _, _| ()))).unwrap().files;
+        let files = ModelSpec::read(Role::Llm, &config, Some(Arc::new(|_, _, _| ()))).unwrap().files;
         let smollm2 = Arc::new(Vocabulary::from_json(files.json("tokenizer.json").unwrap()).unwrap());
         [vocabulary(data("qwen/ggml-vocab-qwen2.gguf")), smollm2].map(|vocabulary| {
             let limits = GrammarLimits { schema_bytes: 256 << 10, schema_depth: 64, source_bytes: 256 << 10 };

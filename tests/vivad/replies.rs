@@ -12,7 +12,7 @@ use vivad_proto::{
     *,
 };
 
-fn reply(request: GenerateRequest, after: &str) -> Vec<In> {
+pub fn reply(request: GenerateRequest, after: &str) -> Vec<In> {
     vec![In::Reply(sent::Reply { request: Some(request), after: after.into(), id: 0 })]
 }
 

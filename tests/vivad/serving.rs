@@ -77,11 +77,14 @@ async fn a_fault_of_the_device_turns_health_off_and_fails_the_server() {
 
 #[tokio::test]
 async fn calls_from_different_clients_share_steps_and_get_their_own_results() {
-    let (server, phrase) = (Server::tiny(|_| ()).await, samples(fixture("audio/phrase.wav")));
+    let server = Server::tiny(|_| ()).await;
+    let phrase = samples(fixture("audio/phrase.wav"));
     let call = async |index: usize| {
-        let (text, audio) = ("가".repeat(index), phrase.repeat(1 + index % 4));
+        let text = "가".repeat(index);
+        let audio = phrase.repeat(1 + index % 4);
         let crops = vec![crop(&format!("orientation_{}.jpg", 1 + index % 8))];
-        let (mut client, texts) = (server.client(), [text.as_str()]);
+        let mut client = server.client();
+        let texts = [text.as_str()];
         let (transcript, vectors, features) = tokio::join!(
             server.transcribe(&audio, SpeechOptions::default()),
             server.embed(&texts, Overflow::Unspecified),
@@ -119,10 +122,15 @@ async fn messages_over_4_mib_pass_each_way_up_to_the_limit() {
 async fn nan_from_a_model_is_an_error_and_users_text_reaches_no_log() {
     let folder = tempfile::TempDir::new().unwrap();
     for file in ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"] {
-        let mut bytes = read(fixture("llama").join(file)).to_vec();
-        let length = bytes.len();
+        let mut bytes = read(fixture("qwen3").join(file)).to_vec();
         if file == "model.safetensors" {
-            bytes[length - 2..].fill(0xff);
+            // Only the first token's embedding stays sound, and the check at start-up uses no other.
+            let start = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+            let header: serde_json::Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+            let table = &header["model.embed_tokens.weight"];
+            let offsets: Vec<usize> = list(&table["data_offsets"]);
+            let row_bytes = (offsets[1] - offsets[0]) / list::<usize>(&table["shape"])[0];
+            bytes[start + offsets[0] + row_bytes..start + offsets[1]].fill(0xff);
         }
         std::fs::write(folder.path().join(file), bytes).unwrap();
     }

@@ -32,8 +32,25 @@ async fn turbo_gives_the_references_text() {
 
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn each_arithmetic_names_itself_and_gives_the_same_words() {
+    for (line, name) in
+        [("precision = 'f32'", "f32"), ("precision = 'int8'", "int8"), ("quantization = 'w8a8'", "w8a8")]
+    {
+        let server = Server::start(&format!("{WHISPER_TINY}\n{line}")).await;
+        let request = TranscribeRequest { audio: read(data("audio/en_jfk.flac")), ..Default::default() };
+        let reply = server.client().transcribe(request).await.unwrap().into_inner();
+        assert_eq!(reply.provenance.unwrap().precision, name);
+        let spoken =
+            "And so my fellow Americans ask not what your country can do for you ask what you can do for your country";
+        assert_eq!(letters(&reply.transcript.unwrap().text), letters(spoken), "{name}");
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn whisper_small_gives_the_references_text_and_word_times_uploaded_and_streamed() {
-    let (server, mut distances) = (Server::start("speech.model = 'openai/whisper-small'").await, Vec::new());
+    let server = Server::start("speech.model = 'openai/whisper-small'").await;
+    let mut distances = Vec::new();
     for (clip, transcript, reference) in clips(&server, "whisper-small", true).await {
         let words: Vec<_> = transcript.segments.iter().flat_map(|segment| &segment.words).collect();
         assert_eq!(words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().join(" "), transcript.text);
@@ -58,7 +75,8 @@ async fn whisper_small_gives_the_references_text_and_word_times_uploaded_and_str
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn quiet_late_short_and_prompted_speech_is_heard() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, samples(data("audio/en_jfk.flac")));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = samples(data("audio/en_jfk.flac"));
     let plain = server.transcribe(&speech, options("")).await;
     assert!(
         letters(&plain.text).starts_with("andsomyfellowamericans")

@@ -16,8 +16,8 @@ fn with_tools(choice: ToolChoice, request: GenerateRequest) -> GenerateRequest {
         description: "A tool.".into(),
         parameters_json: schema.to_string(),
     };
-    let (tools, sources) =
-        (schemas().as_object().unwrap().iter().map(tool).collect(), [("s".into(), "지원자 둘".into())].into());
+    let tools = schemas().as_object().unwrap().iter().map(tool).collect();
+    let sources = [("s".into(), "지원자 둘".into())].into();
     GenerateRequest { tools, sources, tool_choice: choice.into(), ..request }
 }
 
@@ -115,11 +115,13 @@ async fn a_call_cut_by_max_tokens_is_not_returned() {
 async fn calls_and_results_go_back_into_the_history_and_bad_tools_are_refused() {
     let server = Server::tiny(|_| ()).await;
     let first = || with_tools(ToolChoice::Required, sampled(1, 900));
-    let (reply, mut next) = (server.generate(first()).await.unwrap(), first());
+    let reply = server.generate(first()).await.unwrap();
+    let mut next = first();
     next.messages.push(ChatMessage { tool_calls: reply.tool_calls.clone(), ..message("assistant", "") });
     next.messages
         .push(ChatMessage { tool_call_id: reply.tool_calls[0].id.clone(), ..message("tool", &"r".repeat(100)) });
-    let (before, after) = (reply.usage.unwrap(), server.generate(next).await.unwrap().usage.unwrap());
+    let before = reply.usage.unwrap();
+    let after = server.generate(next).await.unwrap().usage.unwrap();
     assert!(
         after.prompt_tokens as usize > before.prompt_tokens as usize + 100 + reply.tool_calls[0].arguments_json.len()
     );

@@ -18,7 +18,8 @@ fn keywords(terms: &[&str]) -> SpeechOptions {
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_second_speaker_is_not_skipped_and_sounds_give_no_text() {
     let server = Server::start(WHISPER_SMALL).await;
-    let (first, second) = (clip("ko/104_003_0294.flac"), clip("ko_wudale.wav"));
+    let first = clip("ko/104_003_0294.flac");
+    let second = clip("ko_wudale.wav");
     let both = server.transcribe(&[&first[..], &second].concat(), SpeechOptions::default()).await;
     for turn in [first, second] {
         let alone = server.transcribe(&turn, SpeechOptions::default()).await.text;
@@ -45,7 +46,8 @@ async fn a_second_speaker_is_not_skipped_and_sounds_give_no_text() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_keyword_respells_what_was_said_and_adds_nothing() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = clip("en_jfk.flac");
     let plain = server.transcribe(&speech, SpeechOptions::default()).await.text;
     assert_eq!(server.transcribe(&speech, keywords(&["Kubernetes", "your company", "곽혜린"])).await.text, plain);
 
@@ -60,7 +62,8 @@ async fn a_keyword_respells_what_was_said_and_adds_nothing() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_pause_is_measured_and_is_in_no_word() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = clip("en_jfk.flac");
     // The cut is after "country", 6.4 s in.
     let paused = [&speech[..103_000], &silence(2.0), &speech[103_000..]].concat();
     let transcript = server.transcribe(&paused, SpeechOptions { word_timestamps: true, ..Default::default() }).await;
@@ -81,7 +84,8 @@ async fn a_pause_is_measured_and_is_in_no_word() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn each_channel_is_heard_by_itself_uploaded_and_live() {
-    let (server, speech) = (Server::start(WHISPER_TINY).await, clip("en_jfk.flac"));
+    let server = Server::start(WHISPER_TINY).await;
+    let speech = clip("en_jfk.flac");
     let left = [&speech[..40_000], &silence(2.0)].concat();
     let right = [&silence(1.0), &speech[128_000..], &silence(1.0)].concat();
     let stereo: Vec<_> = left.iter().zip(&right).flat_map(|(&left, &right)| [left, right]).collect();
@@ -100,7 +104,8 @@ async fn each_channel_is_heard_by_itself_uploaded_and_live() {
 
 #[tokio::test]
 async fn too_many_keywords_are_refused_and_a_cut_prompt_is_reported() {
-    let (server, phrase) = (Server::tiny(|_| ()).await, samples(fixture("audio/phrase.wav")));
+    let server = Server::tiny(|_| ()).await;
+    let phrase = samples(fixture("audio/phrase.wav"));
     for options in [keywords(&["Kafka"; 201]), keywords(&[&"가".repeat(101)])] {
         let request = TranscribeRequest { audio: f32le(&phrase), format: Some(float_pcm()), options: Some(options) };
         refused(server.client().transcribe(request).await, Code::InvalidArgument, &["`keywords`"]);

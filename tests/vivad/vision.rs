@@ -13,7 +13,8 @@ async fn extract(server: &Server, crops: Vec<Crop>) -> Result<ExtractFeaturesRes
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn real_photos_match_transformers() {
-    let (server, expected) = (Server::start("vision.model = 'google/vit-base-patch16-224'").await, expected("vit"));
+    let server = Server::start("vision.model = 'google/vit-base-patch16-224'").await;
+    let expected = expected("vit");
     let crops = expected.as_array().unwrap().iter().map(|case| {
         let region = case["box"].is_array().then(|| list(&case["box"])).map(|b| crop::Box {
             x: b[0],
@@ -49,7 +50,8 @@ async fn a_bad_crop_fails_alone_and_the_others_are_as_they_are_alone() {
             furthest(&extract(&server, vec![crop]).await.unwrap().features[0].embedding, &batched.embedding) < 1e-5
         );
     }
-    let (summary, pairs) = (reply.summary.unwrap(), first.probabilities.iter().zip(&second.probabilities));
+    let summary = reply.summary.unwrap();
+    let pairs = first.probabilities.iter().zip(&second.probabilities);
     assert!(furthest(&summary.mean, &pairs.clone().map(|(a, b)| (a + b) / 2.0).collect::<Vec<_>>()) < 1e-6);
     assert!(furthest(&summary.std, &pairs.map(|(a, b)| (a - b).abs() / 2.0).collect::<Vec<_>>()) < 1e-6);
     assert_eq!((summary.count, summary.labels.len()), (2, 7));

@@ -2,10 +2,10 @@
 //!
 //! It depends on `vivad-engine`, `-models` and `-ops`.
 
+mod baseline;
 pub mod bench;
 pub mod doctor;
 mod llm_steps;
-mod stock;
 pub mod trial;
 
 pub use vivad_ops::PTX;

@@ -6,7 +6,7 @@ use vivad_models::{
     Checkpoint, Loader,
     llm::{self, Llm, Sequence},
 };
-use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KvType, LlmKernels, Lora, MAX_PENALTIES, Penalty, SamplerRow};
+use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KernelPath, KvType, Lora, MAX_PENALTIES, Penalty, SamplerRow};
 use vivad_scheduler::{MAX_LLM_TOKENS, MAX_SEQUENCES};
 
 /// More than one tile of ranks, and not a whole number of them.
@@ -36,7 +36,7 @@ const STEPS: [[usize; SEQUENCES]; 11] = [
 pub fn load(
     config: &llm::Config,
     weights: &Checkpoint,
-    kernels: LlmKernels,
+    kernels: KernelPath,
     kv_type: KvType,
     device: &Device,
 ) -> Result<Llm> {

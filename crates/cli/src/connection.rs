@@ -45,7 +45,8 @@ impl Server {
     }
 
     pub async fn connect_as(&self, bearer: Bearer) -> Result<(Inference, Admin)> {
-        let (address, scheme) = (&self.address, if self.ca.is_some() { "https" } else { "http" });
+        let address = &self.address;
+        let scheme = if self.ca.is_some() { "https" } else { "http" };
         let url = if address.contains("://") { address.clone() } else { format!("{scheme}://{address}") };
         let secure = url.starts_with("https://");
         let mut endpoint =

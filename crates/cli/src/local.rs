@@ -18,10 +18,12 @@ impl Local {
     /// Returns once every role is ready.
     pub async fn start(mut config: Config) -> Result<Self> {
         config.server = config.server.private();
-        let (roles, engine) = (config.roles().count(), Engine::new(config, terminal::download_progress())?);
-        let (server, mut readiness) = (Server::bind(engine.clone(), Keys::default()).await?, engine.readiness());
-        let (address, mut serving) =
-            (server.address()?.to_string(), AbortOnDropHandle::new(tokio::spawn(server.run())));
+        let roles = config.roles().count();
+        let engine = Engine::new(config, terminal::download_progress())?;
+        let server = Server::bind(engine.clone(), Keys::default()).await?;
+        let mut readiness = engine.readiness();
+        let address = server.address()?.to_string();
+        let mut serving = AbortOnDropHandle::new(tokio::spawn(server.run()));
         tokio::select! {
             ended = &mut serving => bail!(ended?.err().unwrap_or_else(|| anyhow::anyhow!("the server stopped"))),
             ready = readiness.wait_for(|ready| ready.loaded.len() == roles) => drop(ready?),

@@ -37,7 +37,8 @@ enum Format {
 /// Only vivad's own lines are logged, because a library's could quote a request. So could a panic's message.
 pub fn start(serving: Option<&Options>) {
     let (format, level) = serving.map_or((Format::Text, Level::WARN), |own| (own.log_format, own.log_level));
-    let (layer, terminal) = (tracing_subscriber::fmt::layer().with_writer(stderr), stderr().is_terminal());
+    let layer = tracing_subscriber::fmt::layer().with_writer(stderr);
+    let terminal = stderr().is_terminal();
     let layer = if format == Format::Json || (format == Format::Auto && !terminal) {
         layer.fmt_fields(JsonFields::new()).event_format(Flat).boxed()
     } else {
@@ -56,7 +57,8 @@ struct Flat;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat {
     fn format_event(&self, context: &FmtContext<S, JsonFields>, mut out: Writer, event: &Event) -> fmt::Result {
-        let (mut line, mut own) = (Map::new(), String::new());
+        let mut line = Map::new();
+        let mut own = String::new();
         line.insert("time".into(), jiff::Timestamp::now().to_string().into());
         line.insert("level".into(), event.metadata().level().as_str().into());
         context.format_fields(Writer::new(&mut own), event)?;

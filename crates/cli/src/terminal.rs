@@ -43,7 +43,8 @@ pub fn download_progress() -> Progress {
 /// A bar for each large download. Without a terminal, a line for each tenth.
 pub fn download_progress_to(say: fn(String)) -> Progress {
     const LARGE: u64 = 5 << 20;
-    let (all, bars) = (MultiProgress::new(), Mutex::new(HashMap::new()));
+    let all = MultiProgress::new();
+    let bars = Mutex::new(HashMap::new());
     let style = ProgressStyle::with_template("{bar:24} {bytes:>10} / {total_bytes:<10} {eta:>4}  {wide_msg}")
         .expect("the template is valid");
     Arc::new(move |name, done, total| {

@@ -1,7 +1,7 @@
 //! Sentences to vectors.
 
 use crate::{
-    Config, Done, Error, Files, Held, Priority, Provenance, Result, Timing,
+    Config, Done, Error, Files, Priority, Provenance, Reservation, Result, Timing,
     device::{Inbox, Job, Pending, Task},
     preparation::prepare_cancellable,
 };
@@ -110,12 +110,13 @@ impl Embedder {
         normalize: bool,
         overflow: Overflow,
         priority: Priority,
-        mut held: Held,
+        mut held: Reservation,
     ) -> Result<Embedded> {
         if texts.len() > self.max_texts {
             return Err(Error::over_limit("texts", texts.len(), "texts", self.max_texts));
         }
-        let (mut timing, this) = (Timing::start(), self.clone());
+        let mut timing = Timing::start();
+        let this = self.clone();
         let (mut embeddings, windows) =
             prepare_cancellable(move |cancelled| this.cut(&texts, overflow, cancelled)).await?;
         // Vectors are held once as they are, and once more in the reply.
@@ -133,7 +134,8 @@ impl Embedder {
                 .unzip();
             self.inbox.submit(jobs).await?;
             for ((text, window), pending) in group.iter().zip(results) {
-                let ((vector, worked), embedding) = (pending.wait().await?, &mut embeddings[*text]);
+                let (vector, worked) = pending.wait().await?;
+                let embedding = &mut embeddings[*text];
                 timing.add(worked);
                 let share = window.tokens.len() as f32 / embedding.tokens as f32;
                 embedding.values.resize(vector.len(), 0.0);
@@ -160,9 +162,12 @@ impl Embedder {
         overflow: Overflow,
         cancelled: &CancellationToken,
     ) -> Result<(Vec<Embedding>, Vec<(usize, Passage)>)> {
-        let (mut embeddings, mut windows, most) = (Vec::new(), Vec::new(), self.tokenizer.max_tokens());
+        let mut embeddings = Vec::new();
+        let mut windows = Vec::new();
+        let most = self.tokenizer.max_tokens();
         for (index, text) in texts.iter().enumerate().take_while(|_| !cancelled.is_cancelled()) {
-            let (first, mut truncated) = (windows.len(), false);
+            let first = windows.len();
+            let mut truncated = false;
             if matches!(overflow, Overflow::Average | Overflow::Split) {
                 for passage in self.tokenizer.passages(text).take_while(|_| !cancelled.is_cancelled()) {
                     windows.push((index, passage?));

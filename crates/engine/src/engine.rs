@@ -2,7 +2,8 @@
 
 use crate::{
     AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
-    KernelChoice, Overflow, Plan, Priority, Progress, Provenance, Result, Role, Room, SpeechOptions, Transcript,
+    KernelChoice, MemoryBudget, Overflow, Plan, Priority, Progress, Provenance, Result, Role, SpeechOptions,
+    Transcript,
     device::{Inbox, Roles, Shared},
     embedding::Embedder,
     llm::{Llm, Treatment},
@@ -40,15 +41,15 @@ pub struct Engine {
     pub stopping: CancellationToken,
     /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
     pub leaving: CancellationToken,
-    pub room: Room,
-    places: [Arc<Semaphore>; 4],
+    pub host_memory: MemoryBudget,
+    permits: [Arc<Semaphore>; 4],
     gpu_free_at_start: u64,
 }
 
 pub(crate) struct Placed {
     pub plan: Plan,
     pub provenances: Vec<(Role, Provenance)>,
-    pub llm_kernels: Option<KernelChoice>,
+    pub kernels: Vec<(Role, KernelChoice)>,
 }
 
 pub struct Status {
@@ -60,7 +61,6 @@ pub struct Status {
     pub open_interviews: usize,
     pub kv_tokens_used: usize,
     pub kv_tokens_total: usize,
-    pub llm_kernels: Option<KernelChoice>,
     pub reload_error: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -68,6 +68,7 @@ pub struct Status {
 pub struct RoleStatus {
     pub role: Role,
     pub provenance: Provenance,
+    pub kernels: Option<KernelChoice>,
     pub ready: bool,
     pub failing: bool,
     pub bytes: u64,
@@ -79,9 +80,10 @@ pub struct RoleStatus {
 impl Engine {
     /// Opens the device. Calls are refused until [`Self::load`] has got to their role.
     pub fn new(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
-        let (device, stopping) = (crate::open_device(config.device.kind)?, CancellationToken::new());
+        let device = crate::open_device(config.device.kind)?;
+        let stopping = CancellationToken::new();
         Ok(Arc::new(Self {
-            places: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
+            permits: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
             gpu_free_at_start: device.gpu_memory().map_or(0, |(free, _)| free),
             config,
             device,
@@ -96,7 +98,7 @@ impl Engine {
             reload_error: Mutex::default(),
             leaving: stopping.child_token(),
             stopping,
-            room: Room::default(),
+            host_memory: MemoryBudget::default(),
         }))
     }
 
@@ -137,8 +139,8 @@ impl Engine {
         front.get().ok_or_else(|| Error::Unavailable(format!("the {role} model is still loading")))
     }
 
-    pub(crate) fn place(&self, role: Role) -> Result<OwnedSemaphorePermit> {
-        self.places[role as usize].clone().try_acquire_owned().map_err(|_| Error::Exhausted {
+    pub(crate) fn permit(&self, role: Role) -> Result<OwnedSemaphorePermit> {
+        self.permits[role as usize].clone().try_acquire_owned().map_err(|_| Error::Exhausted {
             message: format!("the {role} queue is full: `limits.open_calls` is {}", self.config.limits.open_calls),
             retry: Duration::from_secs(1),
         })
@@ -162,8 +164,9 @@ impl Engine {
     }
 
     pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
-        let (vision, _place) = (self.front(Role::Vision, &self.vision)?, self.place(Role::Vision)?);
-        let _held = self.room.take(vision.result_bytes(crops.len()))?;
+        let vision = self.front(Role::Vision, &self.vision)?;
+        let _place = self.permit(Role::Vision)?;
+        let _held = self.host_memory.reserve(vision.result_bytes(crops.len()))?;
         vision.extract(crops).await
     }
 
@@ -174,8 +177,9 @@ impl Engine {
         overflow: Overflow,
         priority: Priority,
     ) -> Result<Embedded> {
-        let (embedder, _place) = (self.front(Role::Embedding, &self.embedding)?, self.place(Role::Embedding)?);
-        let done = embedder.embed(texts, normalize, overflow, priority, self.room.nothing()).await?;
+        let embedder = self.front(Role::Embedding, &self.embedding)?;
+        let _place = self.permit(Role::Embedding)?;
+        let done = embedder.embed(texts, normalize, overflow, priority, self.host_memory.empty_reservation()).await?;
         Span::current().record("prompt_tokens", done.value.iter().map(|one| one.tokens).sum::<usize>());
         Ok(done)
     }
@@ -191,8 +195,8 @@ impl Engine {
         let bytes = request.held_bytes(&self.config.limits);
         let permits = match treatment.priority {
             // Admission has bounded live replies already, and other calls must not crowd them out.
-            Priority::Awaited => (None, self.room.live().take(bytes)?),
-            _ => (Some(self.place(Role::Llm)?), self.room.take(bytes)?),
+            Priority::Awaited => (None, self.host_memory.live().reserve(bytes)?),
+            _ => (Some(self.permit(Role::Llm)?), self.host_memory.reserve(bytes)?),
         };
         llm.accept(request, treatment, self.shared.clone(), permits).await
     }
@@ -200,7 +204,7 @@ impl Engine {
     /// The tokens of the request's prompt, which may be several times the context.
     pub async fn count_tokens(&self, request: GenerateRequest) -> Result<usize> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let _permits = (self.place(Role::Llm)?, self.room.take(request.held_bytes(&self.config.limits))?);
+        let _permits = (self.permit(Role::Llm)?, self.host_memory.reserve(request.held_bytes(&self.config.limits))?);
         llm.count_tokens(request).await
     }
 
@@ -213,6 +217,7 @@ impl Engine {
         let role = |role: Role| {
             let counts = &self.shared.counts[role as usize];
             let placed = self.placed.get().and_then(|placed| placed.provenances.iter().find(|one| one.0 == role));
+            let kernels = self.placed.get().and_then(|placed| placed.kernels.iter().find(|one| one.0 == role));
             let configured = || Provenance {
                 model: self.config.location(role).map_or("", |at| at.model).into(),
                 ..Provenance::default()
@@ -220,6 +225,7 @@ impl Engine {
             RoleStatus {
                 role,
                 provenance: placed.map_or_else(configured, |one| one.1.clone()),
+                kernels: kernels.map(|one| one.1.clone()),
                 ready: roles.loaded.contains(&role),
                 failing: roles.failing.contains(&role),
                 bytes: self.plan().map_or(0, |plan| plan.bytes_of(role)),
@@ -240,7 +246,6 @@ impl Engine {
                 0 => self.plan().map_or(0, |plan| plan.kv_tokens),
                 blocks => blocks * BLOCK_TOKENS,
             },
-            llm_kernels: self.placed.get().and_then(|placed| placed.llm_kernels.clone()),
             reload_error: self.reload_error(),
             warnings: self.llm.get().map(|llm| llm.adapters.warnings()).unwrap_or_default(),
         }
@@ -252,7 +257,8 @@ impl Engine {
             return self.gpu_free_at_start.saturating_sub(free)
                 + CUDA_RUNTIME_BYTES.min(total - self.gpu_free_at_start);
         }
-        let (mut system, pid) = (System::new(), Pid::from_u32(std::process::id()));
+        let mut system = System::new();
+        let pid = Pid::from_u32(std::process::id());
         system.refresh_processes_specifics(
             ProcessesToUpdate::Some(&[pid]),
             false,

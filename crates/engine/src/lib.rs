@@ -2,26 +2,27 @@
 //!
 //! It depends on `vivad-scheduler`, `-models`, `-text`, `-media` and `-ops`, and knows no wire format.
 
-mod blueprint;
 pub mod config;
 mod device;
 mod embedding;
 mod engine;
 mod error;
+mod external_engine;
 mod files;
-mod foreign;
 mod interview;
+mod kernels;
 mod llm;
+mod memory_budget;
 mod metrics;
+mod model_spec;
 mod plan;
 mod preparation;
 mod role;
-mod room;
 mod speech;
 mod startup;
 mod vision;
+mod whisper;
 
-pub use blueprint::{Architecture, Blueprint};
 pub use config::{Config, Profile};
 pub use device::{Model, Roles};
 pub use embedding::{Embedded, Embedding, Overflow};
@@ -32,14 +33,14 @@ pub use interview::{
     Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions, ReplyEvent, ReplyRequest, ResumePoint,
     Skipped,
 };
-pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation, KernelChoice, Trial, TrialRequest, choose_kernels};
+pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
+pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};
+pub use memory_budget::{BODY_COPIES, MemoryBudget, Reservation};
+pub use model_spec::{Architecture, ModelSpec};
 pub use plan::Plan;
 pub use preparation::prepare;
 pub use role::{Done, Provenance, Role, Timing};
-pub use room::{BODY_COPIES, Held, Room};
-pub use speech::{
-    Rejected, Segment, Speaker, SpeechOptions, Transcript, Upload, Word, compression_ratio, language_name,
-};
+pub use speech::{Rejected, Segment, Speaker, SpeechOptions, Transcript, Upload, Word, compression_ratio};
 pub use startup::{open_device, pull};
 pub use vision::{Crop, Extracted, Reading, Seen, Summary};
 pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};
@@ -49,6 +50,7 @@ pub use vivad_text::{
     Citation, Constraint, Finish, JsonShape, Message, Piece, Rules, Sampling, Tool, ToolCall, ToolChoice, parse_json,
     read_text,
 };
+pub use whisper::language_name;
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

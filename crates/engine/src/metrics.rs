@@ -91,7 +91,9 @@ impl Default for Metrics {
 impl Engine {
     /// For one scrape: the gauges are read now.
     pub fn registry(&self) -> Registry {
-        let (mut registry, own, status) = (Registry::with_prefix("vivad"), &self.shared.metrics, self.status());
+        let mut registry = Registry::with_prefix("vivad");
+        let own = &self.shared.metrics;
+        let status = self.status();
         for (name, help, histograms) in [
             ("queue_seconds", "A job's wait for its first step", &own.queue_seconds),
             ("compute_seconds", "The time of one step on the device", &own.compute_seconds),

@@ -1,7 +1,7 @@
 //! Where the memory budget goes. It is settled before anything loads, and nothing grows past it.
 
 use crate::{
-    Architecture, BODY_COPIES, Blueprint, Config, Profile, Role, Shapes,
+    Architecture, BODY_COPIES, Config, ModelSpec, Profile, Role, Shapes,
     config::{DeviceKind, Kernels, ModelEngine},
     interview::INTERVIEW_BYTES,
     vision::DECODING_BYTES_A_MEGAPIXEL,
@@ -44,7 +44,7 @@ pub struct Plan {
     pub estimated: Vec<Role>,
     /// The host memory that open calls may hold together.
     #[serde(skip)]
-    pub(crate) room_bytes: u64,
+    pub(crate) call_bytes: u64,
 }
 
 impl Plan {
@@ -52,9 +52,10 @@ impl Plan {
     pub fn predict(config: &Config) -> Result<Self> {
         let device = crate::open_device(config.device.kind).ok();
         let read = |role| {
-            Blueprint::read(role, config, None).or_else(|error| {
+            ModelSpec::read(role, config, None).or_else(|error| {
                 let same = |own: &Config| {
-                    let (theirs, ours) = (own.runner(role), config.runner(role));
+                    let theirs = own.runner(role);
+                    let ours = config.runner(role);
                     let model = config.location(role).map(|at| at.model);
                     (own.location(role).map(|at| at.model) == model
                         || (model == Some(QWENS_OWN_GGUF) && ours.file.is_some()))
@@ -62,29 +63,30 @@ impl Plan {
                 };
                 let profile =
                     [Profile::T4, Profile::Small].into_iter().find(|profile| same(&profile.config())).ok_or(error)?;
-                Blueprint::read(role, &Config { synthetic: Some(Shapes::Of(profile)), ..config.clone() }, None)
+                ModelSpec::read(role, &Config { synthetic: Some(Shapes::Of(profile)), ..config.clone() }, None)
             })
         };
         Self::new(config, &config.roles().map(read).collect::<Result<Vec<_>>>()?, device.as_ref())
     }
 
-    pub(crate) fn new(config: &Config, blueprints: &[Blueprint], device: Option<&Device>) -> Result<Self> {
+    pub(crate) fn new(config: &Config, specs: &[ModelSpec], device: Option<&Device>) -> Result<Self> {
         let target = device
             .map_or(if config.device.kind == DeviceKind::Cuda { Target::Cuda } else { Target::Cpu }, Device::target);
         let budget = budget(config, target, device)?;
-        let (mut parts, mut demand, mut workspace) = (Vec::new(), None, 0);
-        for blueprint in blueprints {
-            let mut add =
-                |name, bytes: usize| parts.push(Part { role: Some(blueprint.role), name, bytes: bytes as u64 });
-            add("weights", blueprint.weight_bytes(target)?);
-            match blueprint.engine() {
-                ModelEngine::Candle => workspace = workspace.max(blueprint.workspace_bytes(target)),
-                _ => add("own workspace", blueprint.workspace_bytes(target)),
+        let mut parts = Vec::new();
+        let mut demand = None;
+        let mut workspace = 0;
+        for spec in specs {
+            let mut add = |name, bytes: usize| parts.push(Part { role: Some(spec.role), name, bytes: bytes as u64 });
+            add("weights", spec.weight_bytes(target)?);
+            match spec.engine() {
+                ModelEngine::Candle => workspace = workspace.max(spec.workspace_bytes(target)),
+                _ => add("own workspace", spec.workspace_bytes(target)),
             }
-            match (&blueprint.architecture, &config.llm) {
+            match (&spec.architecture, &config.llm) {
                 (Architecture::Speech(model), _) => add("slots", SPEECH_SLOTS * model.slot_bytes(target)),
                 (Architecture::Llm(model), Some(llm)) => {
-                    let options = &blueprint.llm_options;
+                    let options = &spec.llm_options;
                     add(
                         "adapter slots",
                         llm.adapter_slots
@@ -99,7 +101,7 @@ impl Plan {
                     let most_contexts = if target == Target::Cpu { 8 } else { 64 };
                     let token_bytes = model.kv_token_bytes(options.kv_type, target) as u64;
                     let may_be_fused = target == Target::Cuda && config.device.kernels == Kernels::Auto;
-                    if may_be_fused && llm::fused_obstacle(model, options, blueprint.checkpoint()?).is_none() {
+                    if may_be_fused && llm::fused_obstacle(model, options, spec.checkpoint()?).is_none() {
                         add("step buffers", model.step_shape(options).device_bytes());
                     }
                     demand =
@@ -132,18 +134,14 @@ impl Plan {
         let spare_host_bytes =
             if target == Target::Cpu { budget - fixed - kv.bytes } else { spare_host_bytes(config)? };
         Ok(Self {
-            room_bytes: open_calls_bytes(config) + spare_host_bytes,
+            call_bytes: open_calls_bytes(config) + spare_host_bytes,
             device: if target == Target::Cpu { "cpu" } else { "cuda" },
             budget_bytes: budget,
             total_bytes: fixed + kv.bytes,
             parts,
             kv_tokens: kv.blocks * BLOCK_TOKENS,
             context: kv.context,
-            estimated: blueprints
-                .iter()
-                .filter(|blueprint| blueprint.files.is_synthetic())
-                .map(|blueprint| blueprint.role)
-                .collect(),
+            estimated: specs.iter().filter(|spec| spec.files.is_synthetic()).map(|spec| spec.role).collect(),
         })
     }
 
@@ -221,7 +219,7 @@ mod tests {
         config.llm = None;
         let mut room = |mebibytes: u64| {
             config.device.host_memory_budget = Some(crate::config::Size(mebibytes << 20));
-            Plan::new(&config, &[], None).map(|plan| plan.room_bytes >> 20)
+            Plan::new(&config, &[], None).map(|plan| plan.call_bytes >> 20)
         };
         assert!(room(100).unwrap_err().to_string().contains("raise it to 2663MiB"));
         assert_eq!([2663, 3663].map(|budget| room(budget).unwrap()), [384, 1384]);

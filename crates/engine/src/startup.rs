@@ -1,14 +1,15 @@
 //! From a config to models that are ready.
 
 use crate::{
-    Architecture, Blueprint, Config, Engine, GenerateRequest, Plan, Progress, choose_kernels,
+    Architecture, Config, Engine, GenerateRequest, ModelSpec, Plan, Progress, choose_kernels,
     config::DeviceKind,
     device::{Inbox, KvBudget, Model, watchdog},
     embedding::Embedder,
     engine::Placed,
     llm::{Llm, Saved, Set, read_prompts},
-    speech::{Speech, Tokens},
+    speech::Speech,
     vision::Vision,
+    whisper::Tokens,
 };
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
@@ -36,13 +37,15 @@ pub fn open_device(kind: DeviceKind) -> Result<Device> {
 }
 
 /// Downloads whatever the config names and the cache lacks.
-pub async fn pull(config: &Config, progress: &Progress) -> Result<Vec<Blueprint>> {
-    let blueprints = try_join_all(config.roles().map(|role| {
-        let (config, progress) = (config.clone(), progress.clone());
-        async move { spawn_blocking(move || Blueprint::read(role, &config, Some(progress))).await? }
+pub async fn pull(config: &Config, progress: &Progress) -> Result<Vec<ModelSpec>> {
+    let specs = try_join_all(config.roles().map(|role| {
+        let config = config.clone();
+        let progress = progress.clone();
+        async move { spawn_blocking(move || ModelSpec::read(role, &config, Some(progress))).await? }
     }))
     .await?;
-    let (config, progress) = (config.clone(), progress.clone());
+    let config = config.clone();
+    let progress = progress.clone();
     spawn_blocking(move || {
         config.llm.iter().flat_map(|llm| &llm.adapters).try_for_each(|(name, source)| {
             Saved::read(source, config.folder(), Some(progress.clone()))
@@ -51,7 +54,7 @@ pub async fn pull(config: &Config, progress: &Progress) -> Result<Vec<Blueprint>
         })
     })
     .await??;
-    Ok(blueprints)
+    Ok(specs)
 }
 
 /// The part of a role that prepares its requests.
@@ -66,34 +69,31 @@ impl Engine {
     /// Downloads, plans the memory, and loads the models side by side. Each role serves once its steps have been timed.
     pub async fn load(self: &Arc<Self>) -> Result<()> {
         let start = Instant::now();
-        let blueprints = pull(&self.config, &self.progress).await?;
+        let specs = pull(&self.config, &self.progress).await?;
         let this = self.clone();
-        let (plan, mut blueprints) =
-            spawn_blocking(move || (Plan::new(&this.config, &blueprints, Some(&this.device)), blueprints)).await?;
+        let (plan, mut specs) =
+            spawn_blocking(move || (Plan::new(&this.config, &specs, Some(&this.device)), specs)).await?;
         let plan = plan?;
-        self.room.bound(plan.room_bytes);
-        let mut llm_kernels = None;
-        for blueprint in &mut blueprints {
-            llm_kernels = choose_kernels(blueprint, &self.config, &self.device).await?.or(llm_kernels);
+        self.host_memory.set_limit(plan.call_bytes);
+        let mut kernels = Vec::new();
+        for spec in &mut specs {
+            if let Some(choice) = choose_kernels(spec, &self.config, &self.device).await? {
+                tracing::info!("the {} kernels are {choice}", spec.role);
+                kernels.push((spec.role, choice));
+            }
         }
-        llm_kernels.iter().for_each(|choice| tracing::info!("the LLM's kernels are {choice}"));
-        let provenances = blueprints.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();
-        let plan = &self.placed.get_or_init(|| Placed { plan, provenances, llm_kernels }).plan;
+        let provenances = specs.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();
+        let plan = &self.placed.get_or_init(|| Placed { plan, provenances, kernels }).plan;
         let (inbox, thread) = Inbox::start(self.device.clone(), self.shared.clone())?;
         *self.device_thread.lock().unwrap_or_else(PoisonError::into_inner) = Some((inbox.clone(), thread));
 
         // All load before any is timed, because loading one would spoil the timing of another's steps.
-        let built =
-            try_join_all(
-                blueprints.into_iter().map(|blueprint| {
-                    let this = self.clone();
-                    let inbox = inbox.clone();
-                    let context = plan.context;
-                    async move {
-                        spawn_blocking(move || Ok((blueprint.role, this.build(&blueprint, context, inbox)?))).await?
-                    }
-                }),
-            );
+        let built = try_join_all(specs.into_iter().map(|spec| {
+            let this = self.clone();
+            let inbox = inbox.clone();
+            let context = plan.context;
+            async move { spawn_blocking(move || Ok((spec.role, this.build(&spec, context, inbox)?))).await? }
+        }));
         let built: Result<Vec<_>> = built.await;
         let built = built?;
         self.device.trim_memory()?;
@@ -155,10 +155,12 @@ impl Engine {
         }
     }
 
-    fn build(&self, blueprint: &Blueprint, context: usize, inbox: Inbox) -> Result<(Front, Model)> {
-        let (files, config, provenance) = (&blueprint.files, &self.config, blueprint.provenance(self.device.target()));
+    fn build(&self, spec: &ModelSpec, context: usize, inbox: Inbox) -> Result<(Front, Model)> {
+        let files = &spec.files;
+        let config = &self.config;
+        let provenance = spec.provenance(self.device.target());
         let front = || -> Result<Front> {
-            Ok(match &blueprint.architecture {
+            Ok(match &spec.architecture {
                 Architecture::Speech(model) => {
                     let mel = LogMel::new(model.num_mel_bins);
                     Front::Speech(
@@ -175,15 +177,15 @@ impl Engine {
                     Front::Embedding(Embedder::new(files, model, config, provenance, inbox)?.into())
                 }
                 Architecture::Llm(model) => {
-                    let llm = Llm::new(blueprint, model, config, context, &self.device, inbox)?;
+                    let llm = Llm::new(spec, model, config, context, &self.device, inbox)?;
                     let set = llm.adapters.load_set(config, &self.progress)?;
                     llm.adapters.serve(set.clone());
                     Front::Llm { llm: llm.into(), set, prompts: read_prompts(config)? }
                 }
             })
         };
-        let front = front().with_context(|| format!("[{}]: {}", blueprint.role, files.name))?;
-        let model = blueprint.load(&self.device)?;
+        let front = front().with_context(|| format!("[{}]: {}", spec.role, files.name))?;
+        let model = spec.load(&self.device)?;
         if matches!(&model, Model::Vision(model) if !model.gives_vectors()) {
             tracing::warn!("{} gives no hidden state, so features have probabilities and an empty vector", files.name);
         }

@@ -113,8 +113,8 @@ impl Preprocessing {
             Some(false) => ([0.0; 3], [1.0; 3]),
             _ => (self.image_mean.unwrap_or([0.5; 3]), self.image_std.unwrap_or([0.5; 3])),
         };
-        let (scale, shift) =
-            (deviation.map(|deviation| factor / deviation), [0, 1, 2].map(|c| -mean[c] / deviation[c]));
+        let scale = deviation.map(|deviation| factor / deviation);
+        let shift = [0, 1, 2].map(|c| -mean[c] / deviation[c]);
         Ok(Preprocessor { size: size as u32, filter, scale, shift, max_megapixels })
     }
 }
@@ -170,8 +170,8 @@ impl Vision {
         if crops.len() > self.max_crops {
             return Err(Error::over_limit("crops", crops.len(), "crops", self.max_crops));
         }
-        let (mut timing, mut extracted) =
-            (Timing::start(), Extracted { crops: Vec::new(), summary: self.empty_summary() });
+        let mut timing = Timing::start();
+        let mut extracted = Extracted { crops: Vec::new(), summary: self.empty_summary() };
         let groups: Vec<_> = crops.chunks(GROUP).map(<[_]>::to_vec).collect();
         let groups = stream::iter(groups).map(async |group| {
             let _room = self.prepared.acquire_many(group.len() as u32).await;

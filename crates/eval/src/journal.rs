@@ -22,10 +22,12 @@ impl Journal {
     pub fn open(run: &Path, answerer: &Value) -> Result<Self> {
         let path = run.with_added_extension("partial");
         let file = File::options().read(true).append(true).create(true).open(&path);
-        let (mut file, mut bytes) = (file.with_context(|| format!("cannot write {}", run.display()))?, Vec::new());
+        let mut file = file.with_context(|| format!("cannot write {}", run.display()))?;
+        let mut bytes = Vec::new();
         file.try_lock().with_context(|| format!("another run is writing {}", run.display()))?;
         file.read_to_end(&mut bytes)?;
-        let (mut lines, header) = (bytes.split(|&byte| byte == b'\n'), answerer.to_string());
+        let mut lines = bytes.split(|&byte| byte == b'\n');
+        let header = answerer.to_string();
         let mut outputs = HashMap::new();
         if lines.next() == Some(header.as_bytes()) {
             // A break may have cut a line short.

@@ -20,7 +20,9 @@ impl LogMel {
     pub fn new(bins: usize) -> Self {
         let edge = |index: usize| hertz(mel(SAMPLE_RATE as f64 / 2.0) * index as f64 / (bins + 1) as f64);
         let filter = |bin| {
-            let (low, peak, high) = (edge(bin), edge(bin + 1), edge(bin + 2));
+            let low = edge(bin);
+            let peak = edge(bin + 1);
+            let high = edge(bin + 2);
             let weights = (0..=WINDOW / 2).map(|index| {
                 let frequency = (index * SAMPLE_RATE) as f64 / WINDOW as f64;
                 let height = ((frequency - low) / (peak - low)).min((high - frequency) / (high - peak));
@@ -39,8 +41,9 @@ impl LogMel {
     /// [frames, bins] for `samples` followed by silence.
     pub fn compute(&self, samples: &[f32], frames: usize) -> Vec<f32> {
         let mut values = vec![FLOOR; frames * self.filters.len()];
-        let (mut input, mut spectrum, mut scratch) =
-            (self.fft.make_input_vec(), self.fft.make_output_vec(), self.fft.make_scratch_vec());
+        let mut input = self.fft.make_input_vec();
+        let mut spectrum = self.fft.make_output_vec();
+        let mut scratch = self.fft.make_scratch_vec();
         let sounding = (samples.len() + WINDOW / 2).div_ceil(FRAME_SAMPLES);
         for (frame, values) in values.chunks_mut(self.filters.len()).take(sounding).enumerate() {
             for (i, (input, hann)) in input.iter_mut().zip(&self.hann).enumerate() {

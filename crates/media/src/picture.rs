@@ -67,7 +67,8 @@ impl Preprocessor {
     /// The region, or the whole image.
     pub fn picture(&self, file: &[u8], region: Option<Region>) -> Result<Picture, PictureError> {
         let mut image = self.decode(file)?;
-        let (width, height) = (image.width(), image.height());
+        let width = image.width();
+        let height = image.height();
         if let Some(region) = region {
             image = image.crop_imm(region.x, region.y, region.width, region.height);
         }
@@ -86,7 +87,7 @@ impl Preprocessor {
 
     fn open<'a>(&self, file: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>, f64), PictureError> {
         let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
-        // Room for a row of any image within the limit, and for its metadata.
+        // MemoryBudget for a row of any image within the limit, and for its metadata.
         let mut limits = Limits::default();
         limits.max_alloc = Some((64 << 20) + (self.max_megapixels * 8e6) as u64);
         reader.limits(limits);
@@ -115,7 +116,9 @@ impl Preprocessor {
     }
 
     fn resize(&self, image: DynamicImage) -> Option<Vec<u8>> {
-        let (width, height, rgb) = (image.width(), image.height(), on_white(image));
+        let width = image.width();
+        let height = image.height();
+        let rgb = on_white(image);
         let mut resized = vec![0; 3 * (self.size as usize).pow(2)];
         let source = TypedImageRef::<U8x3>::from_buffer(width, height, &rgb).ok()?;
         let mut target = TypedImage::from_buffer(self.size, self.size, &mut resized).ok()?;

@@ -85,7 +85,9 @@ impl Segmenter {
     pub fn cut(&mut self) -> Option<Segment> {
         let tail = self.tail();
         (self.start, self.settled_speech) = (self.position(), self.last_speech());
-        (self.samples, self.frames, self.run) = (Vec::new(), Vec::new(), 0);
+        self.samples = Vec::new();
+        self.frames = Vec::new();
+        self.run = 0;
         tail
     }
 
@@ -127,7 +129,8 @@ impl Segmenter {
         let Some(first) = self.frames.len().checked_sub(STEADY) else { return };
         let steady_peak = |band: fn(Energy) -> f32| {
             let energies = self.frames[first..].iter().map(|frame| band(frame.energy));
-            let (least, peak) = (energies.clone().fold(f32::INFINITY, f32::min), energies.fold(0.0, f32::max));
+            let least = energies.clone().fold(f32::INFINITY, f32::min);
+            let peak = energies.fold(0.0, f32::max);
             (peak < band(STEADY_FACTORS) * least).then_some(peak)
         };
         if let Some((high, low)) = steady_peak(|energy| energy.high).zip(steady_peak(|energy| energy.low)) {

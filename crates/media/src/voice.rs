@@ -80,7 +80,8 @@ impl Voice {
             self.filtered = [first, 0.82 * self.filtered[1] + 0.18 * first];
             self.filtered[1]
         }));
-        let (energy, peak) = (Energy { high, low }, self.high.history.iter().copied().fold(0.0, f32::max));
+        let energy = Energy { high, low };
+        let peak = self.high.history.iter().copied().fold(0.0, f32::max);
         if peak < INAUDIBLE {
             return Frame { is_speech: false, score: 0.0, energy };
         }

@@ -1,13 +1,13 @@
 //! The transformer block that Whisper, ViT and BERT share.
 
-use crate::{Loader, select_rows};
+use crate::Loader;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use vivad_ops::{HEAD_WIDTHS, Linear, Norm, Spans, Target, self_attention};
 
 /// The sizes of a stack of blocks, under the names that BERT's and ViT's configs use.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Stack {
     #[serde(rename = "hidden_size")]
     pub width: usize,
@@ -38,19 +38,38 @@ pub(crate) struct Names {
     pub up: &'static str,
     pub down: &'static str,
     pub mlp_norm: &'static str,
-    /// Before each half of the block, or else after it.
-    pub norm_first: bool,
+    pub is_pre_norm: bool,
 }
 
 pub(crate) struct Block {
-    qkv: Linear,
-    output: Linear,
-    attention_norm: Norm,
-    up: Linear,
-    down: Linear,
-    mlp_norm: Norm,
+    attention: Sublayer,
+    mlp: Sublayer,
     heads: usize,
-    norm_first: bool,
+}
+
+/// Two matmuls with a residual connection around them.
+struct Sublayer {
+    /// A pre-norm is part of it.
+    first: Linear,
+    last: Linear,
+    post_norm: Option<Norm>,
+}
+
+impl Sublayer {
+    fn new(first: Linear, last: Linear, norm: Norm, is_pre_norm: bool) -> Result<Self> {
+        Ok(match is_pre_norm {
+            true => Self { first: first.after_norm(norm)?, last, post_norm: None },
+            false => Self { first, last, post_norm: Some(norm) },
+        })
+    }
+
+    fn finish(&self, hidden: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        let sum = self.last.forward_add(hidden, residual)?;
+        Ok(match &self.post_norm {
+            Some(norm) => norm.forward(&sum)?,
+            None => sum,
+        })
+    }
 }
 
 impl Block {
@@ -66,15 +85,15 @@ impl Block {
             let [query, key, value] = names.qkv.map(name);
             // A key's bias moves all of a query's scores alike, which softmax undoes. Whisper stores none.
             let bias = [loader.bias(&query, width)?, vec![0.0; width], loader.bias(&value, width)?].concat();
+            let norm = |part| loader.layer_norm(&name(part), width, epsilon);
+            let qkv = loader.joined_linear(&[query, key, value], [width, width], Some(bias), Ok)?;
+            let output = loader.linear(&name(names.output), [width, width])?;
+            let up = loader.linear(&name(names.up), [inner, width])?;
+            let down = loader.linear(&name(names.down), [width, inner])?;
             Ok(Self {
-                qkv: loader.product(&[query, key, value], [width, width], Some(bias), Ok)?,
-                output: loader.linear(&name(names.output), [width, width])?,
-                attention_norm: loader.layer_norm(&name(names.attention_norm), width, epsilon)?,
-                up: loader.linear(&name(names.up), [inner, width])?,
-                down: loader.linear(&name(names.down), [width, inner])?,
-                mlp_norm: loader.layer_norm(&name(names.mlp_norm), width, epsilon)?,
+                attention: Sublayer::new(qkv, output, norm(names.attention_norm)?, names.is_pre_norm)?,
+                mlp: Sublayer::new(up, down, norm(names.mlp_norm)?, names.is_pre_norm)?,
                 heads,
-                norm_first: names.norm_first,
             })
         };
         (0..stack.layers).map(load).collect()
@@ -94,33 +113,19 @@ impl Block {
         spans: &Spans,
         rows: impl Iterator<Item = usize> + Clone,
     ) -> Result<Tensor> {
-        let Some((last, blocks)) = blocks.split_last().filter(|split| split.0.norm_first) else {
-            return select_rows(&Self::encode(blocks, x, spans)?, rows);
-        };
+        let keep = |matrix: &Tensor| spans.device().gather_rows(matrix, rows.clone());
+        let Some((last, blocks)) = blocks.split_last() else { return Ok(keep(&x)?) };
         let x = Self::encode(blocks, x, spans)?;
-        let mixed = self_attention(&last.qkv.forward(&last.attention_norm.forward(&x)?)?, spans, last.heads)?;
-        last.feed_forward(&last.output.forward_add(&select_rows(&mixed, rows.clone())?, &select_rows(&x, rows)?)?)
+        let attended = self_attention(&last.attention.first.forward(&x)?, spans, last.heads)?;
+        last.feed_forward(&last.attention.finish(&keep(&attended)?, &keep(&x)?)?)
     }
 
     /// The block's first half. `attention` takes the joined queries, keys and values.
     pub fn attend(&self, x: &Tensor, attention: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        self.half(x, &self.attention_norm, &self.output, |x| attention(&self.qkv.forward(x)?))
+        self.attention.finish(&attention(&self.attention.first.forward(x)?)?, x)
     }
 
     pub fn feed_forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.half(x, &self.mlp_norm, &self.down, |x| Ok(self.up.forward_gelu(x)?))
-    }
-
-    fn half(
-        &self,
-        x: &Tensor,
-        norm: &Norm,
-        last: &Linear,
-        inner: impl FnOnce(&Tensor) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        Ok(match self.norm_first {
-            true => last.forward_add(&inner(&norm.forward(x)?)?, x)?,
-            false => norm.forward(&last.forward_add(&inner(x)?, x)?)?,
-        })
+        self.mlp.finish(&self.mlp.first.forward_gelu(x)?, x)
     }
 }

@@ -21,11 +21,6 @@ fn to_rows(matrix: &Tensor) -> anyhow::Result<Vec<Vec<f32>>> {
     Ok(matrix.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::F32)?.to_vec2()?)
 }
 
-fn select_rows(matrix: &Tensor, rows: impl IntoIterator<Item = usize>) -> anyhow::Result<Tensor> {
-    let rows = Tensor::from_iter(rows.into_iter().map(|row| row as u32), matrix.device())?;
-    Ok(matrix.index_select(&rows, 0)?)
-}
-
 /// Where each of these packed sequences starts, with its length.
 fn packed(lengths: impl IntoIterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
     lengths.into_iter().scan(0, |next, length| Some((std::mem::replace(next, *next + length), length)))

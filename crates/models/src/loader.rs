@@ -85,11 +85,11 @@ impl<'a> Loader<'a> {
 
     /// A layer with a bias. `shape` is [outputs, inputs].
     pub(crate) fn linear(&self, layer: &str, shape: [usize; 2]) -> Result<Linear> {
-        self.product(&[layer], shape, Some(self.bias(layer, shape[0])?), Ok)
+        self.joined_linear(&[layer], shape, Some(self.bias(layer, shape[0])?), Ok)
     }
 
-    /// Layers of one shape as a single product, with their joined matrix passed through `arrange`.
-    pub(crate) fn product(
+    /// Layers of one shape as a single matmul, with their joined matrix passed through `arrange`.
+    pub(crate) fn joined_linear(
         &self,
         layers: &[impl AsRef<str>],
         shape: [usize; 2],

@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use vivad_ops::{Device, Norm, Spans, Target, Weight};
 
 const NAMES: Names = Names {
@@ -17,10 +17,10 @@ const NAMES: Names = Names {
     up: "intermediate.dense",
     down: "output.dense",
     mlp_norm: "output.LayerNorm",
-    norm_first: false,
+    is_pre_norm: false,
 };
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Config {
     #[serde(flatten)]
     pub stack: Stack,
@@ -40,6 +40,10 @@ impl Config {
 
     fn first_position(&self) -> usize {
         self.padding().map_or(0, |padding| padding as usize + 1)
+    }
+
+    pub fn with_layers(&self, layers: usize) -> Self {
+        Self { stack: Stack { layers, ..self.stack.clone() }, ..self.clone() }
     }
 
     pub fn max_tokens(&self) -> usize {
@@ -90,7 +94,8 @@ impl SentenceEncoder {
 
     /// One vector for each text's tokens. The texts are packed, with no padding.
     pub fn forward(&self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
-        let (lengths, first) = (texts.iter().map(|text| text.len()), self.config.first_position());
+        let lengths = texts.iter().map(|text| text.len());
+        let first = self.config.first_position();
         let tokens = texts.iter().flat_map(|text| text.iter().map(|&token| token as usize));
         let mut values = self.words.gather(tokens.clone())?;
         add(&mut values, self.types.gather(tokens.map(|_| 0))?);

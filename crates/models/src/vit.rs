@@ -3,13 +3,19 @@
 use crate::{
     Loader,
     block::{Block, Names, Stack},
-    select_rows, to_rows,
+    softmax, to_rows,
 };
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use serde::Deserialize;
-use std::collections::HashMap;
-use vivad_ops::{Device, Linear, Norm, Spans, Target};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, PoisonError},
+};
+use vivad_ops::{Device, EncoderGraphs, KernelPath, Linear, Norm, Spans, Target};
+
+/// Up to this many images, launching the kernels one by one would cost a noticeable share of the time.
+const MOST_GRAPH_IMAGES: usize = 8;
 
 const NAMES: Names = Names {
     qkv: ["attention.attention.query", "attention.attention.key", "attention.attention.value"],
@@ -18,24 +24,33 @@ const NAMES: Names = Names {
     up: "intermediate.dense",
     down: "output.dense",
     mlp_norm: "layernorm_after",
-    norm_first: true,
+    is_pre_norm: true,
 };
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Config {
     #[serde(flatten)]
     pub stack: Stack,
     pub image_size: usize,
     pub patch_size: usize,
     #[serde(default)]
-    id2label: HashMap<usize, String>,
+    id2label: BTreeMap<usize, String>,
 }
 
 impl Config {
     pub fn labels(&self) -> Vec<String> {
-        let mut labels: Vec<_> = self.id2label.iter().collect();
-        labels.sort();
-        labels.into_iter().map(|(_, label)| label.clone()).collect()
+        self.id2label.values().cloned().collect()
+    }
+
+    /// It keeps only a few of its labels, of which some models have thousands.
+    pub fn with_layers(&self, layers: usize) -> Self {
+        let id2label = self.id2label.clone().into_iter().take(15).collect();
+        Self { stack: Stack { layers, ..self.stack.clone() }, id2label, ..self.clone() }
+    }
+
+    /// The inputs of those matmuls whose width attention does not fix.
+    pub fn matmul_depths(&self) -> [usize; 2] {
+        [self.patch_values(), self.stack.inner]
     }
 
     pub fn label_count(&self) -> usize {
@@ -52,7 +67,10 @@ impl Config {
     }
 
     pub fn workspace_bytes(&self, images: usize, target: Target) -> usize {
-        images * self.tokens() * self.stack.token_bytes(target)
+        let image_bytes = self.tokens() * self.stack.token_bytes(target);
+        let graph_inputs = (1..=MOST_GRAPH_IMAGES).sum::<usize>() * self.tokens() * self.patch_values() * 2;
+        let graph_bytes = if target == Target::Cuda { MOST_GRAPH_IMAGES * image_bytes + graph_inputs } else { 0 };
+        images * image_bytes + graph_bytes
     }
 }
 
@@ -72,12 +90,14 @@ pub struct Vit {
     blocks: Vec<Block>,
     norm: Norm,
     classifier: Option<Linear>,
+    graphs: Option<Mutex<EncoderGraphs>>,
     device: Device,
 }
 
 impl Vit {
     pub fn load(config: &Config, loader: &Loader) -> Result<Self> {
-        let (prefix, width) = (loader.prefix(&["vit.", ""], "layernorm.weight"), config.stack.width);
+        let prefix = loader.prefix(&["vit.", ""], "layernorm.weight");
+        let width = config.stack.width;
         let projection = format!("{prefix}embeddings.patch_embeddings.projection");
         let mut positions =
             loader.values(&format!("{prefix}embeddings.position_embeddings"), [config.tokens(), width])?;
@@ -86,15 +106,24 @@ impl Vit {
             *position += class - bias;
         }
         let labels = config.label_count();
-        Ok(Self {
+        let device = loader.device();
+        let mut this = Self {
             config: config.clone(),
             patches: loader.linear(&projection, [width, config.patch_values()])?,
             positions: loader.matrix(positions, width)?,
             blocks: Block::load_all(loader, &format!("{prefix}encoder.layer"), &NAMES, &config.stack)?,
             norm: loader.layer_norm(&format!("{prefix}layernorm"), width, config.stack.epsilon)?,
             classifier: (labels > 0).then(|| loader.linear("classifier", [labels, width])).transpose()?,
-            device: loader.device().clone(),
-        })
+            graphs: None,
+            device: device.clone(),
+        };
+        if device.kernels() == KernelPath::FusedGraphs {
+            let encode = |patches: &Tensor| this.encode(patches);
+            let graphs =
+                EncoderGraphs::capture(MOST_GRAPH_IMAGES, config.tokens(), config.patch_values(), device, encode)?;
+            this.graphs = Some(graphs.into());
+        }
+        Ok(this)
     }
 
     pub fn config(&self) -> &Config {
@@ -103,30 +132,47 @@ impl Vit {
 
     /// Each image is normalised pixels as [3, size, size].
     pub fn forward(&self, images: &[&[f32]]) -> Result<Vec<Features>> {
-        let tokens = self.config.tokens();
-        let patches = self.device.matrix(self.cut_patches(images)?, self.config.patch_values())?;
-        let x = self
-            .patches
-            .forward_add(&patches, &select_rows(&self.positions, images.iter().flat_map(|_| 0..tokens))?)?;
-        let spans = Spans::packed(images.iter().map(|_| tokens), &self.device)?;
-        let classes = Block::encode_rows(&self.blocks, x, &spans, (0..images.len()).map(|image| image * tokens))?;
-        let classes = self.norm.forward(&classes)?;
-        let logits = match &self.classifier {
-            Some(classifier) => to_rows(&classifier.forward(&classes)?)?,
-            None => vec![Vec::new(); images.len()],
+        let patches = self.cut_patches(images)?;
+        let outputs = match self.graphs.as_ref().filter(|_| images.len() <= MOST_GRAPH_IMAGES) {
+            Some(graphs) => graphs.lock().unwrap_or_else(PoisonError::into_inner).run(images.len(), &patches)?,
+            None => {
+                let outputs = self.encode(&self.device.matrix(patches, self.config.patch_values())?)?;
+                outputs.iter().map(|output| Ok(to_rows(output)?.concat())).collect::<Result<_>>()?
+            }
         };
-        let rows = to_rows(&classes)?.into_iter().zip(logits);
-        Ok(rows.map(|(embedding, logits)| Features { embedding, probabilities: crate::softmax(logits) }).collect())
+        let labels = self.config.label_count();
+        let features = outputs[0].chunks(self.config.stack.width).enumerate().map(|(image, embedding)| Features {
+            embedding: embedding.into(),
+            probabilities: softmax(
+                outputs.get(1).map_or(Vec::new(), |logits| logits[image * labels..][..labels].into()),
+            ),
+        });
+        Ok(features.collect())
+    }
+
+    /// Each image's class token and then, with a classifier, its logits.
+    fn encode(&self, patches: &Tensor) -> Result<Vec<Tensor>> {
+        let tokens = self.config.tokens();
+        let images = 0..patches.dim(0)? / tokens;
+        let positions = self.device.gather_rows(&self.positions, images.clone().flat_map(|_| 0..tokens))?;
+        let x = self.patches.forward_add(patches, &positions)?;
+        let spans = Spans::packed(images.clone().map(|_| tokens), &self.device)?;
+        let classes =
+            self.norm.forward(&Block::encode_rows(&self.blocks, x, &spans, images.map(|image| image * tokens))?)?;
+        let logits = self.classifier.as_ref().map(|classifier| classifier.forward(&classes)).transpose()?;
+        Ok([classes].into_iter().chain(logits).collect())
     }
 
     fn cut_patches(&self, images: &[&[f32]]) -> Result<Vec<f32>> {
-        let (size, patch) = (self.config.image_size, self.config.patch_size);
+        let size = self.config.image_size;
+        let patch = self.config.patch_size;
         let mut values = Vec::with_capacity(images.len() * self.config.tokens() * self.config.patch_values());
         for image in images {
             ensure!(image.len() == 3 * size * size, "an image is not {size} by {size} pixels");
             values.resize(values.len() + self.config.patch_values(), 0.0);
             for index in 0..self.config.tokens() - 1 {
-                let (top, left) = (index / (size / patch) * patch, index % (size / patch) * patch);
+                let top = index / (size / patch) * patch;
+                let left = index % (size / patch) * patch;
                 for line in 0..3 * patch {
                     values.extend(&image[(line / patch * size + top + line % patch) * size + left..][..patch]);
                 }

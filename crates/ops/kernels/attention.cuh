@@ -17,7 +17,8 @@ struct Span {
     int first_query, queries, keys, first_key, paged;
 };
 
-template <int WIDTH, typename Values, typename T>
+// With PREFETCH, the next tile is loaded into registers while this one is computed.
+template <int WIDTH, typename Values, bool PREFETCH, typename T>
 __device__ void attend(T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,
                        int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride,
                        int causal, float* parts, int splits, int first_part, int all_parts) {
@@ -53,20 +54,37 @@ __device__ void attend(T* output, const T* queries, const void* kv, const half* 
     // The row max starts finite, because a row may see none of a split's keys.
     float sums[WIDTH / 8][4] = {}, row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
     const int split = blockIdx.x % splits, split_keys = ((block_keys - 1) / (splits * TILE_KEYS) + 1) * TILE_KEYS;
-    for (int tile = split * split_keys; tile < min(block_keys, (split + 1) * split_keys); tile += TILE_KEYS) {
-        __syncthreads();
+    const int end_key = min(block_keys, (split + 1) * split_keys);
+
+    constexpr int PASSES = TILE_KEYS * WIDTH / 8 / ATTENTION_THREADS;
+    constexpr int PASS_KEYS = TILE_KEYS / PASSES;
+    const int load_key = threadIdx.x / (WIDTH / 8);
+    const int load_depth = threadIdx.x % (WIDTH / 8) * 8;
+    Values next_keys[PASSES], next_values[PASSES];
+    const auto load_tile = [&](int tile) {
+        if (tile >= end_key) return;
 #pragma unroll
-        for (int pass = 0; pass < TILE_KEYS * WIDTH / 8 / ATTENTION_THREADS; pass++) {
-            const int piece = pass * ATTENTION_THREADS + threadIdx.x;
-            const int key = piece / (WIDTH / 8), depth = piece % (WIDTH / 8) * 8;
-            const int position = min(tile + key, block_keys - 1);
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int position = min(tile + pass * PASS_KEYS + load_key, block_keys - 1);
             const int row = span.paged ? table[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
                                        : span.first_key + position;
-            const size_t from = size_t(blockIdx.y) * head_stride + size_t(row) * row_stride + depth;
-            *reinterpret_cast<uint4*>(&keys[key][depth]) = Values::load(kv, scales, from + first_key).to_halves();
-            *reinterpret_cast<uint4*>(&values[key][depth]) = Values::load(kv, scales, from + first_value).to_halves();
+            const size_t from = size_t(blockIdx.y) * head_stride + size_t(row) * row_stride + load_depth;
+            next_keys[pass] = Values::load(kv, scales, from + first_key);
+            next_values[pass] = Values::load(kv, scales, from + first_value);
+        }
+    };
+
+    if (PREFETCH) load_tile(split * split_keys);
+    for (int tile = split * split_keys; tile < end_key; tile += TILE_KEYS) {
+        __syncthreads();
+        if (!PREFETCH) load_tile(tile);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            *reinterpret_cast<uint4*>(&keys[pass * PASS_KEYS + load_key][load_depth]) = next_keys[pass].to_halves();
+            *reinterpret_cast<uint4*>(&values[pass * PASS_KEYS + load_key][load_depth]) = next_values[pass].to_halves();
         }
         __syncthreads();
+        if (PREFETCH) load_tile(tile + TILE_KEYS);
         if (warp_row >= rows) continue;
 
         float scores[TILE_KEYS / 8][4] = {};
@@ -144,17 +162,19 @@ __device__ void attend(T* output, const T* queries, const void* kv, const half* 
     }
 }
 
-#define ATTENTION(name, WIDTH, T, Values)                                                                            \
+#define ATTENTION(name, WIDTH, T, Values, PREFETCH)                                                                  \
     KERNEL(name, T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,      \
            int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride, int causal, \
            float* parts, int splits, int first_part, int all_parts) {                                                \
-        attend<WIDTH, Values>(output, queries, kv, scales, batch, tokens, query_stride, group, first_key, first_value, \
-                              head_stride, row_stride, causal, parts, splits, first_part, all_parts);                \
+        attend<WIDTH, Values, PREFETCH>(output, queries, kv, scales, batch, tokens, query_stride, group, first_key,  \
+                                        first_value, head_stride, row_stride, causal, parts, splits, first_part,     \
+                                        all_parts);                                                                  \
     }
-#define ATTENTIONS(WIDTH)                                               \
-    ATTENTION(attention_##WIDTH##_f16_f16, WIDTH, half, F16Values)      \
-    ATTENTION(attention_##WIDTH##_f32_f16, WIDTH, float, F16Values)     \
-    ATTENTION(attention_##WIDTH##_f32_int8, WIDTH, float, Int8Values)
+#define ATTENTIONS(WIDTH)                                                    \
+    ATTENTION(attention_##WIDTH##_f16_f16, WIDTH, half, F16Values, false)    \
+    ATTENTION(attention_##WIDTH##_f16_prefetch, WIDTH, half, F16Values, true) \
+    ATTENTION(attention_##WIDTH##_f32_f16, WIDTH, float, F16Values, false)   \
+    ATTENTION(attention_##WIDTH##_f32_int8, WIDTH, float, Int8Values, false)
 ATTENTIONS(32)
 ATTENTIONS(64)
 ATTENTIONS(128)

@@ -218,6 +218,19 @@ static void mma_16x8x8(float (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
     for (int i = 0; i < 4; i++) sums[i] += product[g + i / 2 * 8][2 * t + i % 2];
 }
 
+__attribute__((noinline, no_sanitize("alignment")))
+static void mma_int8_16x8x16(int (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
+    struct Offer { int8_t a[2][4], b[4]; } mine;
+    memcpy(mine.a, a, sizeof mine.a);
+    memcpy(mine.b, &b, sizeof mine.b);
+    const Offer* lanes = emulator::exchange(mine);
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        for (int k = 0; k < 16; k++) sums[i] += lanes[4 * g + k / 4].a[i / 2][k % 4] * lanes[4 * (2 * t + i % 2) + k / 4].b[k % 4];
+    }
+}
+
 template <bool TRANSPOSE>
 void load_matrices(uint32_t (&out)[4], const half* row) {
     if (reinterpret_cast<uintptr_t>(row) % 16) emulator::fail("ldmatrix was given a row that is not aligned");

@@ -1,11 +1,15 @@
 // The kernels, for nvcc and for the emulator. Each has defined the names in turing.cuh before this.
 #pragma once
 #include "attention.cuh"
+#include "dense/prepare.cuh"
+#include "dense/skinny_matmul.cuh"
+#include "dense/tiled_matmul.cuh"
 #include "fused/lora.cuh"
 #include "fused/paged_attention.cuh"
 #include "fused/quantized_matmul.cuh"
 #include "fused/repack.cuh"
 #include "fused/rows.cuh"
 #include "fused/sampler.cuh"
+#include "greedy.cuh"
 #include "lora.cuh"
 #include "rows.cuh"

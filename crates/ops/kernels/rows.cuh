@@ -79,6 +79,11 @@ EPILOGUE(epilogue_f16_f16, half, half)
 EPILOGUE(epilogue_f16_f32, half, float)
 EPILOGUE(epilogue_f32_f32, float, float)
 
+KERNEL(gather_rows, half* output, const half* input, const uint32_t* rows, int width) {
+    input += size_t(rows[blockIdx.x]) * width;
+    for (int i = threadIdx.x; i < width; i += ROW_THREADS) output[size_t(blockIdx.x) * width + i] = input[i];
+}
+
 KERNEL(swiglu, float* output, const float* gate, const float* up, int count) {
     const int i = blockIdx.x * ROW_THREADS + threadIdx.x;
     if (i < count) output[i] = gate[i] / (1.0f + expf(-gate[i])) * up[i];

@@ -17,6 +17,16 @@ __device__ inline void mma_16x8x8(float (&sums)[4], const uint32_t (&a)[2], uint
                  : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 
+// The same in int8, over a depth of 16. A lane holds values 4t to 4t + 3 of the depth, and its sums lie as above.
+__device__ inline void mma_int8_16x8x16(int (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                     : "+r"(sums[2 * h]), "+r"(sums[2 * h + 1])
+                     : "r"(a[h]), "r"(b));
+    }
+}
+
 // Loads four 8 × 8 matrices from shared memory. Lane i names row i % 8 of matrix i / 8, and gets
 // columns 2t and 2t + 1 of row g of each matrix, or of its transpose.
 template <bool TRANSPOSE>

@@ -21,24 +21,44 @@ impl Target {
     }
 }
 
+/// Which kernels run a model on a GPU.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum KernelPath {
+    /// cuBLAS and candle's quantised matmuls, with sampling on the host. A CPU has no others.
+    #[default]
+    Plain,
+    Fused,
+    FusedGraphs,
+}
+
 #[derive(Clone)]
 pub struct Device {
     pub(crate) gpu: Option<Arc<Gpu>>,
+    kernels: KernelPath,
 }
 
 impl Device {
     pub fn cpu() -> Self {
-        Self { gpu: None }
+        Self { gpu: None, kernels: KernelPath::Plain }
     }
 
     /// Opens the first visible GPU.
     pub fn cuda() -> Result<Self> {
-        Ok(Self { gpu: Some(Arc::new(Gpu::open()?)) })
+        Ok(Self { gpu: Some(Arc::new(Gpu::open()?)), ..Self::cpu() })
     }
 
     /// The CUDA path on the CPU, for tests. `library` is `kernels/emulator.cpp`, built as a shared library.
     pub fn emulated_cuda(library: &Path) -> Result<Self> {
-        Ok(Self { gpu: Some(Arc::new(Gpu::emulate(library)?)) })
+        Ok(Self { gpu: Some(Arc::new(Gpu::emulate(library)?)), ..Self::cpu() })
+    }
+
+    /// The same device, for a model whose dense matmuls, attention and greedy sampling take this path.
+    pub fn with_kernels(&self, kernels: KernelPath) -> Self {
+        Self { gpu: self.gpu.clone(), kernels: if self.gpu.is_some() { kernels } else { KernelPath::Plain } }
+    }
+
+    pub fn kernels(&self) -> KernelPath {
+        self.kernels
     }
 
     pub fn target(&self) -> Target {
@@ -83,6 +103,15 @@ impl Device {
     /// Sends a matrix to the device, in the type of encoder activations.
     pub fn matrix(&self, values: Vec<f32>, width: usize) -> Result<Tensor> {
         Tensor::from_vec(values, ((), width), self.candle())?.to_dtype(self.dtype())
+    }
+
+    /// These rows of a matrix of encoder activations.
+    pub fn gather_rows(&self, matrix: &Tensor, rows: impl IntoIterator<Item = usize>) -> Result<Tensor> {
+        let rows: Vec<_> = rows.into_iter().map(|row| row as u32).collect();
+        match self.gpu.as_ref().filter(|_| self.kernels != KernelPath::Plain) {
+            Some(gpu) => gpu.gather_rows(&matrix.contiguous()?, rows),
+            None => matrix.index_select(&Tensor::new(rows, self.candle())?, 0),
+        }
     }
 
     pub fn cpu_threads(&self) -> usize {

@@ -6,32 +6,37 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod cascade;
 mod cpu;
 mod device;
 mod gpu;
+mod graphs;
+mod greedy;
 mod kv_cache;
 mod linear;
 mod llm;
 mod lora;
 mod norm;
-mod prefixes;
 pub mod reference;
 mod rope;
 mod sampler;
 mod spans;
 mod threads;
+mod w8a8;
 mod weight;
 
 pub use attention::{HEAD_WIDTHS, self_attention};
 pub use candle_core::quantized::GgmlDType as WeightType;
-pub use device::{Device, Target};
+pub use device::{Device, KernelPath, Target};
 pub use gpu::{
     Card, GpuCounts, PTX,
     fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape},
 };
+pub use graphs::{DecoderGraphs, DecoderShape, EncoderGraphs};
+pub use greedy::{Greedy, GreedyRow, greedy};
 pub use kv_cache::{KvCache, KvType};
 pub use linear::{Arithmetic, Linear, check_quantized_matmul, swiglu};
-pub use llm::{EagerStep, LlmBatch, LlmKernels, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
+pub use llm::{EagerStep, LlmBatch, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
 pub use lora::{Factors, Lora, LoraBatch};
 pub use norm::Norm;
 pub use rope::Rope;

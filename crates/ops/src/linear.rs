@@ -1,14 +1,14 @@
-//! Matrix products with their bias, activation and residual fused in.
+//! Matmuls, with the norm before them and their bias, activation and residual fused in.
 
 use crate::{
-    Device, Target, Weight, WeightType,
+    Device, KernelPath, Norm, Target, Weight, WeightType,
     cpu::{self, fixed::Bits},
-    gpu,
+    gpu, w8a8,
 };
 use candle_core::{Result, Tensor, bail};
 use std::collections::HashSet;
 
-/// What happens to a product before it is stored.
+/// What happens to a matmul before it is stored.
 #[derive(Clone, Copy)]
 pub(crate) enum Epilogue<'a> {
     Plain,
@@ -20,10 +20,12 @@ pub(crate) enum Epilogue<'a> {
 pub enum Arithmetic {
     /// The device's own type.
     Float,
-    /// Lets a CPU round dense products about as much as a GPU's f16 does, where that is faster.
+    /// Lets a CPU round dense matmuls about as much as a GPU's f16 does, where that is faster.
     Rounded,
     /// A CPU rounds dense weights, and what they are multiplied by, to 8 bits. A GPU does not.
     Int8,
+    /// [`w8a8`] on a GPU's fused path. A CPU makes the same roundings, at the speed of `Rounded`.
+    W8a8,
 }
 
 impl Arithmetic {
@@ -31,14 +33,19 @@ impl Arithmetic {
         match self {
             _ if dtype.block_size() > 1 => None,
             Self::Float => None,
-            Self::Rounded => cpu::has_only_avx2().then_some(Bits::Sixteen),
+            Self::Rounded | Self::W8a8 => cpu::has_only_avx2().then_some(Bits::Sixteen),
             Self::Int8 => Some(Bits::Eight),
         }
     }
 
-    /// The type in which dense products are taken.
+    fn is_w8a8(self, dtype: WeightType, inputs: usize) -> bool {
+        self == Self::W8a8 && dtype.block_size() == 1 && w8a8::takes(inputs)
+    }
+
+    /// The type in which dense matmuls are taken.
     pub fn name(self, target: Target) -> &'static str {
         match self.bits(WeightType::F32).filter(|_| target == Target::Cpu) {
+            _ if self == Self::W8a8 => "w8a8",
             Some(Bits::Sixteen) => "int16",
             Some(Bits::Eight) => "int8",
             None => target.dtype().as_str(),
@@ -50,12 +57,16 @@ impl Arithmetic {
 pub struct Linear {
     inputs: usize,
     outputs: usize,
-    product: Product,
+    /// Unless the matmul has taken it over.
+    norm: Option<Norm>,
+    matmul: Matmul,
 }
 
-enum Product {
+enum Matmul {
     Cpu(cpu::Linear),
-    Gpu(gpu::Linear),
+    CpuW8a8(cpu::Linear),
+    Plain(gpu::Linear),
+    Fused(gpu::DenseMatmul),
 }
 
 impl Linear {
@@ -63,14 +74,29 @@ impl Linear {
         if bias.as_ref().is_some_and(|bias| bias.len() != weight.rows()) {
             bail!("a bias does not have one value for each of {} outputs", weight.rows());
         }
-        let product = match &device.gpu {
-            Some(gpu) => Product::Gpu(gpu::Linear::new(weight, bias, gpu)?),
-            None => Product::Cpu(cpu::Linear::new(weight, bias, arithmetic.bits(weight.dtype()))?),
+        let is_w8a8 = arithmetic.is_w8a8(weight.dtype(), weight.columns());
+        let bits = arithmetic.bits(weight.dtype());
+        let matmul = match &device.gpu {
+            Some(gpu) if device.kernels() != KernelPath::Plain && gpu::DenseMatmul::takes(weight) => {
+                Matmul::Fused(gpu::DenseMatmul::new(weight, bias, is_w8a8, gpu)?)
+            }
+            Some(gpu) => Matmul::Plain(gpu::Linear::new(weight, bias, gpu)?),
+            None if is_w8a8 => Matmul::CpuW8a8(cpu::Linear::new(&w8a8::fake_quantize_weight(weight)?, bias, bits)?),
+            None => Matmul::Cpu(cpu::Linear::new(weight, bias, bits)?),
         };
-        Ok(Self { inputs: weight.columns(), outputs: weight.rows(), product })
+        Ok(Self { inputs: weight.columns(), outputs: weight.rows(), norm: None, matmul })
     }
 
-    /// The bytes that such a matrix takes on the device.
+    /// From now on, each input passes through this layer norm first.
+    pub fn after_norm(mut self, norm: Norm) -> Result<Self> {
+        match &mut self.matmul {
+            Matmul::Fused(matmul) if norm.scale.elem_count() == self.inputs => matmul.fuse_norm(norm)?,
+            _ => self.norm = Some(norm),
+        }
+        Ok(self)
+    }
+
+    /// The bytes that such a matrix takes on the device. On a GPU, W8A8 counts as f16, which a failed trial falls back to.
     pub fn footprint(
         dtype: WeightType,
         [outputs, inputs]: [usize; 2],
@@ -80,6 +106,7 @@ impl Linear {
         match target {
             Target::Cpu => match arithmetic.bits(dtype) {
                 Some(bits) => bits.footprint(outputs, inputs),
+                None if arithmetic.is_w8a8(dtype, inputs) => cpu::packed_bytes(WeightType::F32, outputs, inputs),
                 None => cpu::packed_bytes(dtype, outputs, inputs),
             },
             Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
@@ -98,18 +125,21 @@ impl Linear {
     /// `residual + forward(x)`. An f32 `x` may pass the range of f16 here.
     pub fn forward_add(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         if residual.dims() != [x.dim(0)?, self.outputs] || residual.dtype() != x.dtype() {
-            bail!("a residual of {:?} does not fit a product with {} outputs", residual.shape(), self.outputs);
+            bail!("a residual of {:?} does not fit a matmul with {} outputs", residual.shape(), self.outputs);
         }
         self.apply(x, Epilogue::Add(&residual.contiguous()?))
     }
 
     fn apply(&self, x: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
         if x.dims2()?.1 != self.inputs {
-            bail!("a product with {} inputs was given {:?}", self.inputs, x.shape());
+            bail!("a matmul with {} inputs was given {:?}", self.inputs, x.shape());
         }
-        match &self.product {
-            Product::Cpu(linear) => linear.apply(&x.contiguous()?, epilogue),
-            Product::Gpu(linear) => linear.apply(&x.contiguous()?, epilogue),
+        let x = self.norm.as_ref().map_or_else(|| x.contiguous(), |norm| norm.forward(x))?;
+        match &self.matmul {
+            Matmul::Cpu(matmul) => matmul.apply(&x, epilogue),
+            Matmul::CpuW8a8(matmul) => matmul.apply(&w8a8::fake_quantize(&x)?, epilogue),
+            Matmul::Plain(matmul) => matmul.apply(&x, epilogue),
+            Matmul::Fused(matmul) => matmul.apply(&x, epilogue),
         }
     }
 }
@@ -146,7 +176,8 @@ pub fn swiglu(gate: &Tensor, up: &Tensor, device: &Device) -> Result<Tensor> {
     if gate.shape() != up.shape() {
         bail!("a gate of {:?} does not fit {:?}", gate.shape(), up.shape());
     }
-    let (gate, up) = (gate.contiguous()?, up.contiguous()?);
+    let gate = gate.contiguous()?;
+    let up = up.contiguous()?;
     match &device.gpu {
         Some(gpu) => gpu.swiglu(&gate, &up),
         None => cpu::swiglu(&gate, &up),

@@ -39,7 +39,8 @@ impl Drop for Lora {
 
 impl Lora {
     pub fn new(projections: Vec<Option<Factors>>, device: &Device) -> Result<Self> {
-        let (mut entries, mut values) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut values = Vec::new();
         for factors in projections {
             let Some(Factors { rank, down, up }) = factors.filter(|factors| factors.rank > 0) else {
                 entries.push(Entry::default());
@@ -106,7 +107,8 @@ impl<'a> LoraBatch<'a> {
         if rank == 0 {
             return Ok(base);
         }
-        let (x, base) = (x.contiguous()?, base.contiguous()?);
+        let x = x.contiguous()?;
+        let base = base.contiguous()?;
         match self.device.gpu.as_ref().zip(self.table.as_ref()) {
             Some((gpu, table)) => gpu.lora(table, projection, rank, &x, &base),
             None => cpu::lora(&self.tokens, projection, &x, &base),

@@ -20,7 +20,8 @@ pub fn layer_norm(x: &Tensor, scale: &Tensor, shift: &Tensor, epsilon: f64) -> R
 
 /// `x`: [tokens, heads, width]. `angles`: [tokens, 1, width / 2].
 pub fn rope(x: &Tensor, angles: &Tensor) -> Result<Tensor> {
-    let (cos, sin) = (angles.cos()?, angles.sin()?);
+    let cos = angles.cos()?;
+    let sin = angles.sin()?;
     let halves = x.chunk(2, 2)?;
     let first = (halves[0].broadcast_mul(&cos)? - halves[1].broadcast_mul(&sin)?)?;
     let second = (halves[1].broadcast_mul(&cos)? + halves[0].broadcast_mul(&sin)?)?;
@@ -29,7 +30,8 @@ pub fn rope(x: &Tensor, angles: &Tensor) -> Result<Tensor> {
 
 /// One sequence. Each input is [tokens, heads * head_width], and the queries are the last tokens.
 pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, head_width: usize, causal: bool) -> Result<Tensor> {
-    let ((new, width), (all, kv_width)) = (queries.dims2()?, keys.dims2()?);
+    let (new, width) = queries.dims2()?;
+    let (all, kv_width) = keys.dims2()?;
     let hidden = |i: usize| if causal && i % all + new > all + i / all { f32::NEG_INFINITY } else { 0.0 };
     let mask = Tensor::from_iter((0..new * all).map(hidden), queries.device())?.reshape((new, all))?;
     let head_of = |x: &Tensor, head: usize| x.narrow(1, head * head_width, head_width)?.contiguous();

@@ -1,6 +1,6 @@
 //! How a packed batch divides into sequences, and where each one's keys are.
 
-use crate::{Device, prefixes::Passes};
+use crate::{Device, cascade::Cascade};
 use candle_core::{Result, Tensor, bail};
 
 /// Tokens in one block of a paged cache. `kernels/kv_cache.cuh` has the same figure.
@@ -29,9 +29,9 @@ pub struct Spans {
     /// One past the highest key row, so that an operation can check its bounds at once.
     pub(crate) key_rows: usize,
     pub(crate) device: Device,
-    /// For kernels: five values a span, each token's cache row, then the block table.
+    /// Its [`Self::words`], on a GPU.
     pub(crate) uploaded: Option<Tensor>,
-    pub(crate) passes: Option<Box<Passes>>,
+    pub(crate) cascade: Option<Box<Cascade>>,
     table: Vec<u32>,
 }
 
@@ -55,7 +55,7 @@ impl Spans {
     /// with the same blocks side by side, and those are read once.
     pub fn causal<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
         let this = Self::new(sequences, true, device)?;
-        Ok(Self { passes: Passes::of(&this)?.map(Box::new), ..this })
+        Ok(Self { cascade: Cascade::of(&this)?.map(Box::new), ..this })
     }
 
     fn new<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, causal: bool, device: &Device) -> Result<Self> {
@@ -65,7 +65,7 @@ impl Spans {
             key_rows: 0,
             device: device.clone(),
             uploaded: None,
-            passes: None,
+            cascade: None,
             table: Vec::new(),
         };
         for (queries, keys) in sequences {
@@ -94,17 +94,26 @@ impl Spans {
 
     /// The same queries over some of the same keys.
     pub(crate) fn with_spans(&self, spans: Vec<Span>, causal: bool) -> Result<Self> {
-        let (device, table) = (self.device.clone(), self.table.clone());
-        Self { spans, causal, key_rows: self.key_rows, device, uploaded: None, passes: None, table }.upload()
+        let device = self.device.clone();
+        let table = self.table.clone();
+        Self { spans, causal, key_rows: self.key_rows, device, uploaded: None, cascade: None, table }.upload()
     }
 
     fn upload(mut self) -> Result<Self> {
         if self.device.gpu.is_some() {
-            let spans = self.spans.iter().flat_map(|s| [s.first_query, s.queries, s.keys, s.first_key, s.paged.into()]);
-            let values = spans.chain(self.new_rows()).map(|value| value as u32).chain(self.table.iter().copied());
-            self.uploaded = Some(Tensor::from_iter(values, self.device.candle())?);
+            self.uploaded = Some(Tensor::new(self.words(), self.device.candle())?);
         }
         Ok(self)
+    }
+
+    /// For kernels: five values a span, each token's cache row, then the block table.
+    pub(crate) fn words(&self) -> Vec<u32> {
+        let spans = self.spans.iter().flat_map(|s| [s.first_query, s.queries, s.keys, s.first_key, s.paged.into()]);
+        spans.chain(self.new_rows()).map(|value| value as u32).chain(self.table.iter().copied()).collect()
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// The full blocks before a causal span's first query.
@@ -149,7 +158,8 @@ impl Spans {
 
 impl Span {
     fn positions(&self) -> impl Iterator<Item = usize> + use<> {
-        let (first, last) = (self.keys.saturating_sub(self.queries), self.keys.saturating_sub(1));
+        let first = self.keys.saturating_sub(self.queries);
+        let last = self.keys.saturating_sub(1);
         (first..first + self.queries).map(move |position| position.min(last))
     }
 }

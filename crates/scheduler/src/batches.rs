@@ -28,6 +28,12 @@ impl Batches {
         self.queues.values_mut().find_map(|queue| queue.remove(&job))
     }
 
+    /// The oldest job of this priority, and how many there are.
+    pub fn queue(&self, priority: Priority) -> Option<(JobId, usize)> {
+        let queue = self.queues.get(&priority)?;
+        Some((*queue.first_key_value()?.0, queue.len()))
+    }
+
     pub fn ready(&self) -> impl Iterator<Item = Priority> {
         self.queues.iter().filter(|(_, queue)| !queue.is_empty()).map(|(priority, _)| *priority)
     }

@@ -38,7 +38,7 @@ pub struct Pool {
     blocks: Vec<Block>,
     /// A stack, so that the host touches as few pages as it can.
     empty: Vec<u32>,
-    /// Cached blocks that nobody holds, in the order of their eviction.
+    /// Cached blocks that nobody holds, in the order of their eviction. An LRU crate has no second tier for leased blocks.
     idle: BTreeMap<(bool, u64), u32>,
     /// Each lease's blocks, with their `reuses` at the time.
     leases: HashMap<LeaseId, Vec<(u32, u64)>>,
@@ -54,7 +54,8 @@ pub struct Hit {
 
 impl Pool {
     pub fn new(count: usize) -> Self {
-        let (blocks, empty) = (vec![Block::default(); count], (0..count as u32).rev().collect());
+        let blocks = vec![Block::default(); count];
+        let empty = (0..count as u32).rev().collect();
         Self { blocks, empty, idle: BTreeMap::new(), leases: HashMap::new(), cached: HashMap::new(), clock: 0 }
     }
 

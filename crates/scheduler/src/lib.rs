@@ -35,6 +35,10 @@ pub const MAX_LLM_TOKENS: usize = 512;
 pub const MAX_SEQUENCES: usize = 32;
 pub const MAX_LOGIT_ROWS: usize = 64;
 
+/// A live frame waits this long for others, or until there are this many.
+const FRAME_WAIT_MS: f64 = 400.0;
+const FRAME_BATCH: usize = 8;
+
 /// The first two always go first. The others share what is left by weight, so that none starves.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Priority {
@@ -108,6 +112,7 @@ pub struct Scheduler {
     texts: Batches,
     generations: Generations,
     shares: Shares,
+    holds_frames: bool,
 }
 
 impl Scheduler {
@@ -119,6 +124,7 @@ impl Scheduler {
             texts: Batches::new(MAX_TEXT_TOKENS),
             generations: Generations::new(kv_blocks),
             shares: Shares::default(),
+            holds_frames: false,
         }
     }
 
@@ -165,7 +171,7 @@ impl Scheduler {
     }
 
     /// A generation whose last token has been computed runs again once it is given more. Each of `drafts` is a run of
-    /// tokens that may follow the one before: a guess, and whatever a grammar would then force.
+    /// tokens that may follow the one before: a draft token, and whatever a grammar would then force.
     pub fn extend(&mut self, job: JobId, tokens: &[u32], drafts: Vec<Vec<u32>>) {
         self.generations.extend(job, tokens, drafts);
     }
@@ -213,10 +219,22 @@ impl Scheduler {
             .any(|priority| priority <= Priority::Live)
     }
 
+    /// Until the next call, keeps the frames of open answers back if they should wait for a batch, and gives for how long.
+    /// They do so only on a device where a batch saves much: a CPU's costs as much a crop as a lone one.
+    pub fn hold_frames(&mut self, waited_ms: impl FnOnce(JobId) -> f64) -> Option<f64> {
+        let crop_ms = |count: usize| self.costs.of(Work::Crops, Load::units(count)) / count as f64;
+        let batches_pay = crop_ms(FRAME_BATCH) < 0.7 * crop_ms(1) && crop_ms(1) < FRAME_WAIT_MS / 10.0;
+        let queue = self.crops.queue(Priority::Frame).filter(|&(_, count)| batches_pay && count < FRAME_BATCH);
+        let left_ms = queue.map(|(oldest, _)| FRAME_WAIT_MS - waited_ms(oldest)).filter(|&left_ms| left_ms >= 1.0);
+        self.holds_frames = left_ms.is_some();
+        left_ms
+    }
+
     pub fn plan(&mut self) -> Option<Step> {
         self.generations.allocate();
         let lanes = self.speech.ready().map(|priority| Lane(priority, Work::Encode));
-        let lanes = lanes.chain(self.crops.ready().map(|priority| Lane(priority, Work::Crops)));
+        let crops = self.crops.ready().filter(|&priority| !(self.holds_frames && priority == Priority::Frame));
+        let lanes = lanes.chain(crops.map(|priority| Lane(priority, Work::Crops)));
         let lanes = lanes.chain(self.texts.ready().map(|priority| Lane(priority, Work::Texts)));
         let lanes = lanes.chain(self.generations.ready().map(|priority| Lane(priority, Work::Llm)));
         let lane @ Lane(priority, work) = self.shares.pick(&lanes.collect::<Vec<_>>())?;

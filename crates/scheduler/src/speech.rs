@@ -61,7 +61,8 @@ impl Speech {
 
     /// The slots that a job of this priority may take.
     fn free_slots(&self, priority: Priority) -> Vec<usize> {
-        let (mut free, mut spare): (Vec<_>, _) = ((0..SPEECH_SLOTS).collect(), 0);
+        let mut free: Vec<_> = (0..SPEECH_SLOTS).collect();
+        let mut spare = 0;
         for job in self.jobs.values().filter(|job| job.slot.is_some()) {
             free.retain(|&slot| Some(slot) != job.slot);
             spare += usize::from(!is_live(job.priority));

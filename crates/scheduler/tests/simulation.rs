@@ -1,7 +1,7 @@
 //! The goal, on estimated T4 costs and a virtual clock. `--nocapture` prints the figures that the docs give.
 
 use vivad_scheduler::{
-    Costs,
+    Cost, Costs,
     simulation::{GOAL_MS, Scenario, turns::Prompts},
 };
 
@@ -22,17 +22,19 @@ fn a_t4_answers_32_interviews_in_time_and_starves_nothing() {
 }
 
 #[test]
-fn twice_the_load_is_refused_and_the_admitted_stay_fast() {
-    let report = Scenario { max_interviews: 32, ..t4(64) }.run();
-    assert_eq!((report.admitted, report.refused, report.unanswered), (32, 32, 0));
-    assert!(report.wait_p95_ms <= GOAL_MS);
+fn frames_wait_for_each_other_only_where_a_batch_is_cheaper() {
+    let report = t4(32).with_turns(Prompts::Usual).run();
+    assert!(report.frames > 6 * report.frame_batches, "{report:?}");
+    let crops = Cost { fixed_ms: 0.0, ..Costs::T4_ESTIMATE.crops };
+    let report = Scenario { costs: Costs { crops, ..Costs::T4_ESTIMATE }, ..t4(32) }.with_turns(Prompts::Usual).run();
+    assert!(report.frames < 2 * report.frame_batches, "{report:?}");
 }
 
 #[test]
-fn the_costs_bound_admission_where_the_config_does_not() {
-    let report = t4(500).run();
+fn at_the_most_that_admission_allows_every_answer_is_still_delivered() {
+    let report = t4(Costs::T4_ESTIMATE.interview_capacity(0.0)).run();
     println!("{report:?}");
-    assert!(report.refused > 350 && report.unanswered == 0 && report.replies > 0);
+    assert!(report.unanswered == 0 && report.wait_p99_ms < 2000.0 && report.replies > 0);
 }
 
 #[test]

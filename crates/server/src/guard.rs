@@ -125,11 +125,9 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let (_entered, status, ms) = (
-            self.span.enter(),
-            self.status.get().map_or("Cancelled", String::as_str),
-            self.started.elapsed().as_millis() as u64,
-        );
+        let _entered = self.span.enter();
+        let status = self.status.get().map_or("Cancelled", String::as_str);
+        let ms = self.started.elapsed().as_millis() as u64;
         if self.open.is_none() || (self.route == "/metrics" && status == "200") {
             return tracing::debug!(status, ms, "call");
         }

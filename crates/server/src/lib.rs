@@ -50,7 +50,8 @@ pub struct Server {
 impl Server {
     /// Takes the ports before anything loads, so that a port in use shows at once.
     pub async fn bind(engine: Arc<Engine>, keys: Keys) -> Result<Self> {
-        let (table, tls) = (&engine.config.server, read_tls(&engine.config).await?);
+        let table = &engine.config.server;
+        let tls = read_tls(&engine.config).await?;
         let listen = async |Address(address), name: &str| {
             ensure!(
                 address.ip().to_canonical().is_loopback() || !keys.is_empty() || table.allow_unauthenticated,

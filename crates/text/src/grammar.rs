@@ -125,7 +125,8 @@ impl Compiler {
         let marker = |index| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("quote {index}").as_bytes()].concat();
         let words: Vec<_> = ids.clone().map(word).chain((0..MARKERS).map(marker)).collect();
         let trie = TokTrie::from(&TokRxInfo::new(ids.end + MARKERS, ends[0]), &words).with_eos_tokens(&ends);
-        let (mut free, mut digits) = (trie.alloc_token_set(), trie.alloc_token_set());
+        let mut free = trie.alloc_token_set();
+        let mut digits = trie.alloc_token_set();
         for id in ids {
             free.set(id as usize, vocabulary.is_text(id) || ends.contains(&id));
             digits.set(id as usize, vocabulary.bytes(id).first().is_some_and(u8::is_ascii_digit));
@@ -214,7 +215,8 @@ impl Compiler {
         };
         let must_call = matches!(rules.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let mut grammar = Grammar { constrained: rules.constraint.is_some(), must_call, ..Grammar::default() };
-        let (mut calls, mut own) = (Vec::new(), None);
+        let mut calls = Vec::new();
+        let mut own = None;
         for tool in tools {
             let added = add(tool.schema(), Purpose::ToolArguments)
                 .map_err(|error| TextError::Invalid(format!("tool `{}`: {error}", tool.name)));
@@ -281,8 +283,8 @@ impl Compiler {
     /// The compiled grammar, or the first line of the compiler's complaint.
     fn parser(&self, grammar: TopLevelGrammar) -> Result<Parser, String> {
         let text = serde_json::to_vec(&grammar).map_err(|error| error.to_string())?;
-        let (digest, lock) =
-            (Sha256::digest(&text).into(), || self.cache.lock().unwrap_or_else(PoisonError::into_inner));
+        let digest = Sha256::digest(&text).into();
+        let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let cached = {
             let mut cache = lock();
             cache.iter().position(|entry| entry.0 == digest).and_then(|index| cache.remove(index)).map(|entry| {
@@ -302,7 +304,8 @@ impl Compiler {
             return Err(complaint(warning));
         }
         if text.len() <= MAX_CACHED_BYTES {
-            let (entry, mut cache) = ((digest, matcher.deep_clone()), lock());
+            let entry = (digest, matcher.deep_clone());
+            let mut cache = lock();
             cache.push_back(entry);
             if cache.len() > CACHED_GRAMMARS {
                 cache.pop_front();

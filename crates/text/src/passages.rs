@@ -44,7 +44,8 @@ impl SentenceTokenizer {
         tokenizer.set_encode_special_tokens(true);
 
         let sample = tokenizer.encode("a", true).map_err(bad_tokenizer)?;
-        let (ids, sequences) = (sample.get_ids(), sample.get_special_tokens_mask());
+        let ids = sample.get_ids();
+        let sequences = sample.get_special_tokens_mask();
         let before = ids[..sequences.iter().take_while(|&&special| special == 1).count()].to_vec();
         let after = ids[ids.len() - sequences.iter().rev().take_while(|&&special| special == 1).count()..].to_vec();
         match max_tokens.checked_sub(before.len() + after.len()) {
@@ -68,7 +69,8 @@ impl SentenceTokenizer {
     /// Every window, cut at a sentence's end where there is one, else between words. Even an empty text has one.
     pub fn passages<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Result<Passage>> {
         let mut reader = Some(Reader::new(self, text));
-        let (mut byte, mut point) = (0, 0);
+        let mut byte = 0;
+        let mut point = 0;
         std::iter::from_fn(move || {
             let mut open = reader.take()?;
             Some(open.fill().map(|()| {
@@ -78,7 +80,8 @@ impl SentenceTokenizer {
                 let end = open.tokens.front().map_or(text.len(), |next| text.floor_char_boundary(next.start).max(byte));
                 let covered = &text[byte..end];
                 let start = point + covered.chars().take_while(|c| c.is_whitespace()).count();
-                (byte, point) = (end, point + covered.chars().count());
+                byte = end;
+                point += covered.chars().count();
                 reader = (!open.tokens.is_empty()).then_some(open);
                 Passage { tokens, range: start..start + covered.trim().chars().count() }
             }))
@@ -123,7 +126,8 @@ impl<'a> Reader<'a> {
         let strength = |&index: &usize| {
             let [previous, start] =
                 [index - 1, index].map(|index| self.text.floor_char_boundary(self.tokens[index].start));
-            let (before, after) = (self.text.get(previous..start).unwrap_or_default(), &self.text[start..]);
+            let before = self.text.get(previous..start).unwrap_or_default();
+            let after = &self.text[start..];
             let word = before.trim_end();
             let spaced = word.len() < before.len() || after.starts_with(char::is_whitespace);
             let ended =

@@ -74,7 +74,8 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// `node` is `depth` bytes into a token, and `prefix` is the quote with those bytes.
     fn visit(&mut self, node: &TrieNode, prefix: &Prefix, depth: usize) {
-        let (source, trie) = (self.source, self.trie);
+        let source = self.source;
+        let trie = self.trie;
         let mut extensions = source.extensions(prefix).peekable();
         // Both are in the order of their bytes. Two tokens that are spelt alike are two children.
         for child in trie.node_children(node) {

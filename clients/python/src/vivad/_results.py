@@ -305,6 +305,7 @@ class ModelStatus:
     batches: int
     items: int
     failing: bool = False  # its recent calls have all failed
+    kernels: str = ""  # on a GPU; for people to read
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 use super::{Figure, fastest, models::sentences};
 use crate::{noise, tokens};
 use anyhow::Result;
-use vivad_engine::{Blueprint, Model};
+use vivad_engine::{Model, ModelSpec};
 use vivad_ops::Device;
 
-pub fn other_engine(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+pub fn other_engine(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     let figure = |name: &str, unit, value| Figure::alone(name.into(), unit, value);
-    Ok(match blueprint.load(device)? {
+    Ok(match spec.load(device)? {
         Model::WholeSpeech(mut model) => {
-            let (samples, text) = (noise(1, [10, 16_000], 0.1)?, tokens(0, 50));
+            let samples = noise(1, [10, 16_000], 0.1)?;
+            let text = tokens(0, 50);
             let encoder = fastest(|| model.encode(&samples))?;
             let decoder =
                 fastest(|| text.iter().enumerate().try_for_each(|(past, &token)| model.decode(token, past).map(drop)))?;

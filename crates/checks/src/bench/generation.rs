@@ -46,7 +46,8 @@ async fn pace(engine: &Engine, sequences: usize, schema: Option<&str>) -> Result
     // The schema forces some tokens before the first choice.
     let lead = if schema.is_some() { 14 } else { 1 };
     timed(lead).await?;
-    let (mut short, mut long) = ((f64::INFINITY, 0.0), (f64::INFINITY, 0.0));
+    let mut short = (f64::INFINITY, 0.0);
+    let mut long = (f64::INFINITY, 0.0);
     for _ in 0..3 {
         for (best, max_tokens) in [(&mut short, lead), (&mut long, lead + length)] {
             *best = std::cmp::min_by(*best, timed(max_tokens).await?, |a, b| a.0.total_cmp(&b.0));
@@ -56,8 +57,9 @@ async fn pace(engine: &Engine, sequences: usize, schema: Option<&str>) -> Result
 }
 
 pub async fn generation(engine: &Engine) -> Result<Vec<Figure>> {
-    let (one, bound, eight) =
-        (pace(engine, 1, None).await?, pace(engine, 1, Some(SCHEMA)).await?, pace(engine, 8, None).await?);
+    let one = pace(engine, 1, None).await?;
+    let bound = pace(engine, 1, Some(SCHEMA)).await?;
+    let eight = pace(engine, 8, None).await?;
     Ok(vec![
         Figure::new("llm: 8 sequences", "tokens/s", eight, ("1 sequence", Ok(one)), f64::recip),
         Figure::new("llm: with a schema", "ms a token", bound, ("no schema", Ok(one)), |seconds| seconds * 1000.0),

@@ -40,7 +40,8 @@ impl Limits {
 
     pub fn mark(&self, figure: &mut Figure) {
         if let Some(own) = self.figures.get(&figure.name) {
-            (figure.limit, figure.goal) = (Some(own.limit), own.goal);
+            figure.limit = Some(own.limit);
+            figure.goal = own.goal;
         }
     }
 }

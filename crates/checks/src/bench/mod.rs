@@ -14,7 +14,7 @@ pub use engines::other_engine;
 pub use generation::{generation, prefix};
 pub use kernels::kernel_resources;
 pub use limits::{Limits, Saved};
-pub use models::{adapters, against_stock};
+pub use models::{adapters, against_baseline};
 pub use shapes::{latency, shapes};
 pub use step::step_counts;
 
@@ -77,7 +77,8 @@ impl Figure {
 
 /// The fastest run, in seconds, of as many as start within a few seconds. Work that long needs no warming up.
 fn fastest<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
-    let (begun, mut best) = (Instant::now(), f64::INFINITY);
+    let begun = Instant::now();
+    let mut best = f64::INFINITY;
     for _ in 0..20 {
         let start = Instant::now();
         work()?;

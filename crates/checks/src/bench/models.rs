@@ -1,31 +1,30 @@
 //! Forward passes, beside stock candle-transformers on the same weights and device.
 
 use super::{Figure, fastest};
-use crate::{flat, noise, seeded_adapter, stock::Stock, tokens};
+use crate::{baseline::Baseline, flat, noise, seeded_adapter, tokens};
 use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 use std::time::Instant;
-use vivad_engine::{Architecture, Blueprint};
+use vivad_engine::{Architecture, ModelSpec};
 use vivad_models::{llm, sentence, vit, whisper};
 use vivad_ops::{BLOCK_TOKENS, Device, Lora};
 
-const STOCK: &str = "stock candle";
+const BASELINE: &str = "stock candle";
 
-pub fn against_stock(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let loader = blueprint.loader(device)?;
-    let stock =
-        Stock { blueprint, checkpoint: blueprint.checkpoint()?, device: device.candle(), dtype: device.dtype() };
-    match &blueprint.architecture {
+pub fn against_baseline(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
+    let loader = spec.loader(device)?;
+    let baseline = Baseline { spec, checkpoint: spec.checkpoint()?, device: device.candle(), dtype: device.dtype() };
+    match &spec.architecture {
         // candle's Whisper has its positions and its mask in f32 only.
         Architecture::Speech(config) => {
-            speech(&whisper::Whisper::load(config, &loader)?, &Stock { dtype: DType::F32, ..stock }, device)
+            speech(&whisper::Whisper::load(config, &loader)?, &Baseline { dtype: DType::F32, ..baseline }, device)
         }
-        Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &stock, device),
+        Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &baseline, device),
         Architecture::Embedding(config, pooling) => {
-            embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &stock, device)
+            embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &baseline, device)
         }
         Architecture::Llm(config) => {
-            language(llm::Llm::load(config, blueprint.llm_options, &loader)?, config, &stock, device)
+            language(llm::Llm::load(config, spec.llm_options, &loader)?, config, &baseline, device)
         }
         Architecture::Ggml(_) => Ok(Vec::new()),
     }
@@ -35,20 +34,23 @@ fn milliseconds(seconds: f64) -> f64 {
     seconds * 1000.0
 }
 
-fn speech(model: &whisper::Whisper, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+fn speech(model: &whisper::Whisper, baseline: &Baseline, device: &Device) -> Result<Vec<Figure>> {
     const SPEECH_S: f64 = 10.0;
-    let (bins, positions, text) = (model.config().num_mel_bins, model.config().max_source_positions, tokens(0, 50));
-    let (mel, mut cache) = (noise(1, [2 * positions, bins], 1.0)?, model.cache(1)?);
+    let bins = model.config().num_mel_bins;
+    let positions = model.config().max_source_positions;
+    let text = tokens(0, 50);
+    let mel = noise(1, [2 * positions, bins], 1.0)?;
+    let mut cache = model.cache(1)?;
     let encoder = fastest(|| device.run(|| flat(&model.encode(&[&mel])?.get(0)?)))?;
     let whole = fastest(|| {
         device.run(|| {
             model.encode_into(&mut cache, &[(0, &mel)])?;
-            let sequence =
-                |past| whisper::Sequence { slot: 0, positions, past, tokens: &text[past..=past], guesses: 0 };
+            let sequence = |past| whisper::Sequence::new(0, positions, past, &text[past..=past]);
             (0..text.len()).try_for_each(|past| model.decode(&mut cache, &[sequence(past)]).map(drop))
         })
     })?;
-    let (mut theirs, input) = (stock.whisper()?, stock.input(&mel, (1, bins, 2 * positions))?);
+    let mut theirs = baseline.whisper()?;
+    let input = baseline.input(&mel, (1, bins, 2 * positions))?;
     let mut audio = input.clone();
     let their_encoder = fastest(|| {
         audio = theirs.encoder.forward(&input, true)?;
@@ -56,24 +58,26 @@ fn speech(model: &whisper::Whisper, stock: &Stock, device: &Device) -> Result<Ve
     })?;
     let their_decoder = fastest(|| {
         (0..text.len()).try_for_each(|past| {
-            let hidden = theirs.decoder.forward(&stock.ids(&text[..=past])?, &audio, past == 0)?;
+            let hidden = theirs.decoder.forward(&baseline.ids(&text[..=past])?, &audio, past == 0)?;
             flat(&theirs.decoder.final_linear(&hidden.narrow(1, past, 1)?)?).map(drop)
         })
     });
-    let their_whole = (STOCK, their_decoder.map(|decoder| their_encoder + decoder));
+    let their_whole = (BASELINE, their_decoder.map(|decoder| their_encoder + decoder));
     Ok(vec![
-        Figure::new("speech: encoder, 30 s window", "ms", encoder, (STOCK, Ok(their_encoder)), milliseconds),
+        Figure::new("speech: encoder, 30 s window", "ms", encoder, (BASELINE, Ok(their_encoder)), milliseconds),
         Figure::new("speech: 10 s, 50 tokens", "real-time factor", whole, their_whole, |seconds| seconds / SPEECH_S),
     ])
 }
 
-fn vision(model: &vit::Vit, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
-    let (size, theirs) = (model.config().image_size, stock.vit(model.config().labels().len())?);
+fn vision(model: &vit::Vit, baseline: &Baseline, device: &Device) -> Result<Vec<Figure>> {
+    let size = model.config().image_size;
+    let theirs = baseline.vit(model.config().labels().len())?;
     let image = noise(1, [3, size * size], 1.0)?;
     let batch = |count: usize| {
         let ours = fastest(|| device.run(|| model.forward(&vec![&image[..]; count])))?;
-        let baseline = fastest(|| flat(&theirs.forward(&stock.input(&image.repeat(count), (count, 3, size, size))?)?));
-        Ok(Figure::new(&format!("vision: batch of {count}"), "ms a crop", ours, (STOCK, baseline), |seconds| {
+        let their_s =
+            fastest(|| flat(&theirs.forward(&baseline.input(&image.repeat(count), (count, 3, size, size))?)?));
+        Ok(Figure::new(&format!("vision: batch of {count}"), "ms a crop", ours, (BASELINE, their_s), |seconds| {
             milliseconds(seconds) / count as f64
         }))
     };
@@ -84,24 +88,24 @@ pub(super) fn sentences() -> Vec<Vec<u32>> {
     (0..64).map(|index| tokens(index, 8 + index * 7 % 41)).collect()
 }
 
-fn embedding(model: &sentence::SentenceEncoder, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+fn embedding(model: &sentence::SentenceEncoder, baseline: &Baseline, device: &Device) -> Result<Vec<Figure>> {
     let texts = sentences();
     let ours = fastest(|| device.run(|| model.forward(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>())))?;
     let padded = texts.iter().flat_map(|text| (0..48).map(|at| text.get(at).copied().unwrap_or(0)));
-    let ids = Tensor::from_iter(padded, stock.device)?.reshape((texts.len(), ()))?;
-    let baseline = stock
+    let ids = Tensor::from_iter(padded, baseline.device)?.reshape((texts.len(), ()))?;
+    let their_s = baseline
         .bert()
         .and_then(|theirs| fastest(|| flat(&theirs.forward(&ids, &ids.zeros_like()?, Some(&ids.ne(0u32)?))?.mean(1)?)));
-    Ok(vec![Figure::new("embedding: 64 of 8 to 48 tokens", "sentences/s", ours, (STOCK, baseline), |seconds| {
+    Ok(vec![Figure::new("embedding: 64 of 8 to 48 tokens", "sentences/s", ours, (BASELINE, their_s), |seconds| {
         64.0 / seconds
     })])
 }
 
-fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Device) -> Result<Vec<Figure>> {
+fn language(model: llm::Llm, config: &llm::Config, baseline: &Baseline, device: &Device) -> Result<Vec<Figure>> {
     const PROMPT: usize = 128;
     const REPLY: usize = 16;
-    let (text, blocks): (_, Vec<_>) =
-        (tokens(0, PROMPT + REPLY), (0..((PROMPT + REPLY) / BLOCK_TOKENS) as u32).collect());
+    let text = tokens(0, PROMPT + REPLY);
+    let blocks: Vec<_> = (0..((PROMPT + REPLY) / BLOCK_TOKENS) as u32).collect();
     let time = |forward: &mut dyn FnMut(&[u32], usize) -> Result<()>| {
         let mut best = [f64::INFINITY; 2];
         fastest(|| {
@@ -127,24 +131,24 @@ fn language(model: llm::Llm, config: &llm::Config, stock: &Stock, device: &Devic
     })?;
     drop((model, cache));
     let quantised =
-        stock.checkpoint.dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?.block_size() > 1;
-    let mut theirs = if quantised { stock.quantised_qwen3(config) } else { stock.dense_llm() }?;
-    let baseline = time(&mut |tokens, past| flat(&theirs(tokens, past)?).map(drop))?;
+        baseline.checkpoint.dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?.block_size() > 1;
+    let mut theirs = if quantised { baseline.quantised_qwen3(config) } else { baseline.dense_llm() }?;
+    let their_s = time(&mut |tokens, past| flat(&theirs(tokens, past)?).map(drop))?;
     Ok(vec![
-        Figure::new("llm: prefill of 128", "tokens/s", ours[0], (STOCK, Ok(baseline[0])), |seconds| {
+        Figure::new("llm: prefill of 128", "tokens/s", ours[0], (BASELINE, Ok(their_s[0])), |seconds| {
             PROMPT as f64 / seconds
         }),
-        Figure::new("llm: decode", "tokens/s", ours[1], (STOCK, Ok(baseline[1])), |seconds| REPLY as f64 / seconds),
+        Figure::new("llm: decode", "tokens/s", ours[1], (BASELINE, Ok(their_s[1])), |seconds| REPLY as f64 / seconds),
     ])
 }
 
 /// Decode steps over three adapters of rank 16 on all seven projections.
-pub fn adapters(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
+pub fn adapters(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     const RANK: usize = 16;
     const SEQUENCE_BLOCKS: usize = 8;
-    let Architecture::Llm(config) = &blueprint.architecture else { bail!("only a language model takes adapters") };
-    let options = llm::Options { max_lora_rank: RANK, ..blueprint.llm_options };
-    let model = llm::Llm::load(config, options, &blueprint.loader(device)?)?;
+    let Architecture::Llm(config) = &spec.architecture else { bail!("only a language model takes adapters") };
+    let options = llm::Options { max_lora_rank: RANK, ..spec.llm_options };
+    let model = llm::Llm::load(config, options, &spec.loader(device)?)?;
     let adapters = (0..3).map(|seed| seeded_adapter(seed, RANK, config, device)).collect::<Result<Vec<_>>>()?;
     let blocks: Vec<_> = (0..32 * SEQUENCE_BLOCKS as u32).collect();
     let mut cache = model.cache(blocks.len())?;

@@ -3,7 +3,7 @@
 use super::{Figure, fastest};
 use crate::{flat, noise, tokens};
 use anyhow::Result;
-use vivad_engine::{Architecture, Blueprint};
+use vivad_engine::{Architecture, ModelSpec};
 use vivad_models::{llm, vit, whisper};
 use vivad_ops::{BLOCK_TOKENS, Device, Target};
 use vivad_scheduler::{FULL_WINDOW_S, TOKENS_PER_SECOND, fitted_window_s};
@@ -12,13 +12,19 @@ fn milliseconds<T: Send>(name: String, device: &Device, mut work: impl FnMut() -
     Ok(Figure::alone(name, "ms", 1000.0 * fastest(|| device.run(&mut work))?))
 }
 
-pub fn latency(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let (loader, length) = (blueprint.loader(device)?, 3 * TOKENS_PER_SECOND as usize);
-    match &blueprint.architecture {
+pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
+    let loader = spec.loader(device)?;
+    let length = 3 * TOKENS_PER_SECOND as usize;
+    match &spec.architecture {
         Architecture::Speech(config) => {
             let model = whisper::Whisper::load(config, &loader)?;
             let window = |(name, window_s)| {
-                transcription(format!("speech: 3 s, {name} window"), &model, [1, window_s, length], device)
+                transcription(
+                    format!("speech: 3 s, {name} window"),
+                    &model,
+                    Transcription { count: 1, window_s, length },
+                    device,
+                )
             };
             [("full", FULL_WINDOW_S), ("fitted", fitted_window_s(3.0))].into_iter().map(window).collect()
         }
@@ -30,9 +36,9 @@ pub fn latency(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
 }
 
 /// Sentences are timed from text to vectors, so through a server.
-pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
-    let loader = blueprint.loader(device)?;
-    match &blueprint.architecture {
+pub fn shapes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
+    let loader = spec.loader(device)?;
+    match &spec.architecture {
         Architecture::Speech(config) => {
             let model = whisper::Whisper::load(config, &loader)?;
             let mel = noise(1, [100 * FULL_WINDOW_S, config.num_mel_bins], 1.0)?;
@@ -41,7 +47,7 @@ pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
                 let name = format!("speech: {count} windows and 32 tokens");
                 [
                     milliseconds(format!("speech: encoder, {count} windows"), device, encode),
-                    transcription(name, &model, [count, FULL_WINDOW_S, 32], device),
+                    transcription(name, &model, Transcription { count, window_s: FULL_WINDOW_S, length: 32 }, device),
                 ]
             };
             [1, 8].into_iter().flat_map(both).collect()
@@ -51,30 +57,32 @@ pub fn shapes(blueprint: &Blueprint, device: &Device) -> Result<Vec<Figure>> {
             [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
         }
         Architecture::Embedding(..) | Architecture::Ggml(_) => Ok(Vec::new()),
-        Architecture::Llm(config) => language(&llm::Llm::load(config, blueprint.llm_options, &loader)?, device),
+        Architecture::Llm(config) => language(&llm::Llm::load(config, spec.llm_options, &loader)?, device),
     }
+}
+
+/// So many windows at once, for each of which `length` tokens are written.
+struct Transcription {
+    count: usize,
+    window_s: usize,
+    length: usize,
 }
 
 fn transcription(
     name: String,
     model: &whisper::Whisper,
-    [count, window_s, length]: [usize; 3],
+    Transcription { count, window_s, length }: Transcription,
     device: &Device,
 ) -> Result<Figure> {
-    let (mel, text) = (noise(1, [100 * window_s, model.config().num_mel_bins], 1.0)?, tokens(0, 3 + length));
+    let mel = noise(1, [100 * window_s, model.config().num_mel_bins], 1.0)?;
+    let text = tokens(0, 3 + length);
     let mut cache = model.cache(count)?;
     milliseconds(name, device, || {
         model.encode_into(&mut cache, &(0..count).map(|slot| (slot, &mel[..])).collect::<Vec<_>>())?;
         // The first step takes the four tokens that open a text.
         (3..text.len()).try_for_each(|last| {
             let past = if last == 3 { 0 } else { last };
-            let sequence = |slot| whisper::Sequence {
-                slot,
-                positions: 50 * window_s,
-                past,
-                tokens: &text[past..=last],
-                guesses: 0,
-            };
+            let sequence = |slot| whisper::Sequence::new(slot, 50 * window_s, past, &text[past..=last]);
             model.decode(&mut cache, &(0..count).map(sequence).collect::<Vec<_>>()).map(drop)
         })
     })
@@ -91,8 +99,9 @@ fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
     const STEPS: usize = 16;
     let contexts: &[usize] = if device.target() == Target::Cpu { &[PROMPT, 10 * PROMPT] } else { &[PROMPT, 6000] };
     let each = (contexts[1] + STEPS).div_ceil(BLOCK_TOKENS);
-    let (blocks, text, mut cache): (Vec<_>, _, _) =
-        ((0..8 * each as u32).collect(), tokens(0, PROMPT), model.cache(8 * each)?);
+    let blocks: Vec<_> = (0..8 * each as u32).collect();
+    let text = tokens(0, PROMPT);
+    let mut cache = model.cache(8 * each)?;
     // A host would serve cache that was never written from one page of zeros, and so too fast.
     for part in blocks.chunks(PROMPT) {
         let sequence = |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, outputs: &[] };

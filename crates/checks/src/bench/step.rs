@@ -1,21 +1,58 @@
-//! What one decode step of the fused path launches, allocates and sends back. These are counts, not times.
+//! What one step of each model's fused path launches, allocates and sends back. These are counts, not times.
 
 use super::Figure;
-use crate::{llm_steps, tiny_llm};
-use anyhow::{Context, Result};
-use vivad_models::{Checkpoint, llm::Sequence};
-use vivad_ops::{Device, KvType, LlmKernels, WeightType};
+use crate::{llm_steps, tiny_llm, tokens};
+use anyhow::{Context, Result, bail};
+use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes};
+use vivad_models::{Checkpoint, Loader, llm::Sequence, vit, whisper};
+use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, KvType, WeightType};
 
-/// As in Qwen3-8B. The counts do not depend on a layer's width, so the layers are narrow.
-const LAYERS: usize = 36;
+/// As in the t4 profile. The counts do not depend on a layer's width, so the layers are narrow.
+const LLM_LAYERS: usize = 36;
+const WHISPER_DECODER_LAYERS: usize = 4;
+const VIT_LAYERS: usize = 12;
 const SEQUENCES: usize = 8;
 
 pub fn step_counts(device: &Device) -> Result<Vec<Figure>> {
-    let counts = || device.gpu_counts().context("`--only step` counts what a GPU does, and this is a CPU");
-    counts()?;
-    let config = tiny_llm(2, 1, 128, LAYERS)?;
-    let weights = Checkpoint::seeded(WeightType::Q4K, LAYERS);
-    let model = llm_steps::load(&config, &weights, LlmKernels::FusedGraphs, KvType::Int8, device)?;
+    let mut figures = llm(device)?;
+    let weights = Checkpoint::seeded(WeightType::F16, 0);
+    let loader = Loader::new(&weights, Arithmetic::Float, &device.with_kernels(KernelPath::FusedGraphs));
+    for role in [Role::Speech, Role::Vision] {
+        let spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
+        figures.extend(match &spec.architecture {
+            Architecture::Speech(config) => speech(&config.with_layers(WHISPER_DECODER_LAYERS), &loader, device)?,
+            Architecture::Vision(config) => {
+                let model = vit::Vit::load(&config.with_layers(VIT_LAYERS), &loader)?;
+                let image = vec![0.5; 3 * config.image_size.pow(2)];
+                count("ViT", device, || model.forward(&[&image[..]; SEQUENCES]))?
+            }
+            _ => bail!("seeded models are candle's"),
+        });
+    }
+    Ok(figures)
+}
+
+fn count<T>(kind: &str, device: &Device, step: impl FnOnce() -> Result<T>) -> Result<Vec<Figure>> {
+    let counts = || device.gpu_counts().context(NO_GPU);
+    let before = counts()?;
+    step()?;
+    let after = counts()?;
+    let figures = [
+        ("launches", "kernels", after.launches - before.launches),
+        ("graphs", "replays", after.graph_replays - before.graph_replays),
+        ("allocations", "allocations", after.allocations - before.allocations),
+        ("back to host", "bytes a sequence", (after.bytes_to_host - before.bytes_to_host) / SEQUENCES),
+    ];
+    Ok(figures.map(|(name, unit, count)| Figure::alone(format!("step, {kind}: {name}"), unit, count as f64)).into())
+}
+
+const NO_GPU: &str = "`--only step` counts what a GPU does, and this is a CPU";
+
+fn llm(device: &Device) -> Result<Vec<Figure>> {
+    device.card().context(NO_GPU)?;
+    let config = tiny_llm(2, 1, 128, LLM_LAYERS)?;
+    let weights = Checkpoint::seeded(WeightType::Q4K, LLM_LAYERS);
+    let model = llm_steps::load(&config, &weights, KernelPath::FusedGraphs, KvType::Int8, device)?;
     let adapters = llm_steps::adapters(&config, device)?;
     let mut cache = model.cache(SEQUENCES)?;
     let blocks: Vec<_> = (0..SEQUENCES as u32).collect();
@@ -28,17 +65,22 @@ pub fn step_counts(device: &Device) -> Result<Vec<Figure>> {
             adapter: adapters.get(index % 3usize),
             outputs: &[0],
         };
-        let before = counts()?;
-        model.greedy(&mut cache, &blocks.chunks(1).enumerate().map(sequence).collect::<Vec<_>>())?;
-        let after = counts()?;
-        for (name, unit, count) in [
-            ("launches", "kernels", after.launches - before.launches),
-            ("graphs", "replays", after.graph_replays - before.graph_replays),
-            ("allocations", "allocations", after.allocations - before.allocations),
-            ("back to host", "bytes a sequence", (after.bytes_to_host - before.bytes_to_host) / SEQUENCES),
-        ] {
-            figures.push(Figure::alone(format!("step, {kind}: {name}"), unit, count as f64));
-        }
+        let sequences: Vec<_> = blocks.chunks(1).enumerate().map(sequence).collect();
+        figures.extend(count(kind, device, || model.greedy(&mut cache, &sequences))?);
+    }
+    Ok(figures)
+}
+
+fn speech(config: &whisper::Config, loader: &Loader, device: &Device) -> Result<Vec<Figure>> {
+    let model = whisper::Whisper::load(config, loader)?;
+    let mut cache = model.cache(SEQUENCES)?;
+    let mut figures = Vec::new();
+    for (kind, length) in [("Whisper", 1), ("Whisper with drafts", 8)] {
+        let tokens = tokens(0, length);
+        let outputs = &vec![GreedyRow::ANY; length];
+        let sequence = |slot| whisper::Sequence { outputs, ..whisper::Sequence::new(slot, 50, 5, &tokens) };
+        let sequences: Vec<_> = (0..SEQUENCES).map(sequence).collect();
+        figures.extend(count(kind, device, || model.decode(&mut cache, &sequences))?);
     }
     Ok(figures)
 }

@@ -48,7 +48,8 @@ fn speech(device: &Device) -> Result<Comparison> {
 }
 
 fn vision(device: &Device) -> Result<Comparison> {
-    let (Expected { vit_config, vit, .. }, file) = (expected()?, include_bytes!("../../samples/vit.onnx"));
+    let Expected { vit_config, vit, .. } = expected()?;
+    let file = include_bytes!("../../samples/vit.onnx");
     let mut model = Source::Memory(file).onnx_vit(&vit_config, Placement { device, bytes: 256 << 20 })?;
     let size = 3 * vit_config.image_size.pow(2);
     let features = model.encode(&chirp(2 * size).chunks(size).collect::<Vec<_>>())?;

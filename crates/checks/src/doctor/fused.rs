@@ -4,7 +4,7 @@ use super::{Doctor, rows};
 use crate::{llm_steps, tiny_llm};
 use anyhow::Result;
 use vivad_models::{Checkpoint, llm};
-use vivad_ops::{Device, KvType, LlmKernels, Target, WeightType};
+use vivad_ops::{Device, KernelPath, KvType, Target, WeightType};
 
 const LAYERS: usize = 2;
 
@@ -19,8 +19,8 @@ pub(super) fn run(doctor: &mut Doctor) {
             doctor.check(format!("fused step, heads of {head_width}, {cache} cache"), tolerance, |device| {
                 let config = tiny_llm(heads, kv_heads, head_width, LAYERS)?;
                 rows(
-                    logits(&config, LlmKernels::Fused, kv_type, device)?,
-                    logits(&config, LlmKernels::Plain, kv_type, &Device::cpu())?,
+                    logits(&config, KernelPath::Fused, kv_type, device)?,
+                    logits(&config, KernelPath::Plain, kv_type, &Device::cpu())?,
                 )
             });
         }
@@ -28,18 +28,18 @@ pub(super) fn run(doctor: &mut Doctor) {
     doctor.check("fused step, replayed as graphs", 0.0, |device| {
         let config = tiny_llm(2, 1, 128, 1)?;
         let [replayed, launched] =
-            [LlmKernels::FusedGraphs, LlmKernels::Fused].map(|kernels| logits(&config, kernels, KvType::Int8, device));
+            [KernelPath::FusedGraphs, KernelPath::Fused].map(|kernels| logits(&config, kernels, KvType::Int8, device));
         rows(replayed?, launched?)
     });
     doctor.check("sampler", 0.0, |device| {
         let weights = Checkpoint::seeded(WeightType::Q4K, 1);
-        let model = llm_steps::load(&tiny_llm(2, 1, 128, 1)?, &weights, LlmKernels::Fused, KvType::Float, device)?;
+        let model = llm_steps::load(&tiny_llm(2, 1, 128, 1)?, &weights, KernelPath::Fused, KvType::Float, device)?;
         let samples = llm_steps::samples(&model, &mut model.cache(2)?)?;
         Ok((samples.got, samples.expected, 1))
     });
 }
 
-fn logits(config: &llm::Config, kernels: LlmKernels, kv_type: KvType, device: &Device) -> Result<Vec<Vec<f32>>> {
+fn logits(config: &llm::Config, kernels: KernelPath, kv_type: KvType, device: &Device) -> Result<Vec<Vec<f32>>> {
     let weights = Checkpoint::seeded(WeightType::Q4K, config.layers).with_qkv_biases();
     let model = llm_steps::load(config, &weights, kernels, kv_type, device)?;
     llm_steps::logits(&model, &mut model.cache(llm_steps::BLOCKS)?, &llm_steps::adapters(config, device)?)

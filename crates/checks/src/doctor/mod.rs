@@ -1,5 +1,6 @@
 //! Checks every fused operation and every model on a device, against references that run in f32 on the CPU.
 
+mod dense;
 mod engines;
 mod fused;
 mod models;
@@ -36,6 +37,8 @@ pub fn run(device: &Device, mut report: impl FnMut(Check)) {
     models::run(&mut doctor);
     engines::run(&mut doctor);
     // Last, because a bad address here would fail every later check too.
+    dense::run(&mut doctor);
+    models::run_fused(&mut doctor);
     fused::run(&mut doctor);
 }
 
@@ -45,7 +48,7 @@ impl Doctor<'_> {
         match arithmetic.name(self.device.target()) {
             "f32" => 2e-5,
             "int16" => 5e-4,
-            "int8" => 2e-2,
+            "int8" | "w8a8" => 2e-2,
             _ => 3e-3,
         }
     }
@@ -54,7 +57,8 @@ impl Doctor<'_> {
         let compared =
             catch_unwind(AssertUnwindSafe(|| compare(self.device))).unwrap_or_else(|_| Err(anyhow!("it panicked")));
         let error = compared.and_then(|comparison| distance(&comparison));
-        let (failure, error) = (error.as_ref().err().map(|failure| format!("{failure:#}")), error.ok());
+        let failure = error.as_ref().err().map(|failure| format!("{failure:#}"));
+        let error = error.ok();
         (self.report)(Check {
             name: name.into(),
             error,

@@ -10,7 +10,7 @@ use vivad_ops::{
     WeightType, reference, self_attention, swiglu,
 };
 
-/// Quantised products round their input to 8 bits, as an int8 cache does its keys and values.
+/// Quantised matmuls round their input to 8 bits, as an int8 cache does its keys and values.
 const QUANTISED: f64 = 2e-2;
 
 pub(super) fn run(doctor: &mut Doctor) {
@@ -21,28 +21,30 @@ pub(super) fn run(doctor: &mut Doctor) {
         let tolerance = if dense { rounding } else { QUANTISED };
         for rows in [1, 5, 67] {
             doctor.check(format!("product, {dtype:?}, {rows} rows"), tolerance, |device| {
-                product(device, dtype, rows, 1.0)
+                matmul(device, dtype, rows, 1.0)
             });
         }
         doctor.check(format!("product, {dtype:?}, inputs past the range of f16"), tolerance, |device| {
-            product(device, dtype, 9, 2e5)
+            matmul(device, dtype, 9, 2e5)
         });
         if dense {
             doctor.check(format!("product, {dtype:?}, with GELU"), rounding, |device| {
-                encoder_product(device, dtype, Float)
+                encoder_matmul(device, dtype, Float)
             });
             doctor.check(format!("product, {dtype:?}, with a residual"), doctor.rounding(Rounded), |device| {
                 let (linear, weight, bias) = layer(device, dtype, [83, 600], Rounded)?;
-                let (x, residual) = (host(3, [21, 600], 3.0)?, host(4, [21, 83], 3.0)?);
+                let x = host(3, [21, 600], 3.0)?;
+                let residual = host(4, [21, 83], 3.0)?;
                 let got =
                     linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
                 compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
             });
-            let (name, tolerance) = (format!("product, {dtype:?}, as in an encoder"), doctor.rounding(Rounded));
-            doctor.check(name, tolerance, |device| encoder_product(device, dtype, Rounded));
+            let name = format!("product, {dtype:?}, as in an encoder");
+            let tolerance = doctor.rounding(Rounded);
+            doctor.check(name, tolerance, |device| encoder_matmul(device, dtype, Rounded));
         }
     }
-    doctor.check("product in int8", doctor.rounding(Int8), |device| encoder_product(device, F32, Int8));
+    doctor.check("product in int8", doctor.rounding(Int8), |device| encoder_matmul(device, F32, Int8));
     for (name, arithmetic, first) in [("", Rounded, 2.0), (" in int8", Int8, -2.0)] {
         doctor.check(
             format!("product{name} of equal rows, whose sum is the largest"),
@@ -60,7 +62,8 @@ pub(super) fn run(doctor: &mut Doctor) {
     doctor.check("layer norm", rounding, |device| norm(device, true));
     doctor.check("RMS norm", rounding, |device| norm(device, false));
     doctor.check("SwiGLU", rounding, |device| {
-        let (gate, up) = (host(1, [7, 300], 9.0)?, host(2, [7, 300], 1e5)?);
+        let gate = host(1, [7, 300], 9.0)?;
+        let up = host(2, [7, 300], 1e5)?;
         compare(
             &swiglu(&on(device, &gate, DType::F32)?, &on(device, &up, DType::F32)?, device)?,
             &reference::swiglu(&gate, &up)?,
@@ -68,13 +71,23 @@ pub(super) fn run(doctor: &mut Doctor) {
     });
     doctor.check("mixed adapters", rounding, adapters);
     for width in HEAD_WIDTHS {
-        doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rotation(device, width));
+        doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rope(device, width));
         doctor.check(format!("packed attention, heads of {width}"), rounding, |device| packed_attention(device, width));
         for (name, batch) in [
-            ("prefill", &[[0, 0, 70], [0, 37, 21], [0, 5, 1]][..]),
-            ("decode", &[[0, 700, 1], [0, 0, 1], [0, 63, 1]]),
-            ("split keys", &[[0, 62, 4], [0, 600, 30], [0, 255, 2]]),
-            ("shared prefixes", &[[0, 300, 1], [17, 272, 1], [0, 9, 2], [0, 1100, 1], [66, 1056, 25], [67, 1080, 3]]),
+            ("prefill", &[Paged::new(0, 70), Paged::new(37, 21), Paged::new(5, 1)][..]),
+            ("decode", &[Paged::new(700, 1), Paged::new(0, 1), Paged::new(63, 1)]),
+            ("split keys", &[Paged::new(62, 4), Paged::new(600, 30), Paged::new(255, 2)]),
+            (
+                "shared prefixes",
+                &[
+                    Paged::new(300, 1),
+                    Paged::new(272, 1).sharing(17),
+                    Paged::new(9, 2),
+                    Paged::new(1100, 1),
+                    Paged::new(1056, 25).sharing(66),
+                    Paged::new(1080, 3).sharing(67),
+                ],
+            ),
         ] {
             if matches!(name, "prefill" | "decode") {
                 doctor.check(format!("paged attention, {name}, heads of {width}, int8"), QUANTISED, |device| {
@@ -88,38 +101,41 @@ pub(super) fn run(doctor: &mut Doctor) {
     }
 }
 
-fn host(seed: u64, shape: [usize; 2], spread: f32) -> Result<Tensor> {
+pub(super) fn host(seed: u64, shape: [usize; 2], spread: f32) -> Result<Tensor> {
     Ok(Tensor::from_vec(noise(seed, shape, spread)?, &shape, &Cpu)?)
 }
 
-fn on(device: &Device, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+pub(super) fn on(device: &Device, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(tensor.to_dtype(dtype)?.to_device(device.candle())?)
 }
 
-fn compare(got: &Tensor, expected: &Tensor) -> Result<Comparison> {
+pub(super) fn compare(got: &Tensor, expected: &Tensor) -> Result<Comparison> {
     Ok((flat(got)?, flat(expected)?, expected.elem_count() / expected.dim(0)?))
 }
 
 /// A layer on the device, and its weight and bias on the host.
-fn layer(
+pub(super) fn layer(
     device: &Device,
     dtype: WeightType,
     shape: [usize; 2],
     arithmetic: Arithmetic,
 ) -> Result<(Linear, Tensor, Tensor)> {
-    let (weight, bias) = (Weight::seeded(1, dtype, shape, 0.0, 0.1)?, host(2, [1, shape[0]], 1.0)?);
+    let weight = Weight::seeded(1, dtype, shape, 0.0, 0.1)?;
+    let bias = host(2, [1, shape[0]], 1.0)?;
     Ok((Linear::new(&weight, Some(flat(&bias)?), arithmetic, device)?, weight.to_tensor(DType::F32, &Cpu)?, bias))
 }
 
-fn product(device: &Device, dtype: WeightType, rows: usize, spread: f32) -> Result<Comparison> {
+fn matmul(device: &Device, dtype: WeightType, rows: usize, spread: f32) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, dtype, [83, 768], Float)?;
-    let (x, residual) = (host(3, [rows, 768], spread)?, host(4, [rows, 83], spread)?);
+    let x = host(3, [rows, 768], spread)?;
+    let residual = host(4, [rows, 83], spread)?;
     let got = linear.forward_add(&on(device, &x, DType::F32)?, &on(device, &residual, DType::F32)?)?;
     compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
 }
 
-fn encoder_product(device: &Device, dtype: WeightType, arithmetic: Arithmetic) -> Result<Comparison> {
-    let ((linear, weight, bias), x) = (layer(device, dtype, [601, 600], arithmetic)?, host(3, [201, 600], 3.0)?);
+fn encoder_matmul(device: &Device, dtype: WeightType, arithmetic: Arithmetic) -> Result<Comparison> {
+    let (linear, weight, bias) = layer(device, dtype, [601, 600], arithmetic)?;
+    let x = host(3, [201, 600], 3.0)?;
     compare(
         &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
         &reference::linear(&x, &weight, &bias)?.gelu_erf()?,
@@ -127,7 +143,9 @@ fn encoder_product(device: &Device, dtype: WeightType, arithmetic: Arithmetic) -
 }
 
 fn norm(device: &Device, centred: bool) -> Result<Comparison> {
-    let (x, scale, shift) = ((host(1, [9, 300], 40.0)? + 25.0)?, host(2, [1, 300], 2.0)?, host(3, [1, 300], 1.0)?);
+    let x = (host(1, [9, 300], 40.0)? + 25.0)?;
+    let scale = host(2, [1, 300], 2.0)?;
+    let shift = host(3, [1, 300], 1.0)?;
     if centred {
         let got =
             Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?.forward(&on(device, &x, device.dtype())?)?;
@@ -140,11 +158,12 @@ fn norm(device: &Device, centred: bool) -> Result<Comparison> {
     )
 }
 
-fn rotation(device: &Device, width: usize) -> Result<Comparison> {
+fn rope(device: &Device, width: usize) -> Result<Comparison> {
     let frequencies: Vec<_> = (0..width / 2).map(|i| 1e6f32.powf(-2.0 * i as f32 / width as f32)).collect();
     let spans =
         Spans::causal([(3, Keys::Rows { first: 0, count: 3 }), (2, Keys::Rows { first: 3, count: 902 })], device)?;
-    let (x, scale) = (host(1, [5, 3 * width], 2.0)?, host(2, [1, width], 2.0)?);
+    let x = host(1, [5, 3 * width], 2.0)?;
+    let scale = host(2, [1, width], 2.0)?;
     let got = Rope::new(&frequencies, &spans)?
         .apply(&on(device, &x, DType::F32)?, Some(&Norm::rms(&flat(&scale)?, 1e-6, device)?))?;
     let positions = Tensor::new(&[0f32, 1.0, 2.0, 900.0, 901.0], &Cpu)?.reshape((5, 1, 1))?;
@@ -153,7 +172,8 @@ fn rotation(device: &Device, width: usize) -> Result<Comparison> {
 }
 
 fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
-    let (lengths, width) = ([197, 1, 30], 2 * head_width);
+    let lengths = [197, 1, 30];
+    let width = 2 * head_width;
     let qkv = host(1, [228, 3 * width], 2.0)?;
     let got = self_attention(&on(device, &qkv, device.dtype())?, &Spans::packed(lengths, device)?, 2)?;
     let expected = [0, 197, 198].into_iter().zip(lengths).map(|(start, length)| {
@@ -163,50 +183,78 @@ fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>, _>>()?, 0)?)
 }
 
-/// Each sequence shares so many blocks with the one before, and has so many cached tokens and so many new ones. Its
-/// blocks are out of order.
-fn paged_attention(device: &Device, head_width: usize, kv_type: KvType, batch: &[[usize; 3]]) -> Result<Comparison> {
+/// A sequence in a paged cache, whose blocks are out of order.
+#[derive(Clone, Copy)]
+struct Paged {
+    past: usize,
+    new: usize,
+    /// The blocks that it has in common with the sequence before it.
+    shared: usize,
+}
+
+impl Paged {
+    fn new(past: usize, new: usize) -> Self {
+        Self { past, new, shared: 0 }
+    }
+
+    fn sharing(self, shared: usize) -> Self {
+        Self { shared, ..self }
+    }
+}
+
+fn paged_attention(device: &Device, head_width: usize, kv_type: KvType, batch: &[Paged]) -> Result<Comparison> {
     const BLOCKS: usize = 70;
-    let (mut cache, width) =
-        (KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, kv_type, device)?, 2 * head_width);
-    let (mut queries, mut expected, mut tables) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut table, mut stored) = (Vec::new(), [Vec::new(), Vec::new()]);
-    for (index, &[shared, past, new]) in batch.iter().enumerate() {
-        let (count, seed, kept) = (past + new, 10 * index as u64, shared * BLOCK_TOKENS);
+    let mut cache = KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, kv_type, device)?;
+    let width = 2 * head_width;
+    let mut queries = Vec::new();
+    let mut expected = Vec::new();
+    let mut tables = Vec::new();
+    let mut table = Vec::new();
+    let mut stored = [Vec::new(), Vec::new()];
+    for (index, &Paged { past, new, shared }) in batch.iter().enumerate() {
+        let count = past + new;
+        let seed = 10 * index as u64;
+        let kept = shared * BLOCK_TOKENS;
         table.splice(shared.., (shared..BLOCKS).rev().map(|block| (batch.len() * block + index) as u32));
         for (rows, seed) in stored.iter_mut().zip(seed + 1..) {
             rows.splice(kept * width.., noise(seed, [count - kept, width], 2.0)?);
         }
         let [keys, values] = stored.each_ref().map(|rows| Tensor::from_slice(rows, (count, width), &Cpu));
-        let (own, keys, values) = (host(seed + 3, [new, 3 * width], 2.0)?, keys?, values?);
+        let own = host(seed + 3, [new, 3 * width], 2.0)?;
+        let keys = keys?;
+        let values = values?;
         let whole = Spans::causal([(count, Keys::Blocks { table: &table, count })], device)?;
         cache.append(&on(device, &keys, DType::F32)?, &on(device, &values, DType::F32)?, &whole)?;
         expected.push(reference::attention(&own, &keys, &values, head_width, true)?);
         queries.push(own);
         tables.push(table.clone());
     }
-    let spans =
-        batch.iter().zip(&tables).map(|(&[_, past, new], table)| (new, Keys::Blocks { table, count: past + new }));
+    let spans = batch
+        .iter()
+        .zip(&tables)
+        .map(|(&Paged { past, new, .. }, table)| (new, Keys::Blocks { table, count: past + new }));
     let got = cache.attend(&on(device, &Tensor::cat(&queries, 0)?, DType::F32)?, &Spans::causal(spans, device)?)?;
     compare(&got, &Tensor::cat(&expected, 0)?)
 }
 
 fn adapters(device: &Device) -> Result<Comparison> {
     let shape @ [outputs, inputs] = [150, 300];
-    let (x, base) = (host(1, [5, inputs], 2.0)?, host(2, [5, outputs], 0.1)?);
+    let x = host(1, [5, inputs], 2.0)?;
+    let base = host(2, [5, outputs], 0.1)?;
     let adapter = |rank| -> Result<_> {
         Ok(Lora::new(vec![Some(factors(1, 2, shape)?), Some(factors(rank as u64, rank, shape)?)], device)?)
     };
-    let (low, high, other) = (adapter(3)?, adapter(16)?, Lora::new(vec![Some(factors(1, 2, shape)?), None], device)?);
+    let low = adapter(3)?;
+    let high = adapter(16)?;
+    let other = Lora::new(vec![Some(factors(1, 2, shape)?), None], device)?;
     let batch = LoraBatch::new([(2, Some(&low)), (1, None), (1, Some(&high)), (1, Some(&other))], device)?;
     let got = batch.add(1, &on(device, &x, DType::F32)?, on(device, &base, DType::F32)?)?;
     let expected = [3, 3, 0, 16, 0].into_iter().enumerate().map(|(row, rank)| -> Result<_> {
-        let (x, base) = (x.narrow(0, row, 1)?, base.narrow(0, row, 1)?);
+        let x = x.narrow(0, row, 1)?;
+        let base = base.narrow(0, row, 1)?;
         let Some(factors) = (rank > 0).then(|| factors(rank as u64, rank, shape)).transpose()? else { return Ok(base) };
-        let (down, up) = (
-            Tensor::from_vec(factors.down, (rank, inputs), &Cpu)?,
-            Tensor::from_vec(factors.up, (rank, outputs), &Cpu)?,
-        );
+        let down = Tensor::from_vec(factors.down, (rank, inputs), &Cpu)?;
+        let up = Tensor::from_vec(factors.up, (rank, outputs), &Cpu)?;
         Ok((base + x.matmul(&down.t()?)?.matmul(&up)?)?)
     });
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>>>()?, 0)?)

@@ -12,13 +12,14 @@ use bytesize::ByteSize;
 use clap::ValueEnum;
 use serde::Serialize;
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
     time::{Duration, Instant},
 };
 use tokio::task::block_in_place;
 use vivad_checks::bench::{self, Figure, Limits, Saved};
 use vivad_engine::{
-    Blueprint, Config, Costs, KernelChoice, Profile, Role, Shapes, choose_kernels,
+    Config, Costs, KernelChoice, ModelSpec, Profile, Role, Shapes, choose_kernels,
     config::{DeviceKind, ModelEngine},
     open_device,
     simulation::{
@@ -73,7 +74,7 @@ enum Part {
     Drafting,
     Prefix,
     Live,
-    /// Launches, allocations and bytes in a GPU's decode step
+    /// Launches, allocations and bytes in each model's step on a GPU
     Step,
     /// Registers and spills for a T4, from ptxas
     Kernels,
@@ -84,6 +85,8 @@ struct Report {
     device: String,
     profile: &'static str,
     synthetic: bool,
+    /// By role, on a GPU.
+    kernels: BTreeMap<&'static str, String>,
     llm_kernels: Option<String>,
     figures: Vec<Figure>,
     #[serde(flatten)]
@@ -101,7 +104,7 @@ struct Served {
     simulated_p95_ms: Option<f64>,
     simulated_turns: Option<TurnReport>,
     #[serde(skip)]
-    llm_kernels: Option<KernelChoice>,
+    kernels: Vec<(Role, KernelChoice)>,
 }
 
 impl Arguments {
@@ -110,7 +113,8 @@ impl Arguments {
             Some(path) => ("config", Config::read(path)?),
             None => (if self.profile == Profile::T4 { "t4" } else { "small" }, self.profile.config()),
         };
-        (config.device.kind, config.synthetic) = (self.device, self.synthetic.then_some(Shapes::Of(self.profile)));
+        config.device.kind = self.device;
+        config.synthetic = self.synthetic.then_some(Shapes::Of(self.profile));
         config.server.max_interviews = self.interviews.into();
         if on_cpu && self.config.is_none() {
             // A host holds the cache in f32, so the GPU's budget does not apply.
@@ -152,41 +156,42 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         }
         Ok(())
     };
-    let needs_llm = [Part::Llm, Part::Shapes, Part::Adapters].into_iter().any(wanted);
-    let mut choice = None;
-    if needs_llm && config.llm.is_some() {
-        let mut blueprint =
-            block_in_place(|| Blueprint::read(Role::Llm, &config, Some(terminal::download_progress())))?;
-        choice = choose_kernels(&mut blueprint, &config, &device).await?;
+    let own_part = |role: Role| wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
+    let mut choices = BTreeMap::new();
+    for role in config.roles() {
+        let other_part = if role == Role::Llm { Part::Adapters } else { Part::Latency };
+        if own_part(role) || wanted(Part::Shapes) || wanted(other_part) {
+            let mut spec = block_in_place(|| ModelSpec::read(role, &config, Some(terminal::download_progress())))?;
+            choices.extend(choose_kernels(&mut spec, &config, &device).await?.map(|choice| (role, choice)));
+        }
     }
     // Serving comes first, while the device holds nothing else.
     let serves = [Part::Generation, Part::Drafting, Part::Prefix, Part::Live].into_iter().any(wanted);
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
-    let blueprint = |role| {
-        let mut blueprint = Blueprint::read(role, &config, Some(terminal::download_progress()))?;
-        blueprint.llm_options.kernels = choice.as_ref().map(|choice| choice.kernels).unwrap_or_default();
-        anyhow::Ok(blueprint)
+    let spec = |role| {
+        let mut spec = ModelSpec::read(role, &config, Some(terminal::download_progress()))?;
+        spec.set_kernels(choices.get(&role).map(|choice| choice.kernels).unwrap_or_default());
+        anyhow::Ok(spec)
     };
     for role in config.roles() {
-        let own_part = wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
         if config.engine(role) != ModelEngine::Candle {
-            if own_part {
-                add(block_in_place(|| bench::other_engine(&blueprint(role)?, &device))?)?;
+            if own_part(role) {
+                add(block_in_place(|| bench::other_engine(&spec(role)?, &device))?)?;
             }
             continue;
         }
         if wanted(Part::Latency) && role <= Role::Vision {
-            add(block_in_place(|| bench::latency(&blueprint(role)?, &device))?)?;
+            add(block_in_place(|| bench::latency(&spec(role)?, &device))?)?;
         }
-        if own_part {
-            add(block_in_place(|| bench::against_stock(&blueprint(role)?, &device))?)?;
+        if own_part(role) {
+            add(block_in_place(|| bench::against_baseline(&spec(role)?, &device))?)?;
         }
         if wanted(Part::Shapes) {
-            add(block_in_place(|| bench::shapes(&blueprint(role)?, &device))?)?;
+            add(block_in_place(|| bench::shapes(&spec(role)?, &device))?)?;
         }
     }
     if wanted(Part::Adapters) {
-        add(block_in_place(|| bench::adapters(&blueprint(Role::Llm)?, &device))?)?;
+        add(block_in_place(|| bench::adapters(&spec(Role::Llm)?, &device))?)?;
     }
     if wanted(Part::Step) {
         add(block_in_place(|| bench::step_counts(&device))?)?;
@@ -196,9 +201,12 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
             vivad_checks::PTX.context("`--only kernels` needs a build with `--features cuda`")?,
         )?)?;
     }
-    let choice = choice.or(served.as_ref().and_then(|served| served.llm_kernels.clone()));
-    report.llm_kernels = choice.map(|choice| choice.to_string());
-    report.llm_kernels.iter().try_for_each(|choice| output.show(&format!("the LLM's kernels are {choice}\n")))?;
+    choices.extend(served.iter().flat_map(|served| served.kernels.clone()));
+    for (role, choice) in choices {
+        output.show(&format!("the {role} kernels are {choice}\n"))?;
+        report.kernels.insert(role.name(), choice.to_string());
+    }
+    report.llm_kernels = report.kernels.get(Role::Llm.name()).cloned();
     report.served = served;
     output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())?;
     let past: Vec<_> =
@@ -216,7 +224,8 @@ async fn serve(
     vivad_engine::pull(config, &terminal::download_progress()).await?;
     let start = Instant::now();
     let Local { engine, client, .. } = &Local::start(config.clone()).await?;
-    let (start_s, mut peak_bytes) = (start.elapsed().as_secs_f64(), 0);
+    let start_s = start.elapsed().as_secs_f64();
+    let mut peak_bytes = 0;
     let measuring = async {
         if wanted(Part::Generation) {
             add(bench::generation(engine).await?)?;
@@ -244,10 +253,9 @@ async fn serve(
         }
     };
     let live = tokio::select! { live = measuring => live?, never = watching => never };
-    let (costs, (budget_bytes, planned_bytes, blocks)) = (
-        engine.costs(),
-        engine.plan().map_or((0, 0, 0), |plan| (plan.budget_bytes, plan.total_bytes, plan.kv_blocks())),
-    );
+    let costs = engine.costs();
+    let (budget_bytes, planned_bytes, blocks) =
+        engine.plan().map_or((0, 0, 0), |plan| (plan.budget_bytes, plan.total_bytes, plan.kv_blocks()));
     let scenario = Scenario {
         generations: arguments.generations.into(),
         turns: config.llm.as_ref().map(|_| Prompts::Usual),
@@ -264,7 +272,7 @@ async fn serve(
         live,
         simulated_p95_ms: simulated.as_ref().map(|report| report.wait_p95_ms),
         simulated_turns: simulated.and_then(|report| report.turns),
-        llm_kernels: engine.status().llm_kernels,
+        kernels: engine.status().roles.into_iter().filter_map(|one| Some((one.role, one.kernels?))).collect(),
     })
 }
 

@@ -233,7 +233,8 @@ pub async fn generate(arguments: Generate, output: Output) -> Result<()> {
 pub async fn status(server: Server, output: Output) -> Result<()> {
     let status = server.connect().await?.1.get_status(proto::GetStatusRequest {}).await?.into_inner();
     output.report(&status, || {
-        let (used, budget) = (ByteSize(status.memory_used_bytes), ByteSize(status.memory_budget_bytes));
+        let used = ByteSize(status.memory_used_bytes);
+        let budget = ByteSize(status.memory_budget_bytes);
         let mut text = format!("vivad {} on {}, using {used} of {budget}\n", status.version, status.device);
         for model in &status.models {
             let proto::Provenance { model: name, precision, engine, .. } = model.provenance.clone().unwrap_or_default();
@@ -252,8 +253,8 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
             "{} open interviews; {} of {} KV tokens in use\n",
             status.open_interviews, status.kv_tokens_used, status.kv_tokens_total
         );
-        if !status.llm_kernels.is_empty() {
-            text += &format!("the LLM's kernels are {}\n", status.llm_kernels);
+        for model in status.models.iter().filter(|model| !model.kernels.is_empty()) {
+            text += &format!("the {} kernels are {}\n", model.role, model.kernels);
         }
         if !status.reload_error.is_empty() {
             text += &format!("the last reload failed: {}\n", status.reload_error);

@@ -35,10 +35,13 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let file = |path: Option<PathBuf>, sample| {
         path.map_or(Ok(Bytes::from_static(sample)), |path| read(&path).map(Bytes::from))
     };
-    let (pcm, image) = (to_pcm(file(arguments.audio, SAMPLE_AUDIO)?)?, file(arguments.image, SAMPLE_IMAGE)?);
+    let pcm = to_pcm(file(arguments.audio, SAMPLE_AUDIO)?)?;
+    let image = file(arguments.image, SAMPLE_IMAGE)?;
     eprintln!("starting the small profile; the first run downloads 2 GB");
-    let (start, mut local) = (Instant::now(), Local::start(Profile::Small.config()).await?);
-    let (ready_s, client) = (start.elapsed().as_secs_f32(), &mut local.client);
+    let start = Instant::now();
+    let mut local = Local::start(Profile::Small.config()).await?;
+    let ready_s = start.elapsed().as_secs_f32();
+    let client = &mut local.client;
     output.show(&format!("ready       in {ready_s:.1} s on {}\n", local.engine.status().device))?;
 
     let crops = vec![proto::Crop { image: image.clone(), r#box: None }];
@@ -50,8 +53,8 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     eprintln!("playing {:.1} s of audio as a live interview", script.duration().as_secs_f32());
     let Played { wait_ms, answer, .. } =
         script.play(client.clone(), |_| ()).await?.pop().context("no answer came back")?;
-    let (transcript, frames) =
-        (answer.transcript.clone().unwrap_or_default(), answer.features.clone().unwrap_or_default());
+    let transcript = answer.transcript.clone().unwrap_or_default();
+    let frames = answer.features.clone().unwrap_or_default();
     output.show(&format!(
         "transcript  {}\n            ({}, {wait_ms:.0} ms after the answer ended)\n",
         transcript.text, transcript.language

@@ -7,7 +7,8 @@ use vivad_checks::doctor;
 use vivad_engine::{config::DeviceKind, open_device};
 
 pub fn run(kind: DeviceKind, output: Output) -> Result<()> {
-    let (device, mut checks) = (open_device(kind)?, Vec::new());
+    let device = open_device(kind)?;
+    let mut checks = Vec::new();
     doctor::run(&device, |check| {
         let detail = check.failure.clone().unwrap_or(format!(
             "{:.1e} of {:.1e}",

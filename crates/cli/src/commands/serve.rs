@@ -34,15 +34,17 @@ impl Arguments {
         let mut config = self.source.config()?;
         // So that `--profile` with `--grpc` is enough to start a second server.
         let own_http = config.server.http.filter(|_| config.path.is_some() || self.grpc.is_none());
-        (config.server.grpc, config.server.http) = (self.grpc.unwrap_or(config.server.grpc), self.http.or(own_http));
+        config.server.grpc = self.grpc.unwrap_or(config.server.grpc);
+        config.server.http = self.http.or(own_http);
         config.server.allow_unauthenticated |= self.allow_unauthenticated;
         Ok(config)
     }
 }
 
 pub async fn serve(arguments: Arguments) -> Result<()> {
-    let (mut terminate, mut interrupt, mut hangup) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
     let config = arguments.config()?;
     let keys = Keys::read(&config)?;
     let engine = Engine::new(config, terminal::download_progress_to(|line| tracing::info!("{line}")))?;
@@ -80,11 +82,10 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
 }
 
 pub async fn pull(config: Config, output: Output) -> Result<()> {
-    let blueprints = vivad_engine::pull(&config, &terminal::download_progress()).await?;
-    let models = blueprints
-        .iter()
-        .map(|one| json!({"role": one.role, "model": one.files.name, "revision": one.files.revision()}));
+    let specs = vivad_engine::pull(&config, &terminal::download_progress()).await?;
+    let models =
+        specs.iter().map(|one| json!({"role": one.role, "model": one.files.name, "revision": one.files.revision()}));
     output.report(&json!({"models": models.collect::<Vec<_>>()}), || {
-        blueprints.iter().map(|one| format!("{:<10} {} {}\n", one.role, one.files.name, one.files.revision())).collect()
+        specs.iter().map(|one| format!("{:<10} {} {}\n", one.role, one.files.name, one.files.revision())).collect()
     })
 }

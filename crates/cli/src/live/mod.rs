@@ -80,10 +80,14 @@ impl Script {
         generations: usize,
         heard: impl Fn(Line),
     ) -> Result<Report> {
-        let (start, tokens, (failed, mut failure)) = (Instant::now(), Arc::new(AtomicU64::new(0)), mpsc::channel(1));
+        let start = Instant::now();
+        let tokens = Arc::new(AtomicU64::new(0));
+        let (failed, mut failure) = mpsc::channel(1);
         let mut generating = tokio::task::JoinSet::new();
         for index in 0..generations {
-            let (client, tokens, failed) = (client.clone(), tokens.clone(), failed.clone());
+            let client = client.clone();
+            let tokens = tokens.clone();
+            let failed = failed.clone();
             generating.spawn(async move { failed.send(keep_generating(client, index, &tokens).await).await });
         }
         let playing = try_join_all((0..streams).map(async |index| {
@@ -102,7 +106,8 @@ impl Script {
         if let Some(&gone) = refusals.iter().find(|status| status.code() == Code::Unavailable) {
             return Err(gone.clone().into());
         }
-        let (refused, refusal) = (refusals.len(), refusals.first().map_or("", |status| status.message()));
+        let refused = refusals.len();
+        let refusal = refusals.first().map_or("", |status| status.message());
         ensure!(refused < streams, "the server refused every interview: {refusal}");
         let answers = || {
             played.iter().enumerate().flat_map(|(stream, played)| played.iter().flatten().map(move |one| (stream, one)))

@@ -6,7 +6,7 @@ mod values;
 
 pub use limits::Limits;
 pub use server::Server;
-pub use values::{Address, DeviceKind, Kernels, ModelEngine, Precision, Size, Window};
+pub use values::{Address, DeviceKind, Kernels, KvCache, ModelEngine, Precision, Quantization, Size, Window};
 
 use crate::{Role, Shapes, read_text};
 use anyhow::{Context, Result, ensure};
@@ -75,6 +75,8 @@ pub struct Speech {
     #[serde(default)]
     pub precision: Precision,
     #[serde(default)]
+    pub quantization: Quantization,
+    #[serde(default)]
     pub engine: ModelEngine,
     pub file: Option<String>,
 }
@@ -86,6 +88,8 @@ pub struct Encoder {
     pub revision: Option<String>,
     #[serde(default)]
     pub precision: Precision,
+    #[serde(default)]
+    pub quantization: Quantization,
     #[serde(default)]
     pub engine: ModelEngine,
     pub file: Option<String>,
@@ -99,7 +103,7 @@ pub struct Llm {
     pub file: Option<String>,
     pub context: Option<NonZeroUsize>,
     #[serde(default)]
-    pub kv_cache: Precision,
+    pub kv_cache: KvCache,
     #[serde(default = "number::<MOST_DRAFT_TOKENS>")]
     pub max_draft_tokens: usize,
     #[serde(default)]
@@ -157,13 +161,28 @@ pub struct Location<'a> {
 pub(crate) struct Runner<'a> {
     pub engine: ModelEngine,
     pub precision: Precision,
+    pub quantization: Quantization,
     pub file: Option<&'a str>,
+}
+
+impl Speech {
+    fn runner(&self) -> Runner<'_> {
+        let Self { engine, precision, quantization, .. } = *self;
+        Runner { engine, precision, quantization, file: self.file.as_deref() }
+    }
+}
+
+impl Encoder {
+    fn runner(&self) -> Runner<'_> {
+        let Self { engine, precision, quantization, .. } = *self;
+        Runner { engine, precision, quantization, file: self.file.as_deref() }
+    }
 }
 
 impl Runner<'_> {
     fn check(self, role: Role) -> Result<()> {
-        let (name, other) =
-            (self.engine.name(), if role == Role::Speech { ModelEngine::WhisperCpp } else { ModelEngine::Onnx });
+        let name = self.engine.name();
+        let other = if role == Role::Speech { ModelEngine::WhisperCpp } else { ModelEngine::Onnx };
         if self.engine == ModelEngine::Candle {
             ensure!(role == Role::Llm || self.file.is_none(), "`{role}.file` needs `engine = \"{}\"`", other.name());
             return Ok(());
@@ -176,6 +195,10 @@ impl Runner<'_> {
         ensure!(
             self.precision == Precision::Auto,
             "`{role}.precision` is for candle; `{name}` runs a file as it is stored"
+        );
+        ensure!(
+            self.quantization == Quantization::None,
+            "`{role}.quantization` is for candle; `{name}` runs a file as it is stored"
         );
         Ok(())
     }
@@ -236,13 +259,13 @@ impl Config {
     }
 
     pub(crate) fn runner(&self, role: Role) -> Runner<'_> {
-        let table = match role {
-            Role::Speech => self.speech.as_ref().map(|table| (table.engine, table.precision, &table.file)),
-            Role::Vision => self.vision.as_ref().map(|table| (table.engine, table.precision, &table.file)),
-            Role::Embedding => self.embedding.as_ref().map(|table| (table.engine, table.precision, &table.file)),
-            Role::Llm => self.llm.as_ref().map(|table| (ModelEngine::Candle, Precision::Auto, &table.file)),
+        let runner = match role {
+            Role::Speech => self.speech.as_ref().map(Speech::runner),
+            Role::Vision => self.vision.as_ref().map(Encoder::runner),
+            Role::Embedding => self.embedding.as_ref().map(Encoder::runner),
+            Role::Llm => self.llm.as_ref().map(|table| Runner { file: table.file.as_deref(), ..Runner::default() }),
         };
-        table.map(|(engine, precision, file)| Runner { engine, precision, file: file.as_deref() }).unwrap_or_default()
+        runner.unwrap_or_default()
     }
 
     pub fn location(&self, role: Role) -> Option<Location<'_>> {

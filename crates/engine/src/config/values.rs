@@ -52,10 +52,43 @@ impl TryFrom<String> for Window {
 pub enum Precision {
     #[default]
     Auto,
+    F32,
     Int8,
 }
 
 impl TryFrom<String> for Precision {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("auto", Self::Auto), ("f32", Self::F32), ("int8", Self::Int8)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum Quantization {
+    #[default]
+    None,
+    W8a8,
+}
+
+impl TryFrom<String> for Quantization {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        one_of(&text, &[("none", Self::None), ("w8a8", Self::W8a8)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum KvCache {
+    #[default]
+    Auto,
+    Int8,
+}
+
+impl TryFrom<String> for KvCache {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {

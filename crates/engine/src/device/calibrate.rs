@@ -55,13 +55,7 @@ impl Calibration {
         encode.pair_ms = encode.unit_ms * growth;
         costs.speech_encode = encode;
 
-        let sequence = |slot| whisper::Sequence {
-            slot,
-            positions: config.max_source_positions,
-            past: 0,
-            tokens: &[0],
-            guesses: 0,
-        };
+        let sequence = |slot| whisper::Sequence::new(slot, config.max_source_positions, 0, &[0]);
         costs.speech_decode = self.line(self.sizes([1, 3], [1, 8]), |count| {
             model.decode(cache, &(0..count).map(sequence).collect::<Vec<_>>())
         })?;

@@ -1,7 +1,7 @@
 //! What callers hand to the device thread.
 
 use super::{GenerationJob, self_check::is_finite};
-use crate::{Error, Features, Priority, Result, Role, speech::Decoding};
+use crate::{Error, Features, Priority, Result, Role, whisper::Decoding};
 use std::{
     ops::Range,
     sync::{Arc, atomic::AtomicBool},

@@ -110,6 +110,13 @@ impl Inbox {
         Ok((Self { sender, thread: handle.thread().clone() }, handle))
     }
 
+    /// One whose jobs never run. They are kept for as long as the second part is.
+    #[cfg(test)]
+    pub fn stalled() -> (Self, impl Sized) {
+        let (sender, receiver) = mpsc::channel(INBOX);
+        (Self { sender, thread: std::thread::current() }, receiver)
+    }
+
     /// Gives the model its caches and measures its steps.
     pub async fn install(&self, model: Model, kv: KvBudget) -> anyhow::Result<()> {
         let (sender, installed) = oneshot::channel();

@@ -20,8 +20,8 @@ pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache) -> Result<()
     const POSITIONS: usize = 50;
     let mel = vec![0.0; POSITIONS * whisper::FRAMES_PER_POSITION * model.config().num_mel_bins];
     model.encode_into(cache, &[(0, &mel)])?;
-    let sequence = whisper::Sequence { slot: 0, positions: POSITIONS, past: 0, tokens: &[0], guesses: 0 };
-    check(model.decode(cache, &[sequence])?.iter().all(|logits| is_finite(logits)))
+    let sequence = whisper::Sequence::new(0, POSITIONS, 0, &[0]);
+    check(model.decode(cache, &[sequence])?.iter().all(|output| output.greedy.is_some()))
 }
 
 /// On the audio that was encoded last.

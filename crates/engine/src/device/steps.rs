@@ -1,7 +1,7 @@
 //! Runs each kind of step on its model.
 
 use super::{KvBudget, Task, calibrate::Calibration, jobs::Output, self_check, thread::Entry, warm_up};
-use crate::{Role, speech::Decoding};
+use crate::{Role, whisper::Decoding};
 use anyhow::{Context, Result};
 use vivad_models::{
     engines::{ImageEncoder, TextEncoder, Transcriber},

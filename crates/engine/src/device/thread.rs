@@ -81,12 +81,16 @@ pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
             std::thread::park_timeout(patience);
             continue;
         }
+        let held_ms = thread.scheduler.hold_frames(|job| thread.jobs[&job].submitted.elapsed().as_secs_f64() * 1000.0);
         let step = thread.scheduler.plan();
         thread.publish();
         match step {
             Some(step) => thread.step(&step),
             // The message that came with the order to stop may have been taken above.
             None if thread.shared.stop.is_cancelled() => {}
+            None if held_ms.is_some() => {
+                std::thread::park_timeout(Duration::from_secs_f64(held_ms.unwrap_or(0.0) / 1000.0))
+            }
             None => {
                 let Some(message) = inbox.blocking_recv() else { return };
                 thread.admit(message);
@@ -117,7 +121,8 @@ impl Thread {
 
     fn add(&mut self, mut job: Job, submitted: Instant) {
         self.next_job += 1;
-        let (id, priority) = (self.next_job, job.priority);
+        let id = self.next_job;
+        let priority = job.priority;
         match &mut job.task {
             Task::Speech { decoding, .. } => self.scheduler.add_speech(id, priority, decoding.window_s),
             Task::Crop { .. } => self.scheduler.add_crop(id, priority),
@@ -201,7 +206,8 @@ impl Thread {
             Work::Texts => Role::Embedding,
             Work::Llm => Role::Llm,
         };
-        let (counts, metrics) = (&self.shared.counts[role as usize], &self.shared.metrics);
+        let counts = &self.shared.counts[role as usize];
+        let metrics = &self.shared.metrics;
         metrics.batch_size.of(role).observe(jobs.len() as f64);
         counts.batches.fetch_add(1, Relaxed);
         counts.items.fetch_add(jobs.len() as u64, Relaxed);

@@ -78,7 +78,7 @@ pub fn kv_blocks(model: &llm::Llm, device: &Device, budget: KvBudget) -> Result<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Blueprint, Config, Model, Role, Shapes};
+    use crate::{Config, Model, ModelSpec, Role, Shapes};
 
     #[test]
     fn the_cache_shrinks_to_what_is_left_and_a_refusal_says_what_would_fit() {
@@ -91,7 +91,7 @@ mod tests {
     fn every_model_takes_its_largest_step() {
         let config = Config { synthetic: Some(Shapes::Tiny), ..Config::default() };
         for role in Role::ALL {
-            match Blueprint::read(role, &config, None).unwrap().load(&Device::cpu()).unwrap() {
+            match ModelSpec::read(role, &config, None).unwrap().load(&Device::cpu()).unwrap() {
                 Model::Speech(model) => speech(&model, &mut model.cache(MAX_WINDOWS).unwrap()).unwrap(),
                 Model::Vision(mut model) => vision(&mut *model).unwrap(),
                 Model::Embedding(mut model) => embedding(&mut *model).unwrap(),

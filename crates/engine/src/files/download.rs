@@ -33,7 +33,8 @@ impl Source<'_> {
         let mut file = File::options().append(true).create(true).open(partial)?;
         // Another process may be fetching the same file.
         file.lock()?;
-        let (mut failures, mut furthest) = (0, 0);
+        let mut failures = 0;
+        let mut furthest = 0;
         while !target.is_file() {
             match self.resume(&mut file, progress).await {
                 Ok(()) => {
@@ -42,7 +43,8 @@ impl Source<'_> {
                 }
                 Err(error) => {
                     let length = file.metadata()?.len();
-                    (failures, furthest) = (if length > furthest { 0 } else { failures + 1 }, furthest.max(length));
+                    failures = if length > furthest { 0 } else { failures + 1 };
+                    furthest = furthest.max(length);
                     if failures == MAX_FAILURES {
                         return Err(error);
                     }

@@ -40,7 +40,8 @@ impl Repository {
     pub fn open(location: Location, progress: Option<Progress>) -> Result<Self> {
         let offline =
             std::env::var("HF_HUB_OFFLINE").is_ok_and(|set| ["1", "true", "yes", "on"].contains(&&*set.to_lowercase()));
-        let (name, revision) = (location.model.to_owned(), location.revision.unwrap_or("main"));
+        let name = location.model.to_owned();
+        let revision = location.revision.unwrap_or("main");
         let folder = hf_hub::resolve_cache_dir().join(format!("models--{}", name.replace('/', "--")));
         let reference = folder.join("refs").join(inside(revision)?);
         let mut this = Self {
@@ -63,8 +64,8 @@ impl Repository {
 
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         let snapshot = self.folder.join("snapshots").join(&self.commit);
-        let (path, absent) =
-            (snapshot.join(inside(file)?), self.folder.join(".no_exist").join(&self.commit).join(file));
+        let path = snapshot.join(inside(file)?);
+        let absent = self.folder.join(".no_exist").join(&self.commit).join(file);
         if path.is_file() || absent.exists() {
             return Ok(path.is_file().then_some(path));
         }
@@ -81,7 +82,8 @@ impl Repository {
             return Ok(None);
         };
         let label = format!("{}/{file}", self.name);
-        let (remote, partial) = (self.remote()?, self.folder.join("blobs").join(inside(&format!("{id}.incomplete"))?));
+        let remote = self.remote()?;
+        let partial = self.folder.join("blobs").join(inside(&format!("{id}.incomplete"))?);
         let source =
             download::Source { remote: &remote, commit: &self.commit, file, size: *size, sha256: sha256.as_deref() };
         let fetched = Handle::current().block_on(source.fetch(&partial, &path, &|done| progress(&label, done, *size)));

@@ -67,59 +67,85 @@ impl Shapes {
     }
 
     fn config(self, role: Role) -> Value {
-        let stack = |model_type: &str, [width, layers, heads]: [usize; 3]| {
-            json!({
-                "model_type": model_type, "hidden_size": width, "intermediate_size": 4 * width, "hidden_act": "gelu",
-                "num_hidden_layers": layers, "num_attention_heads": heads, "layer_norm_eps": 1e-12,
-            })
-        };
-        let (mut config, more) = match role {
-            Role::Speech => {
-                return whisper(self.pick([1280, 32, 4, 128, 51866], [768, 12, 12, 80, 51865], [128, 2, 2, 80, 512]));
-            }
-            Role::Llm => return self.llm(),
-            Role::Vision => {
-                let labels: Map<_, _> =
-                    (0..self.pick(7, 1000, 7)).map(|i| (i.to_string(), format!("label {i}").into())).collect();
-                let more = json!({
-                    "image_size": self.pick(224, 224, 64), "patch_size": 16, "num_channels": 3, "qkv_bias": true, "id2label": labels,
-                });
-                (stack("vit", self.pick([768, 12, 12], [768, 12, 12], [128, 2, 2])), more)
-            }
-            Role::Embedding => {
-                let more = json!({
-                    "vocab_size": self.pick(32_000, 250_037, 512), "max_position_embeddings": 514, "type_vocab_size": 1,
-                    "pad_token_id": 1, "hidden_dropout_prob": 0.0, "initializer_range": 0.02,
-                });
-                (stack(self.pick("roberta", "bert", "bert"), self.pick([768, 12, 12], [384, 12, 12], [64, 2, 2])), more)
-            }
-        };
-        more.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+        match role {
+            Role::Speech => self.whisper(),
+            Role::Vision => self.vit(),
+            Role::Embedding => self.embedder(),
+            Role::Llm => self.llm(),
+        }
+    }
+
+    fn whisper(self) -> Value {
+        let width = self.pick(1280, 768, 128);
+        json!({
+            "model_type": "whisper",
+            "d_model": width,
+            "num_mel_bins": self.pick(128, 80, 80),
+            "vocab_size": self.pick(51_866, 51_865, 512),
+            "encoder_layers": self.pick(32, 12, 2),
+            "encoder_attention_heads": width / 64,
+            "encoder_ffn_dim": 4 * width,
+            "decoder_layers": self.pick(4, 12, 2),
+            "decoder_attention_heads": width / 64,
+            "decoder_ffn_dim": 4 * width,
+            "max_source_positions": 1500,
+            "max_target_positions": 448,
+            "activation_function": "gelu",
+        })
+    }
+
+    fn vit(self) -> Value {
+        let labels: Map<_, _> =
+            (0..self.pick(7, 1000, 7)).map(|i| (i.to_string(), format!("label {i}").into())).collect();
+        let mut config = self.encoder("vit", self.pick(768, 768, 128));
+        config["image_size"] = self.pick(224, 224, 64).into();
+        config["patch_size"] = 16.into();
+        config["num_channels"] = 3.into();
+        config["qkv_bias"] = true.into();
+        config["id2label"] = labels.into();
         config
     }
 
-    fn llm(self) -> Value {
-        let [width, inner, layers, heads, kv_heads, head_width, vocabulary, context] = self.pick(
-            [4096, 12_288, 36, 32, 8, 128, 151_936, 40_960],
-            [576, 1536, 30, 9, 3, 64, 49_152, 8192],
-            [256, 512, 2, 4, 2, 128, 1024, 4096],
-        );
+    fn embedder(self) -> Value {
+        let mut config = self.encoder(self.pick("roberta", "bert", "bert"), self.pick(768, 384, 64));
+        config["vocab_size"] = self.pick(32_000, 250_037, 512).into();
+        config["max_position_embeddings"] = 514.into();
+        config["type_vocab_size"] = 1.into();
+        config["pad_token_id"] = 1.into();
+        config["hidden_dropout_prob"] = 0.0.into();
+        config["initializer_range"] = 0.02.into();
+        config
+    }
+
+    fn encoder(self, model_type: &str, width: usize) -> Value {
         json!({
-            "model_type": self.pick("qwen3", "llama", "qwen3"), "hidden_size": width, "intermediate_size": inner,
-            "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
-            "head_dim": head_width, "vocab_size": vocabulary, "max_position_embeddings": context, "rms_norm_eps": 1e-6,
-            "rope_theta": 1e6, "tie_word_embeddings": self.pick(false, true, false), "hidden_act": "silu",
+            "model_type": model_type,
+            "hidden_size": width,
+            "intermediate_size": 4 * width,
+            "hidden_act": "gelu",
+            "num_hidden_layers": self.pick(12, 12, 2),
+            "num_attention_heads": self.pick(12, 12, 2),
+            "layer_norm_eps": 1e-12,
         })
     }
-}
 
-fn whisper([width, encoder_layers, decoder_layers, bins, vocabulary]: [usize; 5]) -> Value {
-    json!({
-        "model_type": "whisper", "d_model": width, "num_mel_bins": bins, "vocab_size": vocabulary,
-        "encoder_layers": encoder_layers, "encoder_attention_heads": width / 64, "encoder_ffn_dim": 4 * width,
-        "decoder_layers": decoder_layers, "decoder_attention_heads": width / 64, "decoder_ffn_dim": 4 * width,
-        "max_source_positions": 1500, "max_target_positions": 448, "activation_function": "gelu",
-    })
+    fn llm(self) -> Value {
+        json!({
+            "model_type": self.pick("qwen3", "llama", "qwen3"),
+            "hidden_size": self.pick(4096, 576, 256),
+            "intermediate_size": self.pick(12_288, 1536, 512),
+            "num_hidden_layers": self.pick(36, 30, 2),
+            "num_attention_heads": self.pick(32, 9, 4),
+            "num_key_value_heads": self.pick(8, 3, 2),
+            "head_dim": self.pick(128, 64, 128),
+            "vocab_size": self.pick(151_936, 49_152, 1024),
+            "max_position_embeddings": self.pick(40_960, 8192, 4096),
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1e6,
+            "tie_word_embeddings": self.pick(false, true, false),
+            "hidden_act": "silu",
+        })
+    }
 }
 
 /// Every byte, then made-up words, then `markup`. It has no merges, so a prompt has a token for each byte.

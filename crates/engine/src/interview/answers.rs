@@ -10,7 +10,7 @@ use super::{
     tail::Tail,
 };
 use crate::{
-    Crop, Engine, Error, Held, Result, Transcript,
+    Crop, Engine, Error, Reservation, Result, Transcript,
     speech::{SEGMENT_BYTES, Settings, Speech},
 };
 use futures::{FutureExt, future::select_all};
@@ -71,7 +71,7 @@ pub struct Answers {
     segmenters: Segmenters,
     /// One for each channel. The memory plan counts the first, and `more_channels` the others.
     tails: Vec<Tail>,
-    more_channels: Held,
+    more_channels: Reservation,
     /// Where in its file the next sample stands.
     file_place: FilePlace,
     outlet: Outlet,
@@ -100,7 +100,7 @@ impl Answers {
             max_seconds: engine.config.limits.recording_seconds,
             segmenters: Segmenters::starting_at(start),
             tails: vec![Tail::default()],
-            more_channels: outlet.room.nothing(),
+            more_channels: outlet.host_memory.empty_reservation(),
             file_place: FilePlace { offset: 0, samples: options.resume.skipped_samples() },
             outlet,
             queue,
@@ -117,7 +117,7 @@ impl Answers {
         self.segmenters.silence().is_some() || self.open.unread_s > 0.0
     }
 
-    fn hearing_settings(&self) -> Settings {
+    fn transcription_settings(&self) -> Settings {
         let mut settings = self.settings.clone();
         settings.word_times |= self.has_replies && self.speech.has_word_times();
         settings
@@ -137,7 +137,7 @@ impl Answers {
         self.open.frames.add(crop, time, self.open.awaited.clone());
     }
 
-    pub async fn hear(&mut self, place: FilePlace, channels: &Channels) -> Result<()> {
+    pub async fn push_audio(&mut self, place: FilePlace, channels: &Channels) -> Result<()> {
         if channels.len() > self.tails.len() {
             self.more_channels.grow_to(((channels.len() - 1) * 2 * SEGMENT_BYTES) as u64)?;
             self.tails.resize_with(channels.len(), Tail::default);
@@ -167,7 +167,7 @@ impl Answers {
         if !(self.partials || has_time_for_drafts) {
             return;
         }
-        let settings = self.hearing_settings();
+        let settings = self.transcription_settings();
         for (tail, segmenter) in self.tails.iter_mut().zip(self.segmenters.channels()) {
             tail.look_ahead(&self.speech, segmenter, &settings, self.partials);
         }
@@ -190,10 +190,13 @@ impl Answers {
             // Channels pass in the same time, so they share the cost.
             let cost = seconds(segment.samples.len()).max(LEAST_SEGMENT_S) / self.tails.len().min(2) as f32;
             let awaited = self.rate_limiter.spend(cost).then(|| self.open.awaited.clone());
-            let settings = self.hearing_settings();
-            let hearing = self.tails[segment.channel].settle(&self.speech, segment, &settings, awaited);
-            let item =
-                Item::Segment { hearing, shows_words: self.settings.word_times, spoken: self.open.spoken.clone() };
+            let settings = self.transcription_settings();
+            let transcription = self.tails[segment.channel].settle(&self.speech, segment, &settings, awaited);
+            let item = Item::Segment {
+                transcription,
+                shows_words: self.settings.word_times,
+                spoken: self.open.spoken.clone(),
+            };
             self.open.has_segments = true;
             self.queue.send(item).await.map_err(|_| Error::stopping())?;
         }
@@ -216,6 +219,8 @@ impl Answers {
         let at = Instant::now();
         let is_live = self.rate_limiter.spend(1.0);
         self.open.awaited.store(is_live, Relaxed);
+        // The device may be asleep while this answer's frames wait for a batch.
+        self.speech.inbox.wake();
         self.tell(Event::Ended { time_s: seconds(self.position()), reason, has_speech: self.open.has_speech }).await?;
         let tails = self.segmenters.finish();
         self.settle(tails).await?;

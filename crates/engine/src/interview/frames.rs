@@ -1,7 +1,7 @@
 //! The frames of one answer. Unlike audio, they are dropped when they cannot be served in time, and counted.
 
 use super::{Event, Events, FrameTime};
-use crate::{Crop, Features, Room, Seen, Summary, simulation::STALE_FRAME_MS, vision::Vision};
+use crate::{Crop, Features, MemoryBudget, Seen, Summary, simulation::STALE_FRAME_MS, vision::Vision};
 use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -14,7 +14,7 @@ const IN_FLIGHT: usize = 8;
 pub struct Outlet {
     pub vision: Option<Arc<Vision>>,
     pub events: Events,
-    pub room: Room,
+    pub host_memory: MemoryBudget,
     pub with_embeddings: bool,
 }
 
@@ -42,11 +42,12 @@ impl Frames {
         while let Some(fate) = self.running.try_join_next() {
             self.count(fate.ok());
         }
-        let held = self.outlet.room.take(crop.image.len());
+        let held = self.outlet.host_memory.reserve(crop.image.len());
         if self.running.len() >= IN_FLIGHT || held.is_err() {
             return self.count(None);
         }
-        let (Outlet { vision, events, with_embeddings, .. }, answer) = (self.outlet.clone(), self.answer);
+        let Outlet { vision, events, with_embeddings, .. } = self.outlet.clone();
+        let answer = self.answer;
         self.running.spawn(async move {
             let _held = held;
             let mut features = match vision {
@@ -84,5 +85,35 @@ impl Frames {
             self.count(fate.ok());
         }
         (self.summary, self.dropped)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Architecture, Config, ModelSpec, Provenance, Role, Shapes, device::Inbox};
+
+    #[tokio::test]
+    async fn on_a_busy_device_the_ninth_frame_is_dropped_at_once_and_the_others_when_they_go_stale() {
+        let config = Config { synthetic: Some(Shapes::Tiny), ..Config::default() };
+        let spec = ModelSpec::read(Role::Vision, &config, None).unwrap();
+        let Architecture::Vision(model) = &spec.architecture else { unreachable!() };
+        let (inbox, _jobs) = Inbox::stalled();
+        let vision = Vision::new(&spec.files, model, &config, Provenance::default(), inbox).unwrap();
+        let (events, received) = tokio::sync::mpsc::channel(100);
+        let outlet = Outlet {
+            vision: Some(vision.into()),
+            events,
+            host_memory: MemoryBudget::default(),
+            with_embeddings: false,
+        };
+        let mut frames = Frames::new(outlet, 0);
+        for _ in 0..IN_FLIGHT + 3 {
+            let crop = Crop { image: include_bytes!("../../../cli/samples/face.jpg")[..].into(), region: None };
+            frames.add(crop, FrameTime { time_s: 0.0, timestamp_s: 0.0 }, Arc::default());
+        }
+        assert_eq!(frames.dropped, 3);
+        let (summary, dropped) = frames.finish().await;
+        assert_eq!((summary.count, dropped as usize, received.len()), (0, IN_FLIGHT + 3, 0));
     }
 }

@@ -115,7 +115,7 @@ impl Listener {
             let decoded = self.audio.decode(first.take()).await?;
             self.answers.open.unread_s += decoded.unread_s;
             for (place, channels) in decoded.pieces {
-                self.answers.hear(place, &channels).await.inspect_err(|_| self.audio.abandon())?;
+                self.answers.push_audio(place, &channels).await.inspect_err(|_| self.audio.abandon())?;
             }
             if !decoded.has_more? {
                 return Ok(());

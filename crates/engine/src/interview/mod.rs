@@ -106,7 +106,10 @@ pub enum Input {
     EndSilence(Option<Duration>),
     Format(AudioFormat),
     /// A request that could not be read fails that reply, and not the interview.
-    Reply { id: u64, request: Result<Box<ReplyRequest>> },
+    Reply {
+        id: u64,
+        request: Result<Box<ReplyRequest>>,
+    },
     /// `None` cancels all.
     CancelReply {
         answer_index: Option<u32>,
@@ -125,7 +128,10 @@ pub enum Event {
         time: FrameTime,
         features: Reading,
     },
-    Reply { id: u64, event: ReplyEvent },
+    Reply {
+        id: u64,
+        event: ReplyEvent,
+    },
     /// These two are sent at once, so they may overtake the text of an earlier answer.
     SpeechStarted {
         time_s: f32,
@@ -168,12 +174,12 @@ pub struct Interview {
     options: InterviewOptions,
     settings: Settings,
     audio: Audio,
-    seat: Seat,
+    permit: Permit,
 }
 
-struct Seat(Arc<Shared>);
+struct Permit(Arc<Shared>);
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.open_interviews.fetch_sub(1, Relaxed);
     }
@@ -187,7 +193,7 @@ impl Engine {
         let settings = speech.settings(&options.speech)?;
         options.resume.check()?;
         let audio = Audio::new(options.format, options.speech.mixing(), options.resume.skipped_samples())?;
-        Ok(Interview { seat: self.seat()?, engine: self.clone(), speech, vision, options, settings, audio })
+        Ok(Interview { permit: self.admit()?, engine: self.clone(), speech, vision, options, settings, audio })
     }
 
     fn has_time_for_drafts(&self) -> bool {
@@ -195,7 +201,7 @@ impl Engine {
     }
 
     /// A new interview is taken to ask for replies as often as the open ones do.
-    fn seat(&self) -> Result<Seat> {
+    fn admit(&self) -> Result<Permit> {
         let configured = self.config.server.max_interviews;
         let replying = self.shared.replying_share();
         let capacity = self.costs().interview_capacity(replying);
@@ -204,7 +210,7 @@ impl Engine {
             .shared
             .open_interviews
             .try_update(Relaxed, Relaxed, |open| (open < configured.min(capacity)).then_some(open + 1));
-        taken.map(|_| Seat(self.shared.clone())).map_err(|open| Error::Exhausted {
+        taken.map(|_| Permit(self.shared.clone())).map_err(|open| Error::Exhausted {
             message: match open >= configured {
                 true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
                 false => format!("{open} interviews are open, and this device keeps up with the {work} of {capacity}"),
@@ -224,11 +230,11 @@ impl Interview {
     /// Runs until `inputs` end or fail. All that was said before a failure is still delivered.
     pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
         let (queue, queued) = mpsc::channel(QUEUE);
-        let Self { engine, speech, vision, options, settings, audio, seat } = self;
+        let Self { engine, speech, vision, options, settings, audio, permit } = self;
         let outlet = Outlet {
             vision,
             events: events.clone(),
-            room: engine.room.live(),
+            host_memory: engine.host_memory.live(),
             with_embeddings: options.frame_embeddings,
         };
         let listener = Listener {
@@ -240,6 +246,6 @@ impl Interview {
             audio,
         };
         let listening = async { Ok(listener.run(inputs).await) };
-        tokio::try_join!(listening, reporter::run(queued, events, options.resume.answer_index, &seat.0.metrics))?.0
+        tokio::try_join!(listening, reporter::run(queued, events, options.resume.answer_index, &permit.0.metrics))?.0
     }
 }

@@ -24,3 +24,17 @@ impl RateLimiter {
         self.credit_s >= 0.0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    #[test]
+    fn a_stream_over_90_seconds_ahead_loses_its_priority_until_it_slows_down() {
+        let mut limiter = RateLimiter::new();
+        assert!(limiter.spend(89.0) && !limiter.spend(30.0));
+        limiter.at -= Duration::from_secs(30);
+        assert!(limiter.spend(1.0));
+    }
+}

@@ -65,7 +65,9 @@ impl Replies {
             .and_then(|request| if self.running.len() < MOST_REPLIES { Ok(request) } else { Err(too_many) })
         {
             Ok(request) => request,
-            Err(error) => return send(&self.events, answer_index, Event::Reply { id, event: ReplyEvent::Failed(error) }).await,
+            Err(error) => {
+                return send(&self.events, answer_index, Event::Reply { id, event: ReplyEvent::Failed(error) }).await;
+            }
         };
         let lease = self.lease.get_or_insert_with(|| {
             self.engine.shared.replying_interviews.fetch_add(1, Relaxed);

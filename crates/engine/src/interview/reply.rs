@@ -109,7 +109,7 @@ impl Reply {
     async fn write(&self, request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
         request.check()?;
         let llm = self.engine.front(Role::Llm, &self.engine.llm)?;
-        let _held = self.engine.room.live().take(2 * (request.request.text_bytes() + request.after.len()))?;
+        let _held = self.engine.host_memory.live().reserve(2 * (request.request.text_bytes() + request.after.len()))?;
         self.engine.accept(request.finished(None), self.treatment(&request.request, self.is_live)).await?;
 
         let spoken = self.read_ahead(llm, &request, spoken).await;

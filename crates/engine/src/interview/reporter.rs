@@ -5,7 +5,7 @@ use super::{
     frames::Frames,
     spoken::{End, Spoken},
 };
-use crate::{Error, Rejected, Result, Segment, Transcript, metrics::Metrics, speech::Heard};
+use crate::{Error, Rejected, Result, Segment, Transcript, metrics::Metrics, speech::Transcribed};
 use futures::future::MaybeDone;
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc::Receiver, watch};
@@ -15,11 +15,11 @@ use tokio_util::task::AbortOnDropHandle;
 const READER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A segment that is being transcribed, or has been.
-pub type Hearing = MaybeDone<AbortOnDropHandle<Result<Heard>>>;
+pub type Transcription = MaybeDone<AbortOnDropHandle<Result<Transcribed>>>;
 
 pub enum Item {
     Partial { text: String, channel: usize },
-    Segment { hearing: Hearing, shows_words: bool, spoken: watch::Sender<Spoken> },
+    Segment { transcription: Transcription, shows_words: bool, spoken: watch::Sender<Spoken> },
     End(Box<Ending>),
 }
 
@@ -49,8 +49,8 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, m
             // A slow reader gets none.
             Item::Partial { .. } if reporter.events.capacity() < reporter.events.max_capacity() / 2 => {}
             Item::Partial { text, channel } => reporter.send(Event::Partial { text, channel }).await?,
-            Item::Segment { hearing, shows_words, spoken } => {
-                reporter.send_segments(hearing, shows_words, spoken).await?
+            Item::Segment { transcription, shows_words, spoken } => {
+                reporter.send_segments(transcription, shows_words, spoken).await?
             }
             Item::End(ending) => {
                 let Ending { id, reason, frames, transcript, resume, spoken, is_live, at } = *ending;
@@ -81,17 +81,17 @@ impl Reporter {
     /// If the model fails, the answer so far is sent before the error.
     async fn send_segments(
         &mut self,
-        mut hearing: Hearing,
+        mut transcription: Transcription,
         shows_words: bool,
         spoken: watch::Sender<Spoken>,
     ) -> Result<()> {
-        (&mut hearing).await;
-        let Some(joined) = std::pin::Pin::new(&mut hearing).take_output() else { return Ok(()) };
+        (&mut transcription).await;
+        let Some(joined) = std::pin::Pin::new(&mut transcription).take_output() else { return Ok(()) };
         let heard = joined.map_err(Error::from).flatten();
         if heard.is_err() && !self.segments.is_empty() {
             self.send_answer(Answer::default()).await?;
         }
-        let Heard { segments, rejected, .. } = heard?;
+        let Transcribed { segments, rejected, .. } = heard?;
         self.rejected.extend(rejected);
         for mut segment in segments {
             spoken.send_modify(|spoken| spoken.add(segment.clone()));
@@ -107,5 +107,21 @@ impl Reporter {
         self.send(Event::Answer(Box::new(answer))).await?;
         self.answer_index = self.answer_index.wrapping_add(1);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::sync::mpsc::channel;
+
+    #[tokio::test]
+    async fn partials_never_fill_a_slow_readers_queue() {
+        let (queue, queued) = channel(100);
+        (0..100).for_each(|_| queue.try_send(Item::Partial { text: String::new(), channel: 0 }).unwrap());
+        drop(queue);
+        let (events, unread) = channel(16);
+        run(queued, events, 0, &Metrics::default()).await.unwrap();
+        assert_eq!(unread.len(), 9);
     }
 }

@@ -1,9 +1,9 @@
 //! Work on one channel's unsettled speech: partials, drafts, and speculation that a pause is the answer's end.
 
-use super::reporter::Hearing;
+use super::reporter::Transcription;
 use crate::{
     Priority,
-    speech::{Heard, Settings, Speech, Urgency},
+    speech::{Settings, Speech, Transcribed, Urgency},
 };
 use futures::future::MaybeDone;
 use std::{
@@ -38,16 +38,16 @@ struct Provisional {
     /// Begun at a pause with the settled text's own settings, so that it can become that text.
     speculative: bool,
     awaited: Arc<AtomicBool>,
-    hearing: Hearing,
+    transcription: Transcription,
 }
 
-fn start(speech: &Arc<Speech>, segment: Segment, settings: Settings, urgency: Urgency) -> Hearing {
+fn start(speech: &Arc<Speech>, segment: Segment, settings: Settings, urgency: Urgency) -> Transcription {
     let speech = speech.clone();
     MaybeDone::Future(AbortOnDropHandle::new(tokio::spawn(async move {
         if urgency.priority == Priority::Spare {
             sleep(PROVISIONAL_DELAY).await;
         }
-        speech.hear(segment, settings, urgency).await
+        speech.transcribe_segment(segment, settings, urgency).await
     })))
 }
 
@@ -59,12 +59,12 @@ impl Tail {
         segment: Segment,
         settings: &Settings,
         awaited: Option<Arc<AtomicBool>>,
-    ) -> Hearing {
+    ) -> Transcription {
         let Self { provisional, draft } = std::mem::take(self);
         match provisional.filter(|work| awaited.is_some() && work.speculative && work.range == segment.range()) {
             Some(work) => {
                 work.awaited.store(true, Relaxed);
-                work.hearing
+                work.transcription
             }
             None => {
                 let priority = if awaited.is_some() { Priority::Live } else { Priority::Normal };
@@ -85,25 +85,27 @@ impl Tail {
         };
         let due = match &self.provisional {
             Some(work) if paused => !(work.speculative && work.range == range),
-            Some(work) => !matches!(work.hearing, MaybeDone::Future(_)) && range.end >= work.range.end + interval,
+            Some(work) => !matches!(work.transcription, MaybeDone::Future(_)) && range.end >= work.range.end + interval,
             None => paused || range.len() >= interval,
         };
         let Some(tail) = due.then(|| segmenter.tail()).flatten() else { return };
         let settings = if paused { settings.clone() } else { settings.provisional() };
         let awaited = Arc::<AtomicBool>::default();
         let urgency = Urgency { priority: Priority::Spare, awaited: Some(awaited.clone()), draft: self.draft.clone() };
-        let hearing = start(speech, tail, settings, urgency);
-        self.provisional = Some(Provisional { range, speculative: paused, awaited, hearing });
+        let transcription = start(speech, tail, settings, urgency);
+        self.provisional = Some(Provisional { range, speculative: paused, awaited, transcription });
     }
 
     /// The provisional text, once the work that is running has finished. With none running, this never returns.
     pub async fn next_text(&mut self) -> Option<String> {
-        let running = self.provisional.as_mut().map(|work| &mut work.hearing);
-        let Some(hearing) = running.filter(|hearing| matches!(hearing, MaybeDone::Future(_))) else {
+        let running = self.provisional.as_mut().map(|work| &mut work.transcription);
+        let Some(transcription) = running.filter(|transcription| matches!(transcription, MaybeDone::Future(_))) else {
             return std::future::pending().await;
         };
-        (&mut *hearing).await;
-        let Some(Ok(Ok(Heard { segments, tokens, .. }))) = Pin::new(hearing).output_mut() else { return None };
+        (&mut *transcription).await;
+        let Some(Ok(Ok(Transcribed { segments, tokens, .. }))) = Pin::new(transcription).output_mut() else {
+            return None;
+        };
         self.draft = tokens.clone();
         Some(segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" "))
     }

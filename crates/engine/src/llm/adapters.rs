@@ -51,7 +51,8 @@ impl Set {
         let name = name.unwrap_or(&self.default);
         match self.named.get(name) {
             None if !name.is_empty() => {
-                let (name, known): (String, Vec<_>) = (name.chars().take(100).collect(), self.named.keys().collect());
+                let name: String = name.chars().take(100).collect();
+                let known: Vec<_> = self.named.keys().collect();
                 Err(Error::NotFound(format!(
                     "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
                 )))
@@ -156,8 +157,8 @@ impl Adapters {
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
         let table = config.llm.as_ref().context("the config has no [llm] table")?;
         let in_use: BTreeSet<_> = self.serving().named.values().map(|adapter| adapter.digest).collect();
-        let (mut needed, mut set) =
-            (in_use.clone(), Set { default: table.default_adapter.clone().unwrap_or_default(), ..Set::default() });
+        let mut needed = in_use.clone();
+        let mut set = Set { default: table.default_adapter.clone().unwrap_or_default(), ..Set::default() };
         for (name, source) in &table.adapters {
             let mut load = || {
                 let saved = Saved::read(source, config.folder(), Some(progress.clone()))?;

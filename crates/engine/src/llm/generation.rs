@@ -2,7 +2,7 @@
 
 use super::{Adapter, Llm};
 use crate::{
-    Constraint, Done, Error, Held, Message, Piece, Priority, Provenance, Result, Rules, Sampling, Timing,
+    Constraint, Done, Error, Message, Piece, Priority, Provenance, Reservation, Result, Rules, Sampling, Timing,
     config::Limits,
     device::{GenerationJob, Inbox, Job, Lease, Sampled, Shared, Task, step_failed},
     prepare,
@@ -115,7 +115,7 @@ pub struct Generation {
     timing: Timing,
     inbox: Inbox,
     shared: Arc<Shared>,
-    _place: (Option<OwnedSemaphorePermit>, Held),
+    _place: (Option<OwnedSemaphorePermit>, Reservation),
 }
 
 impl Llm {
@@ -124,11 +124,13 @@ impl Llm {
         request: GenerateRequest,
         treatment: Treatment,
         shared: Arc<Shared>,
-        place: (Option<OwnedSemaphorePermit>, Held),
+        place: (Option<OwnedSemaphorePermit>, Reservation),
     ) -> Result<Generation> {
-        let (timing, mut provenance) = (Timing::start(), self.provenance.clone());
+        let timing = Timing::start();
+        let mut provenance = self.provenance.clone();
         let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
-            (provenance.adapter, provenance.adapter_digest) = (name, adapter.digest_text());
+            provenance.adapter = name;
+            provenance.adapter_digest = adapter.digest_text();
             Span::current().record("adapter", &provenance.adapter).record("adapter_digest", &provenance.adapter_digest);
             adapter
         });

@@ -1,6 +1,6 @@
 //! A language model's tokenizer, chat template and recommended sampling, from its own files.
 
-use crate::{Blueprint, Files, Sampling, config::Limits, read_text};
+use crate::{Files, ModelSpec, Sampling, config::Limits, read_text};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::sync::Arc;
@@ -30,8 +30,8 @@ struct Stated {
 }
 
 impl Language {
-    pub fn read(blueprint: &Blueprint, model: &llm::Config, limits: &Limits) -> Result<Self> {
-        let mut stated = blueprint.gguf().map_or_else(|| from_transformers(&blueprint.files), from_gguf)?;
+    pub fn read(spec: &ModelSpec, model: &llm::Config, limits: &Limits) -> Result<Self> {
+        let mut stated = spec.gguf().map_or_else(|| from_transformers(&spec.files), from_gguf)?;
         ensure!(stated.vocabulary.size() <= model.vocabulary, "its tokenizer has more tokens than its weights");
         let vocabulary = Arc::new(stated.vocabulary);
         stated
@@ -72,7 +72,8 @@ pub fn read_template(files: &Files) -> Result<Option<String>> {
 }
 
 fn from_transformers(files: &Files) -> Result<Stated> {
-    let (config, tokenizer): (Value, Value) = (files.json("config.json")?, files.json("tokenizer_config.json")?);
+    let config: Value = files.json("config.json")?;
+    let tokenizer: Value = files.json("tokenizer_config.json")?;
     let generation: Value = files.optional("generation_config.json")?.unwrap_or_default();
     let token =
         |key: &str| tokenizer[key].as_str().or(tokenizer[key]["content"].as_str()).unwrap_or_default().to_owned();
@@ -106,8 +107,8 @@ fn from_gguf(file: &Gguf) -> Result<Stated> {
     };
     let [bos, eos, turn] =
         ["bos", "eos", "eot"].map(|name| file.optional::<u32>(&format!("tokenizer.ggml.{name}_token_id")));
-    let (text, eos) =
-        (|id: Option<u32>| id.and_then(|id| vocabulary.tokens.get(id as usize)).cloned().unwrap_or_default(), eos?);
+    let text = |id: Option<u32>| id.and_then(|id| vocabulary.tokens.get(id as usize)).cloned().unwrap_or_default();
+    let eos = eos?;
     Ok(Stated {
         template: file.optional("tokenizer.chat_template")?.context(NO_TEMPLATE)?,
         bos: text(bos?),

@@ -2,18 +2,16 @@
 
 mod adapters;
 mod generation;
-mod kernels;
 mod language;
 mod prefill;
 mod reload;
 
 pub use adapters::{Adapter, AdapterInfo, Adapters, Saved, Set};
 pub use generation::{GenerateRequest, Generated, Generation, Treatment};
-pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
 pub use prefill::read_prompts;
 
 use crate::{
-    Blueprint, Config, Provenance,
+    Config, ModelSpec, Provenance,
     device::{Inbox, Lease},
 };
 use adapters::Base;
@@ -34,17 +32,17 @@ pub struct Llm {
 
 impl Llm {
     pub fn new(
-        blueprint: &Blueprint,
+        spec: &ModelSpec,
         model: &llm::Config,
         config: &Config,
         context: usize,
         device: &Device,
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
-        let language = Language::read(blueprint, model, &config.limits)?;
-        let base = Base { model: model.clone(), template: language.template_source.clone(), is_awq: is_awq(blueprint) };
+        let language = Language::read(spec, model, &config.limits)?;
+        let base = Base { model: model.clone(), template: language.template_source.clone(), is_awq: is_awq(spec) };
         Ok(Self {
-            provenance: blueprint.provenance(device.target()),
+            provenance: spec.provenance(device.target()),
             adapters: Adapters::new(base, config, device.clone()),
             prompt_leases: Default::default(),
             language,
@@ -56,8 +54,8 @@ impl Llm {
 }
 
 /// Whether its GGUF file says that the weights were rescaled for activation-aware quantisation.
-fn is_awq(blueprint: &Blueprint) -> bool {
-    let text = |key: &str| blueprint.gguf()?.optional::<String>(key).ok()?;
+fn is_awq(spec: &ModelSpec) -> bool {
+    let text = |key: &str| spec.gguf()?.optional::<String>(key).ok()?;
     let mut names = ["general.name", "general.basename", "general.finetune"].into_iter().filter_map(text);
     names.any(|name| name.to_lowercase().contains("awq"))
 }

@@ -26,7 +26,8 @@ impl Fingerprint {
             let metadata = path.metadata().ok()?;
             Some((path.canonicalize().ok()?, metadata.len(), metadata.modified().ok()?))
         };
-        let (text, config) = (fs::read(path).ok(), Config::read(path).unwrap_or_default());
+        let text = fs::read(path).ok();
+        let config = Config::read(path).unwrap_or_default();
         let sources = config.llm.iter().flat_map(|llm| llm.adapters.values());
         let folders = sources.filter_map(|source| Files::folder_of(source.location(), config.folder()));
         let files = FILES.into_iter().chain(["chat_template.jinja"]);

@@ -1,9 +1,6 @@
 //! What one decoding made of a segment, with where in the audio each token was heard.
 
-use super::{
-    Decoding, Tokens,
-    decoding::{POSITIONS_PER_SECOND, Times},
-};
+use crate::whisper::{Decoding, POSITIONS_PER_SECOND, Times, Tokens};
 use std::sync::Arc;
 use vivad_media::{self as media, SAMPLE_RATE};
 

@@ -87,6 +87,7 @@ pub fn agree(a: &str, b: &str) -> bool {
     use unicode_normalization::UnicodeNormalization;
     let letters =
         |text: &str| text.nfd().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<Vec<_>>();
-    let (a, b) = (letters(a), letters(b));
+    let a = letters(a);
+    let b = letters(b);
     2 * strsim::generic_levenshtein(&a, &b) <= a.len().max(b.len())
 }

@@ -1,29 +1,25 @@
 //! Speech to text.
 
 mod coverage;
-mod decoding;
-mod draft;
-mod hearing;
 mod hypothesis;
 mod judge;
-mod keywords;
-mod languages;
 mod speakers;
-mod tokens;
+mod transcribe;
 mod transcript;
 mod upload;
 
-pub use decoding::Decoding;
-pub use hearing::Heard;
 pub use judge::compression_ratio;
-pub use languages::language_name;
 pub use speakers::Speaker;
-pub use tokens::Tokens;
+pub use transcribe::Transcribed;
 pub use transcript::{Rejected, Segment, Transcript, Word};
 pub use upload::Upload;
 
-use crate::{Config, Error, Priority, Provenance, Result, config::Window, device::Inbox};
-use keywords::Keywords;
+use crate::{
+    Config, Error, Priority, Provenance, Result,
+    config::Window,
+    device::Inbox,
+    whisper::{Keywords, Tokens},
+};
 use std::sync::{Arc, atomic::AtomicBool};
 use vivad_media::{LogMel, Mixing};
 
@@ -86,7 +82,7 @@ pub struct Speech {
     mel: Option<LogMel>,
     language: Option<u32>,
     window: Window,
-    inbox: Inbox,
+    pub(crate) inbox: Inbox,
 }
 
 impl Speech {
@@ -97,7 +93,8 @@ impl Speech {
         provenance: Provenance,
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
-        let (tokens, table) = (Arc::new(tokens), config.speech.as_ref());
+        let tokens = Arc::new(tokens);
+        let table = config.speech.as_ref();
         let language = tokens.language(table.and_then(|table| table.language.as_deref()).unwrap_or("auto"))?;
         let window = table.map(|table| table.window).unwrap_or_default();
         Ok(Self { provenance, tokens, mel, language, window, inbox })

@@ -2,7 +2,7 @@
 
 use super::{SEGMENT_BYTES, Settings, Speech, SpeechOptions, Transcript, Urgency};
 use crate::{
-    AudioFormat, Done, Engine, Held, Priority, Result, Role, Timing,
+    AudioFormat, Done, Engine, Priority, Reservation, Result, Role, Timing,
     device::Shared,
     preparation::{cores, prepare_cancellable},
 };
@@ -34,7 +34,7 @@ pub struct Upload {
     settings: Settings,
     has_separate_channels: bool,
     timing: Timing,
-    _permits: (OwnedSemaphorePermit, Held),
+    _permits: (OwnedSemaphorePermit, Reservation),
 }
 
 impl Engine {
@@ -44,7 +44,7 @@ impl Engine {
         let speech = self.front(Role::Speech, &self.speech)?.clone();
         // Each of up to eight channels holds its own unsettled speech.
         let bytes = UPLOAD_BYTES * if options.separate_channels { 2 } else { 1 };
-        let permits = (self.place(Role::Speech)?, self.room.take(bytes)?);
+        let permits = (self.permit(Role::Speech)?, self.host_memory.reserve(bytes)?);
         let settings = speech.settings(options)?;
         let mixing = options.mixing();
         let max_seconds = self.config.limits.recording_seconds;
@@ -79,12 +79,13 @@ impl Upload {
             Ok(segment.map(|segment| (segment, reader)))
         });
         let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
-        let hearing = audio.map_ok(|segment| speech.clone().hear(segment, settings.clone(), urgency.clone()));
-        let mut hearing = hearing.try_buffered(SEGMENTS_AHEAD).boxed();
+        let transcription =
+            audio.map_ok(|segment| speech.clone().transcribe_segment(segment, settings.clone(), urgency.clone()));
+        let mut transcription = transcription.try_buffered(SEGMENTS_AHEAD).boxed();
         let mut segments = Vec::new();
         let mut rejected = Vec::new();
         let mut unsent = String::new();
-        while let Some(heard) = hearing.try_next().await? {
+        while let Some(heard) = transcription.try_next().await? {
             timing.add(heard.worked);
             rejected.extend(heard.rejected);
             for segment in heard.segments {

@@ -8,7 +8,8 @@ pub fn answer(expect: &Expect) -> Output {
     let phrases = expect.confirmation.iter().find(allowed).into_iter().chain(&expect.includes);
     let mut text = phrases.cloned().collect::<Vec<_>>().join("; ");
     if !expect.fields.is_empty() {
-        let (mut json, mut fields): (_, Vec<_>) = (Value::Null, expect.fields.iter().collect());
+        let mut json = Value::Null;
+        let mut fields: Vec<_> = expect.fields.iter().collect();
         fields.sort_by_key(|(pointer, _)| pointer.len());
         fields
             .into_iter()

@@ -86,7 +86,8 @@ impl Conversion {
     }
 
     fn run(&mut self, output: &mut Vec<f32>) -> Result<(), AudioError> {
-        let (inputs, outputs) = (self.fft.input_frames_next(), self.fft.output_frames_next());
+        let inputs = self.fft.input_frames_next();
+        let outputs = self.fft.output_frames_next();
         let mut block = vec![0.0; outputs];
         for input in self.waiting.chunks_exact(inputs) {
             let buffers = InterleavedSlice::new(input, 1, inputs)

@@ -20,20 +20,27 @@ const FILE_TYPES: [(u32, &str); 12] = [
     (13, "Q5_K"),
     (14, "Q6_K"),
 ];
-/// Each tensor type, with the values and the bytes in one of its blocks.
-const BLOCKS: [[usize; 3]; 12] = [
-    [0, 1, 4],
-    [1, 1, 2],
-    [2, 32, 18],
-    [3, 32, 20],
-    [6, 32, 22],
-    [7, 32, 24],
-    [8, 32, 34],
-    [10, 256, 84],
-    [11, 256, 110],
-    [12, 256, 144],
-    [13, 256, 176],
-    [14, 256, 210],
+
+/// One quantisation block of a tensor type.
+struct Block {
+    tensor_type: usize,
+    values: usize,
+    bytes: usize,
+}
+
+const BLOCKS: [Block; 12] = [
+    Block { tensor_type: 0, values: 1, bytes: 4 },
+    Block { tensor_type: 1, values: 1, bytes: 2 },
+    Block { tensor_type: 2, values: 32, bytes: 18 },
+    Block { tensor_type: 3, values: 32, bytes: 20 },
+    Block { tensor_type: 6, values: 32, bytes: 22 },
+    Block { tensor_type: 7, values: 32, bytes: 24 },
+    Block { tensor_type: 8, values: 32, bytes: 34 },
+    Block { tensor_type: 10, values: 256, bytes: 84 },
+    Block { tensor_type: 11, values: 256, bytes: 110 },
+    Block { tensor_type: 12, values: 256, bytes: 144 },
+    Block { tensor_type: 13, values: 256, bytes: 176 },
+    Block { tensor_type: 14, values: 256, bytes: 210 },
 ];
 const CUT_OFF: &str = "it is cut off or damaged; download it again";
 
@@ -70,14 +77,15 @@ impl Reader {
         ensure!(dimensions <= 4, CUT_OFF);
         let values =
             (0..dimensions).try_fold(1, |values, _| anyhow::Ok(self.numbers::<1>()?[0].saturating_mul(values)))?;
-        let [_, block, block_bytes] = BLOCKS.into_iter().find(|known| known[0] == kind).context(CUT_OFF)?;
-        self.take((values / block).saturating_mul(block_bytes).saturating_add(name_bytes)).map(drop)
+        let block = BLOCKS.into_iter().find(|block| block.tensor_type == kind).context(CUT_OFF)?;
+        self.take((values / block.values).saturating_mul(block.bytes).saturating_add(name_bytes)).map(drop)
     }
 }
 
 impl Ggml {
     pub fn read(file: Bytes) -> Result<Self> {
-        let (bytes, mut reader) = (file.len(), Reader(file));
+        let bytes = file.len();
+        let mut reader = Reader(file);
         let [_magic, vocab_size, audio_positions, width, heads, encoder_layers] = reader.numbers()?;
         let [text_positions, text_width, text_heads, decoder_layers, bins, file_type] = reader.numbers()?;
         let [filters, frequencies] = reader.numbers()?;
@@ -120,7 +128,8 @@ impl Ggml {
 
     /// whisper.cpp's caches in f16, its compute buffers, and the scratch for word times.
     pub fn workspace_bytes(&self) -> usize {
-        let (audio, text) = (self.audio_positions.next_multiple_of(256), self.text_positions.next_multiple_of(256));
+        let audio = self.audio_positions.next_multiple_of(256);
+        let text = self.text_positions.next_multiple_of(256);
         let caches = 4 * self.width * (self.decoder_layers * (audio + text) + audio);
         let encoder = 4 * audio * (self.heads * audio + (16 + self.decoder_layers) * self.width);
         caches + encoder + 4 * text * (self.vocab_size + 24 * audio) + (128 << 20)

@@ -112,8 +112,8 @@ pub fn load_adapter(
                 "`{module}` has factors of {down_shape:?} and {up_shape:?}, but this model needs [{rank}, {inputs}] and \
                  [{outputs}, {rank}]; was it trained on another base model?"
             );
-            let (down, up) =
-                (weights.get(&down, [rank, inputs])?.values()?, weights.get(&up, [outputs, rank])?.values()?);
+            let down = weights.get(&down, [rank, inputs])?.values()?;
+            let up = weights.get(&up, [outputs, rank])?.values()?;
             let up: Vec<_> = (0..rank).flat_map(|r| up[r..].iter().step_by(rank)).map(|value| value * scale).collect();
             ensure!(down.iter().chain(&up).all(|value| value.is_finite()), "`{module}` holds NaN or infinite values");
             projections.push(Some(Factors { rank, down, up }));

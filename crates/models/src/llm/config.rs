@@ -126,8 +126,8 @@ impl Config {
             "the file holds a `{architecture}` model, but [llm] takes one of {ARCHITECTURES:?}"
         );
         let key = |name: &str| format!("{architecture}.{name}");
-        let (width, heads): (usize, usize) =
-            (file.required(&key("embedding_length"))?, file.required(&key("attention.head_count"))?);
+        let width: usize = file.required(&key("embedding_length"))?;
+        let heads: usize = file.required(&key("attention.head_count"))?;
         let head_width = file.optional(&key("attention.key_length"))?.unwrap_or(width / heads.max(1));
         let rope = Rope {
             rope_type: file.optional(&key("rope.scaling.type"))?,
@@ -168,8 +168,10 @@ impl Config {
 
     /// [outputs, inputs] for each of [`PROJECTIONS`].
     pub fn shapes(&self) -> [[usize; 2]; 7] {
-        let (width, inner) = (self.width, self.inner);
-        let (queries, keys) = (self.heads * self.head_width, self.kv_heads * self.head_width);
+        let width = self.width;
+        let inner = self.inner;
+        let queries = self.heads * self.head_width;
+        let keys = self.kv_heads * self.head_width;
         [
             [queries, width],
             [keys, width],

@@ -4,7 +4,7 @@ use super::{Config, Layer, Llm, Options, PROJECTIONS};
 use crate::{Checkpoint, Loader};
 use anyhow::Result;
 use std::ops::Range;
-use vivad_ops::{LlmKernels, Projection, ProjectionPart, QkNorm, check_quantized_matmul};
+use vivad_ops::{KernelPath, Projection, ProjectionPart, QkNorm, check_quantized_matmul};
 
 const EMBEDDINGS: &str = "model.embed_tokens";
 
@@ -32,7 +32,7 @@ pub fn fused_obstacle(config: &Config, options: &Options, checkpoint: &Checkpoin
 
 impl Llm {
     pub fn load(config: &Config, options: Options, loader: &Loader) -> Result<Self> {
-        if options.kernels == LlmKernels::Plain {
+        if options.kernels == KernelPath::Plain {
             let types = matrices(config).map(|(name, shape)| loader.dtype(&name, shape));
             check_quantized_matmul(types.collect::<Result<_>>()?, loader.device())?;
         }
@@ -54,7 +54,7 @@ impl Llm {
 }
 
 impl Layer {
-    fn load(index: usize, config: &Config, kernels: LlmKernels, loader: &Loader) -> Result<Self> {
+    fn load(index: usize, config: &Config, kernels: KernelPath, loader: &Loader) -> Result<Self> {
         let name = |part: &str| format!("model.layers.{index}.{part}");
         let part = |number: usize| {
             let is_query_or_key = number < 2;

@@ -11,14 +11,14 @@ pub use vivad_ops::Sequence;
 
 use anyhow::Result;
 use vivad_ops::{
-    BLOCK_TOKENS, Device, EagerStep, FusedStep, KvCache, KvType, LlmBatch, LlmKernels, LlmOps, Norm, Projection,
+    BLOCK_TOKENS, Device, EagerStep, FusedStep, KernelPath, KvCache, KvType, LlmBatch, LlmOps, Norm, Projection,
     QkNorm, SamplerRow, Weight,
 };
 
 /// How a model is run. The limits size the fused step's buffers.
 #[derive(Clone, Copy)]
 pub struct Options {
-    pub kernels: LlmKernels,
+    pub kernels: KernelPath,
     pub kv_type: KvType,
     pub max_tokens: usize,
     pub max_sequences: usize,
@@ -109,16 +109,16 @@ impl Llm {
     }
 
     /// A model that was loaded for the fused kernels can run them with or without graphs.
-    pub fn cache_for(&self, blocks: usize, kernels: LlmKernels) -> Result<Cache> {
+    pub fn cache_for(&self, blocks: usize, kernels: KernelPath) -> Result<Cache> {
         let rows = blocks * BLOCK_TOKENS;
         let Config { kv_heads, head_width, .. } = self.config;
         let layer = |_| KvCache::new(rows, kv_heads, head_width, self.options.kv_type, &self.device);
         let mut layers = self.layers.iter().map(layer).collect::<Result<Vec<_>, _>>()?;
-        if kernels == LlmKernels::Plain {
+        if kernels == KernelPath::Plain {
             return Ok(Cache { layers, fused: None });
         }
         let mut step = FusedStep::new(self.config.step_shape(&self.options), rows, &self.device)?;
-        if kernels == LlmKernels::FusedGraphs {
+        if kernels == KernelPath::FusedGraphs {
             step.capture(|ops| self.forward(ops, &mut layers))?;
         }
         Ok(Cache { layers, fused: Some(step) })

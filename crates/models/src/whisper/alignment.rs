@@ -65,10 +65,13 @@ fn warp(fit: &[Vec<f32>]) -> Vec<usize> {
         }
     }
     let mut starts = vec![0; fit.len()];
-    let (mut row, mut column) = (fit.len(), columns);
+    let mut row = fit.len();
+    let mut column = columns;
     while row > 0 && column > 0 {
         starts[row - 1] = column - 1;
-        let (both, up, left) = (best[row - 1][column - 1], best[row - 1][column], best[row][column - 1]);
+        let both = best[row - 1][column - 1];
+        let up = best[row - 1][column];
+        let left = best[row][column - 1];
         (row, column) = match () {
             () if both > up && both > left => (row - 1, column - 1),
             () if up > left => (row - 1, column),

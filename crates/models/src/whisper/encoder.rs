@@ -1,7 +1,7 @@
 //! Log-mel frames to audio features. A window may be shorter than the 30 s of training.
 
 use super::{Config, EPSILON, FRAMES_PER_POSITION, NAMES};
-use crate::{Loader, block::Block, packed, select_rows};
+use crate::{Loader, block::Block, packed};
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use vivad_ops::{Device, Linear, Norm, Spans, Weight};
@@ -21,7 +21,7 @@ impl Encoder {
         let width = config.d_model;
         let convolution = |name: &str, channels: usize| {
             let name = format!("{prefix}.{name}");
-            loader.product(&[&name], [width, TAPS * channels], Some(loader.bias(&name, width)?), taps_first)
+            loader.joined_linear(&[&name], [width, TAPS * channels], Some(loader.bias(&name, width)?), taps_first)
         };
         let positions =
             loader.values(&format!("{prefix}.embed_positions.weight"), [config.max_source_positions, width])?;
@@ -39,28 +39,29 @@ impl Encoder {
         let most = self.positions.dim(0)? * FRAMES_PER_POSITION;
         ensure!(frames.iter().all(|&count| count <= most && count % 2 == 0), "windows of {frames:?} frames do not fit");
         let x = device.matrix(mels.concat(), self.bins)?;
-        let x = convolve(&self.convolutions[0], &x, &frames, 1)?;
-        let x = convolve(&self.convolutions[1], &x, &frames, FRAMES_PER_POSITION)?;
+        let x = convolve(&self.convolutions[0], &x, &frames, 1, device)?;
+        let x = convolve(&self.convolutions[1], &x, &frames, FRAMES_PER_POSITION, device)?;
         let lengths = frames.iter().map(|count| count / FRAMES_PER_POSITION);
-        let x = (x + select_rows(&self.positions, lengths.clone().flat_map(|length| 0..length))?)?;
+        let x = (x + device.gather_rows(&self.positions, lengths.clone().flat_map(|length| 0..length))?)?;
         Ok(self.norm.forward(&Block::encode(&self.blocks, x, &Spans::packed(lengths, device)?)?)?)
     }
 }
 
 /// Turns each row from [channels, taps] to [taps, channels], the order in which frames lie side by side.
 fn taps_first(weight: Weight) -> Result<Weight> {
-    let (values, columns) = (weight.values()?, weight.columns());
+    let values = weight.values()?;
+    let columns = weight.columns();
     let rows = values.chunks(columns).flat_map(|row| (0..TAPS).flat_map(move |tap| row[tap..].iter().step_by(TAPS)));
     Ok(Weight::from_values(rows.copied().collect(), columns, weight.dtype())?)
 }
 
-/// A convolution and its GELU as one product, with zeros beyond both ends of each window.
-fn convolve(linear: &Linear, x: &Tensor, frames: &[usize], stride: usize) -> Result<Tensor> {
+/// A convolution and its GELU as one matmul, with zeros beyond both ends of each window.
+fn convolve(linear: &Linear, x: &Tensor, frames: &[usize], stride: usize, device: &Device) -> Result<Tensor> {
     let (zeros, width) = x.dims2()?;
     let rows = packed(frames.iter().copied()).flat_map(|(start, count)| {
         let padded = (0..count).step_by(stride).flat_map(|frame| frame..frame + TAPS);
         padded.map(move |frame| if (1..=count).contains(&frame) { start + frame - 1 } else { zeros })
     });
-    let neighbours = select_rows(&x.pad_with_zeros(0, 0, 1)?, rows)?;
+    let neighbours = device.gather_rows(&x.pad_with_zeros(0, 0, 1)?, rows)?;
     Ok(linear.forward_gelu(&neighbours.reshape(((), TAPS * width))?)?)
 }

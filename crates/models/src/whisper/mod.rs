@@ -3,9 +3,10 @@
 mod alignment;
 mod decoder;
 mod encoder;
+mod step;
 
 pub use alignment::Alignment;
-pub use decoder::Sequence;
+pub use step::{Output, Sequence};
 
 use crate::{
     Loader,
@@ -14,8 +15,8 @@ use crate::{
 use anyhow::Result;
 use decoder::Decoder;
 use encoder::Encoder;
-use serde::Deserialize;
-use vivad_ops::{Device, KvCache, KvType, Target};
+use serde::{Deserialize, Serialize};
+use vivad_ops::{DecoderGraphs, Device, KernelPath, KvCache, KvType, Target};
 
 const NAMES: Names = Names {
     qkv: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -24,7 +25,7 @@ const NAMES: Names = Names {
     up: "fc1",
     down: "fc2",
     mlp_norm: "final_layer_norm",
-    norm_first: true,
+    is_pre_norm: true,
 };
 
 const EPSILON: f32 = 1e-5;
@@ -32,7 +33,7 @@ const EPSILON: f32 = 1e-5;
 /// The encoder gives one position for this many mel frames.
 pub const FRAMES_PER_POSITION: usize = 2;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Config {
     pub vocab_size: usize,
     pub num_mel_bins: usize,
@@ -42,7 +43,7 @@ pub struct Config {
     pub decoder_layers: usize,
     decoder_attention_heads: usize,
     decoder_ffn_dim: usize,
-    encoder_layers: usize,
+    pub encoder_layers: usize,
     encoder_attention_heads: usize,
     encoder_ffn_dim: usize,
     activation_function: String,
@@ -61,8 +62,19 @@ impl Config {
     }
 
     fn decoder(&self) -> Stack {
-        let (inner, heads, layers) = (self.decoder_ffn_dim, self.decoder_attention_heads, self.decoder_layers);
+        let inner = self.decoder_ffn_dim;
+        let heads = self.decoder_attention_heads;
+        let layers = self.decoder_layers;
         Stack { inner, heads, layers, ..self.encoder() }
+    }
+
+    pub fn with_layers(&self, layers: usize) -> Self {
+        Self { encoder_layers: layers, decoder_layers: layers, ..self.clone() }
+    }
+
+    /// The inputs of those matmuls whose width attention does not fix.
+    pub fn matmul_depths(&self) -> [usize; 2] {
+        [self.encoder_ffn_dim, self.decoder_ffn_dim]
     }
 
     /// One slot of the cache.
@@ -73,7 +85,10 @@ impl Config {
 
     /// The activations of this many full windows in the encoder.
     pub fn workspace_bytes(&self, windows: usize, target: Target) -> usize {
-        windows * self.max_source_positions * self.encoder().token_bytes(target)
+        /// The decoder's graphs keep 64 rows of logits, and each has its own inputs.
+        const GRAPH_BYTES: usize = 12 << 20;
+        let graph_bytes = if target == Target::Cuda { GRAPH_BYTES } else { 0 };
+        windows * self.max_source_positions * self.encoder().token_bytes(target) + graph_bytes
     }
 }
 
@@ -84,10 +99,16 @@ pub struct Whisper {
     device: Device,
 }
 
-/// For each decoder layer, the keys and values of every slot's audio and text.
 pub struct Cache {
-    audio: Vec<KvCache>,
-    text: Vec<KvCache>,
+    layers: Vec<LayerCache>,
+    /// They hold the addresses of the layers' caches.
+    graphs: Option<DecoderGraphs>,
+}
+
+/// One decoder layer's keys and values, for every slot.
+struct LayerCache {
+    audio: KvCache,
+    text: KvCache,
 }
 
 impl Whisper {
@@ -107,10 +128,17 @@ impl Whisper {
 
     pub fn cache(&self, slots: usize) -> Result<Cache> {
         let Stack { width, heads, layers, .. } = self.config.decoder();
-        let caches = |rows| -> Result<Vec<_>, _> {
-            (0..layers).map(|_| KvCache::new(slots * rows, heads, width / heads, KvType::Float, &self.device)).collect()
+        let cache = |rows| KvCache::new(slots * rows, heads, width / heads, KvType::Float, &self.device);
+        let layer = |_| {
+            Ok(LayerCache {
+                audio: cache(self.config.max_source_positions)?,
+                text: cache(self.config.max_target_positions)?,
+            })
         };
-        Ok(Cache { audio: caches(self.config.max_source_positions)?, text: caches(self.config.max_target_positions)? })
+        let mut layers = (0..layers).map(layer).collect::<Result<Vec<_>>>()?;
+        let has_graphs = self.device.kernels() == KernelPath::FusedGraphs;
+        let graphs = has_graphs.then(|| self.decoder.capture(&mut layers, slots)).transpose()?;
+        Ok(Cache { layers, graphs })
     }
 
     /// The encoder's output for windows of log-mel values, each [frames, bins], packed.
@@ -123,18 +151,18 @@ impl Whisper {
         let audio = self.encode(&windows.iter().map(|window| window.1).collect::<Vec<_>>())?;
         let slots =
             windows.iter().map(|(slot, mel)| (*slot, mel.len() / self.config.num_mel_bins / FRAMES_PER_POSITION));
-        self.decoder.store_audio(cache, &audio, slots)?;
+        self.decoder.store_audio(&mut cache.layers, &audio, slots)?;
         // The step must be over when this returns, or its cost would be charged to the next one.
         Ok(self.device.synchronize()?)
     }
 
-    /// The logits that come before each sequence's guesses, and those that follow its last token.
-    pub fn decode(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
-        self.decoder.logits(cache, sequences)
+    /// One step of the decoder. It gives each sequence's outputs, end to end.
+    pub fn decode(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Output>> {
+        self.decoder.step(cache, sequences)
     }
 
     /// Where in the audio each of the sequence's tokens looks, by these [layer, head] pairs.
     pub fn align(&self, cache: &mut Cache, sequence: Sequence, heads: &[[usize; 2]]) -> Result<Alignment> {
-        self.decoder.align(cache, sequence, heads)
+        self.decoder.align(&mut cache.layers, sequence, heads)
     }
 }

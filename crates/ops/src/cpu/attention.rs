@@ -3,8 +3,9 @@
 use super::{
     Output, Values,
     kv::{Kv, KvTile},
-    math, pool,
-    product::{F32, Line, PANEL, Rows, multiply},
+    math,
+    microkernel::{F32, Line, PANEL, Rows, multiply},
+    pool,
     simd::{LANES, Lanes, with_lanes},
 };
 use crate::{Spans, attention::KvLayout, spans::Span};
@@ -29,11 +30,12 @@ thread_local! {
 
 pub fn attention(queries: &Tensor, kv: Kv, layout: KvLayout, spans: &Spans) -> Result<Tensor> {
     let (tokens, width) = queries.dims2()?;
-    let (stride, queries) = (queries.stride()[0], Values::of(queries)?);
+    let stride = queries.stride()[0];
+    let queries = Values::of(queries)?;
     let group = width / layout.head_width / layout.heads;
     let tasks = |spans, most_keys| Task::all(kv, layout, spans, group, most_keys);
-    let (shared, own) = match &spans.passes {
-        Some(passes) => (tasks(&passes.prefixes, SHARED_KEYS), tasks(&passes.rests, usize::MAX)),
+    let (shared, own) = match &spans.cascade {
+        Some(passes) => (tasks(&passes.prefixes, SHARED_KEYS), tasks(&passes.suffixes, usize::MAX)),
         None => (Vec::new(), tasks(spans, usize::MAX)),
     };
     let output = Output::new(tokens, width);
@@ -42,7 +44,8 @@ pub fn attention(queries: &Tensor, kv: Kv, layout: KvLayout, spans: &Spans) -> R
         own.par_iter().for_each(|task| {
             let mut mixed = task.mix(&queries, stride);
             for (other, theirs) in shared.iter().filter(|(other, _)| other.head == task.head) {
-                let (rows, their_rows) = (task.batch_rows(), other.batch_rows());
+                let rows = task.batch_rows();
+                let their_rows = other.batch_rows();
                 for row in rows.start.max(their_rows.start)..rows.end.min(their_rows.end) {
                     mixed.join(row - rows.start, theirs, row - their_rows.start);
                 }
@@ -77,9 +80,11 @@ struct Mixed {
 impl Mixed {
     /// Adds what the same query found among other keys.
     fn join(&mut self, row: usize, other: &Self, other_row: usize) {
-        let (ours, theirs) = (self.softmaxes[row], other.softmaxes[other_row]);
+        let ours = self.softmaxes[row];
+        let theirs = other.softmaxes[other_row];
         let peak = ours.peak.max(theirs.peak);
-        let (kept, added) = ((ours.peak - peak).exp(), (theirs.peak - peak).exp());
+        let kept = (ours.peak - peak).exp();
+        let added = (theirs.peak - peak).exp();
         let sums = &mut self.sums[row * self.stride..][..self.stride];
         for (sum, other) in sums.iter_mut().zip(&other.sums[other_row * self.stride..]) {
             *sum = kept * *sum + added * other;
@@ -121,7 +126,8 @@ impl<'a> Task<'a> {
             let parts = rows.div_ceil(TASK_ROWS);
             for (head, part) in (0..layout.heads).flat_map(|head| (0..parts).map(move |part| (head, part))) {
                 tasks.extend((0..span.keys).step_by(most_keys).map(|first| {
-                    let (rows, keys) = (rows * part / parts..rows * (part + 1) / parts, first..first + most_keys);
+                    let rows = rows * part / parts..rows * (part + 1) / parts;
+                    let keys = first..first + most_keys;
                     Self { kv, layout, spans, span, head, group, rows, keys }
                 }));
             }
@@ -169,7 +175,9 @@ impl<'a> Task<'a> {
     #[inline(always)]
     fn run<L: Lanes, const WIDTH: usize>(&self, all_queries: &[f32], stride: usize, scratch: &mut [f32]) -> Mixed {
         let visible = |index: usize| self.spans.visible(self.span, (self.rows.start + index) / self.group);
-        let (count, padded, scale) = (self.rows.len(), WIDTH.max(PANEL), (WIDTH as f32).powf(-0.5));
+        let count = self.rows.len();
+        let padded = WIDTH.max(PANEL);
+        let scale = (WIDTH as f32).powf(-0.5);
         let mut queries = vec![[0.0; WIDTH]; count];
         for (query, (token, column)) in queries.iter_mut().zip(self.places()) {
             for (scaled, value) in query.iter_mut().zip(&all_queries[token * stride + column..][..WIDTH]) {
@@ -182,7 +190,8 @@ impl<'a> Task<'a> {
         let (panels, expanded) = panels.split_at_mut(2 * WIDEST_HEAD * TILE_KEYS);
         let (key_panels, value_panels) = panels.split_at_mut(WIDEST_HEAD * TILE_KEYS);
 
-        let (mut offsets, end) = ([0; TILE_KEYS], visible(count - 1).min(self.keys.end));
+        let mut offsets = [0; TILE_KEYS];
+        let end = visible(count - 1).min(self.keys.end);
         for first_key in (self.keys.start..end).step_by(TILE_KEYS) {
             let offsets = &mut offsets[..TILE_KEYS.min(end - first_key)];
             for (key, offset) in offsets.iter_mut().enumerate() {
@@ -196,7 +205,8 @@ impl<'a> Task<'a> {
                 let rows = TILE_ROWS.min(count - first);
                 let keys = visible(first + rows - 1).saturating_sub(first_key).min(tile.offsets.len());
                 let seen = KvTile { offsets: &tile.offsets[..keys], ..tile };
-                let (queries, sums) = (&queries[first..][..rows], &mut sums[first * padded..][..rows * padded]);
+                let queries = &queries[first..][..rows];
+                let sums = &mut sums[first * padded..][..rows * padded];
                 if count < FEW_ROWS {
                     self.score_directly::<L, WIDTH>(queries, seen, scores);
                 } else {

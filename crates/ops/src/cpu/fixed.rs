@@ -1,10 +1,10 @@
-//! Products in fixed point. A word of 32 bits holds two values of 16 bits or four of 8, and a run of a row shares a scale.
+//! Matmuls in fixed point. A word of 32 bits holds two values of 16 bits or four of 8, and a run of a row shares a scale.
 
 use super::{
     math,
     memory::zeroed,
+    microkernel::{Line, PANEL, tiles},
     pool,
-    product::{Line, PANEL, tiles},
     simd::{LANES, Lanes, vectorised, with_lanes},
 };
 use crate::Weight;
@@ -88,8 +88,11 @@ impl Rounded {
     }
 
     fn new(x: &[f32], inputs: usize, bits: Bits) -> Self {
-        let (rows, runs, length) = (x.len() / inputs, inputs.div_ceil(bits.run()), bits.run() / bits.in_word());
-        let (mut words, mut scales) = (vec![0; runs * rows * length], vec![[0.0; 2]; runs * rows]);
+        let rows = x.len() / inputs;
+        let runs = inputs.div_ceil(bits.run());
+        let length = bits.run() / bits.in_word();
+        let mut words = vec![0; runs * rows * length];
+        let mut scales = vec![[0.0; 2]; runs * rows];
         vectorised(
             #[inline(always)]
             || {
@@ -99,7 +102,8 @@ impl Rounded {
                         scales[run * rows + row] = if bits == Bits::Sixteen {
                             [round_to_16(values, words), 0.0]
                         } else {
-                            let (least, into) = (math::min(values), bytemuck::cast_slice_mut(words));
+                            let least = math::min(values);
+                            let into = bytemuck::cast_slice_mut(words);
                             [round(values, (math::max(values) - least) / 255.0, least, into, |bits| bits as u8), least]
                         };
                     }
@@ -138,7 +142,8 @@ impl Panels {
 
     /// `sums`, as [rows, PANEL], becomes `x` times one panel.
     pub fn multiply(&self, x: &Rounded, panel: usize, sums: &mut [f32]) {
-        let (count, length) = (self.bits.panel_lines(self.inputs), self.bits.run() / self.bits.in_word());
+        let count = self.bits.panel_lines(self.inputs);
+        let length = self.bits.run() / self.bits.in_word();
         let runs = self.lines[panel * count..][..count].chunks(self.bits.panel_lines(self.bits.run()));
         assert_eq!(x.words.len(), runs.len() * x.rows * length);
         sums[..x.rows * PANEL].fill(0.0);
@@ -204,10 +209,12 @@ impl Run<'_> {
     #[allow(clippy::needless_range_loop)]
     unsafe fn tile<L: Lanes, const HIGH: usize, const WIDE: usize, const EIGHT: bool>(&self, row: usize, group: usize) {
         let bits = if EIGHT { Bits::Eight } else { Bits::Sixteen };
-        let (stride, depth) = (bits.run() / bits.in_word(), (self.lines.len() - HEAD_LINES) / GROUPS);
+        let stride = bits.run() / bits.in_word();
+        let depth = (self.lines.len() - HEAD_LINES) / GROUPS;
         // SAFETY: as in `add`. Integers travel in the same registers as floats.
         unsafe {
-            let (lines, input) = (self.lines.as_ptr(), self.words.as_ptr().add(row * stride).cast::<f32>());
+            let lines = self.lines.as_ptr();
+            let input = self.words.as_ptr().add(row * stride).cast::<f32>();
             let mut totals = [[L::splat(0.0); WIDE]; HIGH];
             for word in 0..depth {
                 let mut weights = [L::splat(0.0); WIDE];
@@ -228,11 +235,11 @@ impl Run<'_> {
                 }
             }
             for v in 0..WIDE {
-                let (scale, weight_sum) =
-                    (L::load(lines.add(group + v).cast()), L::load(lines.add(GROUPS + group + v).cast()));
+                let scale = L::load(lines.add(group + v).cast());
+                let weight_sum = L::load(lines.add(GROUPS + group + v).cast());
                 for r in 0..HIGH {
-                    let (sum, own) =
-                        (self.sums.add((row + r) * PANEL + (group + v) * LANES), self.scales.get_unchecked(row + r));
+                    let sum = self.sums.add((row + r) * PANEL + (group + v) * LANES);
+                    let own = self.scales.get_unchecked(row + r);
                     let before = if EIGHT { weight_sum.mul_add(L::splat(own[1]), L::load(sum)) } else { L::load(sum) };
                     totals[r][v].to_floats().mul(scale).mul_add(L::splat(own[0]), before).store(sum);
                 }

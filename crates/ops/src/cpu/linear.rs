@@ -1,10 +1,10 @@
-//! Divides a product among threads and caches, and finishes each part while it is still in cache.
+//! Divides a matmul among threads and caches, and finishes each part while it is still in cache.
 
 use super::{
     Output, Values, fixed, math,
+    microkernel::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply, tiles},
     packing::{pack, with_format},
     pool,
-    product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL, Rows, expand, multiply, tiles},
     simd::{LANES, with_lanes},
 };
 use crate::{Weight, WeightType, linear::Epilogue};
@@ -46,7 +46,8 @@ impl Linear {
         let (rows, inputs) = x.dims2()?;
         let x = Values::of(x)?;
         let residual = if let Epilogue::Add(residual) = epilogue { Some(Values::of(residual)?) } else { None };
-        let (outputs, gelu) = (self.bias.len(), matches!(epilogue, Epilogue::Gelu));
+        let outputs = self.bias.len();
+        let gelu = matches!(epilogue, Epilogue::Gelu);
         let output = Output::new(rows, outputs);
         let panels = outputs.div_ceil(PANEL);
         let blocks: Vec<_> = tiles(rows, BLOCK_ROWS).map(|(first, height)| first..first + height).collect();
@@ -55,8 +56,10 @@ impl Linear {
             Weights::Stored(..) => Vec::new(),
         };
         let part = |task: usize, scratch: &mut [f32]| {
-            let (block, panel) = (task / panels, task % panels);
-            let (first, end) = (blocks[block].start, blocks[block].end);
+            let block = task / panels;
+            let panel = task % panels;
+            let first = blocks[block].start;
+            let end = blocks[block].end;
             let (sums, expanded) = scratch.split_at_mut(BLOCK_ROWS * PANEL);
             match &self.weights {
                 Weights::Fixed(weights) => weights.multiply(&rounded[block], panel, sums),

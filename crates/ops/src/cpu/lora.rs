@@ -6,12 +6,15 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 pub fn lora(tokens: &[Option<&Lora>], projection: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
-    let (input, inputs, outputs) = (Values::of(x)?, x.dim(1)?, base.dim(1)?);
+    let input = Values::of(x)?;
+    let inputs = x.dim(1)?;
+    let outputs = base.dim(1)?;
     let mut output = Values::of(base)?[..base.elem_count()].to_vec();
     pool().install(|| {
         output.par_chunks_mut(outputs).zip(tokens).enumerate().try_for_each(|(row, (output, adapter))| -> Result<()> {
             let Some(adapter) = adapter else { return Ok(()) };
-            let (entry, values) = (adapter.entries[projection], Values::of(&adapter.values)?);
+            let entry = adapter.entries[projection];
+            let values = Values::of(&adapter.values)?;
             let (down, up) = values[entry.offset..].split_at(entry.rank * inputs);
             vectorised(
                 #[inline(always)]

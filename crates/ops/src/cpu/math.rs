@@ -43,7 +43,8 @@ pub fn gelu<L: Lanes>(x: f32) -> f32 {
 /// Combines `term(a[i], b[i])` over all `i`, in independent lanes.
 #[inline(always)]
 fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for i in 0..LANES {

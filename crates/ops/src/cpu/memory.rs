@@ -1,13 +1,14 @@
 //! Memory for weights.
 
-use super::product::Line;
+use super::microkernel::Line;
 
 /// On huge pages where the system grants them, because a decode step walks all of it once.
 pub fn zeroed(count: usize) -> Vec<Line> {
     let mut lines = Vec::<Line>::with_capacity(count);
     #[cfg(target_os = "linux")]
     {
-        let (start, page) = (lines.as_ptr() as usize, 4096);
+        let start = lines.as_ptr() as usize;
+        let page = 4096;
         // SAFETY: this advice changes no content, and is only ignored if the range is wrong.
         unsafe { libc::madvise((start / page * page) as *mut _, count * size_of::<Line>(), libc::MADV_HUGEPAGE) };
     }

@@ -7,8 +7,8 @@ mod linear;
 mod lora;
 mod math;
 mod memory;
+mod microkernel;
 mod packing;
-mod product;
 mod rows;
 mod simd;
 
@@ -17,7 +17,7 @@ pub(crate) use kv::{Kv, append, quantize};
 pub(crate) use linear::Linear;
 pub(crate) use lora::lora;
 pub(crate) use packing::packed_bytes;
-pub(crate) use rows::{hadamard, norm, rope, swiglu};
+pub(crate) use rows::{hadamard, norm, rope, round_to_int8, swiglu};
 pub(crate) use simd::has_only_avx2;
 
 use candle_core::{Result, Storage, Tensor, bail};

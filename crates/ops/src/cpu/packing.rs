@@ -1,6 +1,6 @@
 //! Rearranges a checkpoint's matrix into panels, without changing any value.
 
-use super::product::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL};
+use super::microkernel::{Bf16, F16, F32, Format, Int4, Int8, Line, PANEL};
 use crate::{Weight, WeightType};
 use candle_core::Result;
 use half::f16;

@@ -14,7 +14,8 @@ const TASK_VALUES: usize = 16_384;
 /// A matrix of `x`'s shape, with each row written by `fill(row, input, output)`.
 #[inline(always)]
 fn map_rows(x: &Tensor, fill: impl Fn(usize, &[f32], &mut [f32]) + Sync) -> Result<Tensor> {
-    let (input, width) = (Values::of(x)?, x.dim(1)?);
+    let input = Values::of(x)?;
+    let width = x.dim(1)?;
     let mut output = vec![0.0; x.elem_count()];
     pool().install(|| {
         let rows = output.par_chunks_mut(width).enumerate().with_min_len(TASK_VALUES.div_ceil(width));
@@ -37,7 +38,8 @@ fn rms_scale(values: &mut [f32], scale: &[f32], epsilon: f32) {
 }
 
 pub fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
-    let (scale, shift) = (Values::of(&norm.scale)?, norm.shift.as_ref().map(Values::of).transpose()?);
+    let scale = Values::of(&norm.scale)?;
+    let shift = norm.shift.as_ref().map(Values::of).transpose()?;
     map_rows(
         x,
         #[inline(always)]
@@ -68,7 +70,8 @@ pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
 }
 
 pub fn rope(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
-    let (width, angles) = (angles.dim(1)?, Values::of(angles)?);
+    let width = angles.dim(1)?;
+    let angles = Values::of(angles)?;
     let scale = norm.map(|norm| Values::of(&norm.scale)).transpose()?;
     map_rows(
         x,
@@ -106,6 +109,20 @@ pub fn hadamard(x: &Tensor, head_width: usize) -> Result<Tensor> {
                         (*a, *b) = (*a + *b, *a - *b);
                     }
                 }
+            }
+        },
+    )
+}
+
+/// Each value rounded to one of 255 steps, of which the last is its row's peak.
+pub fn round_to_int8(x: &Tensor) -> Result<Tensor> {
+    map_rows(
+        x,
+        #[inline(always)]
+        |_, input, output| {
+            let step = (math::peak(input) / 127.0).max(f32::MIN_POSITIVE);
+            for (output, input) in output.iter_mut().zip(input) {
+                *output = (input / step).round_ties_even() * step;
             }
         },
     )

@@ -89,7 +89,7 @@ pub fn portably<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// There, products in 16 bits are twice as fast as in f32. AVX-512 gains nothing from them.
+/// There, matmuls in 16 bits are twice as fast as in f32. AVX-512 gains nothing from them.
 pub fn has_only_avx2() -> bool {
     isa().name() == "avx2"
 }
@@ -119,9 +119,9 @@ pub trait Lanes: Copy {
     unsafe fn load_i8(from: *const i8) -> Self;
     /// The high or the low four bits of each byte.
     unsafe fn load_nibbles(from: *const u8, high: bool) -> Self;
-    /// These three take each lane's bits as integers. The sum is an i32, and this adds two products of i16 to it.
+    /// These three take each lane's bits as integers. The sum is an i32, and this adds two matmuls of i16 to it.
     unsafe fn add_twos(self, a: Self, b: Self) -> Self;
-    /// Adds four products of u8 and i8. Each two neighbours among them must add up to an i16.
+    /// Adds four matmuls of u8 and i8. Each two neighbours among them must add up to an i16.
     unsafe fn add_fours(self, unsigned: Self, signed: Self) -> Self;
     unsafe fn to_floats(self) -> Self;
 }
@@ -146,7 +146,8 @@ macro_rules! lanes {
 #[inline(always)]
 fn add_products<A: Pod + Into<i32>, B: Pod + Into<i32>>(sums: Portable, a: Portable, b: Portable) -> Portable {
     std::array::from_fn(|lane| {
-        let (a, b): (&[A], &[B]) = (cast_slice(&a[lane..=lane]), cast_slice(&b[lane..=lane]));
+        let a: &[A] = cast_slice(&a[lane..=lane]);
+        let b: &[B] = cast_slice(&b[lane..=lane]);
         cast(a.iter().zip(b).fold(cast::<_, i32>(sums[lane]), |sum, (&a, &b)| sum.wrapping_add(a.into() * b.into())))
     })
 }

@@ -4,7 +4,7 @@ use super::{
     Argument::{Int, Optional, Pointer},
     Gpu,
 };
-use crate::{Spans, attention::KvLayout, spans::Span};
+use crate::{KernelPath, Spans, attention::KvLayout, spans::Span};
 use candle_core::{
     Context,
     DType::{F16, F32, U8, U32},
@@ -27,23 +27,32 @@ impl Gpu {
         layout: KvLayout,
         spans: &Spans,
     ) -> Result<Tensor> {
-        let (dtype, group) = (queries.dtype(), queries.dim(1)? / layout.head_width / layout.heads);
-        let passes = spans.passes.as_ref().map_or(vec![spans], |passes| vec![&passes.prefixes, &passes.rests]);
+        let dtype = queries.dtype();
+        let group = queries.dim(1)? / layout.head_width / layout.heads;
+        let passes = spans.cascade.as_ref().map_or(vec![spans], |passes| vec![&passes.prefixes, &passes.suffixes]);
         let row_blocks = |span: &Span| (span.queries * group).div_ceil(BLOCK_ROWS);
         let splits = |pass: &Spans| {
             let busy: usize = pass.spans.iter().filter(|span| span.keys > 0).map(row_blocks).sum();
             let keys = pass.spans.iter().map(|span| span.keys).max().unwrap_or(1);
             ENOUGH_BLOCKS.div_ceil(busy * layout.heads).min(keys.div_ceil(SPLIT_KEYS))
         };
-        let (mut first_part, all_parts) = (0, passes.iter().copied().map(splits).sum::<usize>());
-        let (width, heads) = (layout.head_width, spans.tokens() * layout.heads * group);
-        let kernel = format!("attention_{width}_{}_{}", dtype.as_str(), if scales.is_some() { "int8" } else { "f16" });
+        let mut first_part = 0;
+        let all_parts = passes.iter().copied().map(splits).sum::<usize>();
+        let width = layout.head_width;
+        let heads = spans.tokens() * layout.heads * group;
+        let kind = match scales {
+            Some(_) => "int8",
+            None if dtype == F16 && spans.device.kernels() != KernelPath::Plain => "prefetch",
+            None => "f16",
+        };
+        let kernel = format!("attention_{width}_{}_{kind}", dtype.as_str());
         // SAFETY: each pass covers its parts of every head of every token, and reads only the rows that `spans` names.
         unsafe {
             let output = self.output(queries.shape(), dtype)?;
             let parts = (all_parts > 1).then(|| self.output((heads, all_parts, width + 2), F32)).transpose()?;
             for pass in passes {
-                let (splits, longest) = (splits(pass), pass.spans.iter().map(row_blocks).max().unwrap_or(0));
+                let splits = splits(pass);
+                let longest = pass.spans.iter().map(row_blocks).max().unwrap_or(0);
                 let arguments = [
                     Pointer(&output, dtype),
                     Pointer(queries, dtype),

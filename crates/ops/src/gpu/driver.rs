@@ -159,13 +159,13 @@ impl Runtime for Driver {
         unsafe { result::free_host(memory.cast()) }.ok();
     }
 
-    unsafe fn upload(&self, to: u64, from: &[u32]) -> Result<()> {
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
         self.context.bind_to_thread().w()?;
         // SAFETY: the caller's promise.
         unsafe { result::memcpy_htod_async(to, from, self.stream.cu_stream()) }.w()
     }
 
-    unsafe fn download(&self, to: &mut [u32], from: u64) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
         self.context.bind_to_thread().w()?;
         // SAFETY: the caller's promise.
         unsafe { result::memcpy_dtoh_async(to, from, self.stream.cu_stream()) }.w()

@@ -45,7 +45,7 @@ impl Runtime for Emulator {
         })
     }
 
-    unsafe fn launch(&self, Launch { kernel, grid, threads, arguments }: &Launch) -> Result<()> {
+    unsafe fn launch(&self, Launch { kernel, grid, threads, arguments, .. }: &Launch) -> Result<()> {
         // SAFETY: each kernel is exported as an `Entry`; the rest is the caller's promise.
         let parameters = unsafe {
             let entry = self.0.get::<Entry>(format!("emulate_{kernel}").as_bytes()).map_err(Error::wrap)?;
@@ -75,15 +75,15 @@ impl Runtime for Emulator {
         unsafe { libc::free(memory.cast()) }
     }
 
-    unsafe fn upload(&self, to: u64, from: &[u32]) -> Result<()> {
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { (to as *mut u32).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
         Ok(())
     }
 
-    unsafe fn download(&self, to: &mut [u32], from: u64) -> Result<()> {
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from as *const u32, to.len()) };
+        unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, to.len()) };
         Ok(())
     }
 

@@ -12,6 +12,8 @@ pub(super) struct Launch {
     pub grid: [u32; 3],
     pub threads: u32,
     pub arguments: Vec<u64>,
+    /// Which of the arguments are addresses.
+    pub pointer_slots: Vec<usize>,
 }
 
 pub(super) trait Replay: Send {
@@ -28,9 +30,25 @@ pub(super) struct Graph {
 }
 
 #[derive(Default)]
-struct Capture {
-    launches: Vec<Launch>,
-    tensors: HashMap<TensorId, Tensor>,
+pub(super) struct Capture {
+    pub launches: Vec<Launch>,
+    /// All that the launches were given.
+    pub tensors: HashMap<TensorId, Tensor>,
+    /// The outputs that operations allocated. `None` where they may allocate nothing.
+    pub temporaries: Option<Vec<Tensor>>,
+}
+
+impl Capture {
+    pub fn with_temporaries<R>(work: impl FnOnce() -> R) -> (Self, R) {
+        Self { temporaries: Some(Vec::new()), ..Self::default() }.record(work)
+    }
+
+    /// Adds the kernels that `work` launches, none of which runs now.
+    fn record<R>(self, work: impl FnOnce() -> R) -> (Self, R) {
+        CAPTURE.set(Some(self));
+        let result = work();
+        (CAPTURE.take().unwrap_or_default(), result)
+    }
 }
 
 thread_local! {
@@ -52,6 +70,14 @@ pub(super) fn keep_alive_in_capture(tensor: &Tensor) {
     });
 }
 
+/// Gives whether a capture that allows temporaries is under way.
+pub(super) fn take_as_temporary(output: &Tensor) -> bool {
+    CAPTURE.with_borrow_mut(|capture| {
+        let temporaries = capture.as_mut().and_then(|capture| capture.temporaries.as_mut());
+        temporaries.map(|temporaries| temporaries.push(output.clone())).is_some()
+    })
+}
+
 /// Gives the launch back if nothing is being captured.
 pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
     CAPTURE.with_borrow_mut(|capture| match capture {
@@ -66,10 +92,11 @@ pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
 impl Gpu {
     /// The kernels that `work` launches, none of which runs now.
     pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        CAPTURE.set(Some(Capture::default()));
-        let worked = work();
-        let Capture { launches, tensors } = CAPTURE.take().unwrap_or_default();
-        worked?;
+        let (capture, worked) = Capture::default().record(work);
+        worked.and_then(|()| self.instantiate(capture))
+    }
+
+    pub(super) fn instantiate(&self, Capture { launches, tensors, .. }: Capture) -> Result<Graph> {
         Ok(Graph { launches: launches.len(), instance: self.runtime.instantiate(launches)?, _tensors: tensors })
     }
 

@@ -1,4 +1,4 @@
-//! Matmuls on tensor cores, followed by one kernel for bias, GELU and residual.
+//! The plain path's matmuls: cuBLAS or candle's quantised kernels, followed by one kernel for bias, GELU and residual.
 
 use super::{
     Argument::{Int, Optional, Pointer},
@@ -42,7 +42,8 @@ impl Linear {
     }
 
     pub fn apply(&self, x: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
-        let (product, scales) = match (&self.matrix, x.dtype(), epilogue) {
+        super::graph::refuse_in_capture("a library's matmul")?;
+        let (sums, scales) = match (&self.matrix, x.dtype(), epilogue) {
             (Matrix::Dense(matrix), DType::F16, _) => (x.matmul(matrix)?, None),
             (Matrix::Dense(matrix), ..) => {
                 let (x, scales) = self.shrink(x, DType::F16)?;
@@ -56,15 +57,15 @@ impl Linear {
             (Matrix::Quantised(matrix), ..) => (matrix.forward(x)?, None),
         };
         if matches!(epilogue, Epilogue::Plain) && self.bias.is_none() && scales.is_none() {
-            return Ok(product);
+            return Ok(sums);
         }
-        let (rows, width) = product.dims2()?;
-        let kernel = format!("epilogue_{}_{}", product.dtype().as_str(), x.dtype().as_str());
+        let (rows, width) = sums.dims2()?;
+        let kernel = format!("epilogue_{}_{}", sums.dtype().as_str(), x.dtype().as_str());
         // SAFETY: the kernel writes each element of `output` once, and may do so in place. The caller
         // checked the residual's shape; there is a scale for each row and a bias for each column.
         unsafe {
-            let in_place = product.dtype() == x.dtype();
-            let output = if in_place { product.clone() } else { self.gpu.output((rows, width), x.dtype())? };
+            let in_place = sums.dtype() == x.dtype();
+            let output = if in_place { sums.clone() } else { self.gpu.output((rows, width), x.dtype())? };
             let residual = if let Epilogue::Add(residual) = epilogue {
                 Pointer(residual, x.dtype())
             } else {
@@ -72,7 +73,7 @@ impl Linear {
             };
             let arguments = [
                 Pointer(&output, x.dtype()),
-                Pointer(&product, product.dtype()),
+                Pointer(&sums, sums.dtype()),
                 Optional(scales.as_ref(), DType::F32),
                 Optional(self.bias.as_ref(), DType::F32),
                 residual,
@@ -89,7 +90,8 @@ impl Linear {
         let (rows, width) = x.dims2()?;
         // SAFETY: a block for each row writes that row and its scale.
         unsafe {
-            let (output, scales) = (self.gpu.output((rows, width), dtype)?, self.gpu.output(rows, DType::F32)?);
+            let output = self.gpu.output((rows, width), dtype)?;
+            let scales = self.gpu.output(rows, DType::F32)?;
             let arguments = [Pointer(&output, dtype), Pointer(&scales, DType::F32), Pointer(x, DType::F32), Int(width)];
             self.gpu.launch(&format!("shrink_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
             Ok((output, scales))

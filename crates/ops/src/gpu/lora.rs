@@ -26,11 +26,13 @@ impl Gpu {
 
     /// The caller keeps the table's adapters alive, and has checked that they fit. `rank` is their largest.
     pub fn lora(&self, table: &Tensor, projection: usize, rank: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
-        let ((tokens, inputs), outputs) = (x.dims2()?, base.dim(1)?);
+        let (tokens, inputs) = x.dims2()?;
+        let outputs = base.dim(1)?;
         // SAFETY: the first launch writes each token's `middle` up to its own rank, which is all that the second
         // reads, and the second has a thread for each element of the output.
         unsafe {
-            let (middle, output) = (self.output((tokens, rank), F32)?, self.output(base.shape(), F32)?);
+            let middle = self.output((tokens, rank), F32)?;
+            let output = self.output(base.shape(), F32)?;
             let down = [Pointer(&middle, F32), Pointer(x, F32), Pointer(table, U32), Int(projection), Int(inputs)];
             self.launch("lora_shrink_token", [tokens, rank, 1], ROW_THREADS, &down)?;
             let up = [

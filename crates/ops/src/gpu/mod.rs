@@ -1,14 +1,16 @@
 //! The CUDA back end. The plain path is cuBLAS and candle's quantised matmuls, with our own kernels for the rest.
-//! `fused` is the LLM's step on our own kernels alone.
+//! `fused` is the LLM's step on our own kernels alone, and `dense` is the other models' matmul on them.
 //!
 //! Only `driver` and `libcuda` need the `cuda` feature. All else also runs against `kernels/emulator.cpp`.
 
 mod attention;
+mod dense;
 #[cfg(feature = "cuda")]
 mod driver;
 mod emulator;
 pub(crate) mod fused;
 mod graph;
+pub(crate) mod graph_set;
 #[cfg(all(feature = "cuda", target_arch = "x86_64"))]
 mod libcuda;
 mod linear;
@@ -16,6 +18,7 @@ mod lora;
 mod pinned;
 mod rows;
 
+pub(crate) use dense::DenseMatmul;
 pub(crate) use linear::Linear;
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
@@ -74,11 +77,11 @@ trait Runtime: Send + Sync {
 
     /// # Safety
     /// There must be room at `to`, and `from` must stay as it is until the stream has been waited for.
-    unsafe fn upload(&self, to: u64, from: &[u32]) -> Result<()>;
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()>;
 
     /// # Safety
     /// There must be enough at `from`, and `to` must not be used until the stream has been waited for.
-    unsafe fn download(&self, to: &mut [u32], from: u64) -> Result<()>;
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()>;
 
     /// Makes the CUDA context this thread's, which freeing memory needs.
     fn bind_to_thread(&self) {}
@@ -151,8 +154,14 @@ impl Gpu {
             Argument::Int(value) => Ok(i32::try_from(value)? as u64),
             Argument::Float(value) => Ok(value.to_bits().into()),
         });
-        let arguments = slots.collect::<Result<_>>()?;
-        let launch = Launch { kernel: kernel.into(), grid: grid.map(|blocks| blocks as u32), threads, arguments };
+        let is_pointer = |&slot: &usize| !matches!(arguments[slot], Argument::Int(_) | Argument::Float(_));
+        let launch = Launch {
+            kernel: kernel.into(),
+            grid: grid.map(|blocks| blocks as u32),
+            threads,
+            arguments: slots.collect::<Result<_>>()?,
+            pointer_slots: (0..arguments.len()).filter(is_pointer).collect(),
+        };
         let Some(launch) = graph::record_in_capture(launch) else { return Ok(()) };
         self.counts().launches += 1;
         // SAFETY: the caller's promise.
@@ -168,9 +177,12 @@ impl Gpu {
     /// # Safety
     /// A kernel must write every element before anything reads one.
     unsafe fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        self.count_allocation()?;
         // SAFETY: the caller's promise.
-        unsafe { Tensor::empty(shape, dtype, &self.device) }
+        let output = unsafe { Tensor::empty(shape, dtype, &self.device) }?;
+        if !graph::take_as_temporary(&output) {
+            self.count_allocation()?;
+        }
+        Ok(output)
     }
 
     fn zeros(&self, count: usize, dtype: DType) -> Result<Tensor> {

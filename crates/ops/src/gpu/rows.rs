@@ -1,25 +1,61 @@
-//! Launches the kernels of `kernels/rows.cuh`. Inputs are contiguous, and callers have checked their shapes.
+//! Launches the kernels of `kernels/rows.cuh` and `greedy.cuh`. Inputs are contiguous, and callers have checked their shapes.
 
 use super::{
     Argument::{Float, Int, Optional, Pointer},
     Gpu,
 };
 use crate::Norm;
-use candle_core::{DType::F32, Result, Tensor};
+use candle_core::{
+    DType::{F16, F32, U32},
+    Result, Tensor, bail,
+};
 
 /// `kernels/rows.cuh` has the same figure.
 pub(super) const ROW_THREADS: u32 = 128;
 
 impl Gpu {
     pub fn norm(&self, norm: &Norm, x: &Tensor) -> Result<Tensor> {
-        let ((rows, width), dtype) = (x.dims2()?, x.dtype());
+        let (rows, width) = x.dims2()?;
+        let dtype = x.dtype();
         // SAFETY: a block for each row writes that row.
         unsafe {
             let output = self.output(x.shape(), dtype)?;
-            let (scale, shift) = (Pointer(&norm.scale, F32), Optional(norm.shift.as_ref(), F32));
+            let scale = Pointer(&norm.scale, F32);
+            let shift = Optional(norm.shift.as_ref(), F32);
             let arguments = [Pointer(&output, dtype), Pointer(x, dtype), scale, shift, Int(width), Float(norm.epsilon)];
             self.launch(&format!("norm_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
             Ok(output)
+        }
+    }
+
+    pub fn gather_rows(&self, matrix: &Tensor, rows: Vec<u32>) -> Result<Tensor> {
+        let (height, width) = matrix.dims2()?;
+        if rows.iter().any(|&row| row as usize >= height) {
+            bail!("a row past the end of a matrix of {height} was asked for");
+        }
+        let rows = Tensor::new(rows, &self.device)?;
+        // SAFETY: a block for each row writes that row, from one that the matrix has.
+        unsafe {
+            let output = self.output((rows.elem_count(), width), F16)?;
+            let arguments = [Pointer(&output, F16), Pointer(matrix, F16), Pointer(&rows, U32), Int(width)];
+            self.launch("gather_rows", [rows.elem_count(), 1, 1], ROW_THREADS, &arguments)?;
+            Ok(output)
+        }
+    }
+
+    /// Two words for each row of logits.
+    pub fn greedy(&self, logits: &Tensor, requests: &Tensor) -> Result<Tensor> {
+        const SAMPLER_THREADS: u32 = 512;
+        let (rows, vocabulary) = logits.dims2()?;
+        if requests.elem_count() != rows * (1 + vocabulary.div_ceil(32)) {
+            bail!("the sampler's requests do not fit logits of {:?}", logits.shape());
+        }
+        // SAFETY: a block for each row reads its request, and writes its result.
+        unsafe {
+            let results = self.output(2 * rows, U32)?;
+            let arguments = [Pointer(&results, U32), Pointer(logits, F16), Pointer(requests, U32), Int(vocabulary)];
+            self.launch("greedy", [rows, 1, 1], SAMPLER_THREADS, &arguments)?;
+            Ok(results)
         }
     }
 
@@ -51,8 +87,8 @@ impl Gpu {
         // SAFETY: a warp for each head of each token writes that head.
         unsafe {
             let output = self.output(x.shape(), F32)?;
-            let (scale, epsilon) =
-                (Optional(norm.map(|norm| &norm.scale), F32), Float(norm.map_or(0.0, |norm| norm.epsilon)));
+            let scale = Optional(norm.map(|norm| &norm.scale), F32);
+            let epsilon = Float(norm.map_or(0.0, |norm| norm.epsilon));
             let arguments = [Pointer(&output, F32), Pointer(x, F32), Pointer(angles, F32), scale, Int(width), epsilon];
             self.launch("rope", [tokens, x.dim(1)? / width, 1], 32, &arguments)?;
             Ok(output)

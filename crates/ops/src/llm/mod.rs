@@ -8,19 +8,10 @@ mod eager;
 pub use eager::EagerStep;
 
 use crate::{
-    Arithmetic, Device, Keys, KvCache, Linear, Lora, Norm, Spans, Weight, WeightType, gpu::fused::PackedMatrix,
+    Arithmetic, Device, KernelPath, Keys, KvCache, Linear, Lora, Norm, Spans, Weight, WeightType,
+    gpu::fused::PackedMatrix,
 };
 use candle_core::{Result, bail};
-
-/// Which kernels run an LLM on a GPU.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub enum LlmKernels {
-    /// cuBLAS and candle's quantised matmuls, with sampling on the host. A CPU has no others.
-    #[default]
-    Plain,
-    Fused,
-    FusedGraphs,
-}
 
 /// The part of one sequence that a step computes.
 #[derive(Clone, Copy)]
@@ -103,12 +94,12 @@ impl Projection {
     pub fn new(
         parts: Vec<ProjectionPart>,
         first_lora: Option<usize>,
-        kernels: LlmKernels,
+        kernels: KernelPath,
         device: &Device,
     ) -> Result<Self> {
         let linear = |part: ProjectionPart| Linear::new(&part.weight, part.bias, Arithmetic::Float, device);
         let matrices = match (kernels, &device.gpu) {
-            (LlmKernels::Plain, _) => Matrices::Plain(parts.into_iter().map(linear).collect::<Result<_>>()?),
+            (KernelPath::Plain, _) => Matrices::Plain(parts.into_iter().map(linear).collect::<Result<_>>()?),
             (_, Some(gpu)) => Matrices::Packed(PackedMatrix::new(&parts, gpu)?),
             (_, None) => bail!("the fused kernels need a GPU"),
         };

@@ -52,6 +52,8 @@ pub struct Report {
     pub wait_p99_ms: f64,
     pub frames: usize,
     pub frames_dropped: usize,
+    /// The ViT's steps that those frames took.
+    pub frame_batches: usize,
     pub llm_tokens_per_second: f64,
     pub replies: usize,
     pub longest_step_ms: f64,
@@ -143,8 +145,9 @@ impl Scenario {
         run.play(traffic::events(&self, admitted));
         run.waits.sort_by(f64::total_cmp);
         let [wait_p50_ms, wait_p95_ms, wait_p99_ms] = [0.5, 0.95, 0.99].map(|share| percentile(&run.waits, share));
-        let (answers, unanswered, llm_tokens_per_second) =
-            (run.waits.len(), run.ended_ms.len(), run.tokens as f64 / self.seconds);
+        let answers = run.waits.len();
+        let unanswered = run.ended_ms.len();
+        let llm_tokens_per_second = run.tokens as f64 / self.seconds;
         let turns = run.turns.map(|turns| turns.report(run.now));
         Report {
             turns,
@@ -192,14 +195,16 @@ impl Run {
             }
             self.drop_stale_frames(now);
             self.deliver(now);
+            let held_ms = self.scheduler.hold_frames(|job| self.jobs[&job].waited_ms(now));
             let Some(step) = self.scheduler.plan() else {
-                now = events.peek().map_or(2.0 * end, |event| event.0);
+                now = events.peek().map_or(2.0 * end, |event| event.0).min(now + held_ms.unwrap_or(f64::INFINITY));
                 continue;
             };
             let milliseconds = self.scenario.costs.of(step.work(), step.load);
             now += milliseconds;
             self.now = now;
             self.report.longest_step_ms = self.report.longest_step_ms.max(milliseconds);
+            self.report.frame_batches += usize::from(step.work() == Work::Crops);
             self.scheduler.commit(&step, milliseconds);
             step.jobs().into_iter().for_each(|job| self.progress(job, step.work(), now <= end));
             self.deliver(now);
@@ -275,7 +280,7 @@ impl Run {
     }
 
     fn drop_stale_frames(&mut self, now: f64) {
-        let stale = |job: &Job| matches!(job, Job::Frame { arrived_ms, .. } if now - arrived_ms > STALE_FRAME_MS);
+        let stale = |job: &Job| job.waited_ms(now) > STALE_FRAME_MS;
         for job in self.jobs.iter().filter(|(_, job)| stale(job)).map(|(&id, _)| id).collect::<Vec<_>>() {
             self.report.frames_dropped += 1;
             self.remove(job);
@@ -326,6 +331,11 @@ impl Run {
 }
 
 impl Job {
+    /// Only frames keep count.
+    fn waited_ms(&self, now: f64) -> f64 {
+        if let Self::Frame { arrived_ms, .. } = self { now - arrived_ms } else { 0.0 }
+    }
+
     fn answer(&self) -> Option<usize> {
         match *self {
             Self::Speech { answer, .. } => answer,

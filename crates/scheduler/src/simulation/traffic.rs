@@ -27,7 +27,8 @@ const DRAFT_S: f64 = 6.0;
 
 /// Each event with its time in milliseconds and its answer's number, in order.
 pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)> {
-    let (mut events, mut answer) = (Vec::new(), 0);
+    let mut events = Vec::new();
+    let mut answer = 0;
     for interview in 0..interviews as u64 {
         let mut random = Random(scenario.seed << 32 | if scenario.in_step { 0 } else { interview });
         let mut start = random.within(0.0..30.0);

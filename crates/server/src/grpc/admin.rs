@@ -15,17 +15,19 @@ impl AdminService for Admin {
         _: Request<proto::GetStatusRequest>,
     ) -> Result<Response<proto::GetStatusResponse>, Status> {
         let status = self.0.status();
+        let models: Vec<_> = status.roles.into_iter().map(model).collect();
+        let llm_kernels = models.iter().filter(|model| model.role == "llm").map(|model| &model.kernels[..]).collect();
         Ok(Response::new(proto::GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
             device: status.device,
             memory_budget_bytes: status.budget_bytes,
             memory_used_bytes: status.used_bytes,
-            models: status.roles.into_iter().map(model).collect(),
+            models,
             adapters: adapters(status.adapters),
             open_interviews: status.open_interviews as u32,
             kv_tokens_used: status.kv_tokens_used as u64,
             kv_tokens_total: status.kv_tokens_total as u64,
-            llm_kernels: status.llm_kernels.map(|choice| choice.to_string()).unwrap_or_default(),
+            llm_kernels,
             reload_error: status.reload_error.unwrap_or_default(),
             warnings: status.warnings,
         }))
@@ -40,11 +42,12 @@ impl AdminService for Admin {
     }
 }
 
-fn model(RoleStatus { role, provenance, ready, failing, bytes, queued, batches, items }: RoleStatus) -> Model {
+fn model(RoleStatus { role, provenance, kernels, ready, failing, bytes, queued, batches, items }: RoleStatus) -> Model {
     let provenance = Some(wire::provenance(&provenance));
     Model {
         role: role.name().into(),
         provenance,
+        kernels: kernels.map(|choice| choice.to_string()).unwrap_or_default(),
         ready,
         failing,
         memory_bytes: bytes,

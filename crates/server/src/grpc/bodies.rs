@@ -17,13 +17,13 @@ use std::{
     time::Duration,
 };
 use tokio::time::timeout;
-use vivad_engine::{BODY_COPIES, Engine, Error, Held, Result, config::Limits};
+use vivad_engine::{BODY_COPIES, Engine, Error, Reservation, Result, config::Limits};
 
 /// Follows gRPC's framing, since a stream holds one message at a time.
 struct Messages {
     message_type: &'static DescriptorProto,
     limits: Limits,
-    held: Arc<Mutex<Held>>,
+    held: Arc<Mutex<Reservation>>,
     header: Vec<u8>,
     left: usize,
     read: usize,
@@ -61,11 +61,11 @@ pub async fn charge(State(engine): State<Arc<Engine>>, request: Request, next: N
     let Some(message_type) = request_type(request.uri().path()) else { return next.run(request).await };
     let limits = engine.config.limits;
     // An interview delivers its open answer before it ends for being idle, so it keeps its own time.
-    let (room, patience) = match request.uri().path().ends_with("/StreamInterview") {
-        true => (engine.room.live(), Duration::MAX),
-        false => (engine.room.clone(), Duration::from_secs(limits.idle_seconds)),
+    let (budget, patience) = match request.uri().path().ends_with("/StreamInterview") {
+        true => (engine.host_memory.live(), Duration::MAX),
+        false => (engine.host_memory.clone(), Duration::from_secs(limits.idle_seconds)),
     };
-    let held = Arc::new(Mutex::new(room.nothing()));
+    let held = Arc::new(Mutex::new(budget.empty_reservation()));
     let entries = Entries::new(message_type, limits);
     let messages = Messages { message_type, limits, held: held.clone(), header: Vec::new(), left: 0, read: 0, entries };
     let request = request.map(|body| {

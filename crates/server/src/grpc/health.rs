@@ -16,7 +16,8 @@ pub async fn report(engine: &Engine, health: &HealthReporter) {
 
 /// Returns once the server stops.
 pub async fn follow(engine: &Engine, mut health: HealthReporter) {
-    let (mut readiness, mut over) = (engine.readiness(), false);
+    let mut readiness = engine.readiness();
+    let mut over = false;
     while !over {
         report(engine, &health).await;
         over = tokio::select! {

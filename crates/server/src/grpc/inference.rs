@@ -24,7 +24,8 @@ impl InferenceService for Inference {
 
     async fn transcribe(&self, request: Request<proto::TranscribeRequest>) -> Reply<proto::TranscribeResponse> {
         let proto::TranscribeRequest { audio, format, options } = request.into_inner();
-        let (format, options) = (speech::format(format).map_err(status)?, speech::options(options));
+        let format = speech::format(format).map_err(status)?;
+        let options = speech::options(options);
         let done = self.0.transcribe(audio, format, &options).await.map_err(status)?;
         let (provenance, timing) = wire::origin(&done);
         Ok(Response::new(proto::TranscribeResponse {
@@ -38,8 +39,10 @@ impl InferenceService for Inference {
         &self,
         request: Request<Streaming<proto::StreamInterviewRequest>>,
     ) -> Reply<Self::StreamInterviewStream> {
-        let (engine, deadline) = (self.0.clone(), deadline(request.metadata().as_ref()));
-        let (mut requests, (sender, events)) = (request.into_inner(), mpsc::channel(UNREAD));
+        let engine = self.0.clone();
+        let deadline = deadline(request.metadata().as_ref());
+        let mut requests = request.into_inner();
+        let (sender, events) = mpsc::channel(UNREAD);
         let (started, start) = tokio::sync::oneshot::channel();
         // Some clients send nothing until the reply has begun, so even `start` is read inside it.
         let work = async move {
@@ -69,15 +72,16 @@ impl InferenceService for Inference {
     ) -> Reply<proto::ExtractFeaturesResponse> {
         let done =
             self.0.extract(request.into_inner().crops.into_iter().map(vision::crop).collect()).await.map_err(status)?;
-        let ((provenance, timing), summary) = (wire::origin(&done), Some(vision::summary(&done.value.summary)));
+        let (provenance, timing) = wire::origin(&done);
+        let summary = Some(vision::summary(&done.value.summary));
         let features = done.value.crops.into_iter().map(vision::features).collect();
         Ok(Response::new(proto::ExtractFeaturesResponse { features, summary, provenance, timing }))
     }
 
     async fn embed(&self, request: Request<proto::EmbedRequest>) -> Reply<proto::EmbedResponse> {
         let proto::EmbedRequest { texts, normalize, overflow, priority } = request.into_inner();
-        let (overflow, priority) =
-            (embedding::overflow(overflow).map_err(status)?, wire::priority(priority).map_err(status)?);
+        let overflow = embedding::overflow(overflow).map_err(status)?;
+        let priority = wire::priority(priority).map_err(status)?;
         let done = self.0.embed(texts, normalize.unwrap_or(true), overflow, priority).await.map_err(status)?;
         let (provenance, timing) = wire::origin(&done);
         Ok(Response::new(proto::EmbedResponse {
@@ -94,7 +98,8 @@ impl InferenceService for Inference {
     }
 
     async fn generate_stream(&self, request: Request<proto::GenerateRequest>) -> Reply<Self::GenerateStreamStream> {
-        let (deadline, (sender, pieces)) = (deadline(request.metadata().as_ref()), mpsc::channel(UNREAD));
+        let deadline = deadline(request.metadata().as_ref());
+        let (sender, pieces) = mpsc::channel(UNREAD);
         let accepted =
             self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
         let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };

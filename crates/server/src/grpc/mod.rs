@@ -83,7 +83,8 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
         && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
     let call = guard.open(known.then_some(path), &request);
     let replied = CancellationToken::new();
-    let (request, replied) = (request.map(|body| unread::outlast(body, replied.clone())), replied.drop_guard());
+    let request = request.map(|body| unread::outlast(body, replied.clone()));
+    let replied = replied.drop_guard();
     // Just ahead of tonic's own timer, which would answer CANCELLED.
     let deadline = replies::deadline(request.headers()).map(|time| time.saturating_sub(Duration::from_millis(2)));
     let running = call.run(request, next, |denied| match denied {

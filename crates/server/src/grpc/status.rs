@@ -13,8 +13,8 @@ pub fn status(error: Error) -> Status {
         Error::Unavailable(_) => Code::Unavailable,
         Error::Internal(_) => Code::Internal,
         Error::Exhausted { message, retry } => {
-            let (message, details) =
-                (format!("{message}; retry in {} s", retry.as_secs()), ErrorDetails::with_retry_info(Some(retry)));
+            let message = format!("{message}; retry in {} s", retry.as_secs());
+            let details = ErrorDetails::with_retry_info(Some(retry));
             let mut status = Status::with_error_details(Code::ResourceExhausted, message, details);
             // gRPC's built-in retries read this.
             status.metadata_mut().insert("grpc-retry-pushback-ms", (retry.as_millis() as u64).into());

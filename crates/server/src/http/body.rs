@@ -11,7 +11,7 @@ use futures::StreamExt;
 use serde_json::{Map, Value};
 use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
-use vivad_engine::{BODY_COPIES, Engine, Error, Held, JsonShape, parse_json, prepare};
+use vivad_engine::{BODY_COPIES, Engine, Error, JsonShape, Reservation, parse_json, prepare};
 
 /// Parsed, a value of two bytes takes this many.
 const VALUE_BYTES: u64 = 160;
@@ -22,19 +22,22 @@ const MOST_FORM_FIELDS: usize = 1024;
 struct Whole {
     parts: Parts,
     bytes: Bytes,
-    held: Held,
+    held: Reservation,
 }
 
 impl Whole {
     async fn read(request: Request, engine: &Engine) -> Result<Self> {
-        let ((parts, body), limits) = (request.into_parts(), &engine.config.limits);
+        let (parts, body) = request.into_parts();
+        let limits = &engine.config.limits;
         let within = |size: u64| {
             let limit = limits.request_size.0;
             let message = || format!("the body has {size} bytes or more, and `limits.request_size` is {limit}");
             (size <= limit).then_some(size).ok_or_else(|| Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message()))
         };
         within(body.size_hint().lower())?;
-        let (mut pieces, mut bytes, mut held) = (body.into_data_stream(), Vec::new(), engine.room.nothing());
+        let mut pieces = body.into_data_stream();
+        let mut bytes = Vec::new();
+        let mut held = engine.host_memory.empty_reservation();
         let idle = |_| Error::TimedOut("the body stalled for `limits.idle_seconds`".into());
         while let Some(piece) = timeout(Duration::from_secs(limits.idle_seconds), pieces.next()).await.map_err(idle)? {
             let piece = piece.map_err(|_| Failure::invalid("the body broke off"))?;
@@ -46,7 +49,7 @@ impl Whole {
 }
 
 /// A JSON object, whatever the content type says: Ollama's own examples send none.
-pub struct Object(pub Fields, pub Held);
+pub struct Object(pub Fields, pub Reservation);
 
 impl FromRequest<Arc<Engine>> for Object {
     type Rejection = Failure;
@@ -72,7 +75,7 @@ impl FromRequest<Arc<Engine>> for Object {
 }
 
 /// A form's `file`, and its other fields as text. Those whose names end in `[]` make a list.
-pub struct Upload(pub Bytes, pub Fields, pub Held);
+pub struct Upload(pub Bytes, pub Fields, pub Reservation);
 
 impl FromRequest<Arc<Engine>> for Upload {
     type Rejection = Failure;
@@ -82,14 +85,15 @@ impl FromRequest<Arc<Engine>> for Upload {
         let broken = || Failure::invalid("the body is not whole multipart/form-data");
         let request = Request::from_parts(parts, bytes.into());
         let mut form = Multipart::from_request(request, &()).await.map_err(|_| broken())?;
-        let (mut file, mut map) = (None, Map::new());
+        let mut file = None;
+        let mut map = Map::new();
         for _ in 0..=MOST_FORM_FIELDS {
             let Some(field) = form.next_field().await.map_err(|_| broken())? else {
                 let file = file.ok_or_else(|| Failure::of_field("file".into(), "is missing"))?;
                 return Ok(Self(file, map.into(), held));
             };
-            let (name, bytes) =
-                (field.name().unwrap_or_default().to_owned(), field.bytes().await.map_err(|_| broken())?);
+            let name = field.name().unwrap_or_default().to_owned();
+            let bytes = field.bytes().await.map_err(|_| broken())?;
             if name == "file" {
                 if file.replace(bytes).is_some() {
                     return Err(Failure::of_field(name, "may come only once"));

@@ -135,7 +135,8 @@ pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
     let citations = done.value.outcome.citations.iter().map(
         |one| json!({"pointer": one.pointer, "source": one.source, "start": one.range.start, "end": one.range.end}),
     );
-    (reply["citations"], reply["provenance"]) = (citations.collect(), json!(done.provenance));
+    reply["citations"] = citations.collect();
+    reply["provenance"] = json!(done.provenance);
 }
 
 /// Empty text counts, unless tool calls stand in its place.

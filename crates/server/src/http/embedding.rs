@@ -22,7 +22,8 @@ pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, igno
         let advice = "holds token ids, which are another model's; send text, in LangChain with `check_embedding_ctx_length=False`";
         return Err(fields.refuse("input", advice));
     }
-    let (texts, dimensions) = (fields.strings("input")?, fields.optional::<NonZeroUsize>("dimensions")?);
+    let texts = fields.strings("input")?;
+    let dimensions = fields.optional::<NonZeroUsize>("dimensions")?;
     fields.finish(ignored, &Value::Null)?;
     let done = engine.embed(texts, true, overflow, Priority::Normal).await?;
     if let Some((width, asked)) = done.value.first().map(|one| one.values.len()).zip(dimensions)

@@ -104,7 +104,8 @@ impl Fields {
         for (key, value) in &self.map {
             // A form gives every value as text.
             let spelt = value.as_str().filter(|text| text.len() < 32).and_then(|text| serde_json::from_str(text).ok());
-            let (value, neutral) = (spelt.as_ref().unwrap_or(value), &neutral[key]);
+            let value = spelt.as_ref().unwrap_or(value);
+            let neutral = &neutral[key];
             let empty = value.is_null()
                 || value == ""
                 || value.as_array().is_some_and(Vec::is_empty)

@@ -30,7 +30,8 @@ fn probe(passes: bool, otherwise: &str) -> Result<&'static str> {
 }
 
 async fn metrics(State(engine): Served, Extension(guard): Extension<Arc<Guard>>) -> Result {
-    let (mut registry, mut text) = (engine.registry(), String::new());
+    let mut registry = engine.registry();
+    let mut text = String::new();
     guard.register(&mut registry);
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be written"))?;

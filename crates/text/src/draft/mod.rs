@@ -7,7 +7,7 @@ mod acceptance;
 mod lookup;
 
 use crate::{Choice, Reply, Result, SamplingParams, TextError, sampling::History};
-use acceptance::{Acceptance, Guess};
+use acceptance::{Acceptance, Candidate};
 use lookup::Lookup;
 
 /// A less likely draft is not worth its mask, however little its row costs.
@@ -17,7 +17,7 @@ const LEAST_ACCEPTANCE: f64 = 0.2;
 pub struct Guidance {
     /// Certain tokens that the model has not seen yet: the last one sampled, and any that the grammar forces.
     pub tokens: Vec<u32>,
-    /// Runs that may follow. Each is a guess at a choice, and what the grammar would then force.
+    /// Runs that may follow. Each is a candidate at a choice, and what the grammar would then force.
     pub drafts: Vec<Vec<u32>>,
     /// The choice after `tokens`, and one after each draft.
     pub choices: Vec<Choice>,
@@ -32,7 +32,7 @@ pub struct Guide {
     max_draft_tokens: usize,
     acceptance: Acceptance,
     /// For each choice of the step under way.
-    guesses: Vec<Option<Guess>>,
+    candidates: Vec<Option<Candidate>>,
     drafts: Vec<Vec<u32>>,
 }
 
@@ -52,7 +52,7 @@ impl Guide {
             lookup,
             max_draft_tokens,
             acceptance: Acceptance::default(),
-            guesses: Vec::new(),
+            candidates: Vec::new(),
             drafts: Vec::new(),
         })
     }
@@ -62,8 +62,8 @@ impl Guide {
     pub fn next(&mut self, sampled: &[u32], row_cost: f64) -> Result<Option<Guidance>> {
         let mut tokens = if sampled.is_empty() { self.take(None)? } else { Vec::new() };
         for (index, &token) in sampled.iter().enumerate() {
-            if let Some(&Some(guess)) = self.guesses.get(index) {
-                self.acceptance.observe(guess, token);
+            if let Some(&Some(candidate)) = self.candidates.get(index) {
+                self.acceptance.observe(candidate, token);
             }
             tokens = self.take(Some(token))?;
             if index + 1 < sampled.len() && self.drafts.get(index) != Some(&tokens) {
@@ -85,20 +85,21 @@ impl Guide {
         Ok(tokens)
     }
 
-    /// Follows the guesses through a copy of the reply, for as long as each is likely to save more than its rows cost.
+    /// Follows the candidates through a copy of the reply, for as long as each is likely to save more than its rows cost.
     fn draft(&mut self, choices: &mut Vec<Choice>, row_cost: f64) {
-        self.guesses.clear();
+        self.candidates.clear();
         self.drafts.clear();
         let Some(lookup) = &self.lookup else { return };
         let mut copy = None;
         let mut drafted = Vec::new();
         let mut likelihood = 1.0;
         while let Some(Choice { allowed, .. }) = choices.last() {
-            let guess = lookup.next(&drafted, |token| allowed.allows(token)).map(|found| Guess::new(found, allowed));
-            self.guesses.push(guess);
-            let Some(guess) = guess else { return };
-            likelihood *= self.acceptance.of(guess);
-            // Forced tokens after an accepted guess would have been computed anyway.
+            let candidate =
+                lookup.next(&drafted, |token| allowed.allows(token)).map(|found| Candidate::new(found, allowed));
+            self.candidates.push(candidate);
+            let Some(candidate) = candidate else { return };
+            likelihood *= self.acceptance.of(candidate);
+            // Forced tokens after an accepted candidate would have been computed anyway.
             let pays = |rows: usize| {
                 let wasted_rows = likelihood + (1.0 - likelihood) * rows as f64;
                 drafted.len() + rows <= self.max_draft_tokens
@@ -109,12 +110,12 @@ impl Guide {
             }
             let (reply, history) = copy.get_or_insert_with(|| (self.reply.clone(), self.history.clone()));
             // If the reply itself goes this way, it meets the same error and reports it.
-            let Ok(run) = reply.advance(Some(guess.token)) else { return };
+            let Ok(run) = reply.advance(Some(candidate.token)) else { return };
             if !pays(run.len()) || reply.is_over() {
                 return;
             }
             let Ok(allowed) = reply.mask() else { return };
-            history.push(guess.token);
+            history.push(candidate.token);
             choices.push(history.choice(allowed));
             drafted.extend(&run);
             self.drafts.push(run);

@@ -111,7 +111,8 @@ impl Reply {
         let has_tools = !grammar.tools.is_empty();
         let marker = (has_tools && compiler.call_tokens().is_none()).then_some((CALL_OPEN, grammar.constrained));
         let text = Text::new(stop, marker, has_tools && !grammar.constrained);
-        let (reasoning, numerals) = (Text::new(Vec::new(), None, true), Numerals::default());
+        let reasoning = Text::new(Vec::new(), None, true);
+        let numerals = Numerals::default();
         let held = grammar.answer.as_ref().is_some_and(Schema::has_sets);
         let matcher = grammar.matcher.take();
         Ok(Self {
@@ -257,7 +258,8 @@ impl Reply {
     /// Ends the reply. [`Self::take_piece`] then gives the last of its text.
     pub fn finish(&mut self) -> Outcome {
         let mut finish = self.finish.unwrap_or(Finish::Length);
-        let (mut tool_calls, mut citations) = (Vec::new(), Vec::new());
+        let mut tool_calls = Vec::new();
+        let mut citations = Vec::new();
         if let Phase::Calls(written) = &self.phase {
             let written = String::from_utf8_lossy(written);
             tool_calls = calls::parse(&written, &self.grammar, &mut citations).unwrap_or_else(|checked| {
@@ -283,7 +285,8 @@ impl Reply {
             }
             citations = schema.cite(self.text.whole(), "", &self.grammar.sources);
         }
-        let (text, reasoning) = (self.text.whole().into(), self.reasoning.whole().into());
+        let text = self.text.whole().into();
+        let reasoning = self.reasoning.whole().into();
         Outcome {
             text,
             reasoning,

@@ -59,7 +59,8 @@ impl Text {
 
     /// For text of which none has been taken.
     pub fn replace(&mut self, text: String) {
-        (self.settled, self.text) = (text.len(), text);
+        self.settled = text.len();
+        self.text = text;
     }
 
     /// No more will come.

@@ -94,7 +94,8 @@ impl Binding {
                 binding.kind.types().join(" or ")
             )));
         }
-        let (nullable, fractions) = (types.contains(&"null"), types.contains(&"number"));
+        let nullable = types.contains(&"null");
+        let fractions = types.contains(&"number");
         let types = Value::from(types);
         let listed = node.listed().map(<[_]>::to_vec);
         let is_pending = binding.sources.iter().any(|name| sources[name].is_pending);

@@ -16,7 +16,9 @@ impl Schema {
     pub fn check(&self, compile: impl Fn(Value) -> Option<String>) -> Result<()> {
         let complaint = |node: &Node| compile(self.standalone(node));
         let Some(mut reason) = complaint(&self.nodes[0]) else { return Ok(()) };
-        let (mut node, mut visited, start) = (&self.nodes[0], HashSet::from([0]), Instant::now());
+        let mut node = &self.nodes[0];
+        let mut visited = HashSet::from([0]);
+        let start = Instant::now();
         // An unsatisfiable part does no harm where it is optional, so only the same complaint leads further in.
         let same = |a: &str, b: &str| a.contains("nsatisfiable") == b.contains("nsatisfiable");
         loop {

@@ -18,7 +18,8 @@ pub(super) struct Prover {
 impl Schema {
     /// The node, and others that hold for the same value whatever it is.
     pub(super) fn facets(&self, id: usize) -> Vec<&Node> {
-        let (mut facets, mut open) = (Vec::new(), vec![id]);
+        let mut facets = Vec::new();
+        let mut open = vec![id];
         while let Some(node) = open.pop().filter(|_| facets.len() < MAX_FACETS).map(|id| &self.nodes[id]) {
             open.extend(node.list("allOf").into_iter().chain(node.reference));
             facets.push(node);
@@ -43,7 +44,8 @@ impl Prover {
 
     /// `ours` is taken as vivad writes it, with its objects closed, and `theirs` as a validator reads it.
     pub fn excludes(&mut self, schema: &Schema, ours: usize, theirs: usize, depth: usize) -> bool {
-        let (a, mut b) = (schema.facets(ours), schema.facets(theirs));
+        let a = schema.facets(ours);
+        let mut b = schema.facets(theirs);
         if depth > MAX_DEPTH || !self.spend(a.len() + b.len()) {
             return false;
         }

@@ -116,7 +116,8 @@ impl Writer<'_> {
             (_, Some(tuple @ super::Children::List(_))) => (tuple.ids(), None),
             (first, _) => (first, self.possible(node.list("items")).pop()),
         };
-        let (least, most) = (node.count("minItems").unwrap_or(0), node.count("maxItems"));
+        let least = node.count("minItems").unwrap_or(0);
+        let most = node.count("maxItems");
         let most = if rest.is_some() { most } else { most.or(Some(u64::MAX)).min(Some(first.len() as u64)) };
         if most.is_some_and(|most| most < least) {
             return Err(unenforceable(&node.pointer, "minItems", "beside a quote, every item needs a schema"));
@@ -152,7 +153,8 @@ impl Writer<'_> {
             return Ok(format!(r#""{{" ({member} (", " {member})*)? "}}""#));
         }
         // What may follow `{`, and what may follow a member, if these were all the properties.
-        let (mut opening, mut following) = (r#""}""#.to_owned(), r#""}""#.to_owned());
+        let mut opening = r#""}""#.to_owned();
+        let mut following = r#""}""#.to_owned();
         for (name, id) in node.properties().iter().rev().filter(|property| !self.schema.nodes[property.1].never) {
             let member = format!(r#"{} ": " {} {following}"#, Lark::literal(&Lark::literal(name)), self.rule(*id)?);
             let optional = !node.required().any(|required| required == name);

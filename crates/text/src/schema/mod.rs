@@ -59,7 +59,8 @@ impl Schema {
 
     /// A node as a schema of its own for llguidance, with the definitions that it needs.
     fn standalone(&self, node: &Node) -> Value {
-        let (mut wanted, mut definitions) = (Vec::new(), Map::new());
+        let mut wanted = Vec::new();
+        let mut definitions = Map::new();
         let mut schema = json!({"allOf": [self.write(node, 0, &mut wanted)]});
         while let Some(id) = wanted.pop() {
             if !definitions.contains_key(&id.to_string()) {
@@ -78,7 +79,8 @@ impl Schema {
         if node.never {
             return false.into();
         }
-        let (mut schema, mut conjuncts) = (node.keywords.clone(), Vec::new());
+        let mut schema = node.keywords.clone();
+        let mut conjuncts = Vec::new();
         formats::translate(&mut schema);
         for (keyword, children) in &node.children {
             let mut write = |&id: &usize| {

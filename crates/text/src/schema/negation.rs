@@ -64,7 +64,8 @@ impl Schema {
             }
         }
         if let Some(target) = node.reference {
-            let (opposite, id) = (self.opposite(target, known)?, self.made(json!({}), []));
+            let opposite = self.opposite(target, known)?;
+            let id = self.made(json!({}), []);
             self.nodes[id].reference = Some(opposite);
             ways.push(id);
         }

@@ -100,7 +100,8 @@ impl Schema {
 
 impl Reader<'_> {
     fn node(&mut self, schema: &Value, pointer: String, context: Context, depth: usize) -> Result<usize> {
-        let (id, key) = (self.nodes.len(), (pointer.clone(), context.clone()));
+        let id = self.nodes.len();
+        let key = (pointer.clone(), context.clone());
         if let Some(&id) = self.read.get(&key) {
             return Ok(id);
         }

@@ -6,11 +6,13 @@ use crate::Result;
 impl Schema {
     /// Marks those parts as satisfied by nothing, and refuses a schema that cannot do without one.
     pub(super) fn cut_endless_parts(&mut self) -> Result<()> {
-        let (mut ends, mut changed) = (vec![false; self.nodes.len()], true);
+        let mut ends = vec![false; self.nodes.len()];
+        let mut changed = true;
         while std::mem::take(&mut changed) {
             for (id, node) in self.nodes.iter().enumerate().rev() {
                 if !ends[id] && self.can_end(node, &ends) {
-                    (ends[id], changed) = (true, true);
+                    ends[id] = true;
+                    changed = true;
                 }
             }
         }

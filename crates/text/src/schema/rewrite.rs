@@ -10,7 +10,9 @@ const TOO_MANY_BRANCHES: &str = "it has too many branches to prove that none ove
 impl Schema {
     /// Afterwards a `oneOf` is any of its branches, and each of [`CONDITIONS`] is one more schema that must hold.
     pub(super) fn rewrite(&mut self) {
-        let (mut opposites, mut prover, read) = (Opposites::new(), Prover::new(), self.nodes.len());
+        let mut opposites = Opposites::new();
+        let mut prover = Prover::new();
+        let read = self.nodes.len();
         // Every node is restated from the schema as it was written, so none is replaced until all are done.
         let restated = (0..read).map(|id| {
             self.restate(self.nodes[id].clone(), &mut opposites, &mut prover)

@@ -66,7 +66,9 @@ impl Schema {
     }
 
     fn without_repeats(&self, mut open: Vec<usize>, value: &Value) -> Value {
-        let (mut seen, mut is_set, mut inner) = (HashSet::new(), false, HashMap::<_, Vec<_>>::new());
+        let mut seen = HashSet::new();
+        let mut is_set = false;
+        let mut inner = HashMap::<_, Vec<_>>::new();
         while let Some(id) = open.pop() {
             let node = &self.nodes[id];
             if seen.insert(id) && node.fits(value) {
@@ -79,8 +81,8 @@ impl Schema {
         match value {
             Value::Object(fields) => fields.iter().map(|(key, field)| (key.clone(), settle(key, field))).collect(),
             Value::Array(items) => {
-                let (items, mut kept) =
-                    (items.iter().enumerate().map(|(i, item)| settle(&i.to_string(), item)), HashSet::new());
+                let items = items.iter().enumerate().map(|(i, item)| settle(&i.to_string(), item));
+                let mut kept = HashSet::new();
                 items.filter(|item| !is_set || kept.insert(identity(item))).collect()
             }
             scalar => scalar.clone(),

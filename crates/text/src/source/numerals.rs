@@ -77,7 +77,8 @@ fn parse(digits: &str) -> Option<f64> {
 }
 
 fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
-    let (before, digits) = (&text[..bytes.start], &text[bytes.clone()]);
+    let before = &text[..bytes.start];
+    let digits = &text[bytes.clone()];
     let ascii: String = digits.nfkc().collect();
     let whole = parse(digits).map(|value| Numeral { value, bytes: bytes.clone() });
     let mut numerals = Vec::new();
@@ -204,7 +205,8 @@ fn read_amount(text: &str, start: usize) -> Option<Numeral> {
     let mut longest = None;
     let mut end = start;
     loop {
-        let (so_far, rest) = (&text[start..end], &text[end..]);
+        let so_far = &text[start..end];
+        let rest = &text[end..];
         // A lone 이 or 만 is another word here, as in `만 3년` and `만33세`.
         if ["이", "만"].contains(&so_far) && rest.starts_with(|c: char| c == ' ' || c.is_numeric()) {
             return longest;

@@ -42,7 +42,8 @@ impl Vocabulary {
 
         let pieces = plain.get_vocab(false);
         let count = pieces.values().chain(added.iter().map(|token| &token.id)).max().map_or(0, |&id| id as usize + 1);
-        let (mut bytes, mut is_markup) = (vec![Vec::new(); count], vec![false; count]);
+        let mut bytes = vec![Vec::new(); count];
+        let mut is_markup = vec![false; count];
         let byte_of: HashMap<_, _> = Self::byte_alphabet().zip(0..=u8::MAX).collect();
         for (piece, id) in pieces {
             let escaped =
@@ -54,7 +55,8 @@ impl Vocabulary {
             };
         }
         for token in &added {
-            (bytes[token.id as usize], is_markup[token.id as usize]) = (token.content.clone().into_bytes(), true);
+            bytes[token.id as usize] = token.content.clone().into_bytes();
+            is_markup[token.id as usize] = true;
         }
         let markup: HashMap<_, _> =
             added.into_iter().filter(|t| !t.content.is_empty()).map(|t| (t.content, t.id)).collect();
@@ -112,7 +114,8 @@ impl Vocabulary {
     /// once there are far more than `most` tokens, so that a huge prompt is cheap to refuse.
     pub(crate) fn encode_markup(&self, text: &str, shield: char, most: usize) -> Result<Result<Vec<u32>, usize>> {
         const SLICE: usize = 1 << 18;
-        let (mut tokens, mut at) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut at = 0;
         let markup = self.finder.find_iter(text).map(|found| (found.range(), self.markup(&text[found.range()])));
         for (range, token) in markup.chain([(text.len()..text.len(), None)]) {
             let plain = text[at..range.start].replace(shield, "");

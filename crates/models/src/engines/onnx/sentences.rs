@@ -21,7 +21,8 @@ pub struct Sentences {
 impl Sentences {
     pub fn load(source: Source, pooling: Pooling, placement: Placement) -> Result<Self> {
         let session = open(source, placement)?;
-        let (inputs, outputs) = (session.inputs(), session.outputs());
+        let inputs = session.inputs();
+        let outputs = session.outputs();
         let mask = find(inputs, 2, |name| name.contains("mask"));
         let types = find(inputs, 2, |name| name.contains("type") || name.contains("segment"));
         let ids = find(inputs, 2, |name| ![mask.as_deref(), types.as_deref()].contains(&Some(name)));
@@ -52,7 +53,8 @@ impl Sentences {
         let (shape, values) = outputs[self.output.as_str()].try_extract_tensor::<f32>()?;
         ensure!(shape[0] == texts.len() as i64 && !values.is_empty(), "`{}` has the shape {shape}", self.output);
         // A vector that the graph has pooled already is one row.
-        let (width, pooling) = (shape[shape.len() - 1] as usize, self.pooling);
+        let width = shape[shape.len() - 1] as usize;
+        let pooling = self.pooling;
         let states = values.chunks(values.len() / texts.len()).zip(texts);
         Ok(states.map(|(rows, text)| pool(&rows[..rows.len().min(text.len() * width)], width, pooling)).collect())
     }
@@ -75,7 +77,8 @@ fn pool(rows: &[f32], width: usize, pooling: Pooling) -> Vec<f32> {
 
 impl TextEncoder for Sentences {
     fn encode(&mut self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
-        let (mut order, mut vectors): (Vec<_>, _) = ((0..texts.len()).collect(), vec![Vec::new(); texts.len()]);
+        let mut order: Vec<_> = (0..texts.len()).collect();
+        let mut vectors = vec![Vec::new(); texts.len()];
         let bucket = |index: &usize| texts[*index].len().div_ceil(BUCKET);
         order.sort_by_key(bucket);
         for group in order.chunk_by(|a, b| bucket(a) == bucket(b)) {

@@ -18,10 +18,12 @@ pub struct Vit {
 impl Vit {
     pub fn load(source: Source, config: &Config, placement: Placement) -> Result<Self> {
         let session = open(source, placement)?;
-        let (inputs, outputs) = (session.inputs(), session.outputs());
+        let inputs = session.inputs();
+        let outputs = session.outputs();
         let input = find(inputs, 4, |_| inputs.len() == 1);
         let input = input.with_context(|| format!("its graph takes {:?}, and not a batch of images", names(inputs)))?;
-        let (logits, states) = (find(outputs, 2, |name| !name.contains("pool")), find(outputs, 3, |_| true));
+        let logits = find(outputs, 2, |name| !name.contains("pool"));
+        let states = find(outputs, 3, |_| true);
         ensure!(
             logits.is_some() || states.is_some(),
             "its graph gives {:?}, and no logits or hidden state",
@@ -41,7 +43,9 @@ impl ImageEncoder for Vit {
     }
 
     fn encode(&mut self, images: &[&[f32]]) -> Result<Vec<Features>> {
-        let (count, size, labels) = (images.len(), self.config.image_size, self.config.label_count());
+        let count = images.len();
+        let size = self.config.image_size;
+        let labels = self.config.label_count();
         let pixels = Tensor::from_array(([count, 3, size, size], images.concat()))?;
         let outputs = self.session.run(ort::inputs![self.input.as_str() => pixels])?;
         // Each image's first row, which of the states is the class token's.

@@ -68,13 +68,13 @@ fn rectangles(spans: &Spans, tile_tokens: usize) -> Vec<Rectangle> {
         (first..first + count).step_by(tile_tokens).map(move |start| start..(start + tile_tokens).min(first + count))
     };
     let mut rectangles = Vec::new();
-    let prefixes = spans.passes.iter().flat_map(|passes| &passes.prefixes.spans);
+    let prefixes = spans.cascade.iter().flat_map(|passes| &passes.prefixes.spans);
     for prefix in prefixes.filter(|prefix| prefix.keys > 0) {
         let rectangle = |tokens| Rectangle { tokens, keys: 0..prefix.keys, table: prefix.first_key };
         rectangles.extend(runs(prefix.first_query, prefix.queries).map(rectangle));
     }
     for (index, span) in spans.spans.iter().enumerate() {
-        let shared = spans.passes.as_ref().map_or(0, |passes| span.keys - passes.rests.spans[index].keys);
+        let shared = spans.cascade.as_ref().map_or(0, |passes| span.keys - passes.suffixes.spans[index].keys);
         rectangles.extend(runs(span.first_query, span.queries).map(|tokens| Rectangle {
             keys: shared..spans.visible(span, tokens.end - 1 - span.first_query),
             tokens,

@@ -67,7 +67,8 @@ fn tool_choice(choice: i32, name: String) -> Result<ToolChoice> {
 }
 
 pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
-    let ((provenance, timing), Generated { outcome, prompt_tokens, cached_tokens, .. }) = (origin(&done), done.value);
+    let (provenance, timing) = origin(&done);
+    let Generated { outcome, prompt_tokens, cached_tokens, .. } = done.value;
     let call = |call: ToolCall| proto::ToolCall { id: call.id, name: call.name, arguments_json: call.arguments };
     let citation = |Citation { pointer, source, range }| proto::Citation {
         pointer,

@@ -99,7 +99,8 @@ fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: A
         EndReason::StreamClosed => answer::EndReason::StreamClosed,
         EndReason::ServerStopping => answer::EndReason::ServerStopping,
     };
-    let (transcript, features) = (Some(speech::transcript(transcript)), Some(vision::summary(&features)));
+    let transcript = Some(speech::transcript(transcript));
+    let features = Some(vision::summary(&features));
     let resume = resume.map(|ResumePoint { answer_index, start_s, file_offset, skip_s }| proto::ResumePoint {
         answer_index,
         start_s,

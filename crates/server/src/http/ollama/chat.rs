@@ -25,7 +25,8 @@ pub async fn chat(State(engine): Served, mut body: Object) -> Result {
 }
 
 pub async fn generate(State(engine): Served, mut body: Object) -> Result {
-    let (system, prompt): (String, String) = (body.0.or_default("system")?, body.0.or_default("prompt")?);
+    let system: String = body.0.or_default("system")?;
+    let prompt: String = body.0.or_default("prompt")?;
     let turns = if prompt.is_empty() { Vec::new() } else { vec![("system", system), ("user", prompt)] };
     let turns = turns.into_iter().filter(|(_, content)| !content.is_empty());
     let messages = turns.map(|(role, content)| chat::plain_message(role, content));
@@ -33,7 +34,8 @@ pub async fn generate(State(engine): Served, mut body: Object) -> Result {
 }
 
 async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Vec<Message>, is_chat: bool) -> Result {
-    let (start, model) = (Instant::now(), names::chat(engine, &fields.required::<String>("model")?)?);
+    let start = Instant::now();
+    let model = names::chat(engine, &fields.required::<String>("model")?)?;
     let mut options = fields.object("options")?;
     let think = match fields.peek("think") {
         Value::String(_) => fields.one_of("think", &["low", "medium", "high", "max"]).map(|_| true)?,
@@ -65,7 +67,8 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
         ..GenerateRequest::default()
     };
     options.finish(IGNORED_OPTIONS, &chat::neutral_options(json!({})))?;
-    let (streamed, writer) = (fields.optional("stream")?.unwrap_or(true), Lines { model: model.name, is_chat, start });
+    let streamed = fields.optional("stream")?.unwrap_or(true);
+    let writer = Lines { model: model.name, is_chat, start };
     fields.finish(
         "keep_alive",
         &json!({"raw": false, "logprobs": false, "top_logprobs": 0, "truncate": false, "shift": false}),
@@ -73,7 +76,8 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
     // This is how Ollama's clients ask for a model to be loaded.
     if request.messages.is_empty() {
         let mut reply = writer.part("", "", &[]);
-        (reply["done"], reply["done_reason"]) = (true.into(), "load".into());
+        reply["done"] = true.into();
+        reply["done_reason"] = "load".into();
         return Ok(Json(reply).into_response());
     }
     let generation = engine.generate(request).await?;

@@ -40,7 +40,7 @@ pub async fn create(State(engine): Served, Object(mut fields, _held): Object) ->
     };
     let data = vectors.values.into_iter().enumerate();
     let data = data.map(|(index, values)| Item { object: "embedding", index, embedding: encode(values) }).collect();
-    let (usage, provenance) =
-        (json!({"prompt_tokens": vectors.tokens, "total_tokens": vectors.tokens}), &vectors.provenance);
+    let usage = json!({"prompt_tokens": vectors.tokens, "total_tokens": vectors.tokens});
+    let provenance = &vectors.provenance;
     Ok(Json(Reply { object: "list", data, model: &provenance.model, usage, provenance }).into_response())
 }

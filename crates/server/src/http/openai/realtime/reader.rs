@@ -21,7 +21,7 @@ use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
-use vivad_engine::{BODY_COPIES, Engine, Error, Held, Input, prepare};
+use vivad_engine::{BODY_COPIES, Engine, Error, Input, Reservation, prepare};
 
 /// A longer message is parsed on another thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -46,7 +46,7 @@ pub struct Reader {
     pending: VecDeque<Input>,
     replies: mpsc::Sender<Reply>,
     /// Covers the largest message so far, since the socket's buffer keeps that size.
-    held: Held,
+    held: Reservation,
 }
 
 impl Reader {
@@ -56,7 +56,7 @@ impl Reader {
         session: Session,
         replies: mpsc::Sender<Reply>,
     ) -> Self {
-        let held = engine.room.live().nothing();
+        let held = engine.host_memory.live().empty_reservation();
         Self { engine, messages, state: State::Open, session, pending: VecDeque::new(), replies, held }
     }
 

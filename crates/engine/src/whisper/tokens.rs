@@ -4,6 +4,7 @@ use super::languages;
 use crate::{Error, Files, Result};
 use anyhow::{Context, ensure};
 use serde::Deserialize;
+use std::collections::HashSet;
 use unicode_normalization::UnicodeNormalization;
 use vivad_models::{engines::Ggml, whisper};
 use vivad_text::{GgufVocabulary, Vocabulary};
@@ -17,6 +18,29 @@ struct Generation {
     is_multilingual: Option<bool>,
 }
 
+/// Bit sets of the tokens that may be sampled.
+pub struct Masks {
+    pub text: Vec<u32>,
+    pub first_of_text: Vec<u32>,
+    pub languages: Vec<u32>,
+    pub languages_or_no_speech: Vec<u32>,
+}
+
+fn bit_set(tokens: impl Iterator<Item = u32>) -> Vec<u32> {
+    let mut words = Vec::new();
+    for token in tokens.map(|token| token as usize) {
+        words.resize(words.len().max(token / 32 + 1), 0);
+        words[token / 32] |= 1 << (token % 32);
+    }
+    words
+}
+
+struct Sizes {
+    vocabulary: usize,
+    audio_positions: usize,
+    text_positions: usize,
+}
+
 pub struct Tokens {
     pub vocabulary: Vocabulary,
     /// The end of the text. Every token after it is markup.
@@ -28,8 +52,7 @@ pub struct Tokens {
     pub task: Vec<u32>,
     /// Empty for a model that knows only English.
     pub languages: Vec<(String, u32)>,
-    pub suppressed: Vec<u32>,
-    pub suppressed_first: Vec<u32>,
+    pub masks: Masks,
     pub alignment_heads: Vec<[usize; 2]>,
     pub max_tokens: usize,
     /// Seeded weights never end a text, so they are made to write as much as real ones would.
@@ -41,14 +64,18 @@ impl Tokens {
         let vocabulary = Vocabulary::from_json(files.json("tokenizer.json")?)?;
         let generation: Generation =
             files.optional("generation_config.json")?.map_or_else(|| files.json("config.json"), Ok)?;
-        let sizes = [model.vocab_size, model.max_source_positions, model.max_target_positions];
-        Ok(Self { paced: files.is_synthetic(), ..Self::new(vocabulary, generation, sizes)? })
+        let sizes = Sizes {
+            vocabulary: model.vocab_size,
+            audio_positions: model.max_source_positions,
+            text_positions: model.max_target_positions,
+        };
+        Self::new(vocabulary, generation, sizes, files.is_synthetic())
     }
 
     pub fn of_ggml(header: &Ggml) -> anyhow::Result<Self> {
         const TIMES: usize = 1501;
-        let (before, after) =
-            ("endoftext startoftranscript", "translate transcribe startoflm startofprev nospeech notimestamps");
+        let before = "endoftext startoftranscript";
+        let after = "translate transcribe startoflm startofprev nospeech notimestamps";
         let text = 50_256 + usize::from(header.is_multilingual());
         let (pieces, languages) = header
             .pieces
@@ -58,20 +85,23 @@ impl Tokens {
         let markup = before.split(' ').chain(languages::codes().take(languages)).chain(after.split(' '));
         let vocabulary = GgufVocabulary::ranked(pieces, markup.map(|name| format!("<|{name}|>")).collect()).build()?;
         let generation = Generation { is_multilingual: Some(header.is_multilingual()), ..Generation::default() };
-        Self::new(vocabulary, generation, [header.vocab_size, header.audio_positions, header.text_positions])
+        let sizes = Sizes {
+            vocabulary: header.vocab_size,
+            audio_positions: header.audio_positions,
+            text_positions: header.text_positions,
+        };
+        Self::new(vocabulary, generation, sizes, false)
     }
 
-    fn new(
-        vocabulary: Vocabulary,
-        generation: Generation,
-        [size, positions, max_tokens]: [usize; 3],
-    ) -> anyhow::Result<Self> {
+    fn new(vocabulary: Vocabulary, generation: Generation, sizes: Sizes, paced: bool) -> anyhow::Result<Self> {
         let id = |name: &str| {
-            let id = vocabulary.markup(&format!("<|{name}|>")).filter(|&id| (id as usize) < size);
+            let id = vocabulary.markup(&format!("<|{name}|>")).filter(|&id| (id as usize) < sizes.vocabulary);
             id.with_context(|| format!("its tokenizer has no <|{name}|>"))
         };
-        let (start, previous, end, mut task) =
-            (id("startoftranscript")?, id("startofprev")?, id("endoftext")?, vec![id("notimestamps")?]);
+        let start = id("startoftranscript")?;
+        let previous = id("startofprev")?;
+        let end = id("endoftext")?;
+        let mut task = vec![id("notimestamps")?];
         let mut languages = Vec::new();
         if generation.is_multilingual != Some(false) {
             task.insert(0, id("transcribe")?);
@@ -82,19 +112,29 @@ impl Tokens {
                 (start + 1..task[0]).filter_map(|token| Some((code(token).filter(|code| code.len() <= 3)?, token))),
             );
         }
-        ensure!(positions == 1500, "its encoder does not take windows of 30 s");
+        ensure!(sizes.audio_positions == 1500, "its encoder does not take windows of 30 s");
+        let no_speech = id("nospeech").or_else(|_| id("nocaptions")).ok();
+        let suppressed: HashSet<_> = generation.suppress_tokens.into_iter().flatten().collect();
+        let suppressed_first = generation.begin_suppress_tokens.unwrap_or_default();
+        let text = || (0..end + u32::from(!paced)).filter(|token| !suppressed.contains(token));
+        let language_tokens = || languages.iter().map(|language| language.1);
+        let masks = Masks {
+            text: bit_set(text()),
+            first_of_text: bit_set(text().filter(|token| !suppressed_first.contains(token))),
+            languages: bit_set(language_tokens()),
+            languages_or_no_speech: bit_set(language_tokens().chain(no_speech)),
+        };
         Ok(Self {
             end,
             start,
             previous,
-            no_speech: id("nospeech").or_else(|_| id("nocaptions")).ok(),
+            no_speech,
             task,
             languages,
-            suppressed: generation.suppress_tokens.unwrap_or_default(),
-            suppressed_first: generation.begin_suppress_tokens.unwrap_or_default(),
+            masks,
             alignment_heads: generation.alignment_heads.unwrap_or_default(),
-            max_tokens,
-            paced: false,
+            max_tokens: sizes.text_positions,
+            paced,
             vocabulary,
         })
     }

@@ -17,19 +17,20 @@ const ONNX_FILES: [&str; 2] = ["model.onnx", "onnx/model.onnx"];
 /// An engine's own cuBLAS and cuDNN handles and kernels. An estimate.
 const CUDA_HANDLES_BYTES: usize = 300 << 20;
 
-pub struct Foreign {
+pub struct ExternalModel {
     pub engine: ModelEngine,
     pub path: PathBuf,
     file_bytes: usize,
 }
 
 pub fn ensure_built(engine: ModelEngine) -> Result<()> {
-    let (name, built) = (engine.name(), [true, HAS_WHISPER_CPP, HAS_ONNX][engine as usize]);
+    let name = engine.name();
+    let built = [true, HAS_WHISPER_CPP, HAS_ONNX][engine as usize];
     ensure!(built, "this vivad was built without the `{name}` engine; build it with `--features {name}`");
     Ok(())
 }
 
-impl Foreign {
+impl ExternalModel {
     pub fn find(role: Role, files: &Files, Runner { engine, file, .. }: Runner) -> Result<Self> {
         let (path, data) = match (files.single_file(), file, engine) {
             (Some(path), ..) => (path.to_owned(), None),
@@ -46,7 +47,8 @@ impl Foreign {
                 (files.path(name)?, files.find(&format!("{name}_data"))?)
             }
         };
-        let (kind, wanted) = (Kind::of(&path)?, if engine == ModelEngine::Onnx { Kind::Onnx } else { Kind::Ggml });
+        let kind = Kind::of(&path)?;
+        let wanted = if engine == ModelEngine::Onnx { Kind::Onnx } else { Kind::Ggml };
         ensure!(kind == wanted, "`{}` cannot run {}: it is {kind}", engine.name(), path.display());
         let sizes = data.iter().chain([&path]).map(|path| Ok(path.metadata()?.len() as usize));
         Ok(Self { engine, file_bytes: sizes.sum::<Result<_>>()?, path })

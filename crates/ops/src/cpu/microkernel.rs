@@ -1,4 +1,4 @@
-//! The one inner loop of every CPU product: a few rows times a panel of 64 columns.
+//! The one inner loop of every CPU matmul: a few rows times a panel of 64 columns.
 
 use super::simd::{LANES, Lanes, with_lanes};
 
@@ -83,7 +83,8 @@ pub fn multiply<F: Format>(rows: Rows, panel: &[u8], sums: &mut [f32], stride: u
 #[inline(always)]
 pub fn tiles(rows: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
     let count = rows.div_ceil(most);
-    let (height, taller) = (rows / count, rows % count);
+    let height = rows / count;
+    let taller = rows % count;
     (0..count).map(move |tile| (tile * height + tile.min(taller), height + usize::from(tile < taller)))
 }
 

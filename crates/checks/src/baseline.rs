@@ -1,4 +1,4 @@
-//! candle-transformers' own models, on the weights of a blueprint.
+//! candle-transformers' own models, on the weights that vivad loads.
 
 use anyhow::{Result, bail};
 use candle_core::{
@@ -9,7 +9,7 @@ use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 use candle_transformers::models::{bert, llama, quantized_qwen3, qwen3, vit, whisper};
 use serde_json::json;
 use std::io::{self, Read, Seek, SeekFrom};
-use vivad_engine::Blueprint;
+use vivad_engine::ModelSpec;
 use vivad_models::{Checkpoint, Gguf, llm};
 use vivad_ops::Weight;
 
@@ -32,8 +32,8 @@ impl SimpleBackend for Weights<'_> {
     }
 }
 
-pub struct Stock<'a> {
-    pub blueprint: &'a Blueprint,
+pub struct Baseline<'a> {
+    pub spec: &'a ModelSpec,
     pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
     pub dtype: DType,
@@ -42,14 +42,14 @@ pub struct Stock<'a> {
 /// Takes tokens and their first position, which restarts the sequence if it is 0. Gives the last token's logits.
 pub type Decoder = Box<dyn FnMut(&[u32], usize) -> Result<Tensor>>;
 
-impl<'a> Stock<'a> {
+impl<'a> Baseline<'a> {
     fn weights(&self) -> VarBuilder<'a> {
         VarBuilder::from_backend(Box::new(Weights(self.checkpoint)), self.dtype, self.device.clone())
     }
 
     /// The model's config, over defaults for what candle needs and files may lack.
     fn config<T: serde::de::DeserializeOwned>(&self, mut defaults: serde_json::Value) -> Result<T> {
-        let stated: serde_json::Map<_, _> = self.blueprint.files.json("config.json")?;
+        let stated: serde_json::Map<_, _> = self.spec.files.json("config.json")?;
         // transformers 5 moved it.
         if let Some(theta) = stated.get("rope_parameters").and_then(|rope| rope.get("rope_theta")) {
             defaults["rope_theta"] = theta.clone();
@@ -80,7 +80,8 @@ impl<'a> Stock<'a> {
     }
 
     pub fn dense_llm(&self) -> Result<Decoder> {
-        let (device, dtype) = (self.device.clone(), self.dtype);
+        let device = self.device.clone();
+        let dtype = self.dtype;
         let ids = |tokens: &[u32], device: &Device| Tensor::new(tokens, device)?.unsqueeze(0);
         if self.config::<serde_json::Value>(json!({}))?["model_type"] == "qwen3" {
             let defaults = json!({"attention_bias": false, "max_window_layers": 0, "use_sliding_window": false});
@@ -93,8 +94,8 @@ impl<'a> Stock<'a> {
             }));
         }
         let config = self.config::<llama::LlamaConfig>(json!({}))?.into_config(false);
-        let (model, empty) =
-            (llama::Llama::load(self.weights(), &config)?, llama::Cache::new(true, dtype, &config, &device)?);
+        let model = llama::Llama::load(self.weights(), &config)?;
+        let empty = llama::Cache::new(true, dtype, &config, &device)?;
         let mut cache = empty.clone();
         Ok(Box::new(move |tokens, past| {
             if past == 0 {
@@ -121,8 +122,9 @@ impl<'a> Stock<'a> {
         for (name, shape) in names.chain(norms.map(|(name, width)| (name, [1, width]))) {
             tensors.extend((0..config.layers).map(|layer| (format!("blk.{layer}.{name}"), shape)));
         }
-        let (checkpoint, mut tensor_infos, mut listed) =
-            (self.checkpoint, std::collections::HashMap::new(), Vec::new());
+        let checkpoint = self.checkpoint;
+        let mut tensor_infos = std::collections::HashMap::new();
+        let mut listed = Vec::new();
         for (offset, (name, shape)) in (0..).zip(tensors) {
             let own = Gguf::transformers_name(&format!("{name}.weight"));
             let dimensions = Shape::from_dims(&shape[usize::from(shape[0] == 1)..]);
@@ -146,8 +148,8 @@ impl<'a> Stock<'a> {
         let metadata = metadata.map(|(key, value)| (format!("qwen3.{key}"), value)).collect();
         let content = Content { magic: VersionedMagic::GgufV3, metadata, tensor_infos, tensor_data_offset: 0 };
         let mut file = Indexed { checkpoint, listed, current: None };
-        let (mut model, device) =
-            (quantized_qwen3::ModelWeights::from_gguf(content, &mut file, self.device)?, self.device.clone());
+        let mut model = quantized_qwen3::ModelWeights::from_gguf(content, &mut file, self.device)?;
+        let device = self.device.clone();
         Ok(Box::new(move |tokens, past| {
             match past {
                 0 => model.clear_kv_cache(),

@@ -1,30 +1,30 @@
-//! Guesses the next tokens from an earlier text of the same speech.
+//! Speculative decoding for Whisper: draft tokens from an earlier text of the same speech.
 //!
 //! One decoder step checks all of them, and keeps those that it would have written anyway. So the wait after an answer
 //! follows what was said since the last draft, and not the length of the unsettled segment.
 
-/// With the token before them, these are few enough that a CPU computes each row exactly as it would alone.
-const GUESSES: usize = 7;
+/// With the token before them, these fill one of a GPU's graphs, and a CPU still computes each row as it would alone.
+const DRAFT_TOKENS: usize = 7;
 const CONTEXT: usize = 4;
 
 /// What follows the place in `draft` that ends most like `text`; among equals, the place nearest the same length.
-pub fn guess<'a>(draft: &'a [u32], text: &[u32], room: usize) -> &'a [u32] {
+pub fn propose<'a>(draft: &'a [u32], text: &[u32], room: usize) -> &'a [u32] {
     let alike = |end: usize| {
         draft[..end].iter().rev().zip(text.iter().rev()).take(CONTEXT).take_while(|pair| pair.0 == pair.1).count()
     };
     let best = (1..draft.len()).max_by_key(|&end| (alike(end), std::cmp::Reverse(end.abs_diff(text.len()))));
-    best.filter(|&end| alike(end) > 0).map_or(&[], |end| &draft[end..draft.len().min(end + GUESSES.min(room))])
+    best.filter(|&end| alike(end) > 0).map_or(&[], |end| &draft[end..draft.len().min(end + DRAFT_TOKENS.min(room))])
 }
 
 #[cfg(test)]
 mod tests {
-    use super::guess;
+    use super::propose;
 
     #[test]
     fn a_text_that_strayed_finds_its_way_back_into_the_draft() {
         let draft = [1, 2, 3, 9, 2, 4, 5];
-        assert_eq!(guess(&draft, &[1, 2], 3), [3, 9, 2]);
-        assert_eq!(guess(&draft, &[8, 9, 2], 9), [4, 5]);
-        assert!(guess(&draft, &[1, 7], 9).is_empty() && guess(&draft, &[], 9).is_empty());
+        assert_eq!(propose(&draft, &[1, 2], 3), [3, 9, 2]);
+        assert_eq!(propose(&draft, &[8, 9, 2], 9), [4, 5]);
+        assert!(propose(&draft, &[1, 7], 9).is_empty() && propose(&draft, &[], 9).is_empty());
     }
 }

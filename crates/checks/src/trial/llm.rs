@@ -1,19 +1,14 @@
-//! The trial of the fused LLM step and of its graphs, at a model's real shapes with seeded weights.
+//! The trial for the LLM.
 
+use super::{LAYERS, TOLERANCE, fastest_s, is_timed, speedup};
 use crate::{doctor::distance, llm_steps, tokens};
 use anyhow::Result;
-use std::time::Instant;
-use vivad_engine::{Trial, TrialRequest};
+use vivad_engine::Trial;
 use vivad_models::{
     Checkpoint,
     llm::{self, Llm, Sequence},
 };
-use vivad_ops::{BLOCK_TOKENS, Device, KvType, LlmKernels, WeightType};
-
-/// One layer of Q4_K and one with Q6_K too, which together are far larger than any card's L2 cache.
-const LAYERS: usize = 2;
-/// The plain path, which is the reference here, rounds activations to 8 bits.
-const TOLERANCE: f64 = 5e-2;
+use vivad_ops::{BLOCK_TOKENS, Device, KernelPath, KvType, WeightType};
 
 /// A step that is timed: so many sequences of so many tokens.
 struct Workload {
@@ -37,19 +32,22 @@ struct Run {
     prefill_s: Vec<f64>,
 }
 
-/// Each verdict is reported at once, so that a crash in the next does not lose it.
-pub fn run(request: &TrialRequest, device: &Device, mut report: impl FnMut(Trial) -> Result<()>) -> Result<()> {
-    let config = &request.model.with_layers(LAYERS);
+pub(super) fn run(
+    whole: &llm::Config,
+    int8_kv: bool,
+    device: &Device,
+    mut report: impl FnMut(Trial) -> Result<()>,
+) -> Result<()> {
+    let config = &whole.with_layers(LAYERS);
     let weights = Checkpoint::seeded(WeightType::Q4K, LAYERS).with_qkv_biases();
-    let kv_type = if request.int8_kv { KvType::Int8 } else { KvType::Float };
+    let kv_type = if int8_kv { KvType::Int8 } else { KvType::Float };
     let adapters = llm_steps::adapters(config, device)?;
-    let is_timed = device.card().is_some_and(|card| !card.is_emulated);
     let run = |model: &Llm, kernels| -> Result<Run> {
         let cache = &mut model.cache_for(BLOCKS, kernels)?;
         let logits = llm_steps::logits(model, cache, &adapters)?.concat();
         let samples = llm_steps::samples(model, cache)?;
         let mut time = |workloads: &[Workload]| -> Result<Vec<f64>> {
-            workloads.iter().filter(|_| is_timed).map(|work| work.seconds(model, cache, request.model.layers)).collect()
+            workloads.iter().filter(|_| is_timed(device)).map(|work| work.seconds(model, cache, whole.layers)).collect()
         };
         let small_steps_s = time(&SMALL_STEPS)?;
         Ok(Run {
@@ -60,9 +58,9 @@ pub fn run(request: &TrialRequest, device: &Device, mut report: impl FnMut(Trial
         })
     };
 
-    let plain = run(&llm_steps::load(config, &weights, LlmKernels::Plain, kv_type, device)?, LlmKernels::Plain)?;
-    let model = llm_steps::load(config, &weights, LlmKernels::Fused, kv_type, device)?;
-    let fused = run(&model, LlmKernels::Fused)?;
+    let plain = run(&llm_steps::load(config, &weights, KernelPath::Plain, kv_type, device)?, KernelPath::Plain)?;
+    let model = llm_steps::load(config, &weights, KernelPath::Fused, kv_type, device)?;
+    let fused = run(&model, KernelPath::Fused)?;
     let error = distance(&(fused.logits.clone(), plain.logits.clone(), config.vocabulary));
     let all_times = |run: &Run| [&run.small_steps_s[..], &run.prefill_s].concat();
     let is_right = fused.samples_are_right && error.is_ok_and(|error| error <= TOLERANCE);
@@ -70,17 +68,11 @@ pub fn run(request: &TrialRequest, device: &Device, mut report: impl FnMut(Trial
     if !is_right {
         return Ok(());
     }
-    let graphs = run(&model, LlmKernels::FusedGraphs)?;
+    let graphs = run(&model, KernelPath::FusedGraphs)?;
     report(Trial {
         is_right: graphs.samples_are_right && graphs.logits == fused.logits,
         speedup: speedup(&fused.small_steps_s, &graphs.small_steps_s),
     })
-}
-
-/// The geometric mean over the workloads.
-fn speedup(before: &[f64], after: &[f64]) -> Option<f64> {
-    let logs: f64 = before.iter().zip(after).map(|(before, after)| (before / after).ln()).sum();
-    (!before.is_empty()).then(|| (logs / before.len() as f64).exp())
 }
 
 impl Workload {
@@ -92,10 +84,7 @@ impl Workload {
             let tables = blocks.chunks(SEQUENCE_BLOCKS).take(self.sequences);
             let sequences: Vec<_> =
                 tables.map(|blocks| Sequence { tokens, past: PAST, blocks, adapter: None, outputs }).collect();
-            (0..20).try_fold(f64::INFINITY, |best, _| {
-                let start = Instant::now();
-                model.greedy(cache, &sequences).map(|_| best.min(start.elapsed().as_secs_f64()))
-            })
+            fastest_s(|| model.greedy(cache, &sequences))
         };
         let without_head = fastest(&[])?;
         let head = (fastest(&[self.tokens - 1])? - without_head).max(0.0);
@@ -111,7 +100,7 @@ mod tests {
     fn every_workload_can_be_timed_and_each_counts_alike() {
         let config = crate::tiny_llm(4, 2, 64, LAYERS).unwrap();
         let weights = Checkpoint::seeded(WeightType::Q4K, LAYERS);
-        let model = llm_steps::load(&config, &weights, LlmKernels::Plain, KvType::Float, &Device::cpu()).unwrap();
+        let model = llm_steps::load(&config, &weights, KernelPath::Plain, KvType::Float, &Device::cpu()).unwrap();
         let cache = &mut model.cache(BLOCKS).unwrap();
         assert!(SMALL_STEPS.iter().chain([&PREFILL]).all(|work| work.seconds(&model, cache, 36).unwrap() > 0.0));
         assert!((speedup(&[8.0, 100.0], &[1.0, 200.0]).unwrap() - 2.0).abs() < 1e-9);

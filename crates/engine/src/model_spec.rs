@@ -2,18 +2,18 @@
 
 use crate::{
     Config, Files, Progress, Provenance, Role,
-    config::{ModelEngine, Precision},
+    config::{KvCache, ModelEngine, Precision, Quantization},
     device::Model,
     embedding,
+    external_engine::{self, ExternalModel},
     files::Kind,
-    foreign::{self, Foreign},
 };
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
 use vivad_models::{Checkpoint, Gguf, Loader, engines::Ggml, llm, sentence, vit, whisper};
-use vivad_ops::{Arithmetic, Device, KvType, LlmKernels, Target, WeightType, map_file};
+use vivad_ops::{Arithmetic, Device, KernelPath, KvType, Target, WeightType, map_file};
 use vivad_scheduler as scheduler;
 
 pub enum Architecture {
@@ -25,12 +25,14 @@ pub enum Architecture {
     Llm(llm::Config),
 }
 
-pub struct Blueprint {
+pub struct ModelSpec {
     pub role: Role,
     pub files: Files,
     pub architecture: Architecture,
-    /// Its kernels are the plain ones until [`crate::choose_kernels`] has tried the others.
     pub llm_options: llm::Options,
+    pub quantization: Quantization,
+    /// The plain ones, until [`crate::choose_kernels`] has tried the others.
+    kernels: KernelPath,
     weights: Weights,
     precision: Precision,
 }
@@ -38,7 +40,7 @@ pub struct Blueprint {
 enum Weights {
     Plain(Checkpoint),
     Gguf(Gguf, String),
-    Foreign(Foreign),
+    External(ExternalModel),
 }
 
 /// The values of `model_type` that a role takes, and the files that it may read beside its config and weights.
@@ -60,8 +62,8 @@ fn needs(role: Role) -> (&'static [&'static str], &'static [&'static str]) {
 fn llm_options(config: &Config) -> llm::Options {
     let table = config.llm.as_ref();
     llm::Options {
-        kernels: LlmKernels::Plain,
-        kv_type: if table.is_some_and(|llm| llm.kv_cache == Precision::Int8) { KvType::Int8 } else { KvType::Float },
+        kernels: KernelPath::Plain,
+        kv_type: if table.is_some_and(|llm| llm.kv_cache == KvCache::Int8) { KvType::Int8 } else { KvType::Float },
         max_tokens: scheduler::MAX_LLM_TOKENS,
         max_sequences: scheduler::MAX_SEQUENCES,
         max_lora_rank: table.filter(|llm| llm.adapter_slots > 0).map_or(0, |llm| llm.max_adapter_rank.min(1 << 20)),
@@ -90,7 +92,8 @@ impl Architecture {
         };
         let json: Value =
             files.optional("config.json")?.with_context(|| format!("{} has no config.json{advice}", files.name))?;
-        let ((kinds, others), kind) = (needs(role), json["model_type"].as_str().unwrap_or("nameless"));
+        let (kinds, others) = needs(role);
+        let kind = json["model_type"].as_str().unwrap_or("nameless");
         ensure!(kinds.contains(&kind), "{} is a `{kind}` model, and this role takes {}", files.name, kinds.join(", "));
         others.iter().try_for_each(|file| files.find(file).map(drop))?;
         let unreadable = || format!("config.json of {} cannot be used", files.name);
@@ -106,12 +109,12 @@ impl Architecture {
     }
 }
 
-impl Blueprint {
+impl ModelSpec {
     /// With `progress`, missing files are downloaded. This blocks.
     pub fn read(role: Role, config: &Config, progress: Option<Progress>) -> Result<Self> {
         let read = || {
             let runner = config.runner(role);
-            foreign::ensure_built(runner.engine)?;
+            external_engine::ensure_built(runner.engine)?;
             let files = match config.synthetic {
                 Some(shapes) => Files::synthetic(shapes, role),
                 None => Files::open(config.location(role).context("it is not configured")?, config.folder(), progress)?,
@@ -131,12 +134,12 @@ impl Blueprint {
                 }
                 (ModelEngine::Onnx, _) => (
                     Architecture::from_transformers(role, &files)?,
-                    Weights::Foreign(Foreign::find(role, &files, runner)?),
+                    Weights::External(ExternalModel::find(role, &files, runner)?),
                 ),
                 (ModelEngine::WhisperCpp, _) => {
-                    let file = Foreign::find(role, &files, runner)?;
+                    let file = ExternalModel::find(role, &files, runner)?;
                     let header = Ggml::read(map_file(&file.path)?).with_context(|| file.path.display().to_string())?;
-                    (Architecture::Ggml(header), Weights::Foreign(file))
+                    (Architecture::Ggml(header), Weights::External(file))
                 }
             };
             anyhow::Ok(Self {
@@ -144,6 +147,8 @@ impl Blueprint {
                 files,
                 architecture,
                 llm_options: llm_options(config),
+                quantization: runner.quantization,
+                kernels: KernelPath::Plain,
                 weights,
                 precision: runner.precision,
             })
@@ -151,32 +156,40 @@ impl Blueprint {
         read().with_context(|| format!("[{role}]"))
     }
 
-    fn foreign(&self) -> Option<&Foreign> {
-        if let Weights::Foreign(foreign) = &self.weights { Some(foreign) } else { None }
+    fn external(&self) -> Option<&ExternalModel> {
+        if let Weights::External(external) = &self.weights { Some(external) } else { None }
     }
 
     pub fn engine(&self) -> ModelEngine {
-        self.foreign().map_or(ModelEngine::Candle, |foreign| foreign.engine)
+        self.external().map_or(ModelEngine::Candle, |external| external.engine)
     }
 
     pub fn checkpoint(&self) -> Result<&Checkpoint> {
         match &self.weights {
             Weights::Plain(checkpoint) | Weights::Gguf(Gguf { checkpoint, .. }, _) => Ok(checkpoint),
-            Weights::Foreign(foreign) => bail!("its weights are {}'s to read", foreign.engine.name()),
+            Weights::External(external) => bail!("its weights are {}'s to read", external.engine.name()),
         }
     }
 
     /// A language model has a few activations a thousand times the others, beside which fixed point would lose them.
-    fn arithmetic(&self) -> Arithmetic {
+    fn arithmetic(&self, target: Target) -> Arithmetic {
+        let has_w8a8 = target == Target::Cpu || self.kernels != KernelPath::Plain;
         match (self.role, self.precision) {
             (Role::Llm, _) => Arithmetic::Float,
+            _ if self.quantization == Quantization::W8a8 && has_w8a8 => Arithmetic::W8a8,
+            (_, Precision::F32) => Arithmetic::Float,
             (_, Precision::Auto) => Arithmetic::Rounded,
             (_, Precision::Int8) => Arithmetic::Int8,
         }
     }
 
+    pub fn set_kernels(&mut self, kernels: KernelPath) {
+        // The LLM's fused step is a path of its own, which leaves the device's matmuls alone.
+        *if self.role == Role::Llm { &mut self.llm_options.kernels } else { &mut self.kernels } = kernels;
+    }
+
     pub fn loader(&self, device: &Device) -> Result<Loader<'_>> {
-        Ok(Loader::new(self.checkpoint()?, self.arithmetic(), device))
+        Ok(Loader::new(self.checkpoint()?, self.arithmetic(device.target()), &device.with_kernels(self.kernels)))
     }
 
     pub fn gguf(&self) -> Option<&Gguf> {
@@ -188,18 +201,19 @@ impl Blueprint {
             |checkpoint: &Checkpoint| checkpoint.dtype("", [2, 2]).is_ok_and(|dtype| dtype == WeightType::Q4K);
         let precision = match (&self.weights, &self.architecture) {
             (_, Architecture::Ggml(header)) => header.precision.into(),
-            (Weights::Foreign(foreign), _) => file_name(&foreign.path),
+            (Weights::External(external), _) => file_name(&external.path),
             (Weights::Gguf(gguf, name), _) => gguf.precision().unwrap_or(name).into(),
             (Weights::Plain(checkpoint), _) if is_seeded_q4(checkpoint) => "Q4_K_M".into(),
-            (Weights::Plain(_), _) => self.arithmetic().name(target).into(),
+            (Weights::Plain(_), _) => self.arithmetic(target).name(target).into(),
         };
-        let (model, revision) = (self.files.name.clone(), self.files.revision().into());
+        let model = self.files.name.clone();
+        let revision = self.files.revision().into();
         Provenance { model, revision, precision, engine: self.engine().name(), ..Provenance::default() }
     }
 
     pub fn load(&self, device: &Device) -> Result<Model> {
-        match self.foreign() {
-            Some(foreign) => foreign.load(&self.architecture, device).with_context(|| self.cannot_load()),
+        match self.external() {
+            Some(external) => external.load(&self.architecture, device).with_context(|| self.cannot_load()),
             None => self.load_with(&self.loader(device)?),
         }
     }
@@ -222,10 +236,10 @@ impl Blueprint {
     }
 
     pub(crate) fn weight_bytes(&self, target: Target) -> Result<usize> {
-        if let Some(foreign) = self.foreign() {
-            return Ok(foreign.weight_bytes(target));
+        if let Some(external) = self.external() {
+            return Ok(external.weight_bytes(target));
         }
-        let loader = Loader::measuring(self.checkpoint()?, self.arithmetic(), target);
+        let loader = Loader::measuring(self.checkpoint()?, self.arithmetic(target), target);
         self.load_with(&loader)?;
         Ok(loader.bytes())
     }
@@ -233,7 +247,7 @@ impl Blueprint {
     /// The activations of the role's largest step.
     pub(crate) fn workspace_bytes(&self, target: Target) -> usize {
         match &self.architecture {
-            architecture if self.foreign().is_some() => foreign::workspace_bytes(architecture),
+            architecture if self.external().is_some() => external_engine::workspace_bytes(architecture),
             Architecture::Ggml(header) => header.workspace_bytes(),
             Architecture::Speech(config) => config.workspace_bytes(scheduler::MAX_WINDOWS, target),
             Architecture::Vision(config) => config.workspace_bytes(scheduler::MAX_CROPS, target),

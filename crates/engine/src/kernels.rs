@@ -1,28 +1,33 @@
-//! Chooses the LLM's kernels for the card at hand.
+//! Chooses each model's kernels for the card at hand.
 //!
 //! A path other than the plain one is used only once it has proved right and faster there. The trial runs in a child
 //! process, `vivad trial`, because a bad address would ruin this process's CUDA context. Its verdict is kept on disk.
 
-use crate::{Architecture, Blueprint, Config, config::Kernels};
+use crate::{
+    Architecture, Config, ModelSpec, Role,
+    config::{Kernels, ModelEngine, Quantization},
+};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::{fmt, path::PathBuf, process::Stdio, time::Duration};
 use tokio::{io::AsyncReadExt, process::Command};
-use vivad_models::llm;
-use vivad_ops::{Card, Device, KvType, LlmKernels};
+use vivad_models::{llm, sentence, vit, whisper};
+use vivad_ops::{Card, Device, KernelPath, KvType};
 
 /// The first run on a card newer than a T4 also waits for the driver to compile every kernel.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The child's argument, as JSON.
 #[derive(Deserialize, Serialize)]
-pub struct TrialRequest {
-    pub model: llm::Config,
-    pub int8_kv: bool,
+pub enum TrialRequest {
+    Speech { model: whisper::Config, is_w8a8: bool },
+    Vision { model: vit::Config, is_w8a8: bool },
+    Embedding { model: sentence::Config, is_w8a8: bool },
+    Llm { model: llm::Config, int8_kv: bool },
 }
 
-/// The child prints one as a line of JSON for the fused step, and then one for its graphs.
+/// The child prints one as a line of JSON for the fused kernels, and then one for their graphs, which an embedder lacks.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Trial {
     pub is_right: bool,
@@ -32,7 +37,7 @@ pub struct Trial {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelChoice {
-    pub kernels: LlmKernels,
+    pub kernels: KernelPath,
     /// Why no further path is used.
     pub reason: Option<String>,
 }
@@ -40,9 +45,9 @@ pub struct KernelChoice {
 impl fmt::Display for KernelChoice {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self.kernels {
-            LlmKernels::Plain => "plain",
-            LlmKernels::Fused => "fused",
-            LlmKernels::FusedGraphs => "fused, with CUDA graphs",
+            KernelPath::Plain => "plain",
+            KernelPath::Fused => "fused",
+            KernelPath::FusedGraphs => "fused, with CUDA graphs",
         })?;
         self.reason.iter().try_for_each(|reason| write!(formatter, ": {reason}"))
     }
@@ -50,13 +55,16 @@ impl fmt::Display for KernelChoice {
 
 impl KernelChoice {
     fn plain(reason: &str) -> Self {
-        Self { kernels: LlmKernels::Plain, reason: Some(reason.into()) }
+        Self { kernels: KernelPath::Plain, reason: Some(reason.into()) }
     }
 
     /// Each path builds on the one before, so the first that fails ends the choice.
-    fn from_trials(trials: &[Trial]) -> Self {
-        let paths = [("the fused step", LlmKernels::Plain), ("replaying graphs", LlmKernels::Fused)];
+    fn from_trials(trials: &[Trial], role: Role) -> Self {
+        let paths = [("the fused step", KernelPath::Plain), ("replaying graphs", KernelPath::Fused)];
         for (index, (name, fallback)) in paths.into_iter().enumerate() {
+            if role == Role::Embedding && fallback == KernelPath::Fused {
+                return Self { kernels: fallback, reason: None };
+            }
             let failure = match trials.get(index) {
                 None => "did not finish its trial".into(),
                 Some(Trial { is_right: false, .. }) => "gave wrong results in its trial".into(),
@@ -67,30 +75,52 @@ impl KernelChoice {
             };
             return Self { kernels: fallback, reason: Some(format!("{name} {failure}")) };
         }
-        Self { kernels: LlmKernels::FusedGraphs, reason: None }
+        Self { kernels: KernelPath::FusedGraphs, reason: None }
     }
 }
 
-/// Sets the blueprint's kernels. `None` for any but an LLM on a GPU, which have no choice.
-pub async fn choose_kernels(
-    blueprint: &mut Blueprint,
-    config: &Config,
-    device: &Device,
-) -> Result<Option<KernelChoice>> {
-    let (Architecture::Llm(model), Some(card)) = (&blueprint.architecture, device.card()) else { return Ok(None) };
-    let choice = if config.device.kernels == Kernels::Plain {
-        KernelChoice::plain("`device.kernels` says so")
-    } else if let Some(obstacle) = llm::fused_obstacle(model, &blueprint.llm_options, blueprint.checkpoint()?) {
-        KernelChoice::plain(obstacle)
-    } else {
-        let request = TrialRequest { model: model.clone(), int8_kv: blueprint.llm_options.kv_type == KvType::Int8 };
-        KernelChoice::from_trials(&trials(&serde_json::to_string(&request)?, card).await?)
+/// Sets the spec's kernels. `None` on a CPU or with another engine, where there is no choice.
+pub async fn choose_kernels(spec: &mut ModelSpec, config: &Config, device: &Device) -> Result<Option<KernelChoice>> {
+    let Some(card) = device.card().filter(|_| spec.engine() == ModelEngine::Candle) else { return Ok(None) };
+    let choice = match trial_request(spec)? {
+        _ if config.device.kernels == Kernels::Plain => KernelChoice::plain("`device.kernels` says so"),
+        Err(obstacle) => KernelChoice::plain(obstacle),
+        Ok(request) => {
+            let trials = trials(spec.role, &serde_json::to_string(&request)?, card).await?;
+            KernelChoice::from_trials(&trials, spec.role)
+        }
     };
-    blueprint.llm_options.kernels = choice.kernels;
+    spec.set_kernels(choice.kernels);
     Ok(Some(choice))
 }
 
-async fn trials(request: &str, card: &Card) -> Result<Vec<Trial>> {
+/// Or else why the fused kernels cannot run the model.
+fn trial_request(spec: &ModelSpec) -> Result<Result<TrialRequest, &'static str>> {
+    let is_w8a8 = spec.quantization == Quantization::W8a8;
+    let misaligned = |depths: &[usize]| {
+        depths.iter().any(|depth| depth % 8 > 0).then_some("the fused matmuls take only widths that are multiples of 8")
+    };
+    let (request, obstacle) = match &spec.architecture {
+        Architecture::Speech(model) => {
+            (TrialRequest::Speech { model: model.clone(), is_w8a8 }, misaligned(&model.matmul_depths()))
+        }
+        Architecture::Vision(model) => {
+            let request = TrialRequest::Vision { model: model.with_layers(model.stack.layers), is_w8a8 };
+            (request, misaligned(&model.matmul_depths()))
+        }
+        Architecture::Embedding(model, _) => {
+            (TrialRequest::Embedding { model: model.clone(), is_w8a8 }, misaligned(&[model.stack.inner]))
+        }
+        Architecture::Llm(model) => {
+            let request = TrialRequest::Llm { model: model.clone(), int8_kv: spec.llm_options.kv_type == KvType::Int8 };
+            (request, llm::fused_obstacle(model, &spec.llm_options, spec.checkpoint()?))
+        }
+        Architecture::Ggml(_) => return Ok(Err("whisper.cpp has its own")),
+    };
+    Ok(obstacle.map_or(Ok(request), Err))
+}
+
+async fn trials(role: Role, request: &str, card: &Card) -> Result<Vec<Trial>> {
     let parse = |lines: &str| lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<_>>();
     let program = std::env::current_exe()?;
     let build = program.metadata().and_then(|file| Ok((file.len(), file.modified()?)))?;
@@ -100,7 +130,7 @@ async fn trials(request: &str, card: &Card) -> Result<Vec<Trial>> {
         return Ok(trials);
     }
 
-    tracing::info!("trying the fused LLM step on {}; the result is kept for later starts", card.name);
+    tracing::info!("trying the fused {role} kernels on {}; the result is kept for later starts", card.name);
     let mut command = Command::new(program);
     command.args(["trial", request]).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
     let mut child =
@@ -137,7 +167,7 @@ mod tests {
     #[test]
     fn a_path_is_used_only_if_it_is_right_and_faster() {
         let trial = |is_right, speedup| Trial { is_right, speedup: Some(speedup) };
-        let choice = |trials: &[Trial]| KernelChoice::from_trials(trials).to_string();
+        let choice = |trials: &[Trial]| KernelChoice::from_trials(trials, Role::Llm).to_string();
         assert_eq!(choice(&[trial(true, 1.5), trial(true, 1.1)]), "fused, with CUDA graphs");
         assert_eq!(
             choice(&[trial(true, 1.5), trial(true, 0.9)]),
@@ -146,6 +176,7 @@ mod tests {
         assert_eq!(choice(&[trial(true, 1.5)]), "fused: replaying graphs did not finish its trial");
         assert_eq!(choice(&[trial(true, 0.8), trial(true, 2.0)]), "plain: the fused step ran at 0.80 times the speed");
         assert_eq!(choice(&[trial(false, 9.0)]), "plain: the fused step gave wrong results in its trial");
+        assert_eq!(KernelChoice::from_trials(&[trial(true, 1.5)], Role::Embedding).to_string(), "fused");
         assert_eq!(choice(&[]), "plain: the fused step did not finish its trial");
     }
 }

@@ -1,4 +1,4 @@
-//! Neighbouring sequences whose caches open with the same blocks, which attention then reads once for them all.
+//! Cascade attention: neighbouring sequences whose caches begin with the same blocks read that prefix once between them.
 
 use crate::{BLOCK_TOKENS, Spans, spans::Span};
 use candle_core::Result;
@@ -9,15 +9,15 @@ const LEAST_BLOCKS: usize = 16;
 /// With more queries than this, a step is bound by its arithmetic and not by its reads.
 const MOST_TOKENS: usize = 128;
 
-/// A causal batch as two passes over the same queries, whose softmaxes are joined.
-pub(crate) struct Passes {
+/// A causal batch as two passes over the same queries, whose softmax states are then merged.
+pub(crate) struct Cascade {
     /// A span for each run of sequences, with the keys that they share. A run of one has none.
     pub prefixes: Spans,
     /// Each sequence with the rest of its keys.
-    pub rests: Spans,
+    pub suffixes: Spans,
 }
 
-impl Passes {
+impl Cascade {
     /// `None` where there is nothing to gain.
     pub fn of(batch: &Spans) -> Result<Option<Self>> {
         if batch.tokens() > MOST_TOKENS {
@@ -30,14 +30,16 @@ impl Passes {
         if runs.len() == batch.spans.len() {
             return Ok(None);
         }
-        let (mut prefixes, mut rests) = (Vec::new(), Vec::new());
+        let mut prefixes = Vec::new();
+        let mut suffixes = Vec::new();
         for (run, blocks) in runs {
-            let (run, keys) = (&batch.spans[run], blocks * BLOCK_TOKENS);
+            let run = &batch.spans[run];
+            let keys = blocks * BLOCK_TOKENS;
             prefixes.push(Span { queries: run.iter().map(|span| span.queries).sum(), keys, ..run[0] });
             let rest = |span: &Span| Span { keys: span.keys - keys, first_key: span.first_key + blocks, ..*span };
-            rests.extend(run.iter().map(rest));
+            suffixes.extend(run.iter().map(rest));
         }
-        Ok(Some(Self { prefixes: batch.with_spans(prefixes, false)?, rests: batch.with_spans(rests, true)? }))
+        Ok(Some(Self { prefixes: batch.with_spans(prefixes, false)?, suffixes: batch.with_spans(suffixes, true)? }))
     }
 }
 
@@ -46,14 +48,16 @@ fn runs(common: &[usize]) -> Vec<(Range<usize>, usize)> {
     // For each count of sequences: the blocks saved, and where the last run starts and what it shares.
     let mut best = vec![(0, 0, 0)];
     for last in 0..=common.len() {
-        let (mut choice, mut blocks) = ((best[last].0, last, 0), usize::MAX);
+        let mut choice = (best[last].0, last, 0);
+        let mut blocks = usize::MAX;
         for first in (0..last).rev().take_while(|&first| common[first] >= LEAST_BLOCKS) {
             blocks = blocks.min(common[first]);
             choice = choice.max((best[first].0 + (last - first) * blocks, first, blocks));
         }
         best.push(choice);
     }
-    let (mut runs, mut end) = (Vec::new(), common.len() + 1);
+    let mut runs = Vec::new();
+    let mut end = common.len() + 1;
     while end > 0 {
         let (_, first, blocks) = best[end];
         runs.push((first..end, blocks));
@@ -79,8 +83,8 @@ mod tests {
     fn a_block_that_holds_a_query_is_not_shared() {
         let table: Vec<_> = (0..30).collect();
         let sequences = [(3, 322), (1, 400)].map(|(queries, count)| (queries, Keys::Blocks { table: &table, count }));
-        let passes = Spans::causal(sequences, &Device::cpu()).unwrap().passes.unwrap();
+        let cascade = Spans::causal(sequences, &Device::cpu()).unwrap().cascade.unwrap();
         let shapes = |spans: Spans| spans.spans.iter().map(|span| (span.queries, span.keys)).collect::<Vec<_>>();
-        assert_eq!([shapes(passes.prefixes), shapes(passes.rests)], [vec![(4, 304)], vec![(3, 18), (1, 96)]]);
+        assert_eq!([shapes(cascade.prefixes), shapes(cascade.suffixes)], [vec![(4, 304)], vec![(3, 18), (1, 96)]]);
     }
 }

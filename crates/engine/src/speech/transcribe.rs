@@ -1,7 +1,7 @@
 //! One segment from audio to checked text: decode, judge, try again where in doubt, and recover what was skipped.
 
 use super::{
-    Decoding, Rejected, Segment, Settings, Speech, Urgency, coverage,
+    Rejected, Segment, Settings, Speech, Urgency, coverage,
     hypothesis::Hypothesis,
     judge::{self, Verdict},
 };
@@ -10,6 +10,7 @@ use crate::{
     config::Window,
     device::{Job, Pending, Task},
     prepare,
+    whisper::{Decoding, DecodingOptions},
 };
 use futures::{FutureExt, future::BoxFuture};
 use std::{ops::Range, sync::Arc, time::Instant};
@@ -22,7 +23,7 @@ const MOST_RECOVERIES: usize = 3;
 
 /// What was said in one segment of audio, and when the device worked on it.
 #[derive(Clone)]
-pub struct Heard {
+pub struct Transcribed {
     /// None for a sound that was not speech, and several where skipped speech was recovered.
     pub segments: Vec<Segment>,
     pub rejected: Vec<Rejected>,
@@ -32,17 +33,22 @@ pub struct Heard {
 }
 
 impl Speech {
-    pub async fn hear(self: Arc<Self>, audio: media::Segment, settings: Settings, urgency: Urgency) -> Result<Heard> {
-        self.hear_and_recover(Arc::new(audio), &settings, &urgency, 0).await
+    pub async fn transcribe_segment(
+        self: Arc<Self>,
+        audio: media::Segment,
+        settings: Settings,
+        urgency: Urgency,
+    ) -> Result<Transcribed> {
+        self.transcribe_and_recover(Arc::new(audio), &settings, &urgency, 0).await
     }
 
-    fn hear_and_recover<'a>(
+    fn transcribe_and_recover<'a>(
         self: &'a Arc<Self>,
         audio: Arc<media::Segment>,
         settings: &'a Settings,
         urgency: &'a Urgency,
         depth: usize,
-    ) -> BoxFuture<'a, Result<Heard>> {
+    ) -> BoxFuture<'a, Result<Transcribed>> {
         async move {
             let (mut hypothesis, mut worked) = self.decode(&audio, settings, urgency).await?;
             let tokens = hypothesis.tokens[..].into();
@@ -55,13 +61,14 @@ impl Speech {
                 if verdict == Verdict::Spoken && judge::agree(&hypothesis.text(), &second.text()) {
                     verdict = second_verdict;
                 } else {
-                    (hypothesis, verdict) = (second, second_verdict);
+                    hypothesis = second;
+                    verdict = second_verdict;
                 }
             }
             // A recovered piece is a guess at speech, so it must be sure.
             let least = if depth == 0 && !settings.is_provisional { Verdict::Doubtful } else { Verdict::Spoken };
             if verdict < least || hypothesis.text().is_empty() {
-                return Ok(Heard { segments: Vec::new(), rejected: vec![Rejected::new(&audio)], tokens, worked });
+                return Ok(Transcribed { segments: Vec::new(), rejected: vec![Rejected::new(&audio)], tokens, worked });
             }
 
             let mut segments = Vec::new();
@@ -72,7 +79,7 @@ impl Speech {
             let may_recover = depth < MOST_RECOVERIES && !self.tokens.paced;
             for gap in if may_recover { coverage::gaps(&hypothesis, &audio) } else { Vec::new() } {
                 let Some(skipped) = audio.part(gap.samples.clone()) else { continue };
-                let recovered = self.hear_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
+                let recovered = self.transcribe_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
                 worked.end = recovered.worked.end;
                 rejected.extend(recovered.rejected);
                 // The text is split around a rejected sound too, which then counts in no time and no pace.
@@ -84,7 +91,7 @@ impl Speech {
                 start = gap.samples.end;
             }
             segments.extend(Segment::new(&hypothesis, &audio, start..audio.range().end, verdict));
-            Ok(Heard { segments, rejected, tokens, worked })
+            Ok(Transcribed { segments, rejected, tokens, worked })
         }
         .boxed()
     }
@@ -114,7 +121,14 @@ impl Speech {
         let (reply, pending) = Pending::new();
         let Urgency { priority, awaited, draft } = urgency.clone();
         let audio_s = media::seconds(audio.samples.len());
-        let decoding = Box::new(Decoding::new(self.tokens.clone(), settings, draft, window_s, audio_s));
+        let options = DecodingOptions {
+            language: settings.language,
+            prompt: settings.prompt.clone(),
+            keywords: settings.keywords.clone(),
+            draft,
+            aligns: !settings.is_provisional,
+        };
+        let decoding = Box::new(Decoding::new(self.tokens.clone(), options, window_s, audio_s));
         self.inbox.submit(vec![Job { task: Task::Speech { input, decoding, reply }, priority, awaited }]).await?;
         let (decoding, worked) = pending.wait().await?;
         let audio = audio.clone();

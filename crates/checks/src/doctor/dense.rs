@@ -1,0 +1,105 @@
+//! The dense matmuls with a norm before them, W8A8, and Whisper's sampler. On a GPU these are the fused kernels.
+
+use super::{
+    Comparison, Doctor,
+    operations::{compare, host, layer, on},
+};
+use crate::flat;
+use anyhow::{Context, Result};
+use candle_core::{Device::Cpu, Tensor};
+use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, Norm, WeightType, greedy, reference};
+
+/// Between them they reach every kernel, and leave its tiles partly filled.
+const SHAPES: [Shape; 5] = [
+    Shape { rows: 3, inputs: 1408, outputs: 83 },
+    Shape { rows: 41, inputs: 384, outputs: 40 },
+    Shape { rows: 70, inputs: 128, outputs: 83 },
+    Shape { rows: 141, inputs: 384, outputs: 136 },
+    Shape { rows: 1100, inputs: 128, outputs: 1032 },
+];
+
+#[derive(Clone, Copy)]
+struct Shape {
+    rows: usize,
+    inputs: usize,
+    outputs: usize,
+}
+
+pub(super) fn run(doctor: &mut Doctor) {
+    for arithmetic in [Arithmetic::Float, Arithmetic::W8a8] {
+        let tolerance = doctor.rounding(arithmetic);
+        for shape @ Shape { rows, inputs, outputs } in SHAPES {
+            let name = format!("{} matmul of {rows} × {inputs} × {outputs}", arithmetic.name(doctor.device.target()));
+            doctor.check(format!("{name}, after a norm, with GELU"), tolerance, |device| {
+                after_norm(&device.with_kernels(KernelPath::Fused), shape, arithmetic)
+            });
+            doctor.check(format!("{name}, with a residual"), tolerance, |device| {
+                with_residual(&device.with_kernels(KernelPath::Fused), shape, arithmetic)
+            });
+        }
+    }
+    doctor.check("matmul whose depth fills no whole stage", doctor.rounding(Arithmetic::Float), |device| {
+        with_residual(
+            &device.with_kernels(KernelPath::Fused),
+            Shape { rows: 70, inputs: 240, outputs: 72 },
+            Arithmetic::Float,
+        )
+    });
+    doctor.check("greedy sampler", 1e-5, |device| sampler(&device.with_kernels(KernelPath::Fused)));
+}
+
+fn after_norm(device: &Device, Shape { rows, inputs, outputs }: Shape, arithmetic: Arithmetic) -> Result<Comparison> {
+    let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
+    // The rows differ in their mean and their deviation, and one channel is an outlier, as in Whisper.
+    let outlier = Tensor::from_iter((0..inputs).map(|input| if input == 77 { 40f32 } else { 0.0 }), &Cpu)?;
+    let x = host(3, [rows, inputs], 3.0)?.broadcast_mul(&(host(4, [rows, 1], 1.0)? + 2.0)?)?;
+    let x = x.broadcast_add(&host(5, [rows, 1], 5.0)?)?.broadcast_add(&outlier)?;
+    let scale = host(6, [1, inputs], 2.0)?;
+    let shift = host(7, [1, inputs], 1.0)?;
+    let linear = linear.after_norm(Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?)?;
+    let normed = reference::layer_norm(&x, &scale, &shift, 1e-5)?;
+    compare(
+        &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
+        &reference::linear(&normed, &weight, &bias)?.gelu_erf()?,
+    )
+}
+
+fn with_residual(
+    device: &Device,
+    Shape { rows, inputs, outputs }: Shape,
+    arithmetic: Arithmetic,
+) -> Result<Comparison> {
+    let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
+    let x = host(3, [rows, inputs], 3.0)?;
+    let residual = host(4, [rows, outputs], 1.0)?;
+    let got = linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
+    compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
+}
+
+/// Against candle's softmax. In f16 many logits are equal, and the first must win.
+fn sampler(device: &Device) -> Result<Comparison> {
+    const VOCABULARY: usize = 5001;
+    let allowed = [0x8421_0f00; 100];
+    let rows = [
+        GreedyRow::ANY,
+        GreedyRow { allowed: Some(&allowed), probe: None },
+        GreedyRow { allowed: Some(&allowed), probe: Some(9) },
+    ];
+    let logits = on(device, &host(1, [rows.len(), VOCABULARY], 4.0)?, device.dtype())?;
+    let mut got = Vec::new();
+    for sampled in greedy(&logits, &rows, device)? {
+        got.extend(sampled.map(|one| [one.token as f32, one.logprob]).context("it took the logits for NaN")?);
+    }
+    let mut expected = Vec::new();
+    for (row, logits) in rows.iter().zip(flat(&logits)?.chunks(VOCABULARY)) {
+        let is_allowed = |token: usize| {
+            row.allowed.is_none_or(|words| words.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1))
+        };
+        let masked = (0..VOCABULARY).map(|token| if is_allowed(token) { logits[token] } else { f32::MIN });
+        let masked = Tensor::from_iter(masked, &Cpu)?;
+        let best = masked.argmax(0)?.to_scalar::<u32>()?;
+        let probed = logits[row.probe.unwrap_or(best) as usize];
+        expected.extend([best as f32, probed - masked.log_sum_exp(0)?.to_scalar::<f32>()?]);
+    }
+    Ok((got, expected, 1))
+}

@@ -1,0 +1,38 @@
+// Whisper's greedy sampler: suppression, argmax and a log-probability. A block takes a row of logits.
+// `src/greedy.rs` is the same on the host.
+#pragma once
+#include "fused/sampler.cuh"
+
+// A request is the token to probe, or NO_TOKEN, and then a bit set of the allowed ones. A result is a token and a log-probability.
+BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, const uint32_t* requests, int vocabulary) {
+    constexpr float NEGLIGIBLE = 16.0f;
+    logits += size_t(blockIdx.x) * vocabulary;
+    const uint32_t* request = requests + blockIdx.x * (1 + (vocabulary + 31) / 32);
+    const auto allowed_logit = [&](int token) { return request[1 + token / 32] >> token % 32 & 1 ? float(logits[token]) : -INFINITY; };
+
+    float peak = -INFINITY;
+    float zero_if_finite = 0.0f;
+#pragma unroll 8
+    for (int token = threadIdx.x; token < vocabulary; token += SAMPLER_THREADS) {
+        peak = fmaxf(peak, allowed_logit(token));
+        zero_if_finite += 0.0f * float(logits[token]);
+    }
+    peak = block_reduce<Max, SAMPLER_THREADS>(peak);
+    zero_if_finite = block_reduce<Sum, SAMPLER_THREADS>(zero_if_finite);
+
+    float total = 0.0f;
+    // Negated, so that the maximum is the first of equal logits.
+    float negated_best = -float(vocabulary);
+#pragma unroll 8
+    for (int token = threadIdx.x; token < vocabulary; token += SAMPLER_THREADS) {
+        const float logit = allowed_logit(token);
+        if (logit > peak - NEGLIGIBLE) total += expf(logit - peak);
+        if (logit == peak) negated_best = fmaxf(negated_best, -float(token));
+    }
+    total = block_reduce<Sum, SAMPLER_THREADS>(total);
+    const uint32_t best = uint32_t(-block_reduce<Max, SAMPLER_THREADS>(negated_best));
+    if (threadIdx.x > 0) return;
+    const float probed = request[0] < uint32_t(vocabulary) ? float(logits[request[0]]) : peak;
+    const bool has_token = zero_if_finite == 0.0f && peak > -INFINITY;
+    results[blockIdx.x] = {has_token ? best : NO_TOKEN, __float_as_uint(probed - peak - logf(total))};
+}

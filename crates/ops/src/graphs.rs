@@ -1,0 +1,135 @@
+//! The ViT's pass and Whisper's decode step as CUDA graphs.
+
+use crate::{
+    Device, Greedy, GreedyRow, Keys, Spans,
+    gpu::graph_set::{GraphSet, Recording},
+    greedy,
+};
+use bytemuck::cast_slice;
+use candle_core::{Context, DType, Error, Result, Tensor, bail};
+use half::{f16, slice::HalfFloatSliceExt, vec::HalfFloatVecExt};
+use std::ops::Range;
+
+/// A pass from one matrix to several, for each of some batch sizes.
+pub struct EncoderGraphs {
+    graphs: GraphSet,
+    outputs: Vec<Vec<usize>>,
+}
+
+impl EncoderGraphs {
+    /// Records batches of 1 to `most` items, each of which is `rows` rows of `width` values.
+    pub fn capture<E: From<Error>>(
+        most: usize,
+        rows: usize,
+        width: usize,
+        device: &Device,
+        forward: impl Fn(&Tensor) -> std::result::Result<Vec<Tensor>, E>,
+    ) -> std::result::Result<Self, E> {
+        let gpu = device.gpu.as_ref().context("graphs need a GPU")?;
+        let mut recordings = Vec::new();
+        let mut outputs = Vec::new();
+        for count in 1..=most {
+            let x = Tensor::zeros((count * rows, width), DType::F16, device.candle())?;
+            let recorded = || forward(&x).inspect(|all| outputs.push(all.iter().map(Tensor::elem_count).collect()));
+            recordings.push(Recording::new(gpu, vec![x.clone()], recorded)?);
+        }
+        Ok(Self { graphs: GraphSet::new(recordings, gpu)?, outputs })
+    }
+
+    /// The values of each output, for a batch of `count` items.
+    pub fn run(&mut self, count: usize, x: &[f32]) -> Result<Vec<Vec<f32>>> {
+        let pass = count.wrapping_sub(1);
+        // SAFETY: the input holds no index.
+        let first = unsafe { self.graphs.run(pass, &[cast_slice(&Vec::<f16>::from_f32_slice(x))]) }?;
+        let mut outputs = vec![to_floats(first)];
+        for (index, values) in self.outputs[pass].iter().enumerate().skip(1) {
+            outputs.push(to_floats(self.graphs.read(pass, index, 0..values * size_of::<f16>())?));
+        }
+        Ok(outputs)
+    }
+}
+
+fn to_floats(bytes: &[u8]) -> Vec<f32> {
+    cast_slice::<_, f16>(bytes).to_f32_vec()
+}
+
+#[derive(Clone, Copy)]
+pub struct DecoderShape {
+    /// Both caches have this many slots, and a step at most as many sequences.
+    pub slots: usize,
+    pub text_positions: usize,
+    pub audio_positions: usize,
+    pub width: usize,
+    pub vocabulary: usize,
+}
+
+/// A step from embeddings to sampled tokens, in which all sequences have one of [`Self::LENGTHS`].
+pub struct DecoderGraphs {
+    graphs: GraphSet,
+    shape: DecoderShape,
+    last_pass: usize,
+}
+
+impl DecoderGraphs {
+    /// One token, or one and its drafts.
+    pub const LENGTHS: [usize; 2] = [1, 8];
+
+    /// `forward` takes the embeddings, the spans of self-attention and those of cross-attention, and gives every token's logits.
+    pub fn capture<E: From<Error>>(
+        shape: DecoderShape,
+        device: &Device,
+        mut forward: impl FnMut(&Tensor, &Spans, &Spans) -> std::result::Result<Tensor, E>,
+    ) -> std::result::Result<Self, E> {
+        let gpu = device.gpu.as_ref().context("graphs need a GPU")?;
+        let mut recordings = Vec::new();
+        for sequences in 1..=shape.slots {
+            for length in Self::LENGTHS {
+                // The longest keys decide how attention splits them. The last slots make it check that the caches are so large.
+                let slots = shape.slots - sequences..shape.slots;
+                let whole = |count| slots.clone().map(move |slot| (length, Keys::Rows { first: slot * count, count }));
+                let text = Spans::causal(whole(shape.text_positions), device)?;
+                let audio = Spans::full(whole(shape.audio_positions), device)?;
+                let x = Tensor::zeros((text.tokens(), shape.width), DType::F16, device.candle())?;
+                let requests = greedy::requests(&vec![GreedyRow::ANY; text.tokens()], shape.vocabulary);
+                let requests = Tensor::new(requests, device.candle())?;
+                let inputs = [x.clone(), requests.clone()]
+                    .into_iter()
+                    .chain(text.uploaded.clone())
+                    .chain(audio.uploaded.clone());
+                recordings.push(Recording::new(gpu, inputs.collect(), || {
+                    let logits = forward(&x, &text, &audio)?;
+                    Ok::<_, E>(vec![gpu.greedy(&logits, &requests)?, logits])
+                })?);
+            }
+        }
+        Ok(Self { graphs: GraphSet::new(recordings, gpu)?, shape, last_pass: 0 })
+    }
+
+    /// The spans may be the host's. There is one of `rows` for each token.
+    pub fn run(&mut self, x: &[f32], text: &Spans, audio: &Spans, rows: &[GreedyRow]) -> Result<Vec<Option<Greedy>>> {
+        let DecoderShape { slots, text_positions, audio_positions, vocabulary, .. } = self.shape;
+        let length = text.spans[0].queries;
+        let fits = |spans: &Spans, positions: usize| {
+            spans.key_rows <= slots * positions && spans.spans.iter().all(|span| span.queries == length && !span.paged)
+        };
+        let bucket = Self::LENGTHS.iter().position(|&own| own == length);
+        let Some(bucket) = bucket.filter(|_| text.causal && fits(text, text_positions) && fits(audio, audio_positions))
+        else {
+            bail!("the step does not fit the decoder's graphs");
+        };
+        self.last_pass = (text.spans.len() - 1) * Self::LENGTHS.len() + bucket;
+        let x = Vec::<f16>::from_f32_slice(x);
+        let requests = greedy::requests(rows, vocabulary);
+        let [text, audio] = [text, audio].map(Spans::words);
+        let inputs = [cast_slice(&x), cast_slice(&requests), cast_slice(&text), cast_slice(&audio)];
+        // SAFETY: the spans lie within the caches, and have the recorded counts of queries. The sampler checks its own indices.
+        Ok(greedy::results(cast_slice(unsafe { self.graphs.run(self.last_pass, &inputs) }?)))
+    }
+
+    /// Some rows of the last step's logits, which otherwise stay on the device.
+    pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<Vec<f32>>> {
+        let row_bytes = self.shape.vocabulary * size_of::<f16>();
+        let bytes = self.graphs.read(self.last_pass, 1, rows.start * row_bytes..rows.end * row_bytes)?;
+        Ok(bytes.chunks(row_bytes).map(to_floats).collect())
+    }
+}

@@ -1,0 +1,40 @@
+//! The server's refusal of interviews that its device could not keep up with.
+
+use crate::{harness::*, interviews::*, replies::reply};
+use tonic::{Code, Status};
+use tonic_types::StatusExt;
+use vivad_proto::stream_interview_request::Event;
+
+const MOST: usize = 150;
+
+/// Opens interviews, each of which sends `events` and ends an empty answer, until one is refused.
+async fn fill(server: &Server, events: Vec<Event>) -> (Vec<Open>, Status) {
+    let mut admitted = Vec::new();
+    loop {
+        match Open::new(server, start()).await {
+            Ok(mut open) => {
+                open.send([events.clone(), end("")].concat()).await;
+                open.answer().await;
+                admitted.push(open);
+            }
+            Err(refusal) => return (admitted, refusal),
+        }
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn measured_costs_bound_admission_and_replies_count_too() {
+    let speech = "[speech]\nmodel = 'openai/whisper-small'";
+    let server = Server::start(&format!("server.max_interviews = {MOST}\n{speech}\n{SMOLLM2}")).await;
+    let mut counts = Vec::new();
+    for (events, work) in [(Vec::new(), "the speech of"), (reply(ask("Hello", 4), ""), "the speech and replies of")] {
+        until(async || server.status().await.open_interviews == 0).await;
+        let (admitted, refusal) = fill(&server, events).await;
+        assert!(refusal.code() == Code::ResourceExhausted && refusal.message().contains(work), "{refusal}");
+        assert!(refusal.get_details_retry_info().is_some());
+        assert_eq!(server.status().await.open_interviews as usize, admitted.len());
+        counts.push(admitted.len());
+    }
+    assert!(0 < counts[1] && counts[1] <= counts[0] && counts[0] < MOST, "{counts:?}");
+}
