@@ -1,6 +1,6 @@
 """Prints the wait from a transcript to the next question's first token: in the stream, and by a call after the answer.
 
-It needs the Python client. The prompt has 1,500 cached tokens and 1,000 new ones, and the answer takes 60 s in real time.
+It needs the Python client. The prompt has about 1,700 cached tokens and 1,000 new ones. The answer takes 60 s.
 """
 
 import time
@@ -47,8 +47,8 @@ def wait_ms(client: vivad.Client, pcm: bytes, applicant: int, in_stream: bool) -
         if in_stream:
             result = next(event for event in live if isinstance(event, vivad.ReplyDone)).result
         else:
-            last = {"role": "user", "content": messages[-1]["content"] + answer.transcript.text + AFTER}
-            result = client.generate([messages[0], last], max_tokens=1)
+            messages[-1]["content"] += answer.transcript.text + AFTER
+            result = client.generate(messages, max_tokens=1)
         wait = 1000 * (time.monotonic() - start)
         speaking.result()
     print(f"in the stream: {in_stream}; {wait:.0f} ms; {result.usage}")

@@ -18,6 +18,7 @@ from report import Figure
 INTERVIEWS = 32
 # The wait from the end of an answer to its reply that `vivad plan` sizes a card for.
 FIRST_TOKEN_P95_MS = 1000
+START_S = 10
 LLM_TARGETS = {
     "llm: prefill of 512": 1.0,
     "llm: decode of 1 at 512": 1.0,
@@ -78,7 +79,7 @@ def live(job: Job) -> None:
         Figure("wait for the first sentence, p95", turns["first_sentence_p95_ms"], "ms"),
         Figure("a reply's rate, p5", turns["rate_p5"], "tokens/s"),
         Figure("peak memory", output["peak_bytes"] / 2**20, "MiB", limit=output["budget_bytes"] / 2**20),
-        Figure("start to all four ready", output["start_s"], "s"),
+        Figure("start to all four ready", output["start_s"], "s", limit=START_S),
     ]
 
 
@@ -191,10 +192,10 @@ PARTS = [
     Part(llm, 90, repeated=True),
     Part(replies, 35, repeated=True),
     Part(adapters, 15, repeated=True),
-    Part(encoders, 55, repeated=True),
+    Part(encoders, 75, repeated=True),
     Part(step, 10),
     Part(kernels, 5),
-    Part(plain, 50),
+    Part(plain, 30),
     Part(trace, 20),
     Part(sanitizer, 25, sliced=False),
 ]

@@ -67,10 +67,17 @@ def speech_and_vision(folder: Path) -> None:
     config = folder / "encoders.toml"
     config.write_text("speech.model = './whisper'\nvision.model = './vit'")
     ours = bench("--config", config, "--device=cuda")
+    config.write_text(config.read_text() + "\nspeech.quantization = 'w8a8'\nvision.quantization = 'w8a8'")
+    in_w8a8 = bench("--config", config, "--device=cuda")
+
+    def beside_graph(name: str, work: Callable[[], object]) -> None:
+        theirs = graph_ms(work)
+        show(name, ours[name], "PyTorch as a graph", theirs, 1.1)
+        show(f"{name}, W8A8", in_w8a8[name], "PyTorch in f16 as a graph", theirs, 1.6)
+
     for count in [1, 8]:
         mel = noise(count, 128, 3000)
-        name = f"speech: encoder, {count} windows"
-        show(name, ours[name], "PyTorch as a graph", graph_ms(partial(whisper.model.encoder, mel)), 1.1)
+        beside_graph(f"speech: encoder, {count} windows", partial(whisper.model.encoder, mel))
         generate = partial(
             hf.GenerationMixin.generate,
             whisper,
@@ -82,8 +89,7 @@ def speech_and_vision(folder: Path) -> None:
         name = f"speech: {count} windows and 32 tokens"
         show(name, ours[name], "transformers", best_ms(generate), 4.0)
     for count in [1, 8, 32]:
-        name = f"vision: {count} crops"
-        show(name, ours[name], "PyTorch as a graph", graph_ms(partial(vit, noise(count, 3, 224, 224))), 1.1)
+        beside_graph(f"vision: {count} crops", partial(vit, noise(count, 3, 224, 224)))
 
 
 def sentences(folder: Path) -> None:

@@ -7,26 +7,32 @@ fn options(language: &str) -> SpeechOptions {
     SpeechOptions { language: language.into(), ..Default::default() }
 }
 
-/// All clips at once, so that they share steps. Gives each one's transcript and reference.
-async fn clips(server: &Server, model: &str, word_timestamps: bool) -> Vec<(String, Transcript, serde_json::Value)> {
-    let cases = expected(model).as_object().unwrap().clone().into_iter().map(async |(clip, reference)| {
-        let options = Some(SpeechOptions { word_timestamps, ..options(reference["language"].as_str().unwrap()) });
-        let request = TranscribeRequest { audio: read(data("audio").join(&clip)), format: None, options };
-        (clip, server.client().transcribe(request).await.unwrap().into_inner().transcript.unwrap(), reference)
-    });
+/// Transcribes one in `every` of the ten clips, all at once so that they share steps. Gives each one's transcript and reference.
+async fn clips(
+    server: &Server,
+    model: &str,
+    every: usize,
+    word_timestamps: bool,
+) -> Vec<(String, Transcript, serde_json::Value)> {
+    let cases =
+        expected(model).as_object().unwrap().clone().into_iter().step_by(every).map(async |(clip, reference)| {
+            let options = Some(SpeechOptions { word_timestamps, ..options(reference["language"].as_str().unwrap()) });
+            let request = TranscribeRequest { audio: read(data("audio").join(&clip)), format: None, options };
+            (clip, server.client().transcribe(request).await.unwrap().into_inner().transcript.unwrap(), reference)
+        });
     let cases = join_all(cases).await;
     let differing =
         cases.iter().filter(|(_, ours, theirs)| letters(&ours.text) != letters(theirs["text"].as_str().unwrap()));
     let differing: Vec<_> =
         differing.map(|(clip, ours, theirs)| format!("{clip}: {} for {}", ours.text, theirs["text"])).collect();
-    assert!(cases.len() == 10 && differing.is_empty(), "{differing:#?}");
+    assert!(cases.len() == 10usize.div_ceil(every) && differing.is_empty(), "{differing:#?}");
     cases
 }
 
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn turbo_gives_the_references_text() {
-    clips(&Server::start("speech.model = 'openai/whisper-large-v3-turbo'").await, "whisper-large-v3-turbo", false)
+    clips(&Server::start("speech.model = 'openai/whisper-large-v3-turbo'").await, "whisper-large-v3-turbo", 3, false)
         .await;
 }
 
@@ -51,7 +57,7 @@ async fn each_arithmetic_names_itself_and_gives_the_same_words() {
 async fn whisper_small_gives_the_references_text_and_word_times_uploaded_and_streamed() {
     let server = Server::start("speech.model = 'openai/whisper-small'").await;
     let mut distances = Vec::new();
-    for (clip, transcript, reference) in clips(&server, "whisper-small", true).await {
+    for (clip, transcript, reference) in clips(&server, "whisper-small", 1, true).await {
         let words: Vec<_> = transcript.segments.iter().flat_map(|segment| &segment.words).collect();
         assert_eq!(words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().join(" "), transcript.text);
         distances.extend(

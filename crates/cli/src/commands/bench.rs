@@ -160,7 +160,8 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let mut choices = BTreeMap::new();
     for role in config.roles() {
         let other_part = if role == Role::Llm { Part::Adapters } else { Part::Latency };
-        if own_part(role) || wanted(Part::Shapes) || wanted(other_part) {
+        // A card's first start also runs the trials, which must not count in the start that is timed.
+        if own_part(role) || [Part::Shapes, Part::Live, other_part].into_iter().any(wanted) {
             let mut spec = block_in_place(|| ModelSpec::read(role, &config, Some(terminal::download_progress())))?;
             choices.extend(choose_kernels(&mut spec, &config, &device).await?.map(|choice| (role, choice)));
         }
