@@ -10,7 +10,7 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let status = Command::new(env::var_os("NVCC").unwrap_or("nvcc".into()))
-        // A build that only checks the rest may set this to skip optimising candle's kernels. Ours always are.
+        // A check-only build may set these variables to skip optimising candle's kernels. Ours are always optimised.
         .env_remove("NVCC_PREPEND_FLAGS")
         .env_remove("NVCC_APPEND_FLAGS")
         .args(["--ptx", "-arch=compute_75", "-O3", "-std=c++17", "kernels/all.cu", "-o"])

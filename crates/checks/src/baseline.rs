@@ -50,7 +50,7 @@ impl<'a> Baseline<'a> {
     /// The model's config, over defaults for what candle needs and files may lack.
     fn config<T: serde::de::DeserializeOwned>(&self, mut defaults: serde_json::Value) -> Result<T> {
         let stated: serde_json::Map<_, _> = self.spec.files.json("config.json")?;
-        // transformers 5 moved it.
+        // transformers 5 moved `rope_theta` into `rope_parameters`.
         if let Some(theta) = stated.get("rope_parameters").and_then(|rope| rope.get("rope_theta")) {
             defaults["rope_theta"] = theta.clone();
         }
@@ -161,7 +161,7 @@ impl<'a> Baseline<'a> {
     }
 }
 
-/// A file in which a tensor's offset is its number.
+/// A virtual GGUF file, in which seeking to offset n selects the n-th tensor of `listed`.
 struct Indexed<'a> {
     checkpoint: &'a Checkpoint,
     listed: Vec<(String, [usize; 2])>,

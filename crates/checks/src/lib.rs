@@ -1,6 +1,7 @@
-//! `vivad doctor`, `vivad bench` and the kernels' trial, which hold vivad against plain references and stock candle-transformers.
+//! `vivad doctor`, `vivad bench` and the kernels' trial, which compare vivad with plain references and with
+//! candle-transformers as the baseline.
 //!
-//! It depends on `vivad-engine`, `-models` and `-ops`.
+//! It depends on `vivad-engine`, `-models`, `-ops` and `-scheduler`.
 
 mod baseline;
 pub mod bench;
@@ -35,7 +36,8 @@ fn seeded_adapter(seed: u64, rank: usize, model: &llm::Config, device: &Device) 
     Ok(Lora::new(shapes.map(|(shape, seed)| factors(seed, rank, shape).map(Some)).collect::<Result<_>>()?, device)?)
 }
 
-/// A narrow Qwen3 whose vocabulary fills no whole block of the fused matmul or of a mask.
+/// A narrow Qwen3 whose vocabulary ends partway through a block of the fused matmul, and through a word of a token
+/// mask.
 fn tiny_llm(heads: usize, kv_heads: usize, head_width: usize, layers: usize) -> Result<llm::Config> {
     llm::Config::from_json(&serde_json::json!({
         "model_type": "qwen3", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": layers,

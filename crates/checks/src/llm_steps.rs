@@ -9,9 +9,9 @@ use vivad_models::{
 use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KernelPath, KvType, Lora, MAX_PENALTIES, Penalty, SamplerRow};
 use vivad_scheduler::{MAX_LLM_TOKENS, MAX_SEQUENCES};
 
-/// More than one tile of ranks, and not a whole number of them.
+/// This LoRA rank needs more than one of the kernels' rank tiles, and leaves the last one partly filled.
 const HIGHEST_RANK: usize = 20;
-/// Long enough to be read once for all that share it.
+/// The shared prefix is long enough for cascade attention.
 const PREFIX_BLOCKS: usize = 17;
 const OWN_BLOCKS: usize = 12;
 const SEQUENCES: usize = 6;
@@ -90,7 +90,8 @@ pub fn logits(model: &Llm, cache: &mut llm::Cache, adapters: &[Lora]) -> Result<
     Ok(logits)
 }
 
-/// Tokens that a step sampled, and those that the host's sampler gives for the same logits. No token is -1.
+/// Tokens that a step sampled, and those that the host's sampler gives for the same logits. A row that gave no token
+/// has -1.
 pub struct Samples {
     pub got: Vec<f32>,
     pub expected: Vec<f32>,

@@ -24,13 +24,13 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// The most that one token's activations take at a time.
+    /// The peak bytes of activations for one token.
     pub fn token_bytes(&self, target: Target) -> usize {
         (8 * self.width + 2 * self.inner) * target.dtype().size_in_bytes()
     }
 }
 
-/// What a model calls each part of a block.
+/// The names of a block's tensors in a model's checkpoint.
 pub(crate) struct Names {
     pub qkv: [&'static str; 3],
     pub output: &'static str,
@@ -49,7 +49,7 @@ pub(crate) struct Block {
 
 /// Two matmuls with a residual connection around them.
 struct Sublayer {
-    /// A pre-norm is part of it.
+    /// The first matmul. In a pre-norm model it applies the norm too.
     first: Linear,
     last: Linear,
     post_norm: Option<Norm>,
@@ -106,7 +106,8 @@ impl Block {
         })
     }
 
-    /// The same, for only these rows of the result. The last block then does a quarter of its work.
+    /// Like [`Self::encode`], but returns only `rows`. The last block runs its output projection and MLP on those rows
+    /// alone, which leaves about a quarter of its work.
     pub fn encode_rows(
         blocks: &[Self],
         x: Tensor,
@@ -120,7 +121,7 @@ impl Block {
         last.feed_forward(&last.attention.finish(&keep(&attended)?, &keep(&x)?)?)
     }
 
-    /// The block's first half. `attention` takes the joined queries, keys and values.
+    /// The attention sublayer. `attention` is given the output of the fused QKV projection.
     pub fn attend(&self, x: &Tensor, attention: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         self.attention.finish(&attention(&self.attention.first.forward(x)?)?, x)
     }

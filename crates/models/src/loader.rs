@@ -33,7 +33,7 @@ impl<'a> Loader<'a> {
         Self { target, measuring: true, ..Self::new(checkpoint, arithmetic, &Device::cpu()) }
     }
 
-    /// What has been loaded so far takes this much of the device's memory.
+    /// The bytes of device memory that the tensors loaded so far take.
     pub fn bytes(&self) -> usize {
         self.bytes.get()
     }
@@ -67,7 +67,7 @@ impl<'a> Loader<'a> {
         self.values(&format!("{layer}.bias"), [1, width])
     }
 
-    /// Values that are added to activations.
+    /// Uploads a matrix that is added to activations, such as position embeddings, and counts its bytes.
     pub(crate) fn matrix(&self, values: Vec<f32>, width: usize) -> Result<Tensor> {
         self.count(values.len() * self.target.dtype().size_in_bytes());
         Ok(self.device.matrix(values, width)?)
@@ -88,7 +88,7 @@ impl<'a> Loader<'a> {
         self.joined_linear(&[layer], shape, Some(self.bias(layer, shape[0])?), Ok)
     }
 
-    /// Layers of one shape as a single matmul, with their joined matrix passed through `arrange`.
+    /// Fuses layers of one shape into a single matmul. Their stacked weights pass through `arrange` first.
     pub(crate) fn joined_linear(
         &self,
         layers: &[impl AsRef<str>],

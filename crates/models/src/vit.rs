@@ -14,7 +14,8 @@ use std::{
 };
 use vivad_ops::{Device, EncoderGraphs, KernelPath, Linear, Norm, Spans, Target};
 
-/// Up to this many images, launching the kernels one by one would cost a noticeable share of the time.
+/// Batches of up to this many images run as CUDA graphs, because launch overhead would be a noticeable share of their
+/// time.
 const MOST_GRAPH_IMAGES: usize = 8;
 
 const NAMES: Names = Names {
@@ -42,13 +43,14 @@ impl Config {
         self.id2label.values().cloned().collect()
     }
 
-    /// It keeps only a few of its labels, of which some models have thousands.
+    /// A copy of the config with `layers` layers. It keeps only the first few labels, because some models have
+    /// thousands.
     pub fn with_layers(&self, layers: usize) -> Self {
         let id2label = self.id2label.clone().into_iter().take(15).collect();
         Self { stack: Stack { layers, ..self.stack.clone() }, id2label, ..self.clone() }
     }
 
-    /// The inputs of those matmuls whose width attention does not fix.
+    /// The input widths of the matmuls whose width is not already a multiple of an attention head's.
     pub fn matmul_depths(&self) -> [usize; 2] {
         [self.patch_values(), self.stack.inner]
     }
@@ -57,7 +59,7 @@ impl Config {
         self.id2label.len()
     }
 
-    /// The patches and the class token.
+    /// The tokens of one image: its patches and the class token.
     pub fn tokens(&self) -> usize {
         (self.image_size / self.patch_size).pow(2) + 1
     }
@@ -85,7 +87,7 @@ pub struct Features {
 pub struct Vit {
     config: Config,
     patches: Linear,
-    /// With the class token folded into the first row, for which `patches` is given zeros.
+    /// The position embeddings. The class token is folded into the first row, whose input to `patches` is all zeros.
     positions: Tensor,
     blocks: Vec<Block>,
     norm: Norm,

@@ -1,18 +1,20 @@
-// Attention on tensor cores with a running softmax. Scores stay in registers.
+// Attention on tensor cores with an online softmax. Scores stay in registers.
 //
 // A block takes 64 query rows of one sequence against one key head, 16 for each warp. A row is a token
 // and one of the `group` query heads that share that key head. Keys pass through shared memory in tiles.
 //
-// A decode step has too few rows to fill a card. Each block then takes one of `splits` parts of the keys, and leaves
-// its sums, row max and row sum in `parts`, as [token, head, all_parts, WIDTH + 2], for `merge_splits`. A launch fills them
-// from `first_part` on, so that a shared prefix can be a launch of its own. A span with no keys leaves empty parts.
+// A decode step has too few rows to fill a card. With split-KV, each block takes one of `splits` ranges of the keys,
+// and writes its weighted sum of values, row max and row sum in `parts`, as [token, head, all_parts, WIDTH + 2], for
+// `merge_splits`. A launch fills them from `first_part` on, so that a shared prefix can be a launch of its own. A span
+// with no keys leaves empty parts.
 #pragma once
 #include "kv_cache.cuh"
 
 constexpr int BLOCK_ROWS = 64;
 constexpr int ATTENTION_THREADS = 128;
 
-// `batch`, as Spans uploads it: these for each sequence, each token's cache row, then the block table.
+// `batch` is laid out as `Spans::words` writes it: a Span for each sequence, each token's cache row, then the block
+// table.
 struct Span {
     int first_query, queries, keys, first_key, paged;
 };
@@ -179,7 +181,7 @@ ATTENTIONS(32)
 ATTENTIONS(64)
 ATTENTIONS(128)
 
-// A block for each head of each token, and a thread for each of its values.
+// Merges the split-KV states of one head of one token. The block has a thread for each of the head's values.
 template <typename T>
 __device__ void merge_head(T* output, const float* parts, int splits, int width) {
     parts += size_t(blockIdx.x) * splits * (width + 2);

@@ -1,8 +1,8 @@
 // Runs the CUDA kernels on the CPU, so that their indexing and their launch code can be tested with no GPU.
 // Each CUDA thread is a fibre. It shows nothing about speed or about the instructions in turing.cuh.
 //
-// A warp runs until it reaches a block-wide barrier, and only then does the next one start, so a barrier that is missing
-// between warps usually shows. A misaligned access traps, as it does on a card.
+// A warp runs until it reaches a block-wide barrier, and only then does the next one start, so a barrier that is
+// missing between warps usually shows. A misaligned access traps, as it does on a card.
 //
 //     c++ -std=c++17 -O2 -march=native -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
 //         -shared -fPIC emulator.cpp -o emulator.so
@@ -99,7 +99,8 @@ static void run_block(unsigned threads) {
     }
 }
 
-// Returns what each lane of the warp offered. Two buffers let the first lanes go on while the last still read.
+// Returns the value that each lane of the warp passed in. It is double-buffered, so the first lanes can start the next
+// exchange while the last ones still read this one.
 template <typename T>
 const T* exchange(T mine) {
     static T offers[2][32];
@@ -195,7 +196,7 @@ __attribute__((noinline)) static uint32_t fma_halves(uint32_t a, uint32_t b, uin
 static uint32_t mul_halves(uint32_t a, uint32_t b) { return fma_halves(a, b, 0x80008000); }
 static uint32_t sub_halves(uint32_t a, uint32_t b) { return fma_halves(b, 0xbc00bc00, a); }
 
-// Each lane offers its parts of both operands, and the last one computes the whole product for all.
+// Each lane stores its fragments of both operands, and the last lane computes the matmul for the whole warp.
 __attribute__((noinline, no_sanitize("alignment")))
 static void mma_16x8x8(float (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
     using Row = float __attribute__((vector_size(32)));

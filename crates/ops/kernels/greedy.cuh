@@ -1,9 +1,10 @@
-// Whisper's greedy sampler: suppression, argmax and a log-probability. A block takes a row of logits.
-// `src/greedy.rs` is the same on the host.
+// Whisper's greedy sampler: suppression, argmax and a log-probability. A block takes a row of logits. `src/greedy.rs`
+// is the host's implementation.
 #pragma once
 #include "fused/sampler.cuh"
 
-// A request is the token to probe, or NO_TOKEN, and then a bit set of the allowed ones. A result is a token and a log-probability.
+// A row's request is the token whose log-probability is wanted (NO_TOKEN for the argmax), then a bit set of the allowed
+// tokens. Its result is the argmax token and that log-probability.
 BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, const uint32_t* requests, int vocabulary) {
     constexpr float NEGLIGIBLE = 16.0f;
     logits += size_t(blockIdx.x) * vocabulary;
@@ -21,7 +22,7 @@ BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, c
     zero_if_finite = block_reduce<Sum, SAMPLER_THREADS>(zero_if_finite);
 
     float total = 0.0f;
-    // Negated, so that the maximum is the first of equal logits.
+    // The token id is negated, so that a max reduction picks the lowest id among equal logits.
     float negated_best = -float(vocabulary);
 #pragma unroll 8
     for (int token = threadIdx.x; token < vocabulary; token += SAMPLER_THREADS) {

@@ -1,10 +1,10 @@
-// Small integers to f16 with no conversion instruction: an integer below 1024 in the low bits of the f16 value 1024
-// is that value plus the integer.
+// Converts small integers to f16 without a conversion instruction. Putting an integer n below 1024 in the mantissa of
+// the f16 value 1024 gives the f16 value 1024 + n.
 #pragma once
 
 constexpr uint32_t TWO_1024S = 0x64006400;
 
-// Bytes 2 * pair and 2 * pair + 1 of `bytes`, each less `zero_point`.
+// Converts bytes 2 * pair and 2 * pair + 1 of `bytes` to two f16 values, and subtracts `zero_point` from each.
 __device__ inline uint32_t bytes_to_halves(uint32_t bytes, int pair, uint32_t zero_point) {
     return sub_halves(__byte_perm(bytes, 0x64646464, pair ? 0x4342 : 0x4140), TWO_1024S + zero_point * 0x10001);
 }

@@ -1,4 +1,4 @@
-// The kernels, for nvcc and for the emulator. Each has defined the names in turing.cuh before this.
+// Every kernel, for nvcc and for the emulator. The including file must first define the names that turing.cuh defines.
 #pragma once
 #include "attention.cuh"
 #include "dense/prepare.cuh"

@@ -50,7 +50,8 @@ struct Head {
     }
 };
 
-// Indices count values. An int8 cache holds each as a byte, 128 above its value, and has `scales` beside it.
+// Stores one head in the KV cache at `index`, counted in values. An int8 cache stores each value + 128 as a byte, with
+// its scales in `scales`. For an f16 cache, `scales` is null.
 template <int WIDTH>
 __device__ inline void store_head(void* cache, half* scales, size_t index, const Head<WIDTH>& head) {
     head.store([&](int column, float value) {
@@ -65,7 +66,8 @@ __device__ inline void store_head(void* cache, half* scales, size_t index, const
     });
 }
 
-// Eight neighbouring values as they are stored. Loading and converting are apart, so that many loads can be under way.
+// Eight neighbouring values as they are stored. Loading is separate from converting, so that many loads can be in
+// flight.
 struct F16Values {
     uint4 halves;
 

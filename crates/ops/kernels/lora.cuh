@@ -7,7 +7,7 @@ struct TokenAdapter {
     const uint32_t* index;  // An offset into `values` and a rank, for each projection.
 };
 
-// A block for each token and each row of its `down` factor.
+// LoRA shrink, x · Aᵀ. A block takes one token and one row of its adapter's A matrix (`down`).
 KERNEL(lora_shrink_token, float* middle, const float* input, const TokenAdapter* table, int projection, int inputs) {
     const TokenAdapter adapter = table[blockIdx.x];
     if (!adapter.values || blockIdx.y >= adapter.index[2 * projection + 1]) return;
@@ -19,7 +19,7 @@ KERNEL(lora_shrink_token, float* middle, const float* input, const TokenAdapter*
     if (threadIdx.x == 0) middle[blockIdx.x * gridDim.y + blockIdx.y] = sum;
 }
 
-// A thread for each element of the output.
+// LoRA expand, base + middle · B. A thread takes one element of the output.
 KERNEL(lora_expand_token, float* output, const float* base, const float* middle, const TokenAdapter* table, int projection,
        int inputs, int outputs, int max_rank) {
     const int column = blockIdx.y * ROW_THREADS + threadIdx.x;

@@ -32,7 +32,7 @@ __device__ void norm_row(T* output, const T* input, const float* scale, const fl
 NORM(norm_f16, half)
 NORM(norm_f32, float)
 
-// Divides a row by the power of two that brings its peak to 8 at most.
+// Divides a row by the power of two that brings its absmax to 8 at most.
 template <typename T>
 __device__ void shrink_row(T* output, float* scales, const float* input, int width) {
     const size_t first = size_t(blockIdx.x) * width;
@@ -89,7 +89,7 @@ KERNEL(swiglu, float* output, const float* gate, const float* up, int count) {
     if (i < count) output[i] = gate[i] / (1.0f + expf(-gate[i])) * up[i];
 }
 
-// One warp for a head: its RMS norm if there is a scale, then RoPE.
+// A warp takes one head, applies its RMS norm if `scale` is given, and then RoPE.
 KERNEL(rope, float* output, const float* input, const float* angles, const float* scale, int width, float epsilon) {
     const size_t first = (size_t(blockIdx.x) * gridDim.y + blockIdx.y) * width;
     angles += size_t(blockIdx.x) * width;
@@ -105,7 +105,8 @@ KERNEL(rope, float* output, const float* input, const float* angles, const float
     }
 }
 
-// One warp for a head. The grid is [tokens, heads], and the input's tokens are `stride` apart.
+// The Hadamard transform, with a warp for each head. The grid is [tokens, heads], and the input's tokens are `stride`
+// apart.
 #define HADAMARD(WIDTH)                                                                                              \
     KERNEL(hadamard_##WIDTH, float* output, const float* input, int stride) {                                        \
         input += size_t(blockIdx.x) * stride + blockIdx.y * WIDTH;                                                   \

@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 #define KERNEL(name, ...) extern "C" __global__ void name(__VA_ARGS__)
-// The compiler keeps to the registers with which `blocks` blocks of `threads` threads fit on a multiprocessor.
+// Sets launch bounds: the compiler limits registers so that `blocks` blocks of `threads` threads fit on a
+// multiprocessor.
 #define BOUNDED_KERNEL(name, threads, blocks, ...) \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(__VA_ARGS__)
 
@@ -17,7 +18,8 @@ __device__ inline void mma_16x8x8(float (&sums)[4], const uint32_t (&a)[2], uint
                  : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 
-// The same in int8, over a depth of 16. A lane holds values 4t to 4t + 3 of the depth, and its sums lie as above.
+// sums[16][8] += a[16][16] · b[16][8] in int8, across a warp. A lane holds values 4t to 4t + 3 of the depth, and `sums`
+// has the layout that it has in `mma_16x8x8`.
 __device__ inline void mma_int8_16x8x16(int (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
@@ -54,7 +56,7 @@ __device__ inline uint4 load_streaming(const uint4* from) {
     return value;
 }
 
-// (bits & mask) | set, as one instruction. The compiler makes two of it when both are constants.
+// (bits & mask) | set, as one instruction. The compiler emits two when `mask` and `set` are both constants.
 __device__ inline uint32_t and_or(uint32_t bits, uint32_t mask, uint32_t set) {
     uint32_t result;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));

@@ -1,4 +1,4 @@
-//! Attention that never stores its score matrix, over packed sequences. `kv_cache.rs` has the same over a cache.
+//! Attention that never stores its score matrix, over packed sequences. Attention over a KV cache is in `kv_cache.rs`.
 
 use crate::{Spans, cpu};
 use candle_core::{Result, Tensor, bail};
@@ -34,7 +34,7 @@ pub fn self_attention(qkv: &Tensor, spans: &Spans, heads: usize) -> Result<Tenso
 }
 
 impl KvLayout {
-    /// The kernels' memory accesses rest on this check.
+    /// Checks that `x` and `spans` fit this layout and `rows` rows of keys. The kernels' memory safety depends on it.
     pub fn check(&self, x: &Tensor, spans: &Spans, rows: usize) -> Result<()> {
         let (tokens, width) = x.dims2()?;
         if !HEAD_WIDTHS.contains(&self.head_width) {

@@ -1,24 +1,26 @@
-//! Cascade attention: neighbouring sequences whose caches begin with the same blocks read that prefix once between them.
+//! Cascade attention: neighbouring sequences whose caches begin with the same blocks read that prefix once between
+//! them.
 
 use crate::{BLOCK_TOKENS, Spans, spans::Span};
 use candle_core::Result;
 use std::ops::Range;
 
-/// A shorter prefix saves less than its second pass costs.
+/// The shortest shared prefix, in KV blocks, for which cascade attention saves more than its second pass costs.
 const LEAST_BLOCKS: usize = 16;
-/// With more queries than this, a step is bound by its arithmetic and not by its reads.
+/// A step with more query tokens than this is compute-bound, so cascade attention would not speed it up.
 const MOST_TOKENS: usize = 128;
 
 /// A causal batch as two passes over the same queries, whose softmax states are then merged.
 pub(crate) struct Cascade {
-    /// A span for each run of sequences, with the keys that they share. A run of one has none.
+    /// A span for each run of neighbouring sequences, over the prefix that they share. A run of one sequence has no
+    /// keys.
     pub prefixes: Spans,
-    /// Each sequence with the rest of its keys.
+    /// A span for each sequence, over its keys after the shared prefix.
     pub suffixes: Spans,
 }
 
 impl Cascade {
-    /// `None` where there is nothing to gain.
+    /// Returns `None` if the batch is too large for cascade attention, or shares no prefix that is long enough.
     pub fn of(batch: &Spans) -> Result<Option<Self>> {
         if batch.tokens() > MOST_TOKENS {
             return Ok(None);
@@ -43,9 +45,10 @@ impl Cascade {
     }
 }
 
-/// The runs that save the most reads, each with the blocks that it shares. `common` has those of each two neighbours.
+/// Divides the sequences into the runs that save the most KV reads, and returns each run with its count of shared
+/// blocks. `common[i]` is the number of leading blocks that sequences `i` and `i + 1` share.
 fn runs(common: &[usize]) -> Vec<(Range<usize>, usize)> {
-    // For each count of sequences: the blocks saved, and where the last run starts and what it shares.
+    // `best[n]` is for the first n sequences: the block reads saved, the last run's start, and its shared blocks.
     let mut best = vec![(0, 0, 0)];
     for last in 0..=common.len() {
         let mut choice = (best[last].0, last, 0);

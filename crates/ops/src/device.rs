@@ -24,7 +24,7 @@ impl Target {
 /// Which kernels run a model on a GPU.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum KernelPath {
-    /// cuBLAS and candle's quantised matmuls, with sampling on the host. A CPU has no others.
+    /// cuBLAS and candle's quantised matmuls, with sampling on the host. It is the only path on a CPU.
     #[default]
     Plain,
     Fused,
@@ -52,7 +52,7 @@ impl Device {
         Ok(Self { gpu: Some(Arc::new(Gpu::emulate(library)?)), ..Self::cpu() })
     }
 
-    /// The same device, for a model whose dense matmuls, attention and greedy sampling take this path.
+    /// A handle to this device, for a model whose dense matmuls, attention and greedy sampling take this path.
     pub fn with_kernels(&self, kernels: KernelPath) -> Self {
         Self { gpu: self.gpu.clone(), kernels: if self.gpu.is_some() { kernels } else { KernelPath::Plain } }
     }
@@ -105,7 +105,7 @@ impl Device {
         Tensor::from_vec(values, ((), width), self.candle())?.to_dtype(self.dtype())
     }
 
-    /// These rows of a matrix of encoder activations.
+    /// Gathers the given rows from a matrix of encoder activations.
     pub fn gather_rows(&self, matrix: &Tensor, rows: impl IntoIterator<Item = usize>) -> Result<Tensor> {
         let rows: Vec<_> = rows.into_iter().map(|row| row as u32).collect();
         match self.gpu.as_ref().filter(|_| self.kernels != KernelPath::Plain) {

@@ -10,7 +10,7 @@ use candle_core::{Context, DType, Error, Result, Tensor, bail};
 use half::{f16, slice::HalfFloatSliceExt, vec::HalfFloatVecExt};
 use std::ops::Range;
 
-/// A pass from one matrix to several, for each of some batch sizes.
+/// An encoder's forward pass, from one input matrix to several outputs, as a CUDA graph for each batch size.
 pub struct EncoderGraphs {
     graphs: GraphSet,
     outputs: Vec<Vec<usize>>,
@@ -36,7 +36,7 @@ impl EncoderGraphs {
         Ok(Self { graphs: GraphSet::new(recordings, gpu)?, outputs })
     }
 
-    /// The values of each output, for a batch of `count` items.
+    /// Replays the graph for a batch of `count` items, and returns the values of each output.
     pub fn run(&mut self, count: usize, x: &[f32]) -> Result<Vec<Vec<f32>>> {
         let pass = count.wrapping_sub(1);
         // SAFETY: the input holds no index.
@@ -55,7 +55,7 @@ fn to_floats(bytes: &[u8]) -> Vec<f32> {
 
 #[derive(Clone, Copy)]
 pub struct DecoderShape {
-    /// Both caches have this many slots, and a step at most as many sequences.
+    /// The slots in the self-attention and cross-attention KV caches, and so the most sequences in a step.
     pub slots: usize,
     pub text_positions: usize,
     pub audio_positions: usize,
@@ -63,7 +63,8 @@ pub struct DecoderShape {
     pub vocabulary: usize,
 }
 
-/// A step from embeddings to sampled tokens, in which all sequences have one of [`Self::LENGTHS`].
+/// CUDA graphs of a decode step, from embeddings to sampled tokens. Within a step, every sequence has the same number
+/// of new tokens, which is one of [`Self::LENGTHS`].
 pub struct DecoderGraphs {
     graphs: GraphSet,
     shape: DecoderShape,
@@ -71,10 +72,11 @@ pub struct DecoderGraphs {
 }
 
 impl DecoderGraphs {
-    /// One token, or one and its drafts.
+    /// A sequence decodes one token, or one token and seven draft tokens.
     pub const LENGTHS: [usize; 2] = [1, 8];
 
-    /// `forward` takes the embeddings, the spans of self-attention and those of cross-attention, and gives every token's logits.
+    /// `forward` takes the embeddings, the spans of self-attention and those of cross-attention, and gives every
+    /// token's logits.
     pub fn capture<E: From<Error>>(
         shape: DecoderShape,
         device: &Device,
@@ -84,7 +86,8 @@ impl DecoderGraphs {
         let mut recordings = Vec::new();
         for sequences in 1..=shape.slots {
             for length in Self::LENGTHS {
-                // The longest keys decide how attention splits them. The last slots make it check that the caches are so large.
+                // Capturing at the longest context fixes the split-KV factor for the worst case. Using the last slots
+                // makes attention's bounds check prove that the caches have `shape.slots` slots.
                 let slots = shape.slots - sequences..shape.slots;
                 let whole = |count| slots.clone().map(move |slot| (length, Keys::Rows { first: slot * count, count }));
                 let text = Spans::causal(whole(shape.text_positions), device)?;
@@ -105,7 +108,7 @@ impl DecoderGraphs {
         Ok(Self { graphs: GraphSet::new(recordings, gpu)?, shape, last_pass: 0 })
     }
 
-    /// The spans may be the host's. There is one of `rows` for each token.
+    /// Replays one decode step. The spans need not have been uploaded. `rows` has one entry for each token.
     pub fn run(&mut self, x: &[f32], text: &Spans, audio: &Spans, rows: &[GreedyRow]) -> Result<Vec<Option<Greedy>>> {
         let DecoderShape { slots, text_positions, audio_positions, vocabulary, .. } = self.shape;
         let length = text.spans[0].queries;
@@ -122,11 +125,12 @@ impl DecoderGraphs {
         let requests = greedy::requests(rows, vocabulary);
         let [text, audio] = [text, audio].map(Spans::words);
         let inputs = [cast_slice(&x), cast_slice(&requests), cast_slice(&text), cast_slice(&audio)];
-        // SAFETY: the spans lie within the caches, and have the recorded counts of queries. The sampler checks its own indices.
+        // SAFETY: the spans lie within the caches, and have the recorded counts of queries. The sampler checks its own
+        // indices.
         Ok(greedy::results(cast_slice(unsafe { self.graphs.run(self.last_pass, &inputs) }?)))
     }
 
-    /// Some rows of the last step's logits, which otherwise stay on the device.
+    /// Downloads the given rows of the last step's logits, which otherwise stay on the device.
     pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<Vec<f32>>> {
         let row_bytes = self.shape.vocabulary * size_of::<f16>();
         let bytes = self.graphs.read(self.last_pass, 1, rows.start * row_bytes..rows.end * row_bytes)?;

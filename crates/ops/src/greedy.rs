@@ -1,4 +1,4 @@
-//! Whisper's greedy sampler. `kernels/greedy.cuh` is the same on a GPU.
+//! Whisper's greedy sampler. `kernels/greedy.cuh` is the GPU's implementation.
 
 use crate::{Device, KernelPath};
 use candle_core::{DType, Result, Tensor, bail};
@@ -7,20 +7,20 @@ use candle_core::{DType, Result, Tensor, bail};
 const NEGLIGIBLE: f32 = 16.0;
 const NO_TOKEN: u32 = u32::MAX;
 
-/// What is asked of one row of logits.
+/// The sampling parameters for one row of logits.
 #[derive(Clone, Copy)]
 pub struct GreedyRow<'a> {
-    /// A bit set over the vocabulary, which may end early. `None` allows every token.
+    /// A bit set over the vocabulary, in which tokens past the end are not allowed. `None` allows every token.
     pub allowed: Option<&'a [u32]>,
-    /// The token whose log-probability is wanted, if not the best one's.
+    /// The token whose log-probability is returned. `None` means the argmax token.
     pub probe: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Greedy {
-    /// The first of the best allowed tokens.
+    /// The allowed token with the highest logit. A tie goes to the lowest id.
     pub token: u32,
-    /// Among the allowed tokens.
+    /// The log-probability of the probed token, or else of `token`, under a softmax over the allowed tokens.
     pub logprob: f32,
 }
 
@@ -39,7 +39,7 @@ impl GreedyRow<'_> {
         }
     }
 
-    /// `None` if a logit is not finite.
+    /// Returns `None` if a logit is not finite, or no token is allowed.
     pub fn sample(&self, mut logits: Vec<f32>) -> Option<Greedy> {
         let is_finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
         let probed = self.probe.and_then(|token| logits.get(token as usize).copied());
@@ -52,7 +52,7 @@ impl GreedyRow<'_> {
     }
 }
 
-/// Samples each row of `logits`. Only on the plain path do they pass through the host.
+/// Samples each row of `logits`. Only on the plain path are the logits copied to the host.
 pub fn greedy(logits: &Tensor, rows: &[GreedyRow], device: &Device) -> Result<Vec<Option<Greedy>>> {
     let (count, vocabulary) = logits.dims2()?;
     if count != rows.len() {
@@ -70,7 +70,7 @@ pub fn greedy(logits: &Tensor, rows: &[GreedyRow], device: &Device) -> Result<Ve
     }
 }
 
-/// The rows as the kernel reads them.
+/// Encodes the rows as the requests that the `greedy` kernel reads.
 pub(crate) fn requests(rows: &[GreedyRow], vocabulary: usize) -> Vec<u32> {
     let mut words = Vec::new();
     for row in rows {
@@ -82,7 +82,7 @@ pub(crate) fn requests(rows: &[GreedyRow], vocabulary: usize) -> Vec<u32> {
     words
 }
 
-/// The words that the kernel wrote.
+/// Decodes the results that the `greedy` kernel wrote.
 pub(crate) fn results(words: &[u32]) -> Vec<Option<Greedy>> {
     let result =
         |&[token, bits]: &[u32; 2]| (token != NO_TOKEN).then(|| Greedy { token, logprob: f32::from_bits(bits) });

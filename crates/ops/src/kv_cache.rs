@@ -8,7 +8,7 @@ use crate::{Device, Spans, Target, attention::KvLayout, cpu};
 use candle_core::{DType, Result, Tensor, bail};
 use half::f16;
 
-/// The int8 values that share a scale. `kernels/kv_cache.cuh` has the same figure.
+/// The number of int8 values that share a scale. It must match `kernels/kv_cache.cuh`.
 pub(crate) const SCALE_GROUP: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -19,7 +19,7 @@ pub enum KvType {
     Int8,
 }
 
-/// The values are [2, heads, rows, head width]. Callers hand out the rows.
+/// The values are [2, heads, rows, head width]. The caller decides which rows each sequence uses.
 pub struct KvCache {
     pub(crate) layout: KvLayout,
     pub(crate) rows: usize,
@@ -116,7 +116,8 @@ impl KvCache {
         }
     }
 
-    /// `queries`: [tokens, query heads * head width]. Neighbouring query heads share a cached head.
+    /// `queries`: [tokens, query heads * head width]. Neighbouring query heads share a KV head (grouped-query
+    /// attention).
     pub fn attend(&self, queries: &Tensor, spans: &Spans) -> Result<Tensor> {
         self.layout.check(queries, spans, self.rows)?;
         let queries = &self.rotate(queries, &spans.device)?;

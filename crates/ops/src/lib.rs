@@ -1,7 +1,7 @@
 //! Fused tensor operations for CUDA and the CPU, with a plain reference for each.
 //!
-//! All of vivad's unsafe code is here. It depends on candle and on no other vivad crate.
-//! Activations are matrices, `[tokens, width]`, with the sequences packed end to end.
+//! All of vivad's unsafe code is here, except one call into whisper.cpp. The crate depends on candle and on no other
+//! vivad crate. Activations are matrices, `[tokens, width]`, with the sequences packed end to end.
 
 #![allow(unsafe_code)]
 

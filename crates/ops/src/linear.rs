@@ -8,7 +8,7 @@ use crate::{
 use candle_core::{Result, Tensor, bail};
 use std::collections::HashSet;
 
-/// What happens to a matmul before it is stored.
+/// The operation that is fused onto a matmul's result, after the bias and before the store.
 #[derive(Clone, Copy)]
 pub(crate) enum Epilogue<'a> {
     Plain,
@@ -18,13 +18,13 @@ pub(crate) enum Epilogue<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Arithmetic {
-    /// The device's own type.
+    /// The device's own floating-point type: f32 on a CPU and f16 on a GPU.
     Float,
-    /// Lets a CPU round dense matmuls about as much as a GPU's f16 does, where that is faster.
+    /// Lets a CPU run dense matmuls in int16 where that is faster. The error is about that of a GPU's f16.
     Rounded,
-    /// A CPU rounds dense weights, and what they are multiplied by, to 8 bits. A GPU does not.
+    /// A CPU quantises dense weights and their activations to int8. A GPU stays in f16.
     Int8,
-    /// [`w8a8`] on a GPU's fused path. A CPU makes the same roundings, at the speed of `Rounded`.
+    /// [`w8a8`] on a GPU's fused path. A CPU simulates it by fake quantisation, at the speed of `Rounded`.
     W8a8,
 }
 
@@ -57,7 +57,7 @@ impl Arithmetic {
 pub struct Linear {
     inputs: usize,
     outputs: usize,
-    /// Unless the matmul has taken it over.
+    /// The norm to apply to the input. It is `None` if there is none, or if it is fused into the matmul.
     norm: Option<Norm>,
     matmul: Matmul,
 }
@@ -87,7 +87,7 @@ impl Linear {
         Ok(Self { inputs: weight.columns(), outputs: weight.rows(), norm: None, matmul })
     }
 
-    /// From now on, each input passes through this layer norm first.
+    /// Makes this layer apply `norm` to its input first. On the fused path the norm is fused into the matmul.
     pub fn after_norm(mut self, norm: Norm) -> Result<Self> {
         match &mut self.matmul {
             Matmul::Fused(matmul) if norm.scale.elem_count() == self.inputs => matmul.fuse_norm(norm)?,
@@ -96,7 +96,8 @@ impl Linear {
         Ok(self)
     }
 
-    /// The bytes that such a matrix takes on the device. On a GPU, W8A8 counts as f16, which a failed trial falls back to.
+    /// The bytes that a matrix of this type and shape takes on the device. On a GPU, W8A8 counts as f16, because the
+    /// model falls back to f16 if the kernels' trial fails.
     pub fn footprint(
         dtype: WeightType,
         [outputs, inputs]: [usize; 2],
@@ -122,7 +123,7 @@ impl Linear {
         self.apply(x, Epilogue::Gelu)
     }
 
-    /// `residual + forward(x)`. An f32 `x` may pass the range of f16 here.
+    /// `residual + forward(x)`. An f32 `x` may exceed the range of f16 here.
     pub fn forward_add(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         if residual.dims() != [x.dim(0)?, self.outputs] || residual.dtype() != x.dtype() {
             bail!("a residual of {:?} does not fit a matmul with {} outputs", residual.shape(), self.outputs);
@@ -144,13 +145,13 @@ impl Linear {
     }
 }
 
-/// Holds candle's quantised GPU kernels to the CPU's result. candle does not check their launches, so on a card that
-/// they were not built for they leave garbage and report nothing.
+/// Checks candle's quantised GPU kernels against the CPU's result. candle does not check their launches, so on a card
+/// that they were not built for they leave garbage and report nothing.
 pub fn check_quantized_matmul(types: HashSet<WeightType>, device: &Device) -> Result<()> {
     const WIDTH: usize = 512;
     for dtype in types.into_iter().filter(|dtype| dtype.block_size() > 1 && device.target() == Target::Cuda) {
         let weight = Weight::seeded(1, dtype, [128, WIDTH], 0.0, 0.1)?;
-        // Up to 8 rows take one kernel, and more take another.
+        // candle uses its matrix-vector kernel for up to 8 rows, and its matmul kernel for more.
         for rows in [1, 33] {
             let x = Weight::seeded(2, WeightType::F32, [rows, WIDTH], 0.0, 1.0)?;
             let matmul = |device: &Device| {

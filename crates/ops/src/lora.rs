@@ -3,7 +3,7 @@
 use crate::{Device, Target, cpu};
 use candle_core::{Result, Tensor, bail};
 
-/// The update `x · downᵀ · up` of one projection.
+/// The LoRA update `x · downᵀ · up` of one projection. `down` is PEFT's A, and `up` is the transpose of its B.
 pub struct Factors {
     pub rank: usize,
     /// [rank, inputs]
@@ -21,7 +21,7 @@ pub(crate) struct Entry {
     pub outputs: usize,
 }
 
-/// One adapter's factors for all of a model's projections, which the model numbers.
+/// One adapter's LoRA matrices for all of a model's projections, in the order in which the model numbers them.
 pub struct Lora {
     pub(crate) entries: Vec<Entry>,
     pub(crate) values: Tensor,
@@ -31,7 +31,7 @@ pub struct Lora {
 }
 
 impl Drop for Lora {
-    /// The last call that uses an adapter frees it, on whatever thread that call runs.
+    /// The last request that uses an adapter frees it, on any thread, so that thread needs the CUDA context.
     fn drop(&mut self) {
         self.device.gpu.iter().for_each(|gpu| gpu.bind_to_thread());
     }
@@ -53,7 +53,7 @@ impl Lora {
         values.shrink_to_fit();
         let index = entries.iter().flat_map(|entry| [entry.offset as u32, entry.rank as u32]);
         let index = Tensor::from_iter(index, device.candle())?;
-        // Converted on the host, so that the device never holds more than the plan has counted.
+        // Converted on the host, so that the device never holds more than the memory plan has counted.
         let values = Device::cpu().matrix(values, 1)?.to_dtype(device.dtype())?.to_device(device.candle())?;
         Ok(Self { entries, values, index, device: device.clone() })
     }

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor, bail};
 
 pub struct Norm {
     pub(crate) scale: Tensor,
-    /// A layer norm has one, and centres its input. An RMS norm has neither.
+    /// The bias of a layer norm, which also centres its input. `None` makes this an RMS norm, which does not.
     pub(crate) shift: Option<Tensor>,
     pub(crate) epsilon: f32,
     device: Device,

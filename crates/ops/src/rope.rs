@@ -30,7 +30,8 @@ impl Rope {
         Ok(Self { angles, device: spans.device.clone() })
     }
 
-    /// Turns value `i` of each head of `x` (f32) with value `i + width / 2`, after the head's RMS norm.
+    /// Applies RoPE in the NeoX style to each head of `x` (f32): value `i` is rotated with value `i + width / 2`.
+    /// `norm`, if given, is applied to each head first.
     pub fn apply(&self, x: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
         let (tokens, width) = self.angles.dims2()?;
         if x.dims2()?.0 != tokens

@@ -1,5 +1,5 @@
-//! The sampler on the host: mask, penalties, temperature, top-k, top-p and the draw.
-//! `kernels/fused/sampler.cuh` is the same on a GPU.
+//! The sampler on the host: mask, penalties, temperature, top-k, top-p and the draw. `kernels/fused/sampler.cuh` is the
+//! GPU's implementation.
 //!
 //! The draw is the Gumbel-max trick: the token whose scaled logit plus Gumbel noise is highest. The noise is a hash of
 //! the token and a key. So a token depends on its logits and its key alone, not on the batch or on what was drafted.
@@ -26,14 +26,14 @@ pub struct Penalty {
 pub struct SamplerRow<'a> {
     /// A bit for each token, from the lowest bit of the first word on. Tokens past the end are not allowed.
     pub allowed: &'a [u32],
-    /// No token has two.
+    /// At most one entry for each token.
     pub penalties: &'a [Penalty],
     /// 0 is greedy.
     pub temperature: f32,
-    /// 0 keeps all. As in top-p, tokens that tie with the last one kept are kept too.
+    /// 0 turns top-k off. Tokens that tie with the last one kept are kept too, as they are in top-p.
     pub top_k: u32,
     pub top_p: f32,
-    /// Random, and another for each token of a reply.
+    /// The random key of the Gumbel noise. Each token of a reply must get a different one.
     pub noise_key: u64,
 }
 
@@ -118,7 +118,7 @@ impl<'a> SamplerRow<'a> {
 
     fn gumbel_noise(&self, token: u32) -> f32 {
         let bits = mix_bits(mix_bits(token ^ self.noise_key as u32).wrapping_add((self.noise_key >> 32) as u32));
-        // The largest noise comes from the smallest values, where an f32 is finest.
+        // `ln_1p` makes the largest noise come from the smallest uniform values, where an f32 is most precise.
         let uniform = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
         -(-(-uniform).ln_1p()).ln()
     }

@@ -3,7 +3,7 @@
 use crate::{Device, cascade::Cascade};
 use candle_core::{Result, Tensor, bail};
 
-/// Tokens in one block of a paged cache. `kernels/kv_cache.cuh` has the same figure.
+/// Tokens in one block of a paged cache. `kernels/kv_cache.cuh` must use the same value.
 pub const BLOCK_TOKENS: usize = 16;
 
 /// The rows of keys and values that a sequence attends to.
@@ -18,7 +18,7 @@ pub(crate) struct Span {
     pub first_query: usize,
     pub queries: usize,
     pub keys: usize,
-    /// A row, or an index into the block table if `paged`.
+    /// The first row of keys, or if `paged`, the index in the block table of the sequence's first block.
     pub first_key: usize,
     pub paged: bool,
 }
@@ -29,7 +29,7 @@ pub struct Spans {
     /// One past the highest key row, so that an operation can check its bounds at once.
     pub(crate) key_rows: usize,
     pub(crate) device: Device,
-    /// Its [`Self::words`], on a GPU.
+    /// The device's copy of [`Self::words`]. It is `None` on a CPU.
     pub(crate) uploaded: Option<Tensor>,
     pub(crate) cascade: Option<Box<Cascade>>,
     table: Vec<u32>,
@@ -46,13 +46,13 @@ impl Spans {
         Self::full(sequences, device)
     }
 
-    /// For each sequence, a count of queries and the keys that all of them see.
+    /// Non-causal attention. Each sequence is a count of queries, and the keys that all of those queries attend to.
     pub fn full<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
         Self::new(sequences, false, device)
     }
 
-    /// The same, but the queries are a sequence's last tokens, and none sees a later one. Put sequences that open
-    /// with the same blocks side by side, and those are read once.
+    /// Causal attention. Each sequence is a count of queries, which are its last tokens, and its keys. Put sequences
+    /// that start with the same KV blocks side by side, so that cascade attention reads those blocks once.
     pub fn causal<'a>(sequences: impl IntoIterator<Item = (usize, Keys<'a>)>, device: &Device) -> Result<Self> {
         let this = Self::new(sequences, true, device)?;
         Ok(Self { cascade: Cascade::of(&this)?.map(Box::new), ..this })
@@ -92,7 +92,7 @@ impl Spans {
         this.upload()
     }
 
-    /// The same queries over some of the same keys.
+    /// A batch with this one's block table and other spans, which must cover the same queries and a subset of the keys.
     pub(crate) fn with_spans(&self, spans: Vec<Span>, causal: bool) -> Result<Self> {
         let device = self.device.clone();
         let table = self.table.clone();
@@ -135,7 +135,7 @@ impl Spans {
         self.spans.iter().flat_map(Span::positions)
     }
 
-    /// The cache row of each of those positions.
+    /// The cache row that holds each query token's key and value.
     pub(crate) fn new_rows(&self) -> impl Iterator<Item = usize> {
         self.spans.iter().flat_map(|span| span.positions().map(|position| self.key_row(span, position)))
     }

@@ -1,4 +1,4 @@
-//! Jobs that take one step each: crops and texts.
+//! Queues for jobs that finish in one step: image crops for the ViT, and texts to embed.
 
 use crate::{JobId, Load, Priority, costs::Budget};
 use std::collections::BTreeMap;

@@ -8,7 +8,8 @@ pub const BLOCK_TOKENS: usize = 16;
 /// A digest of a sequence's adapter and cache salt. Sequences with different ones share no block.
 pub type Salt = [u8; 32];
 
-/// Names everything that precedes a block. Serials are never reused, so no two prefixes have the same name.
+/// Identifies all the tokens before a block, as a parent hash would. Serials are never reused, so two prefixes cannot
+/// collide.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub enum Prefix {
     Start(Salt),
@@ -22,9 +23,9 @@ struct Block {
     users: usize,
     key: Option<Key>,
     released: u64,
-    /// The leases on what it holds now.
+    /// The number of leases on the block's current contents.
     leases: usize,
-    /// How often it has been given other tokens.
+    /// How often the block has been reallocated, so that a lease can tell whether the contents are still its own.
     reuses: u64,
 }
 
@@ -36,17 +37,18 @@ impl Block {
 
 pub struct Pool {
     blocks: Vec<Block>,
-    /// A stack, so that the host touches as few pages as it can.
+    /// Free blocks with no cached contents. They form a stack, so that the host touches as few pages as it can.
     empty: Vec<u32>,
-    /// Cached blocks that nobody holds, in the order of their eviction. An LRU crate has no second tier for leased blocks.
+    /// Cached blocks that nobody holds, in the order of their eviction. An LRU crate has no second tier for leased
+    /// blocks.
     idle: BTreeMap<(bool, u64), u32>,
-    /// Each lease's blocks, with their `reuses` at the time.
+    /// Each lease's blocks, with each block's `reuses` at the time when it was leased.
     leases: HashMap<LeaseId, Vec<(u32, u64)>>,
     cached: HashMap<Key, (u32, Prefix)>,
     clock: u64,
 }
 
-/// The cached blocks with which some tokens begin.
+/// A prefix cache hit: the cached blocks that match the start of a sequence's tokens.
 pub struct Hit {
     pub blocks: Vec<u32>,
     pub prefix: Prefix,
@@ -77,7 +79,8 @@ impl Pool {
         hit
     }
 
-    /// Whether `count` blocks that begin with the hit's could be had, once the `released` tables had been given up.
+    /// Whether a table of `count` blocks that starts with the hit's could be allocated, if the `released` block tables
+    /// were freed first.
     pub fn has_room<'a>(&self, hit: &Hit, count: usize, released: impl Iterator<Item = &'a [u32]>) -> bool {
         let mut releases: HashMap<u32, usize> = HashMap::new();
         released.flatten().for_each(|&block| *releases.entry(block).or_default() += 1);
@@ -87,7 +90,7 @@ impl Pool {
         count - shared <= self.available() + freed
     }
 
-    /// A table that begins with the hit's blocks.
+    /// Takes a reference to each of the hit's blocks, and returns them as the start of a block table.
     pub fn share(&mut self, hit: &Hit) -> Vec<u32> {
         for &id in &hit.blocks {
             let block = &mut self.blocks[id as usize];
@@ -113,7 +116,7 @@ impl Pool {
         true
     }
 
-    /// The block now holds these tokens. Gives the prefix that they end.
+    /// Adds a full block to the prefix cache, unless an equal one is there. Returns the prefix that ends with `tokens`.
     pub fn publish(&mut self, block: u32, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Prefix {
         self.clock += 1;
         let entry = self.cached.entry((prefix, tokens)).or_insert_with(|| {
@@ -151,7 +154,7 @@ impl Pool {
         self.idle.extend(idle.map(|id| (block.eviction_order(), id)));
     }
 
-    /// The last block goes idle first, so that a prefix is evicted from its end.
+    /// Drops a reference to each block, the last one first, so that a cached prefix is evicted from its end.
     pub fn release(&mut self, blocks: &[u32]) {
         for &id in blocks.iter().rev() {
             let block = &mut self.blocks[id as usize];

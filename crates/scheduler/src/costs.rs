@@ -19,7 +19,7 @@ pub enum Work {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
-    /// Seconds of window, sequences, crops or tokens.
+    /// The step's size: seconds of audio for `Encode`, sequences for `Decode`, crops for `Crops`, and otherwise tokens.
     pub units: f64,
     /// Attention's arithmetic: a window's seconds squared, or the LLM's pairs of a new token and an earlier one.
     pub pairs: f64,
@@ -46,7 +46,7 @@ impl Cost {
     }
 }
 
-/// `bench --json` saves these, so the names in JSON stay as they are.
+/// The cost model of each kind of step. `bench --json` saves it, so the names in JSON must stay as they are.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Costs {
     /// Work is split into steps of about this length, which is the longest that live speech waits for its turn.
@@ -57,17 +57,19 @@ pub struct Costs {
     pub speech_decode: Cost,
     pub crops: Cost,
     pub texts: Cost,
-    /// An LLM step that is bound by memory. Its units are rows of logits, and its pairs are tokens of context.
+    /// The cost of a memory-bound LLM step. Its units are rows of logits, and its pairs are tokens of context.
     pub decode: Cost,
-    /// An LLM step that is bound by arithmetic. Its units are tokens. A step takes the longer of the two.
+    /// The cost of a compute-bound LLM step, whose units are tokens. A step's matmuls take the longer of this and
+    /// `decode`, and the attention terms of both are added.
     pub prefill: Cost,
 }
 
 impl Costs {
-    /// What attention is estimated to read in a millisecond on a T4.
+    /// The estimated bytes of KV cache that attention reads in a millisecond on a T4.
     pub const T4_KV_BYTES_A_MS: f64 = 240e6;
 
-    /// The t4 profile on a T4, on the fused step. They were computed, not measured; `docs/performance.md` says how.
+    /// The t4 profile on a T4, on the fused step. These costs were computed, not measured; `docs/performance.md` says
+    /// how.
     pub const T4_ESTIMATE: Self = Self {
         step_ms: 120.0,
         speech_encode: Cost { fixed_ms: 0.0, unit_ms: 3.2, pair_ms: 0.0211 },
@@ -77,7 +79,8 @@ impl Costs {
         // 4.67 GB of weights at 250 GB/s, and 363 kernels that each idle the memory for 6 µs. A token of int8 cache
         // has 78,336 bytes.
         decode: Cost { fixed_ms: 21.0, unit_ms: 0.05, pair_ms: 78_336.0 / Self::T4_KV_BYTES_A_MS },
-        // A token is 13.9 GFLOP at a throttled 22 TFLOP/s, and dequantising adds an eighth. A pair is 0.59 MFLOP at 12.
+        // A token is 13.9 GFLOP at a throttled 22 TFLOP/s, and dequantising adds an eighth. A query-key pair is 0.59
+        // MFLOP at 12 TFLOP/s.
         prefill: Cost { fixed_ms: 7.0, unit_ms: 0.72, pair_ms: 0.000_049 },
     };
 
@@ -103,7 +106,8 @@ impl Costs {
         self.decode.pair_ms * load.context + self.prefill.pair_ms * load.pairs
     }
 
-    /// Follows the device as it warms up or throttles. One odd step moves the estimate by 7% at most.
+    /// Corrects the costs from a measured step, to follow the device as it warms up or throttles. One odd step moves
+    /// the estimate by 7% at most.
     pub(crate) fn observe(&mut self, work: Work, load: Load, milliseconds: f64) {
         let factor = (milliseconds / self.of(work, load).max(1e-6)).clamp(0.5, 2.0).powf(0.1);
         let costs = match work {
@@ -120,14 +124,14 @@ impl Costs {
         }
     }
 
-    /// With more interviews than this, their work would come in faster than the device can do it. `replying` is the share
-    /// of them that ask for replies, each of which is taken to be a turn of the simulation's.
+    /// The most interviews whose work the device can keep up with. `replying` is the share of them that ask for
+    /// replies, each of which is assumed to cost as much as a turn in the simulation.
     pub fn interview_capacity(&self, replying: f64) -> usize {
         ((LIVE_SHARE / self.interview_load(replying)) as usize).max(1)
     }
 
-    /// With more interviews than this, drafts of their speech would be encoded and never finished, and each such window
-    /// could hold up an answer that has ended.
+    /// The most interviews for which draft transcripts are worth running. With more, drafts would be encoded and never
+    /// finished, and each such window could delay an answer that has ended.
     pub fn draft_capacity(&self, replying: f64) -> usize {
         /// A draft is due about this often, for about this much speech.
         const DRAFT_PERIOD_S: f64 = 5.0;
@@ -136,7 +140,7 @@ impl Costs {
         ((LIVE_SHARE / (self.interview_load(replying) + draft_load)) as usize).max(1)
     }
 
-    /// For a segment of this length, on a busy device.
+    /// The device time to transcribe a segment of `seconds`, when decode steps are fully batched.
     fn transcription_ms(&self, seconds: f64) -> f64 {
         let token_ms = self.speech_decode.fixed_ms / SPEECH_SLOTS as f64 + self.speech_decode.unit_ms;
         self.speech_encode.of(Load::window(FULL_WINDOW_S)) + seconds * TOKENS_PER_SECOND * token_ms
@@ -172,12 +176,12 @@ impl Load {
         Self { pairs: seconds.pow(2) as f64, ..Self::units(seconds) }
     }
 
-    /// A sequence's first token in a step, which reads its context.
+    /// The load of a sequence's first token in a step, which pays for reading `context` tokens of KV cache.
     pub fn first_token(context: usize) -> Self {
         Self { context: context as f64, ..Self::units(1) }
     }
 
-    /// Further tokens of that sequence, after `past` others.
+    /// The load of `count` more tokens of a sequence in the same step, which attend to `past` earlier tokens.
     pub fn more_tokens(past: usize, count: usize) -> Self {
         Self { pairs: count as f64 * (past as f64 + count as f64 / 2.0), ..Self::units(count) }
     }
@@ -200,7 +204,7 @@ impl std::ops::Add for Load {
     }
 }
 
-/// The time of a step that is being filled.
+/// The time budget of a step that is being filled.
 pub(crate) struct Budget {
     pub costs: Costs,
     work: Work,
@@ -221,7 +225,7 @@ impl Budget {
         self.load = self.load + load;
     }
 
-    /// Takes the load if it fits, or is the first.
+    /// Adds the load if it fits the budget or the step is still empty. Returns whether it was added.
     pub fn offer(&mut self, load: Load) -> bool {
         let taken = self.load.units == 0.0 || self.fits(load);
         if taken {

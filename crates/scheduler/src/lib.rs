@@ -27,7 +27,7 @@ pub type JobId = u64;
 /// Names an open interview, or a prompt that the config lists.
 pub type LeaseId = u64;
 
-/// The most that one step takes, whatever its cost. The memory plan counts the workspace for these.
+/// Hard limits on the size of a step, whatever its cost. The memory plan sizes the workspace for them.
 pub const MAX_WINDOWS: usize = 4;
 pub const MAX_CROPS: usize = 32;
 pub const MAX_TEXT_TOKENS: usize = 8192;
@@ -35,11 +35,12 @@ pub const MAX_LLM_TOKENS: usize = 512;
 pub const MAX_SEQUENCES: usize = 32;
 pub const MAX_LOGIT_ROWS: usize = 64;
 
-/// A live frame waits this long for others, or until there are this many.
+/// A live frame waits up to `FRAME_WAIT_MS` for a batch to form, or until `FRAME_BATCH` frames are queued.
 const FRAME_WAIT_MS: f64 = 400.0;
 const FRAME_BATCH: usize = 8;
 
-/// The first two always go first. The others share what is left by weight, so that none starves.
+/// `Awaited` always goes first, and `Live` goes next unless a live reply is ready. All other work shares the device by
+/// weight, so that none starves.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Priority {
     /// Part of a live answer that has ended, or its reply before the first token.
@@ -48,10 +49,11 @@ pub enum Priority {
     Live,
     /// A live reply that has begun, or whose prompt is still long.
     Reply,
-    /// A frame of a live answer that goes on. It has a share of its own, so it never waits in line behind photos.
+    /// A video frame of a live answer that goes on. Frames have their own share of the device, so it never waits in
+    /// line behind photos.
     Frame,
     Normal,
-    /// Partials, speculation, and the prompt of a live answer that goes on.
+    /// Partial and draft transcripts, and the prefill of a reply's prompt while the live answer goes on.
     Spare,
     Background,
 }
@@ -92,7 +94,7 @@ impl Step {
         }
     }
 
-    /// The step for one of its jobs alone. It has no load, so its time corrects no cost.
+    /// A step with only the job at `index`. It has no load, so its time does not update the cost model.
     pub fn part(&self, index: usize) -> Self {
         let batch = match &self.batch {
             Batch::Encode(slots) => Batch::Encode(vec![slots[index]]),
@@ -128,7 +130,7 @@ impl Scheduler {
         }
     }
 
-    /// For a pool whose size is known only later. It forgets every generation.
+    /// Sets the size of the KV pool, for a caller that learns it after construction. It drops every generation.
     pub fn set_kv_blocks(&mut self, count: usize) {
         self.generations = Generations::new(count);
     }
@@ -143,7 +145,7 @@ impl Scheduler {
         self.speech.has_interviews = count > 0;
     }
 
-    /// It is encoded once, and then decoded until it is removed.
+    /// Adds a speech job, which is encoded once and then decoded until it is removed.
     pub fn add_speech(&mut self, job: JobId, priority: Priority, window_s: usize) {
         self.speech.add(job, priority, window_s);
     }
@@ -156,7 +158,7 @@ impl Scheduler {
         self.texts.add(job, priority, tokens);
     }
 
-    /// The prompt and all that follows it must fit the pool. Ids must rise with time.
+    /// The prompt and all that follows it must fit the pool. Job ids must increase in order of arrival.
     pub fn add_generation(&mut self, job: JobId, priority: Priority, salt: Salt, prompt: Vec<u32>) {
         self.generations.add(job, Generation::new(priority, salt, prompt));
     }
@@ -170,23 +172,23 @@ impl Scheduler {
         self.generations.end_lease(lease);
     }
 
-    /// A generation whose last token has been computed runs again once it is given more. Each of `drafts` is a run of
-    /// tokens that may follow the one before: a draft token, and whatever a grammar would then force.
+    /// Appends tokens to a generation, which makes it runnable again if all its tokens were computed. `drafts` are
+    /// consecutive runs of tokens, each of which is a draft token and any tokens that a grammar then forces.
     pub fn extend(&mut self, job: JobId, tokens: &[u32], drafts: Vec<Vec<u32>>) {
         self.generations.extend(job, tokens, drafts);
     }
 
-    /// After a step has been committed: the first `count` of the drafts that it computed were right.
+    /// Accepts the first `count` runs of draft tokens that a step computed. Call it after the step is committed.
     pub fn accept_drafts(&mut self, job: JobId, count: usize) {
         self.generations.accept_drafts(job, count);
     }
 
-    /// `None` while it waits for blocks.
+    /// A running generation. It is `None` while the generation waits for KV blocks.
     pub fn generation(&self, job: JobId) -> Option<&Generation> {
         self.generations.get(job)
     }
 
-    /// The answer that this speech or crop belongs to has ended.
+    /// Raises a speech or crop job to [`Priority::Awaited`], because the answer that it belongs to has ended.
     pub fn promote(&mut self, job: JobId) {
         self.speech.promote(job);
         self.crops.promote(job);
@@ -205,12 +207,12 @@ impl Scheduler {
         self.generations.blocks_used()
     }
 
-    /// How often a generation has had to give its blocks up.
+    /// The number of preemptions so far, in each of which a generation gave up its KV blocks.
     pub fn preemptions(&self) -> u64 {
         self.generations.preemptions
     }
 
-    /// Whether the next step belongs to a live answer.
+    /// Whether any work of the priority `Awaited` or `Live` is ready to run.
     pub fn has_live_work(&self) -> bool {
         self.speech
             .ready()
@@ -219,8 +221,8 @@ impl Scheduler {
             .any(|priority| priority <= Priority::Live)
     }
 
-    /// Until the next call, keeps the frames of open answers back if they should wait for a batch, and gives for how long.
-    /// They do so only on a device where a batch saves much: a CPU's costs as much a crop as a lone one.
+    /// Decides whether live frames should wait for a batch until the next call, and returns the milliseconds left to
+    /// wait. They wait only on a device where batching saves much: on a CPU, a crop costs as much in a batch as alone.
     pub fn hold_frames(&mut self, waited_ms: impl FnOnce(JobId) -> f64) -> Option<f64> {
         let crop_ms = |count: usize| self.costs.of(Work::Crops, Load::units(count)) / count as f64;
         let batches_pay = crop_ms(FRAME_BATCH) < 0.7 * crop_ms(1) && crop_ms(1) < FRAME_WAIT_MS / 10.0;
@@ -248,7 +250,7 @@ impl Scheduler {
         Some(Step { batch, load: budget.load, lane })
     }
 
-    /// The step ran, and took this long. The jobs of a step that failed are removed instead.
+    /// Records that the step ran and took `milliseconds`. If a step fails, remove its jobs instead.
     pub fn commit(&mut self, step: &Step, milliseconds: f64) {
         self.shares.charge(step.lane, milliseconds);
         if step.load.units > 0.0 {

@@ -1,4 +1,4 @@
-//! Gives the KV cache what is left of the budget once everything else is counted.
+//! Gives the KV cache what is left of the memory budget once everything else is counted.
 
 use crate::BLOCK_TOKENS;
 
@@ -10,7 +10,7 @@ pub struct KvDemand {
     pub token_bytes: u64,
     pub model_context: usize,
     pub configured_context: Option<usize>,
-    /// Blocks beyond this many contexts are not worth their memory.
+    /// The KV pool is capped at this many full contexts, because more blocks are not worth their memory.
     pub most_contexts: usize,
 }
 
@@ -24,7 +24,7 @@ pub struct KvPlan {
 #[derive(Debug, PartialEq)]
 pub struct Shortfall {
     pub needed: u64,
-    /// A context with which the budget would do.
+    /// The longest context that would fit the memory budget, if any would.
     pub fitting_context: Option<usize>,
 }
 

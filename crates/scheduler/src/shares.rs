@@ -5,13 +5,14 @@
 use crate::{Priority, Work};
 use std::collections::BTreeMap;
 
-/// Speech of one priority is a single lane, under [`Work::Encode`].
+/// A queue of weighted fair scheduling. Speech encoding and decoding at one priority share a lane, under
+/// [`Work::Encode`].
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Lane(pub Priority, pub Work);
 
 #[derive(Default)]
 pub struct Shares {
-    /// The time that each lane has had, divided by its weight.
+    /// Each lane's virtual time, which advances by the device time that the lane uses, divided by its weight.
     used: BTreeMap<Lane, f64>,
     now: f64,
 }
@@ -24,7 +25,7 @@ impl Lane {
             Self(Priority::Frame, _) => 64.0,
             Self(Priority::Live, _) => 12.0,
             Self(Priority::Normal, _) => 8.0,
-            // A prompt is sure to be needed, and speculation on speech is not.
+            // A prompt that is prefilled ahead is sure to be needed, and a draft transcript is not.
             Self(Priority::Spare, Work::Llm) => 2.0,
             Self(Priority::Spare | Priority::Background, _) => 1.0,
         }
@@ -33,14 +34,15 @@ impl Lane {
 
 impl Shares {
     pub fn pick(&mut self, ready: &[Lane]) -> Option<Lane> {
-        // A turn whose transcript is done is further along than any whose speech still waits.
+        // A reply's first token goes first: its turn is closer to done than any turn whose speech still waits.
         let first_token = Lane(Priority::Awaited, Work::Llm);
         if ready.contains(&first_token) {
             return Some(first_token);
         }
-        // Somebody is listening to a reply, and nobody waits for the text of an answer that goes on.
+        // `Live` speech loses its strict priority while live replies run: somebody is listening to a reply, and nobody
+        // waits for the transcript of an answer that goes on.
         let has_replies = ready.contains(&Lane(Priority::Reply, Work::Llm));
-        // An idle lane saves up no time.
+        // A lane's virtual time is raised to `now`, so that an idle lane builds up no credit.
         let turn = |lane: Lane| match lane.0 {
             Priority::Awaited => f64::NEG_INFINITY,
             Priority::Live if !has_replies => f64::NEG_INFINITY,

@@ -4,17 +4,17 @@ use crate::{Batch, JobId, Load, MAX_WINDOWS, Priority, Work, costs::Budget};
 use std::collections::BTreeMap;
 
 pub const SPEECH_SLOTS: usize = 8;
-/// The slots that uploads and partials may hold while interviews are open, and those that they leave otherwise.
+/// While interviews are open, uploads and partials hold at most this many slots. Otherwise they leave this many free.
 const SPARE_SLOTS: usize = 2;
 /// The decode steps after which an ended answer is well under way. It was chosen in the simulation, on a T4's costs.
 const UNDER_WAY: usize = 30;
-/// So many segments of ended answers, waiting at once, are a burst.
+/// A burst is at least this many segments of ended answers that are pending at once.
 const BURST_SEGMENTS: usize = 4;
 
 pub const FULL_WINDOW_S: usize = 30;
-/// The speech in an average segment.
+/// The seconds of speech in an average segment.
 pub const SEGMENT_S: f64 = 18.0;
-/// What Whisper writes for Korean speech.
+/// The tokens that Whisper outputs for each second of Korean speech.
 pub const TOKENS_PER_SECOND: f64 = 5.0;
 
 /// The shortest window that leaves a second of silence after the audio. Whisper loops in windows under 10 s.

@@ -183,7 +183,7 @@ enum Action {
         reply: usize,
     },
     Cancel(usize),
-    /// With how many drafts are accepted, at most.
+    /// Runs a step, and accepts at most this many runs of draft tokens.
     Step(usize),
 }
 

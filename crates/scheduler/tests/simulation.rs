@@ -1,4 +1,5 @@
-//! The goal, on estimated T4 costs and a virtual clock. `--nocapture` prints the figures that the docs give.
+//! Checks the latency goals on estimated T4 costs and a virtual clock. `--nocapture` prints the figures that the docs
+//! give.
 
 use vivad_scheduler::{
     Cost, Costs,

@@ -46,7 +46,7 @@ fn quoted(question: &str) -> GenerateRequest {
     request(format!("Resume:\n{RESUME}\n\n{question}"), rules, 300)
 }
 
-/// Sampled, because a small model's greedy text repeats itself, which drafts would flatter.
+/// Free text is sampled, because a small model's greedy text repeats itself, which would inflate draft acceptance.
 fn free(question: &str) -> GenerateRequest {
     let sampling =
         Sampling { temperature: Some(0.7), top_k: Some(20), top_p: Some(0.8), seed: Some(1), ..Sampling::default() };
@@ -60,12 +60,13 @@ struct Total {
     seconds: f64,
 }
 
-/// The totals with drafts and without. The two take turns at going first, so a machine that drifts treats them alike.
+/// Returns the totals with draft tokens and without. The two take turns at going first, so that drift in the machine's
+/// speed affects both alike.
 async fn compare(engine: &Engine, requests: [GenerateRequest; 3]) -> Result<[Total; 2]> {
     const ORDER: [usize; 8] = [0, 1, 1, 0, 1, 0, 0, 1];
     let mut totals = [Total::default(); 2];
     for request in requests {
-        // This one leaves the prompt and the grammar in their caches.
+        // A warm-up request, which puts the prompt in the prefix cache and the grammar in its own cache.
         engine.generate(GenerateRequest { max_tokens: Some(1), ..request.clone() }).await?.run(None).await?;
         for side in ORDER {
             let start = Instant::now();

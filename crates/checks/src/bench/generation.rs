@@ -6,18 +6,18 @@ use futures::future::try_join_all;
 use std::time::Instant;
 use vivad_engine::{Constraint, Engine, GenerateRequest, Generated, Message, Role, Sampling};
 
-/// A model cannot close this before its tokens run out, and nearly every token needs a mask of its own.
+/// A model cannot complete this schema within `max_tokens`, and nearly every token needs a new token mask.
 const SCHEMA: &str =
     r#"{"type": "object", "required": ["summary"], "properties": {"summary": {"type": "string", "minLength": 4000}}}"#;
 
-/// Each digit is a token, in every vocabulary of the profiles.
+/// `digits` sets the prompt's length: each digit is one token in the vocabulary of every profile's model.
 fn request(digits: &str, question: usize, max_tokens: usize) -> GenerateRequest {
     let content = format!("{digits}\n{question}. Write a long story about the sea.");
     GenerateRequest {
         messages: vec![Message { role: "user".into(), content, ..Message::default() }],
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         max_tokens: Some(max_tokens),
-        // These figures are for a token a step. `drafting.rs` measures drafts.
+        // These figures are for one token a step. `drafting.rs` measures speculative decoding.
         max_draft_tokens: Some(0),
         ..GenerateRequest::default()
     }
@@ -30,7 +30,7 @@ async fn run(engine: &Engine, requests: Vec<GenerateRequest>) -> Result<(Vec<Gen
     Ok((done.into_iter().map(|done| done.value).collect(), start.elapsed().as_secs_f64()))
 }
 
-/// Seconds for each sampled token, at best. The time to the first token is measured apart and taken off.
+/// The best time per output token, in seconds. The time to the first token is measured separately and subtracted.
 async fn pace(engine: &Engine, sequences: usize, schema: Option<&str>) -> Result<f64> {
     let length = ((3000.0 / (engine.costs().decode.fixed_ms + engine.costs().decode.unit_ms)) as usize).clamp(12, 64);
     let items =

@@ -1,11 +1,11 @@
-//! What the hot kernels take of a T4's multiprocessor, as `ptxas` reports it. It needs no card.
+//! The registers, spills and occupancy of the hot kernels on a T4, from `ptxas`'s report. It needs no GPU.
 
 use super::Figure;
 use anyhow::{Context, Result, ensure};
 use regex::Regex;
 use std::{fs, process::Command};
 
-/// A T4's multiprocessor. Registers and shared memory are handed out in steps.
+/// The limits of a T4's multiprocessor. Registers and shared memory are allocated in multiples of their `_STEP`.
 const REGISTERS: usize = 65_536;
 const REGISTER_STEP: usize = 8;
 const SHARED_BYTES: usize = 65_536;
@@ -15,7 +15,8 @@ const MOST_WARPS: usize = 32;
 /// The plain path's attention has no launch bounds, and its blocks have this many threads.
 const PLAIN_ATTENTION: (&str, usize) = ("attention_", 128);
 
-/// The hot kernels are those with launch bounds, which are all of the fused step's, and the plain path's attention.
+/// Reports on the kernels that have launch bounds (the fused step, the dense matmuls and the samplers), and on the
+/// attention of `attention.cuh`.
 pub fn kernel_resources(ptx: &str) -> Result<Vec<Figure>> {
     let folder = tempfile::TempDir::new()?;
     fs::write(folder.path().join("kernels.ptx"), ptx)?;

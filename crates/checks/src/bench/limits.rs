@@ -1,4 +1,4 @@
-//! What a run is held against: a file of limits, and a saved run.
+//! What a benchmark run is compared with: a file of limits, and a saved run.
 
 use super::Figure;
 use anyhow::{Context, Result};
@@ -28,7 +28,8 @@ struct Limit {
 }
 
 impl Limits {
-    /// The first table for this profile whose name is part of the device's. With none, nothing would be checked.
+    /// Reads the first table for this profile whose name is part of the device's name. It is an error if there is none,
+    /// because nothing would be checked.
     pub fn read(path: &Path, device: &str, profile: &str) -> Result<Self> {
         let file: File =
             toml::from_str(&read_text(path)?).with_context(|| format!("{} is not a file of limits", path.display()))?;

@@ -27,15 +27,15 @@ pub struct Figure {
     pub name: String,
     pub unit: &'static str,
     pub value: f64,
-    /// From the limits for this device.
+    /// The worst acceptable value, from the file of limits for this device.
     pub limit: Option<f64>,
     pub goal: Option<f64>,
     /// The value in a saved run.
     pub saved: Option<f64>,
-    /// What `baseline` is.
+    /// The name of the baseline.
     pub against: &'static str,
     pub baseline: Option<f64>,
-    /// Above 1 where `value` is the faster.
+    /// The speedup over the baseline. It is above 1 if `value` is the faster of the two.
     pub speedup: Option<f64>,
 }
 
@@ -75,7 +75,8 @@ impl Figure {
     }
 }
 
-/// The fastest run, in seconds, of as many as start within a few seconds. Work that long needs no warming up.
+/// The fastest run, in seconds, of as many as start within a few seconds. Work that is too slow to run twice in that
+/// time needs no warm-up.
 fn fastest<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
     let begun = Instant::now();
     let mut best = f64::INFINITY;

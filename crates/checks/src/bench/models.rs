@@ -1,4 +1,4 @@
-//! Forward passes, beside stock candle-transformers on the same weights and device.
+//! Forward passes, with candle-transformers as the baseline, on the same weights and device.
 
 use super::{Figure, fastest};
 use crate::{baseline::Baseline, flat, noise, seeded_adapter, tokens};

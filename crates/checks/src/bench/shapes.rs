@@ -1,4 +1,5 @@
-//! Forward passes by themselves: the users' latency figures, and the work that `benches/peers` gives the peers.
+//! Forward passes without the engine: latency for one input, and the workloads that `benches/peers` runs on other
+//! engines.
 
 use super::{Figure, fastest};
 use crate::{flat, noise, tokens};
@@ -35,7 +36,7 @@ pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     }
 }
 
-/// Sentences are timed from text to vectors, so through a server.
+/// Times the workloads of `benches/peers`. Embedding is left out: it is timed from text to vectors, through a server.
 pub fn shapes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     let loader = spec.loader(device)?;
     match &spec.architecture {
@@ -61,7 +62,7 @@ pub fn shapes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     }
 }
 
-/// So many windows at once, for each of which `length` tokens are written.
+/// A batch of `count` windows of `window_s` seconds, each of which decodes `length` tokens.
 struct Transcription {
     count: usize,
     window_s: usize,
@@ -79,7 +80,7 @@ fn transcription(
     let mut cache = model.cache(count)?;
     milliseconds(name, device, || {
         model.encode_into(&mut cache, &(0..count).map(|slot| (slot, &mel[..])).collect::<Vec<_>>())?;
-        // The first step takes the four tokens that open a text.
+        // The first step prefills Whisper's four start-of-transcript tokens.
         (3..text.len()).try_for_each(|last| {
             let past = if last == 3 { 0 } else { last };
             let sequence = |slot| whisper::Sequence::new(slot, 50 * window_s, past, &text[past..=last]);
@@ -93,7 +94,7 @@ fn crops(name: String, model: &vit::Vit, count: usize, device: &Device) -> Resul
     milliseconds(name, device, || model.forward(&vec![&image[..]; count]))
 }
 
-/// Each sequence has a context of its own, as in the peer, except in the last figure.
+/// Each sequence has its own KV blocks, as in the peer engine. Only the last figure has a shared prefix.
 fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
     const PROMPT: usize = 512;
     const STEPS: usize = 16;
@@ -102,7 +103,7 @@ fn language(model: &llm::Llm, device: &Device) -> Result<Vec<Figure>> {
     let blocks: Vec<_> = (0..8 * each as u32).collect();
     let text = tokens(0, PROMPT);
     let mut cache = model.cache(8 * each)?;
-    // A host would serve cache that was never written from one page of zeros, and so too fast.
+    // Every KV block is written first. The OS maps untouched memory to one page of zeros, which would read too fast.
     for part in blocks.chunks(PROMPT) {
         let sequence = |blocks| llm::Sequence { tokens: &text[..1], past: 0, blocks, adapter: None, outputs: &[] };
         device.run(|| model.greedy(&mut cache, &part.chunks(1).map(sequence).collect::<Vec<_>>()))?;

@@ -7,7 +7,8 @@ use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes};
 use vivad_models::{Checkpoint, Loader, llm::Sequence, vit, whisper};
 use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, KvType, WeightType};
 
-/// As in the t4 profile. The counts do not depend on a layer's width, so the layers are narrow.
+/// The layer counts are those of the t4 profile. The figures do not depend on a layer's width, so the layers are
+/// narrow.
 const LLM_LAYERS: usize = 36;
 const WHISPER_DECODER_LAYERS: usize = 4;
 const VIT_LAYERS: usize = 12;

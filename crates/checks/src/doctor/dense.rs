@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use candle_core::{Device::Cpu, Tensor};
 use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, Norm, WeightType, greedy, reference};
 
-/// Between them they reach every kernel, and leave its tiles partly filled.
+/// Together these shapes reach every dense matmul kernel, and leave its tiles partly filled.
 const SHAPES: [Shape; 5] = [
     Shape { rows: 3, inputs: 1408, outputs: 83 },
     Shape { rows: 41, inputs: 384, outputs: 40 },
@@ -76,7 +76,7 @@ fn with_residual(
     compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
 }
 
-/// Against candle's softmax. In f16 many logits are equal, and the first must win.
+/// Checks the greedy sampler against candle's softmax. In f16 many logits tie, and the lowest token must win.
 fn sampler(device: &Device) -> Result<Comparison> {
     const VOCABULARY: usize = 5001;
     let allowed = [0x8421_0f00; 100];

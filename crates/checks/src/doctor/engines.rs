@@ -1,4 +1,5 @@
-//! Tiny seeded models in the other engines' formats, against transformers. `scripts/make_engine_samples.py` writes both.
+//! Tiny seeded models in the other engines' formats, against transformers. `scripts/make_engine_samples.py` writes
+//! both.
 
 use super::{Comparison, Doctor, rows};
 use crate::tokens;

@@ -12,7 +12,7 @@ pub(super) fn run(doctor: &mut Doctor) {
     if doctor.device.target() != Target::Cuda {
         return;
     }
-    // An int8 cache rounds a value up on one device and down on the other.
+    // An int8 KV cache needs a wider tolerance, because a value may round up on one device and down on the other.
     for (kv_type, cache, tolerance) in [(KvType::Float, "f16", 6e-3), (KvType::Int8, "int8", 2e-2)] {
         // Three query heads for each KV head leave a row of every attention tile unused.
         for (heads, kv_heads, head_width) in [(4, 1, 128), (12, 4, 64)] {

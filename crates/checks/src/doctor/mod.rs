@@ -14,7 +14,7 @@ use vivad_ops::{Arithmetic, Device};
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: String,
-    /// The worst row's distance from the reference, as a share of that row's length.
+    /// The largest relative L2 error of any row against the reference.
     pub error: Option<f64>,
     pub tolerance: f64,
     pub passed: bool,
@@ -36,14 +36,14 @@ pub fn run(device: &Device, mut report: impl FnMut(Check)) {
     operations::run(&mut doctor);
     models::run(&mut doctor);
     engines::run(&mut doctor);
-    // Last, because a bad address here would fail every later check too.
+    // The fused kernels run last, because an illegal address in one of them would fail every later check too.
     dense::run(&mut doctor);
     models::run_fused(&mut doctor);
     fused::run(&mut doctor);
 }
 
 impl Doctor<'_> {
-    /// What the type that the device computes in may cost.
+    /// The relative error that is allowed for the type in which the device computes.
     fn rounding(&self, arithmetic: Arithmetic) -> f64 {
         match arithmetic.name(self.device.target()) {
             "f32" => 2e-5,

@@ -8,13 +8,13 @@ use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes, config::Quanti
 use vivad_models::{llm, sentence, softmax, vit, whisper};
 use vivad_ops::{Arithmetic, Device, KernelPath, Target};
 
-/// What a whole model may be off by, on a device whose matmuls are off by `rounding`.
+/// The relative error that is allowed for a whole model, on a device whose matmuls have the error `rounding`.
 fn tolerance(role: Role, rounding: f64) -> f64 {
     match role {
         // candle's Whisper approximates GELU.
         Role::Speech => 4.0 * rounding + 2e-3,
         Role::Vision | Role::Embedding => 4.0 * rounding,
-        // Its matmuls are quantised.
+        // The LLM's matmuls are quantised.
         Role::Llm => 5e-2,
     }
 }
@@ -77,7 +77,7 @@ fn speech(model: &whisper::Whisper, baseline: &Baseline) -> Result<Comparison> {
     let mut got = Vec::new();
     let mut expected = Vec::new();
     let mut theirs = baseline.whisper()?;
-    // Sequences of unlike lengths, and then a token for each.
+    // A prefill of two sequences of different lengths, and then one decode step for both.
     for parts in [[0..5, 0..3], [5..6, 3..4]] {
         let sequence = |i: usize| whisper::Sequence {
             wants_logits: true,

@@ -51,7 +51,7 @@ pub(super) fn run(doctor: &mut Doctor) {
             doctor.rounding(arithmetic),
             |device| {
                 let weight = Weight::from_values([vec![0.5; 1025], vec![-0.5; 1025]].concat(), 1025, F32)?;
-                // In int8, a run's values count from its least.
+                // Int8 activations are offsets from their group's minimum, so one low value pushes the others to 255.
                 let x: Vec<_> = (0..1025).map(|at| if at % 128 == 5 { first } else { 2.0 }).collect();
                 let sum = x.iter().sum::<f32>() / 2.0;
                 let got = Linear::new(&weight, None, arithmetic, device)?.forward(&device.matrix(x, 1025)?)?;
@@ -183,7 +183,7 @@ fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>, _>>()?, 0)?)
 }
 
-/// A sequence in a paged cache, whose blocks are out of order.
+/// A sequence in a paged KV cache, whose blocks are out of order.
 #[derive(Clone, Copy)]
 struct Paged {
     past: usize,

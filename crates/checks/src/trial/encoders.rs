@@ -8,19 +8,20 @@ use vivad_models::{Checkpoint, Loader, sentence, vit, whisper};
 use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, WeightType};
 use vivad_scheduler::{SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
 
-/// What one path gave.
+/// The results of one kernel path.
 #[derive(Default)]
 pub(super) struct Run {
     rows: Vec<Vec<f32>>,
     has_wrong_samples: bool,
-    /// For each workload.
+    /// The time of each workload.
     seconds: Vec<f64>,
 }
 
 pub(super) trait Model {
     const HAS_GRAPHS: bool;
 
-    /// With `is_timed`, also at the sizes that a server meets, which take other kernels than small ones.
+    /// Runs the model. With `is_timed`, it is also timed and checked at serving sizes, which use other kernels than
+    /// small ones.
     fn run(&self, loader: &Loader, is_timed: bool) -> Result<Run>;
 }
 
@@ -52,7 +53,7 @@ pub(super) fn run<M: Model>(
 impl Model for whisper::Config {
     const HAS_GRAPHS: bool = true;
 
-    /// A workload is a window and an average segment's tokens, alone or in a full batch.
+    /// A workload encodes a window and decodes an average segment's tokens, alone or in a full batch.
     fn run(&self, loader: &Loader, is_timed: bool) -> Result<Run> {
         let model = whisper::Whisper::load(&self.with_layers(LAYERS), loader)?;
         let positions = if is_timed { self.max_source_positions } else { 70 };

@@ -10,7 +10,7 @@ use vivad_models::{
 };
 use vivad_ops::{BLOCK_TOKENS, Device, KernelPath, KvType, WeightType};
 
-/// A step that is timed: so many sequences of so many tokens.
+/// A step to time, in which each of `sequences` sequences has `tokens` new tokens.
 struct Workload {
     sequences: usize,
     tokens: usize,
@@ -24,7 +24,7 @@ const SEQUENCE_BLOCKS: usize = (PAST + PREFILL.tokens) / BLOCK_TOKENS;
 const BLOCKS: usize = 8 * SEQUENCE_BLOCKS;
 const _: () = assert!(BLOCKS >= llm_steps::BLOCKS);
 
-/// What one path gave. The times are empty on the emulator.
+/// The results of one kernel path. The times are empty on the emulator.
 struct Run {
     logits: Vec<f32>,
     samples_are_right: bool,
@@ -76,7 +76,8 @@ pub(super) fn run(
 }
 
 impl Workload {
-    /// For a model of `layers` layers. The head and the sampler, which it has only once, are timed apart.
+    /// Extrapolates the step's time to a model of `layers` layers. The LM head and the sampler run only once in a step,
+    /// so they are timed separately.
     fn seconds(&self, model: &Llm, cache: &mut llm::Cache, layers: usize) -> Result<f64> {
         let blocks: Vec<_> = (0..BLOCKS as u32).collect();
         let tokens = &tokens(0, self.tokens);

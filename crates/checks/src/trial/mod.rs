@@ -8,9 +8,11 @@ use std::time::Instant;
 use vivad_engine::{Trial, TrialRequest};
 use vivad_ops::Device;
 
-/// Together they are far larger than any card's L2 cache. An LLM's first is all Q4_K, and its second has Q6_K too.
+/// The layers of a trial model. Two layers' weights are far larger than any card's L2 cache. An LLM's first layer is
+/// all Q4_K, and its second has Q6_K too.
 const LAYERS: usize = 2;
-/// The LLM's plain path, which is the reference here, rounds activations to 8 bits, and so does W8A8.
+/// The tolerance is wide because activations are rounded to 8 bits, both by W8A8 and by the LLM's plain path, which is
+/// the reference.
 const TOLERANCE: f64 = 5e-2;
 
 /// Each verdict is reported at once, so that a crash in the next does not lose it.
@@ -23,7 +25,7 @@ pub fn run(request: &TrialRequest, device: &Device, report: impl FnMut(Trial) ->
     }
 }
 
-/// The emulator's times mean nothing.
+/// Only a real GPU is timed, because the emulator's speed says nothing about a card's.
 fn is_timed(device: &Device) -> bool {
     device.card().is_some_and(|card| !card.is_emulated)
 }
@@ -35,7 +37,7 @@ fn fastest_s<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
     })
 }
 
-/// The geometric mean over the workloads.
+/// The geometric mean of the workloads' speedups.
 fn speedup(before: &[f64], after: &[f64]) -> Option<f64> {
     let logs: f64 = before.iter().zip(after).map(|(before, after)| (before / after).ln()).sum();
     (!before.is_empty()).then(|| (logs / before.len() as f64).exp())

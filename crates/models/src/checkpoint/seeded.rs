@@ -1,4 +1,4 @@
-//! Weights made from their names, for checks and benchmarks that need no download.
+//! Random weights, seeded by each tensor's name, for checks and benchmarks that need no download.
 
 use anyhow::Result;
 use vivad_ops::{Weight, WeightType};
@@ -22,7 +22,8 @@ impl Seeded {
         }
     }
 
-    /// Q4_K_M keeps six bits for the output, and for two projections of the outer and every third layer.
+    /// Q4_K_M uses Q6_K for the LM head, and for `v_proj` and `down_proj` in the first and last eighth of the layers
+    /// and in every third layer between.
     fn gets_more_bits(&self, name: &str) -> bool {
         let eighth = self.layers / 8;
         match name.split('.').find_map(|part| part.parse::<usize>().ok()) {

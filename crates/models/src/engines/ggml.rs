@@ -1,6 +1,6 @@
-//! What a whisper.cpp model file says of itself.
+//! Reads and validates the header and the vocabulary of a whisper.cpp model file.
 //!
-//! It is walked to its end here, because whisper.cpp runs a file that is cut off in its last tensor or before its
+//! The file is walked to its end here, because whisper.cpp runs a file that is cut off in its last tensor or before its
 //! first, and aborts the process on a type that it does not know.
 
 use anyhow::{Context, Result, ensure};
@@ -54,7 +54,7 @@ pub struct Ggml {
     pub encoder_layers: usize,
     pub decoder_layers: usize,
     pub precision: &'static str,
-    /// Each token's bytes. The markup that follows them is not stored.
+    /// Each token's bytes. The special tokens, whose ids follow these, are not stored in the file.
     pub pieces: Vec<Bytes>,
     pub bytes: usize,
 }
@@ -96,7 +96,7 @@ impl Ggml {
             "it is a ggml file, but not of a Whisper model"
         );
         reader.take(4 * filters * frequencies)?;
-        // The thousands are the version of the quantisation.
+        // `file_type / 1000` is the version of the quantisation format.
         let precision = FILE_TYPES.iter().find(|known| known.0 as usize == file_type % 1000);
         let precision = precision.with_context(|| format!("its type {file_type} is not one that whisper.cpp runs"))?.1;
         let [count] = reader.numbers()?;

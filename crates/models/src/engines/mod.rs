@@ -1,4 +1,5 @@
-//! What a role asks of an engine, and the engines beside candle. Those are optional features.
+//! The trait that each role needs from an inference engine, and the engines other than candle, which are optional
+//! features.
 
 mod ggml;
 #[cfg(feature = "onnx")]
@@ -22,7 +23,7 @@ pub trait ImageEncoder: Send {
     /// Each image is normalised pixels as [3, size, size].
     fn encode(&mut self, images: &[&[f32]]) -> Result<Vec<vit::Features>>;
 
-    /// Without them, [`vit::Features::embedding`] is empty.
+    /// Whether the model outputs embeddings. If it does not, [`vit::Features::embedding`] is empty.
     fn gives_vectors(&self) -> bool {
         true
     }
@@ -33,23 +34,23 @@ pub trait TextEncoder: Send {
     fn encode(&mut self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>>;
 }
 
-/// A Whisper that takes a segment from samples to text in one go, where candle's can be run a step at a time.
+/// A Whisper engine that transcribes a whole segment in one call. The candle model, in contrast, runs a step at a time.
 pub trait Transcriber: Send {
     fn transcribe(&mut self, speech: Speech) -> Result<Written>;
 
     /// The encoder by itself, to be timed and checked.
     fn encode(&mut self, samples: &[f32]) -> Result<()>;
 
-    /// Likewise one step of the decoder, which gives logits.
+    /// Runs one decoder step by itself and returns its logits, to be timed and checked.
     fn decode(&mut self, token: u32, past: usize) -> Result<Vec<f32>>;
 }
 
 pub struct Speech<'a> {
-    /// At 16 kHz.
+    /// Mono samples at 16 kHz.
     pub samples: &'a [f32],
-    /// The encoder's window.
+    /// The length of the encoder's window, in audio positions.
     pub positions: usize,
-    /// Counted from the first language token. `None` detects it.
+    /// The language, as an offset from the first language token. `None` detects it.
     pub language: Option<u32>,
     pub prompt: &'a [u32],
 }
@@ -61,7 +62,7 @@ pub struct Written {
     pub logprobs: Vec<f32>,
     /// The position at which each token starts, and that at which the last ends.
     pub starts: Vec<usize>,
-    /// It ended at the engine's limit of tokens.
+    /// Whether decoding stopped at the engine's token limit.
     pub is_cut: bool,
 }
 
@@ -75,7 +76,7 @@ pub enum Source<'a> {
 #[derive(Clone, Copy)]
 pub struct Placement<'a> {
     pub device: &'a Device,
-    /// What the plan has set aside for it.
+    /// The bytes that the memory plan has set aside for the model.
     pub bytes: usize,
 }
 

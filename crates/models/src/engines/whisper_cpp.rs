@@ -8,9 +8,9 @@ use whisper_rs::{
     WhisperState, whisper_rs_sys as sys,
 };
 
-/// Under this, whisper.cpp writes nothing or fails an assertion.
+/// With fewer samples than this, whisper.cpp outputs no text or fails an assertion.
 const LEAST_SAMPLES: usize = 17_600;
-/// At 220, whisper.cpp counts a text as failed instead of ending it.
+/// At 220 tokens, whisper.cpp counts a text as failed instead of ending it.
 const MOST_TOKENS: i32 = 218;
 
 pub struct WhisperCpp {
@@ -21,7 +21,7 @@ pub struct WhisperCpp {
 
 impl WhisperCpp {
     pub fn load(source: Source, header: &Ggml, device: &Device) -> Result<Self> {
-        // With no logging feature, these hooks discard every line. Some would hold text.
+        // With no logging feature, these hooks discard every line. Some lines would contain the transcript.
         whisper_rs::install_logging_hooks();
         let use_gpu = device.target() == Target::Cuda;
         ensure!(!use_gpu || finds_a_gpu(), "whisper.cpp finds no GPU; its CUDA runtime may be newer than the driver");
@@ -37,14 +37,14 @@ impl WhisperCpp {
     }
 }
 
-/// Without one, whisper.cpp would fall back to the CPU and only log it.
+/// Whether whisper.cpp sees a GPU. Without one, it would fall back to the CPU and only log that.
 #[allow(unsafe_code, reason = "whisper-rs has no safe way to ask")]
 fn finds_a_gpu() -> bool {
     // SAFETY: it takes a plain number, and the pointer that it returns is not followed.
     !unsafe { sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_GPU) }.is_null()
 }
 
-/// The file does not name them, so they go by OpenAI's model of the same shape.
+/// The model file does not list its alignment heads, so those of OpenAI's model of the same shape are used.
 fn alignment_heads(header: &Ggml) -> DtwMode<'static> {
     use DtwModelPreset::*;
     let model_preset = match (header.width, header.decoder_layers, header.vocab_size) {
@@ -78,7 +78,8 @@ impl Transcriber for WhisperCpp {
         params.set_suppress_nst(true);
         params.set_print_progress(false);
         params.set_print_realtime(false);
-        // Speech has been detected already, and loops are cut afterwards.
+        // Temperature fallback and the no-speech check are off: vivad has detected speech already, and cuts repetition
+        // loops afterwards.
         params.set_temperature_inc(0.0);
         params.set_entropy_thold(0.0);
         params.set_no_speech_thold(1.0);

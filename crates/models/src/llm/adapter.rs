@@ -1,4 +1,4 @@
-//! LoRA adapters as PEFT saves them. Whatever would not be applied is refused.
+//! LoRA adapters as PEFT saves them. An adapter with any setting or tensor that vivad would not apply is refused.
 
 use super::{Config, PROJECTIONS};
 use crate::Checkpoint;
@@ -23,8 +23,8 @@ const UNSUPPORTED: [&str; 11] = [
     "arrow_config",
 ];
 
-/// The named values of `init_lora_weights` that leave the base model's weights alone. Others, such as PiSSA, change them,
-/// so that the adapter by itself is not the trained model.
+/// The named values of `init_lora_weights` that leave the base model's weights alone. Others, such as PiSSA, change
+/// them, so that the adapter by itself is not the trained model.
 const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// `adapter_config.json`

@@ -10,7 +10,7 @@ use vivad_ops::{HEAD_WIDTHS, KvCache, KvType, Lora, StepShape, Target};
 /// Architectures that differ from Llama in no more than biases and norms on queries and keys.
 pub const ARCHITECTURES: [&str; 4] = ["qwen3", "qwen2", "llama", "mistral"];
 
-/// A layer's projections, in the order that numbers them.
+/// A layer's projections, in the order of a LoRA adapter's entries.
 pub const PROJECTIONS: [&str; 7] = [
     "self_attn.q_proj",
     "self_attn.k_proj",
@@ -99,7 +99,7 @@ impl Config {
         ensure!(activation == "silu", "the activation `{activation}` is not supported, only `silu`");
         let head_width = config.head_dim.unwrap_or(config.hidden_size / config.num_attention_heads.max(1));
         let rope = config.rope_parameters.or(config.rope_scaling).unwrap_or_default();
-        // Within its window, sliding attention is full attention.
+        // The context is capped at the sliding window, within which sliding-window attention equals full attention.
         let window = config.sliding_window.filter(|_| config.use_sliding_window != Some(false));
         Self {
             vocabulary: config.vocab_size,
@@ -208,7 +208,7 @@ impl Config {
         Self { layers, ..self.clone() }
     }
 
-    /// An adapter of this rank on every projection.
+    /// The bytes of a LoRA adapter of this rank on every projection.
     pub fn adapter_bytes(&self, rank: usize, target: Target) -> usize {
         Lora::footprint(self.layers * rank * self.shapes().as_flattened().iter().sum::<usize>(), target)
     }

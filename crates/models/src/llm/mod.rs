@@ -82,7 +82,7 @@ impl Llm {
         })
     }
 
-    /// The same step, giving the logits instead.
+    /// Runs a step like [`Self::sample`], but returns the logits of each output instead of a token.
     pub fn logits(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
         let batch = LlmBatch::new(sequences, &self.embeddings, &self.config.frequencies)?;
         Ok(match &mut cache.fused {
@@ -91,7 +91,7 @@ impl Llm {
         })
     }
 
-    /// The same step with greedy sampling, for timing it.
+    /// Runs a step with greedy sampling over the whole vocabulary, for timing.
     pub fn greedy(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Option<u32>>> {
         let all = vec![u32::MAX; self.config.vocabulary.div_ceil(32)];
         let outputs = sequences.iter().map(|sequence| sequence.outputs.len()).sum();

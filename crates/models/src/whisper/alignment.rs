@@ -20,8 +20,8 @@ impl Alignment {
         (first..self.scores.first().map_or(0, Vec::len)).map(median).collect()
     }
 
-    /// The position at which each token from `first` on takes over the attention. Only the first `positions`
-    /// hold audio. This is slow enough to keep off the device thread.
+    /// The position at which each token from `first` on takes over the attention. Only the first `positions` hold
+    /// audio. This is slow, so it should not run on the device thread.
     pub fn starts(self, first: usize, positions: usize) -> Vec<usize> {
         let mut fit: Vec<Vec<f32>> = Vec::new();
         for head in self.scores {
@@ -43,7 +43,7 @@ fn standardise_columns(rows: &mut [Vec<f32>]) {
     }
 }
 
-/// The row is mirrored at both ends.
+/// A median filter with reflect padding at both ends of the row.
 fn median_filter(row: &[f32]) -> Vec<f32> {
     let last = row.len() - 1;
     let median = |centre: usize| {

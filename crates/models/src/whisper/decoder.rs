@@ -25,7 +25,7 @@ pub struct Decoder {
     positions: Weight,
     blocks: Vec<Block>,
     cross: Vec<CrossAttention>,
-    /// With the last norm.
+    /// The LM head, which also applies the final layer norm.
     pub(super) head: Linear,
     pub(super) device: Device,
 }
@@ -61,7 +61,8 @@ impl Decoder {
         Keys::Rows { first: slot * self.config.max_source_positions, count }
     }
 
-    /// `slots` gives each packed window's slot and length.
+    /// Fills the cross-attention KV cache from the encoder's output. `slots` gives each packed window's slot and
+    /// length.
     pub(super) fn store_audio(
         &self,
         caches: &mut [LayerCache],
@@ -98,7 +99,7 @@ impl Decoder {
         Ok(Alignment { scores })
     }
 
-    /// The spans are made for `device`.
+    /// Builds a step's embeddings on the host, and its attention spans for `device`.
     pub(super) fn inputs(&self, sequences: &[Sequence], device: &Device) -> Result<Inputs> {
         let most = self.config.max_target_positions;
         ensure!(sequences.iter().all(|s| s.past + s.tokens.len() <= most), "a sequence has over {most} tokens");
@@ -112,7 +113,8 @@ impl Decoder {
         Ok(Inputs { embeddings, text, audio })
     }
 
-    /// From embeddings to the head's input. `observe` is shown each layer's cross-attention queries and its cached audio.
+    /// From embeddings to the head's input. `observe` is called with each layer's cross-attention queries and
+    /// cross-attention KV cache.
     pub(super) fn forward(
         &self,
         caches: &mut [LayerCache],

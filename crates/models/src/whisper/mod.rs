@@ -72,12 +72,12 @@ impl Config {
         Self { encoder_layers: layers, decoder_layers: layers, ..self.clone() }
     }
 
-    /// The inputs of those matmuls whose width attention does not fix.
+    /// The input widths of the matmuls whose width is not already a multiple of an attention head's.
     pub fn matmul_depths(&self) -> [usize; 2] {
         [self.encoder_ffn_dim, self.decoder_ffn_dim]
     }
 
-    /// One slot of the cache.
+    /// The bytes of one slot's self-attention and cross-attention KV cache.
     pub fn slot_bytes(&self, target: Target) -> usize {
         let rows = self.max_source_positions + self.max_target_positions;
         self.decoder_layers * rows * KvCache::row_bytes(self.d_model, KvType::Float, target)
@@ -101,7 +101,7 @@ pub struct Whisper {
 
 pub struct Cache {
     layers: Vec<LayerCache>,
-    /// They hold the addresses of the layers' caches.
+    /// The decode step's CUDA graphs. They belong to the cache, because they hold the addresses of its layers.
     graphs: Option<DecoderGraphs>,
 }
 
@@ -161,7 +161,7 @@ impl Whisper {
         self.decoder.step(cache, sequences)
     }
 
-    /// Where in the audio each of the sequence's tokens looks, by these [layer, head] pairs.
+    /// The cross-attention scores of the sequence's tokens over the audio, for the given [layer, head] alignment heads.
     pub fn align(&self, cache: &mut Cache, sequence: Sequence, heads: &[[usize; 2]]) -> Result<Alignment> {
         self.decoder.align(&mut cache.layers, sequence, heads)
     }

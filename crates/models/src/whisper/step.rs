@@ -1,4 +1,5 @@
-//! One step of the decoder, from tokens to the tokens that follow them: as a CUDA graph where one fits, or kernel by kernel.
+//! One decode step, from input tokens to sampled tokens. It replays a CUDA graph if one fits, and otherwise runs
+//! eagerly.
 
 use super::{Cache, LayerCache, decoder::Decoder};
 use crate::{packed, to_rows};
@@ -13,21 +14,21 @@ pub struct Sequence<'a> {
     /// How many earlier tokens the slot holds.
     pub past: usize,
     pub tokens: &'a [u32],
-    /// What to sample after each of the last tokens.
+    /// The sampling parameters for each of the last `outputs.len()` tokens.
     pub outputs: &'a [GreedyRow<'a>],
-    /// Otherwise they stay on the device.
+    /// Whether to return the outputs' logits. If not, the fused path leaves them on the device.
     pub wants_logits: bool,
 }
 
 pub struct Output {
     /// `None` if the logits were not finite.
     pub greedy: Option<Greedy>,
-    /// Empty unless they were wanted. None of them is suppressed.
+    /// The raw logits, with no token suppressed. They are empty unless `wants_logits` was set.
     pub logits: Vec<f32>,
 }
 
 impl<'a> Sequence<'a> {
-    /// It asks for the best token after its last.
+    /// A sequence that samples one token, the unconstrained argmax after its last token.
     pub fn new(slot: usize, positions: usize, past: usize, tokens: &'a [u32]) -> Self {
         Self { slot, positions, past, tokens, outputs: &[GreedyRow::ANY], wants_logits: false }
     }
@@ -65,8 +66,8 @@ impl Decoder {
         }
     }
 
-    /// Each sequence is padded to `length`. No token attends to a later one, and the padding's rows of the cache are
-    /// written again before they are read.
+    /// Pads each sequence to `length` tokens and replays the graph. The padding is harmless: attention is causal, and
+    /// the KV rows that it writes are overwritten before a real token reads them.
     fn replay(&self, graphs: &mut DecoderGraphs, sequences: &[Sequence], length: usize) -> Result<Vec<Output>> {
         let mut tokens = vec![0; sequences.len() * length];
         let mut rows = vec![GreedyRow::ANY; tokens.len()];

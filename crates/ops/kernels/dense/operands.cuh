@@ -1,10 +1,12 @@
 // What the dense matmul kernels share: output = gelu(x · weightsᵀ · scales + bias) + residual, each part optional.
 //
-// x is [rows, depth] and the weights are [columns, depth], with depth counted in chunks of 16 bytes. A chunk has 8 values
-// of f16 or 16 of int8, and tensor cores take both in the same registers, so the type of the sums alone tells them apart.
+// x is [rows, depth] and the weights are [columns, depth], with depth counted in chunks of 16 bytes. A chunk has 8
+// values of f16 or 16 of int8, and tensor cores take both in the same registers, so the accumulator type alone tells
+// them apart.
 //
 // A layer norm before an f16 matmul costs no pass of its own. `fold_norm` moves its scale, shift and centring into the
-// weights and the bias. What is left is each row's deviation, which the matmul measures as the row passes through it.
+// weights and the bias. Only the division by each row's standard deviation remains. The matmul computes that as it
+// loads the row, and applies it in the epilogue.
 #pragma once
 #include "../integers.cuh"
 #include "../reduce.cuh"
@@ -13,7 +15,7 @@ struct DenseMatmul {
     half* output;
     const uint4* x;
     const uint4* weights;
-    // Both are null in f16.
+    // The W8A8 scales of x's rows and of the weights. Both are null for an f16 matmul.
     const float* row_scales;
     const float* column_scales;
     const float* bias;
@@ -25,6 +27,7 @@ struct DenseMatmul {
     int has_folded_norm;
     float epsilon;
 
+    // The epilogue's factor for a row: 1 / standard deviation with a folded norm, or else the W8A8 scale, if any.
     // `moments` holds the row's sum and its sum of squares.
     __device__ float row_scale(int row, float2 moments) const {
         if (!has_folded_norm) return row_scales ? row_scales[row] : 1.0f;
@@ -45,7 +48,7 @@ struct DenseMatmul {
                      has_folded_norm, epsilon});                                                                       \
     }
 
-// One chunk of depth, for 16 rows of `a` and 8 of `b`.
+// One mma over a 16-byte chunk of depth, for 16 rows of `a` and 8 rows of `b`.
 __device__ inline void mma_chunk(float (&sums)[4], const uint32_t (&a)[2], uint32_t b) { mma_16x8x8(sums, a, b); }
 __device__ inline void mma_chunk(int (&sums)[4], const uint32_t (&a)[2], uint32_t b) { mma_int8_16x8x16(sums, a, b); }
 
@@ -59,7 +62,7 @@ __device__ inline void add_moments(float2& moments, const uint4& halves) {
     }
 }
 
-// Over the four neighbouring lanes that load one row.
+// Adds up a row's sum and sum of squares across the four neighbouring lanes that load the row.
 __device__ inline float2 row_moments(float2 moments) {
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2) {

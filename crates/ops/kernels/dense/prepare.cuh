@@ -3,7 +3,7 @@
 #include "../rows.cuh"
 #include "operands.cuh"
 
-// Rewrites one output's weights and bias, so that they take the input of a layer norm in place of its output.
+// Folds a layer norm's scale, shift and centring into one output's weights and bias, in place.
 KERNEL(fold_norm, half* weights, float* bias, const float* scale, const float* shift, int width) {
     weights += size_t(blockIdx.x) * width;
     float mean = 0.0f;
@@ -14,12 +14,12 @@ KERNEL(fold_norm, half* weights, float* bias, const float* scale, const float* s
     }
     mean = block_reduce<Sum, ROW_THREADS>(mean) / width;
     shifted = block_reduce<Sum, ROW_THREADS>(shifted);
-    // Weights that sum to zero are blind to their input's mean.
+    // Weights that sum to zero cancel the input's mean, so the input needs no centring.
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) weights[i] = half(float(weights[i]) * scale[i] - mean);
     if (threadIdx.x == 0) bias[blockIdx.x] += shifted;
 }
 
-// `src/w8a8.rs` has the same figures, and describes the scheme.
+// These constants must match `src/w8a8.rs`, which describes the scheme.
 constexpr int HADAMARD_GROUP = 128;
 constexpr int MOST_QUANTIZED_WIDTH = 5120;
 
@@ -46,7 +46,8 @@ __device__ inline void rotate_group(float (&values)[8]) {
     }
 }
 
-// A layer norm if there is a scale, then the rotation, and then int8 with one scale. The row stays in registers throughout.
+// Quantises a row for W8A8: a layer norm if `scale` is given, the Hadamard transform, then int8 with one scale for the
+// row. The row stays in registers throughout.
 BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, const uint4* input, const float* scale,
                const float* shift, int width, float epsilon) {
     constexpr int PASSES = MOST_QUANTIZED_WIDTH / 8 / ROW_THREADS;
@@ -64,7 +65,7 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
 #pragma unroll
         for (int i = 0; i < 8; i++) values[pass][i] = i % 2 ? high_half(word_of(halves, i / 2)) : low_half(word_of(halves, i / 2));
     }
-    // The sum of squares is not finite if any value is not, and passes that on through the scale.
+    // A NaN or infinite input makes the sum of squares non-finite, and the row's scale carries that to the output.
     const float mean_square = block_reduce<Sum, ROW_THREADS>(moments.y) / width;
     const float mean = scale ? block_reduce<Sum, ROW_THREADS>(moments.x) / width : 0.0f;
     const float factor = rsqrtf(fmaxf(mean_square - mean * mean, 0.0f) + epsilon);

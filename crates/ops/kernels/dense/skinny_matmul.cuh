@@ -1,14 +1,14 @@
 // The matmul of a decode step, which has few rows and is bound by reading the weights.
 //
-// A block takes 16 columns, and its warps divide the depth. Operands go straight from global memory to the tensor cores:
-// a lane loads the same chunk of both, and the order of a dot product's terms does not matter.
-// The grid is [groups of ROWS rows, blocks of columns].
+// A block takes 16 columns, and its warps divide the depth. Operands go straight from global memory to the tensor
+// cores: a lane loads the same chunk of both, and the order of a dot product's terms does not matter. The grid is
+// [groups of ROWS rows, blocks of columns].
 #pragma once
 #include "operands.cuh"
 
 constexpr int SKINNY_WARPS = 8;
 constexpr int SKINNY_COLUMNS = 16;
-// The loads that a lane has under way for each of its two columns. Five cover a depth of 1,280 in f16.
+// How many loads a lane has in flight for each of its two columns. Five cover a depth of 1,280 in f16.
 constexpr int SKINNY_LOADS = 5;
 
 template <typename Accumulator, int ROWS>

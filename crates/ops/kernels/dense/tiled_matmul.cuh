@@ -1,16 +1,18 @@
-// The matmul of an encoder, which is bound by arithmetic. The number of columns must be a multiple of 8.
+// The matmul of an encoder, which is compute-bound. The number of columns must be a multiple of 8.
 //
-// A block computes a square tile, and each of its four warps a quarter. Operands pass through two buffers of shared memory.
-// Turing has no asynchronous copy, so the next stage waits in registers while the tensor cores work on this one.
+// A block computes a square tile, and each of its four warps a quarter. Operands pass through two buffers of shared
+// memory. Turing has no asynchronous copy, so the next stage waits in registers while the tensor cores work on this
+// one.
 //
-// The grid is [row tiles of a group, column tiles, groups], so that blocks which run together share their operands in L2.
+// The grid is [row tiles of a group, column tiles, groups], so that blocks which run together share their operands in
+// L2.
 #pragma once
 #include "operands.cuh"
 
 constexpr int TILED_THREADS = 128;
 constexpr int STAGE_CHUNKS = 4;
 
-// Eight rows of one chunk then lie in different banks.
+// An XOR swizzle that puts one chunk of eight consecutive rows in different banks, so ldmatrix has no bank conflict.
 __device__ inline int swizzle(int row, int chunk) { return row * STAGE_CHUNKS + (chunk ^ (row / 2 % STAGE_CHUNKS)); }
 
 template <typename Accumulator, int TILE>
@@ -28,7 +30,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
     const int warp_column = threadIdx.x / 32 % 2 * (TILE / 2);
     const int load_row = threadIdx.x / STAGE_CHUNKS;
     const int load_chunk = threadIdx.x % STAGE_CHUNKS;
-    // Each 32 columns are loaded in the order that leaves a lane with eight neighbours, which it stores as one chunk.
+    // Each group of 32 columns is permuted as it is loaded, so that a lane ends up with eight adjacent output columns
+    // and writes them with one 16-byte store.
     const int load_column = load_row % 8 / 2 * 8 + load_row / 8 * 2 + load_row % 2;
 
     uint4 next_x[LOADS], next_weights[LOADS];
@@ -59,7 +62,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
 
 #pragma unroll
         for (int chunk = 0; chunk < STAGE_CHUNKS; chunk += 2) {
-            // Sixteen rows of two chunks: both halves of the first chunk, and then both of the second.
+            // Loads 16 rows of two chunks. The fragments are rows 0-7 and 8-15 of the first chunk, then those of the
+            // second.
             const auto load_fragments = [&](uint32_t (&fragments)[4], const uint4* tile, int row) {
                 load_matrices<false>(fragments, reinterpret_cast<const half*>(tile + swizzle(row + lane % 16, chunk + lane / 16)));
             };
@@ -81,7 +85,7 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
         }
     }
 
-    // Two blocks fill a T4's shared memory, so the rows' scales take the place of a stage.
+    // Two blocks already fill a T4's shared memory, so the rows' scales reuse the memory of `x_stages`.
     float* row_scales = reinterpret_cast<float*>(x_stages);
     __syncthreads();
 #pragma unroll

@@ -1,5 +1,5 @@
-// LoRA for a step that mixes adapters: shrink is x · Aᵀ, and expand adds that times B to a matmul's partial sums.
-// One launch of each serves up to three projections of the same input. A factor is read once for a tile of 8 tokens.
+// LoRA for a step that mixes adapters: shrink is x · Aᵀ, and expand adds that times B to a matmul's partial sums. One
+// launch of each serves up to three projections of the same input. A and B are read once for a tile of 8 tokens.
 #pragma once
 #include "../integers.cuh"
 #include "step.cuh"
@@ -17,7 +17,7 @@ constexpr int LORA_SPLITS = 16;
 constexpr int LORA_PROJECTIONS = 3;
 constexpr int RANK_TILE = 16;
 
-// Shrink's output is [token, projection, split, max_rank], not yet multiplied by the token's scale.
+// The LoRA shrink's output is [token, projection, split, max_rank], not yet multiplied by the token's activation scale.
 __device__ inline size_t shrunk_index(int token, int projection, int split, int max_rank) {
     return ((size_t(token) * LORA_PROJECTIONS + projection) * LORA_SPLITS + split) * max_rank;
 }

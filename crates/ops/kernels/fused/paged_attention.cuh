@@ -1,9 +1,9 @@
 // Attention over the paged cache, for decode, draft and prefill tokens alike.
 //
 // Every warp works by itself, on one tile: up to 16 query rows of one KV head against a range of keys. A row is a token
-// and one of the `group` query heads that share the KV head. The host cuts a step into enough tiles to fill the card, so
-// in a decode step the warps divide the keys (split-KV), and in a prefill the queries. A prefix that several sequences
-// share has tiles with the tokens of them all (cascade attention).
+// and one of the `group` query heads that share the KV head. The host cuts a step into enough tiles to fill the card,
+// so in a decode step the warps divide the keys (split-KV), and in a prefill the queries. A prefix that several
+// sequences share has tiles with the tokens of them all (cascade attention).
 //
 // There is no shared memory and no barrier. Keys and values go from global memory to the registers that the mma takes
 // them in, because a dot product may take its terms in any order, and an output's columns may lie in any order.
@@ -63,7 +63,8 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
         for (int start = tile.first_key; start < tile.end_key; start += BLOCK_TOKENS) {
             const size_t block = size_t(next_block) * BLOCK_TOKENS * WIDTH;
             next_block = table[min(start + BLOCK_TOKENS, tile.end_key - 1) / BLOCK_TOKENS];
-            // Rows past the end hold what an earlier sequence left, so the last key is read in their place.
+            // The rest of the last KV block holds stale data from an earlier sequence, so the last valid key is read
+            // instead.
             const auto row = [&](int key) { return block + min(key, tile.end_key - 1 - start) * WIDTH; };
             Values keys[2][WIDTH / 32];
             Values values[2][2][WIDTH / 64];
@@ -149,7 +150,8 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
     }
 }
 
-// Joins each token's states into the next matmul's input. A warp takes a head, and the grid is [tokens, heads / 4].
+// Merges each token's split-KV states into the next matmul's input. A warp takes a head, and the grid is
+// [tokens, heads / 4].
 template <int WIDTH>
 __device__ void merge_attention_states(half* x, float* x_scales, const float* states, const StepCounts* counts,
                                        const Token* tokens, int heads, int rotated) {

@@ -16,7 +16,7 @@ static_assert(MATMUL_THREADS == CHUNK_VECTORS, "each thread copies one vector of
 template <int TOKEN_TILES>
 using ActivationChunk = uint4[TOKEN_TILES][CHUNK_VECTORS];
 
-// `tiles` is the warp's first, and `x` the thread's first vector.
+// `tiles` points to the warp's first weight tile, and `x` to the thread's first vector of activations.
 template <typename Tile, int TOKEN_TILES>
 __device__ inline void multiply_tiles(float (&sums)[2][TOKEN_TILES][4], const Tile* tiles, int count, const uint4* x,
                                       int x_stride, ActivationChunk<TOKEN_TILES>* staged) {

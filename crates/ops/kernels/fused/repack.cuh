@@ -1,5 +1,5 @@
-// GGUF's blocks to the tiles of weight_tiles.cuh, once, as a model loads. A block of one warp writes one tile.
-// The tiles are [row / 32][column / 256]. Rows past the matrix's end repeat its last row.
+// Repacks GGUF blocks into the tiles of weight_tiles.cuh, once, as a model loads. A thread block of one warp writes one
+// tile. The tiles are [row / 32][column / 256]. Rows past the matrix's end repeat its last row.
 #pragma once
 #include "weight_tiles.cuh"
 
@@ -9,7 +9,7 @@ __device__ inline const uint8_t* gguf_block(const uint8_t* blocks, int rows, int
     return blocks + (size_t(row) * gridDim.y + blockIdx.y) * BLOCK_BYTES;
 }
 
-// A block is d, dmin, twelve bytes of 6-bit scales and mins for 8 groups of 32 columns, and 128 bytes of nibbles.
+// A Q4_K block is d, dmin, twelve bytes of 6-bit scales and mins for 8 groups of 32 columns, and 128 bytes of nibbles.
 KERNEL(repack_q4k, Q4Tile* tiles, const uint8_t* blocks, int rows) {
     Q4Tile& tile = tiles[size_t(blockIdx.x) * gridDim.y + blockIdx.y];
     const int lane = threadIdx.x;
@@ -37,7 +37,7 @@ KERNEL(repack_q4k, Q4Tile* tiles, const uint8_t* blocks, int rows) {
     if (lane % 4 == 0) tile.factors[lane / 4] = {factors[0], factors[1], factors[2], factors[3]};
 }
 
-// A block is 128 bytes of low nibbles, 64 bytes of high bit pairs, a signed scale for each 16 columns, and d.
+// A Q6_K block is 128 bytes of low nibbles, 64 bytes of high bit pairs, a signed scale for each 16 columns, and d.
 KERNEL(repack_q6k, Q6Tile* tiles, const uint8_t* blocks, int rows) {
     Q6Tile& tile = tiles[size_t(blockIdx.x) * gridDim.y + blockIdx.y];
     const int lane = threadIdx.x;

@@ -1,5 +1,6 @@
-// What comes between two matmuls of the fused step. Each kernel adds up the partial sums of the matmul before it, and
-// writes what the next kernel reads. `parts` has the first column and the width of each projection within those sums.
+// The kernels that run between the fused step's matmuls. Each adds up the split-K partial sums of the matmul before it,
+// and writes what the next kernel reads. `parts` has the first column and the width of each projection within those
+// sums.
 #pragma once
 #include "../kv_cache.cuh"
 #include "step.cuh"
@@ -10,8 +11,8 @@ __device__ inline float peak_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf
 __device__ inline float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ inline float4& four_at(float* first) { return *reinterpret_cast<float4*>(first); }
 
-// Writes a token's row of a matmul's input. The row is divided by the power of two that brings its peak near 1024,
-// because Qwen3's activations pass the range of f16. `factor` is left to the token's scale.
+// Writes a token's row of a matmul's input. The row is divided by the power of two that brings its absmax near 1024,
+// because Qwen3's activations exceed the range of f16. `factor` is folded into the token's scale instead of the values.
 template <typename Load>
 __device__ void store_activations(half* x, float* x_scales, int width, float own_peak, float factor, Load load) {
     const float peak = block_reduce<Max, FUSED_ROW_THREADS>(own_peak);
@@ -25,8 +26,8 @@ __device__ void store_activations(half* x, float* x_scales, int width, float own
     if (threadIdx.x == 0) x_scales[blockIdx.x] = factor / down;
 }
 
-// residual += the partial sums, of which there may be no splits; x = rms_norm(residual). A block takes a row of x.
-// `selected`, if there is one, has the token of each row.
+// Adds the split-K partial sums to the residual stream (`splits` may be 0), then writes x = rms_norm(residual). A block
+// takes a row of x. `selected`, if not null, maps each row to its token.
 BOUNDED_KERNEL(add_rms_norm, FUSED_ROW_THREADS, 2, half* x, float* x_scales, float* residual, const float* sums,
                const int* row_count, const int* selected, const float* weight, int width, int splits, float epsilon) {
     if (int(blockIdx.x) >= *row_count) return;
@@ -45,7 +46,8 @@ BOUNDED_KERNEL(add_rms_norm, FUSED_ROW_THREADS, 2, half* x, float* x_scales, flo
     store_activations(x, x_scales, width, peak, factor, [&](int column) { return weighted(column, four_at(residual + column)); });
 }
 
-// x = silu(gate) * up. A block takes a token, and keeps the f32 result in the gate's place until it has the peak.
+// x = silu(gate) * up. A block takes a token, and keeps the f32 result in the gate's memory until the row's absmax is
+// known.
 BOUNDED_KERNEL(silu_and_mul, FUSED_ROW_THREADS, 2, half* x, float* x_scales, float* sums, const StepCounts* counts,
                const uint2* parts, int sums_width, int splits) {
     if (int(blockIdx.x) >= counts->tokens) return;

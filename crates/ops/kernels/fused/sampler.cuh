@@ -1,5 +1,5 @@
 // The sampler: mask, penalties, temperature, top-k, top-p and the draw. A block turns a row of logits into a token.
-// `src/sampler.rs` is the same on the host, and says how the draw works.
+// `src/sampler.rs` is the host's implementation, and explains the Gumbel-max draw.
 //
 // Top-k and top-p each keep the logits at or above a threshold, which is found by bisection. A thread first copies the
 // few of its logits that could pass to the front of its own share of the row, so the bisection reads almost nothing.
@@ -14,7 +14,8 @@ struct Penalty {
 };
 
 struct SamplerRow {
-    // Offsets in words from the start of the step's inputs: of a bit set over the vocabulary, and of a list.
+    // `allowed` (the token mask, a bit set) and `penalties` (a list) are offsets in words from the start of the step's
+    // inputs.
     int allowed;
     int penalties;
     int penalty_count;
@@ -39,14 +40,16 @@ __device__ inline float gumbel_noise(const SamplerRow& row, uint32_t token) {
     return -logf(-log1pf(-uniform));
 }
 
-// A float's rank among all floats, and back.
+// Maps floats to unsigned integers of the same order, so that bisection can run on integers. `from_rank` is the
+// inverse.
 __device__ inline uint32_t to_rank(float value) {
     const uint32_t bits = __float_as_uint(value);
     return bits >> 31 ? ~bits : bits ^ 0x80000000;
 }
 __device__ inline float from_rank(uint32_t rank) { return __uint_as_float(rank >> 31 ? rank ^ 0x80000000 : ~rank); }
 
-// A thread's logits are every SAMPLER_THREADS-th of the row. `places` has where each was before it moved to the front.
+// A thread owns every SAMPLER_THREADS-th logit of the row, and compacts its candidates to the front of that share.
+// `places` holds each candidate's index in the share before compaction.
 struct Candidates {
     float* logits;
     uint16_t* places;
@@ -79,7 +82,7 @@ struct Candidates {
     }
 };
 
-// At least k logits reach the k-th highest of the threads' own peaks.
+// A lower bound for the top-k threshold: the k-th highest of the threads' own maxima, which at least k logits reach.
 __device__ inline float top_k_bound(float own_peak, int k) {
     __shared__ float peaks[SAMPLER_THREADS];
     peaks[threadIdx.x] = own_peak;

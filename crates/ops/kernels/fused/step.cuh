@@ -15,7 +15,7 @@ struct StepCounts {
 struct Token {
     int position;
     int cache_row;
-    // Its split-KV attention states, which `merge_attention_states` joins.
+    // The range of the token's split-KV attention states, which `merge_attention_states` merges.
     int first_state;
     int states;
 };
@@ -32,7 +32,8 @@ __device__ inline size_t activation_index(int token, int column, int width) {
     return (chunk * CHUNK_VECTORS + column % 32 / 8 * 32 + lane) * 8 + column % 8;
 }
 
-// A matmul's output is f32 partial sums, as [token, split, width]. The kernel that reads them adds the splits up.
+// A matmul's output is f32 split-K partial sums, as [token, split, width]. The kernel that reads them adds the splits
+// up.
 __device__ inline float sum_splits(const float* first, int splits, int width) {
     float sum = *first;
     for (int split = 1; split < splits; split++) sum += first[size_t(split) * width];

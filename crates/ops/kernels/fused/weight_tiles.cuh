@@ -1,8 +1,8 @@
 // Q4_K and Q6_K weights in the order in which a warp reads them. A tile is 32 rows by 256 columns, and has exactly the
 // bytes that those 32 blocks have in a GGUF file.
 //
-// The order of a sum's terms is free. So in each chunk of 128 columns, lane (g, t) takes columns 32t to 32t + 31 of rows
-// g, g + 8, g + 16 and g + 24. In Q4_K that is one 16-byte load and one scale for each row.
+// A dot product may take its terms in any order. So in each chunk of 128 columns, lane (g, t) takes columns 32t to
+// 32t + 31 of rows g, g + 8, g + 16 and g + 24. In Q4_K that is one 16-byte load and one scale for each row.
 #pragma once
 #include "../integers.cuh"
 #include "step.cuh"
@@ -17,7 +17,7 @@ __device__ inline uint4 unpack_6bit(uint32_t a, uint32_t b, uint32_t c) {
     return {a & 0x3f3f3f3f, b & 0x3f3f3f3f, c & 0x3f3f3f3f, rest};
 }
 
-// Word `index` of those three.
+// The inverse of `unpack_6bit`: returns word `index` of the three packed words.
 __device__ inline uint32_t pack_6bit(const uint32_t* bytes, int index) {
     return bytes[index] | (bytes[3] >> 2 * index & 0x03030303) << 6;
 }

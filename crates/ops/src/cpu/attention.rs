@@ -1,4 +1,4 @@
-//! Tiled attention with a running softmax: only one tile of scores exists at a time.
+//! Tiled attention with an online softmax: only one tile of scores exists at a time.
 
 use super::{
     Output, Values,
@@ -19,7 +19,7 @@ const TILE_KEYS: usize = 256;
 const TILE_ROWS: usize = 24;
 /// Below this many query rows, packing the keys into panels costs more than it saves.
 const FEW_ROWS: usize = 9;
-/// A shared prefix is cut into tasks of this many keys, since it has few others for the threads.
+/// A shared prefix is split into tasks of this many keys (split-KV), or it would give too few tasks for the threads.
 const SHARED_KEYS: usize = 1024;
 const WIDEST_HEAD: usize = 128;
 
@@ -70,7 +70,7 @@ struct Task<'a> {
     keys: Range<usize>,
 }
 
-/// A task's weighted sums of values, not yet divided by their softmaxes' totals.
+/// A task's attention state: the weighted sums of values, not yet divided by the softmax row sums.
 struct Mixed {
     sums: Vec<f32>,
     stride: usize,
@@ -78,7 +78,7 @@ struct Mixed {
 }
 
 impl Mixed {
-    /// Adds what the same query found among other keys.
+    /// Merges in the same query's split-KV state over another range of keys.
     fn join(&mut self, row: usize, other: &Self, other_row: usize) {
         let ours = self.softmaxes[row];
         let theirs = other.softmaxes[other_row];
@@ -93,7 +93,7 @@ impl Mixed {
     }
 }
 
-/// A softmax taken tile by tile.
+/// The state of an online softmax: `peak` is the row max, and `total` is the row sum.
 #[derive(Clone, Copy)]
 struct Softmax {
     peak: f32,
@@ -135,7 +135,7 @@ impl<'a> Task<'a> {
         tasks
     }
 
-    /// Its rows, counted from the batch's first.
+    /// The task's query rows, counted from the start of the batch.
     fn batch_rows(&self) -> Range<usize> {
         let first = self.span.first_query * self.group;
         first + self.rows.start..first + self.rows.end
@@ -150,7 +150,7 @@ impl<'a> Task<'a> {
     fn mix(&self, queries: &[f32], stride: usize) -> Mixed {
         SCRATCH.with_borrow_mut(|scratch| {
             let scratch = bytemuck::cast_slice_mut(scratch);
-            // SAFETY: the macro runs only what the processor has.
+            // SAFETY: `with_lanes!` selects only an instruction set that the processor has.
             unsafe {
                 with_lanes!(L, WIDE => match self.layout.head_width {
                     32 => self.run::<L, 32>(queries, stride, scratch),

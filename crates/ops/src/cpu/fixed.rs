@@ -1,4 +1,5 @@
-//! Matmuls in fixed point. A word of 32 bits holds two values of 16 bits or four of 8, and a run of a row shares a scale.
+//! Matmuls in fixed point. A word of 32 bits holds two values of 16 bits or four of 8, and each quantisation group (a
+//! "run" of a row) has one scale.
 
 use super::{
     math,
@@ -13,9 +14,9 @@ use rayon::prelude::*;
 use std::ops::Range;
 
 const GROUPS: usize = PANEL / LANES;
-/// Before its words, a run of a panel has each column's scale, and each column's sum.
+/// Each run of a panel starts with a header of this many cache lines: each column's scale, then each column's sum.
 const HEAD_LINES: usize = 2 * GROUPS;
-/// Adding this leaves a small number's nearest integer in the low bits.
+/// Adding 1.5 × 2²³ to a small float leaves its nearest integer in the low bits of the mantissa.
 const ROUND: f32 = 12_582_912.0;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +30,7 @@ impl Bits {
         if matches!(self, Self::Sixteen) { 2 } else { 4 }
     }
 
-    /// Short runs keep an outlier from drowning much of its row.
+    /// The values in a quantisation group. Small groups limit how many values lose precision to one outlier.
     const fn run(self) -> usize {
         if matches!(self, Self::Sixteen) { 512 } else { 128 }
     }
@@ -43,7 +44,7 @@ impl Bits {
     }
 }
 
-/// Gives the scale back. NaN makes that NaN.
+/// Quantises `values` into `into` and returns `scale`, or NaN if any value is NaN.
 #[inline(always)]
 fn round<T>(values: &[f32], scale: f32, offset: f32, into: &mut [T], narrow: impl Fn(u32) -> T) -> f32 {
     let factor = if scale > 1e-18 { scale.recip() } else { 0.0 };
@@ -53,17 +54,17 @@ fn round<T>(values: &[f32], scale: f32, offset: f32, into: &mut [T], narrow: imp
     scale + 0.0 * math::sum(values)
 }
 
-/// The run is scaled by its length rather than its peak. A dot product is at most the product of the two lengths, so
+/// The run is scaled by its L2 norm rather than its absmax. A dot product is at most the product of the two norms, so
 /// no sum can overflow 32 bits, and a value keeps about 12 bits whatever outliers the row has.
 #[inline(always)]
 fn round_to_16(values: &[f32], words: &mut [u32]) -> f32 {
-    // Its square, with the rounding of a whole run, stays under 2³¹.
+    // The L2 norm after scaling. Its square stays under 2³¹, even with the rounding errors of a whole run.
     const LENGTH: f32 = 46_000.0;
     let scale = (math::dot(values, values).sqrt() / LENGTH).max(math::peak(values) / 32_767.0);
     round(values, scale, 0.0, bytemuck::cast_slice_mut(words), |bits| bits as u16)
 }
 
-/// x86 adds two neighbours' products in 16 bits, so two weights must not come to more than 128.
+/// x86's `maddubs` adds two adjacent products in 16 bits, so two adjacent weights must not sum to more than 128.
 #[inline(always)]
 fn round_weights_to_8(values: &[f32], words: &mut [u32]) -> f32 {
     let pairs = values.as_chunks().0.iter().map(|[a, b]| (a + b).abs());
@@ -72,7 +73,7 @@ fn round_weights_to_8(values: &[f32], words: &mut [u32]) -> f32 {
     })
 }
 
-/// Activations, as [run, row].
+/// Quantised activations, as [run, row].
 pub struct Rounded {
     words: Vec<u32>,
     /// A value is `scale * integer + offset`.
@@ -81,7 +82,7 @@ pub struct Rounded {
 }
 
 impl Rounded {
-    /// In blocks of rows.
+    /// Quantises each block of rows of `x`, in parallel.
     pub fn blocks(x: &[f32], inputs: usize, blocks: &[Range<usize>], bits: Bits) -> Vec<Self> {
         let block = |rows: &Range<usize>| Self::new(&x[rows.start * inputs..rows.end * inputs], inputs, bits);
         pool().install(|| blocks.par_iter().map(block).collect())
@@ -140,7 +141,7 @@ impl Panels {
         Ok(Self { lines, inputs, bits })
     }
 
-    /// `sums`, as [rows, PANEL], becomes `x` times one panel.
+    /// Overwrites `sums`, which is [rows, PANEL], with `x` times one panel of the weights.
     pub fn multiply(&self, x: &Rounded, panel: usize, sums: &mut [f32]) {
         let count = self.bits.panel_lines(self.inputs);
         let length = self.bits.run() / self.bits.in_word();
@@ -211,7 +212,7 @@ impl Run<'_> {
         let bits = if EIGHT { Bits::Eight } else { Bits::Sixteen };
         let stride = bits.run() / bits.in_word();
         let depth = (self.lines.len() - HEAD_LINES) / GROUPS;
-        // SAFETY: as in `add`. Integers travel in the same registers as floats.
+        // SAFETY: the tile lies inside what `multiply` checked. Integers are held in the same vector type as floats.
         unsafe {
             let lines = self.lines.as_ptr();
             let input = self.words.as_ptr().add(row * stride).cast::<f32>();

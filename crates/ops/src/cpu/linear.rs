@@ -1,4 +1,4 @@
-//! Divides a matmul among threads and caches, and finishes each part while it is still in cache.
+//! Tiles a matmul across threads and caches, and runs each tile's epilogue while the tile is still in cache.
 
 use super::{
     Output, Values, fixed, math,
@@ -15,7 +15,7 @@ use std::cell::RefCell;
 /// A block of rows and a block of a panel stay in the second-level cache together.
 const BLOCK_ROWS: usize = 204;
 const BLOCK_DEPTH: usize = 512;
-/// Up to this many rows, decoding the weights in the inner loop beats expanding them first.
+/// Up to this many rows, dequantising the weights in the inner loop is faster than expanding them to f32 first.
 const FEW_ROWS: usize = 12;
 
 thread_local! {
@@ -72,7 +72,8 @@ impl Linear {
 
             let column = panel * PANEL;
             let bias = &self.bias[column..outputs.min(column + PANEL)];
-            // SAFETY: the macro runs only what the processor has, and no other task has this block of this panel.
+            // SAFETY: `with_lanes!` selects only an instruction set that the processor has, and no other task has this
+            // block of this panel.
             unsafe {
                 with_lanes!(L, WIDE => for (row, sums) in (first..end).zip(sums.as_chunks_mut::<PANEL>().0) {
                     add(sums, bias);

@@ -8,11 +8,11 @@ pub fn fma<L: Lanes>(a: f32, b: f32, c: f32) -> f32 {
     if L::FUSED { a.mul_add(b, c) } else { a * b + c }
 }
 
-/// Within 2e-7 of eˣ, relatively. It gives exactly 0 far below zero, so that no denormal
-/// slows the product that follows. NaN stays NaN.
+/// Within 2e-7 of eˣ, relatively. It gives exactly 0 far below zero, so that no denormal slows the matmul that follows.
+/// NaN stays NaN.
 #[inline(always)]
 pub fn exp<L: Lanes>(x: f32) -> f32 {
-    // Adding this leaves a small number's nearest integer in the low bits.
+    // Adding 1.5 × 2²³ to a small float leaves its nearest integer in the low bits of the mantissa.
     const ROUND: f32 = 12_582_912.0;
     let bounded = x.clamp(-60.0, 88.0);
     let shifted = fma::<L>(bounded, LOG2_E, ROUND);
@@ -51,7 +51,7 @@ fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join
             lanes[i] = join(lanes[i], term(a[i], b[i]));
         }
     }
-    // Kept from the optimiser, which would otherwise narrow the loop above to suit this fold.
+    // `black_box` stops the optimiser from narrowing the vectors of the loop above to suit this final reduction.
     let lanes = std::hint::black_box(lanes);
     let quarter: [f32; 4] =
         std::array::from_fn(|i| join(join(lanes[i], lanes[i + 4]), join(lanes[i + 8], lanes[i + 12])));

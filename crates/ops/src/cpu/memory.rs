@@ -2,7 +2,7 @@
 
 use super::microkernel::Line;
 
-/// On huge pages where the system grants them, because a decode step walks all of it once.
+/// Allocates zeroed memory, on huge pages where the system grants them, because each decode step reads all the weights.
 pub fn zeroed(count: usize) -> Vec<Line> {
     let mut lines = Vec::<Line>::with_capacity(count);
     #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! The one inner loop of every CPU matmul: a few rows times a panel of 64 columns.
+//! The microkernel of the CPU's floating-point matmuls: a few rows times a panel of 64 columns.
 
 use super::simd::{LANES, Lanes, with_lanes};
 
@@ -14,7 +14,7 @@ pub struct Line([f32; LANES]);
 
 // SAFETY: sixteen floats with no padding; every bit pattern is valid.
 unsafe impl bytemuck::Zeroable for Line {}
-// SAFETY: likewise.
+// SAFETY: a `Line` is sixteen floats with no padding, and every bit pattern is valid.
 unsafe impl bytemuck::Pod for Line {}
 
 /// How a panel stores its values: in groups of depths that share their scales.
@@ -75,7 +75,7 @@ pub fn multiply<F: Format>(rows: Rows, panel: &[u8], sums: &mut [f32], stride: u
     assert!(rows.values.len() >= (rows.count - 1) * rows.stride + groups * F::DEPTH);
     assert!(sums.len() >= (rows.count - 1) * stride + PANEL && panel.as_ptr().cast::<f32>().is_aligned());
     let job = Job { rows, panel: panel.as_ptr(), groups, sums: sums.as_mut_ptr(), stride, fresh };
-    // SAFETY: the bounds are checked above, and the macro runs only what the processor has.
+    // SAFETY: the bounds are checked above, and `with_lanes!` selects only an instruction set that the processor has.
     unsafe { with_lanes!(L, WIDE => job.run::<L, F, WIDE>()) }
 }
 
@@ -88,7 +88,7 @@ pub fn tiles(rows: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..count).map(move |tile| (tile * height + tile.min(taller), height + usize::from(tile < taller)))
 }
 
-/// Writes a panel out as [`F32`], which pays where many rows will read it.
+/// Dequantises a panel to [`F32`], which is worth the cost when many rows will read it.
 pub fn expand<F: Format>(panel: &[u8], into: &mut [f32]) {
     #[inline(always)]
     unsafe fn run<L: Lanes, F: Format>(panel: &[u8], into: &mut [f32]) {
@@ -100,7 +100,7 @@ pub fn expand<F: Format>(panel: &[u8], into: &mut [f32]) {
             }
         }
     }
-    // SAFETY: the macro runs only what the processor has.
+    // SAFETY: `with_lanes!` selects only an instruction set that the processor has.
     unsafe { with_lanes!(L, WIDE => run::<L, F>(panel, into)) }
 }
 
@@ -114,7 +114,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// `WIDE` vectors of columns at a time: as many as the registers hold.
+    /// Computes `WIDE` vectors of columns at a time, which is as many accumulators as the registers hold.
     #[inline(always)]
     unsafe fn run<L: Lanes, F: Format, const WIDE: usize>(&self) {
         for (row, height) in tiles(self.rows.count, TILE_ROWS) {
@@ -137,7 +137,7 @@ impl Job<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     unsafe fn tile<L: Lanes, F: Format, const HIGH: usize, const WIDE: usize>(&self, row: usize, column: usize) {
-        // SAFETY: as in `run`.
+        // SAFETY: the tile lies inside what `multiply` checked.
         unsafe {
             let input = self.rows.values.as_ptr().add(row * self.rows.stride);
             let output = self.sums.add(row * self.stride + column);
@@ -152,7 +152,7 @@ impl Job<'_> {
             for group in 0..self.groups {
                 let stored = self.panel.add(group * F::BYTES);
                 for depth in 0..F::DEPTH {
-                    // Few rows leave the loop waiting for memory.
+                    // With few rows the loop is memory-bound, so it prefetches the weights.
                     for line in 0..if HIGH < 5 { (F::BYTES / F::DEPTH).div_ceil(size_of::<Line>()) } else { 0 } {
                         L::prefetch(
                             stored.wrapping_add(AHEAD_BYTES + depth * F::BYTES / F::DEPTH + line * size_of::<Line>()),

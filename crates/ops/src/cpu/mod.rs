@@ -24,7 +24,7 @@ use candle_core::{Result, Storage, Tensor, bail};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::{ops::Deref, sync::LazyLock};
 
-/// A pool of its own, so that tokenising and other preparation never queue ahead of a step.
+/// The kernels have their own thread pool, so that tokenising and other preparation never queue ahead of a step.
 pub(crate) fn pool() -> &'static ThreadPool {
     static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
         ThreadPoolBuilder::new().thread_name(|i| format!("vivad-cpu-{i}")).build().expect("threads can be started")

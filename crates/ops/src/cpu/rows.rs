@@ -114,7 +114,7 @@ pub fn hadamard(x: &Tensor, head_width: usize) -> Result<Tensor> {
     )
 }
 
-/// Each value rounded to one of 255 steps, of which the last is its row's peak.
+/// Fake-quantises each row to symmetric int8, with the row's absmax mapped to 127. The result stays in f32.
 pub fn round_to_int8(x: &Tensor) -> Result<Tensor> {
     map_rows(
         x,

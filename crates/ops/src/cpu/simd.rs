@@ -26,7 +26,7 @@ impl Isa {
     }
 }
 
-/// The widest set that this processor has. `VIVAD_CPU` may name a narrower one.
+/// The widest instruction set that this processor has. `VIVAD_CPU` may name a narrower one.
 pub fn isa() -> Isa {
     static ISA: LazyLock<Isa> = LazyLock::new(|| {
         let mut present = vec![Isa::Portable];
@@ -51,14 +51,15 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: `isa` returns only what the processor has.
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512 => unsafe { x86::with_avx512(work) },
-        // SAFETY: likewise.
+        // SAFETY: `isa` returns AVX2 only if the processor has it, with FMA and F16C.
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2 => unsafe { x86::with_avx2(work) },
         Isa::Portable => work(),
     }
 }
 
-/// Like [`vectorised`], with `$lanes` naming the processor's [`Lanes`], of which its registers hold `$wide` columns' sums.
+/// Like [`vectorised`], and binds `$lanes` to the processor's [`Lanes`] type. `$wide` is the number of accumulator
+/// vectors for each row of a tile that fit in its registers.
 macro_rules! with_lanes {
     ($lanes:ident, $wide:ident => $work:expr) => {
         match $crate::cpu::simd::isa() {
@@ -89,7 +90,8 @@ pub fn portably<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// There, matmuls in 16 bits are twice as fast as in f32. AVX-512 gains nothing from them.
+/// Whether AVX2 is the widest instruction set in use. With AVX2, int16 matmuls are twice as fast as f32 ones. AVX-512
+/// gains nothing from them.
 pub fn has_only_avx2() -> bool {
     isa().name() == "avx2"
 }
@@ -99,7 +101,7 @@ pub trait Lanes: Copy {
     /// Whether `f32::mul_add` is an instruction here, and not a library call.
     const FUSED: bool;
 
-    /// Any address will do.
+    /// Prefetches a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(_at: *const u8) {
         #[cfg(target_arch = "x86_64")]
@@ -119,9 +121,10 @@ pub trait Lanes: Copy {
     unsafe fn load_i8(from: *const i8) -> Self;
     /// The high or the low four bits of each byte.
     unsafe fn load_nibbles(from: *const u8, high: bool) -> Self;
-    /// These three take each lane's bits as integers. The sum is an i32, and this adds two matmuls of i16 to it.
+    /// Adds two products of i16 pairs to each lane's i32 sum. This method, `add_fours` and `to_floats` treat each
+    /// lane's bits as integers.
     unsafe fn add_twos(self, a: Self, b: Self) -> Self;
-    /// Adds four matmuls of u8 and i8. Each two neighbours among them must add up to an i16.
+    /// Adds four products of u8 and i8 to each lane's i32 sum. The sum of each two adjacent products must fit an i16.
     unsafe fn add_fours(self, unsigned: Self, signed: Self) -> Self;
     unsafe fn to_floats(self) -> Self;
 }
@@ -257,7 +260,8 @@ pub mod x86 {
         }
     });
 
-    /// Both halves of an [`Avx2`]. A closure would not inherit the instruction set.
+    /// Evaluates an expression for both halves of an [`Avx2`]. It is a macro, because a closure would not inherit the
+    /// target features.
     macro_rules! halves {
         ($i:ident => $half:expr) => {
             [

@@ -11,10 +11,10 @@ use candle_core::{
     Result, Tensor,
 };
 
-/// Query rows in a block, and its threads. `kernels/attention.cuh` has the same figures.
+/// Query rows in a block, and its threads. `kernels/attention.cuh` must use the same values.
 const BLOCK_ROWS: usize = 64;
 const THREADS: u32 = 128;
-/// Keys are split until there are four blocks for each multiprocessor of a T4, but into no parts shorter than this.
+/// Split-KV aims at four blocks for each multiprocessor of a T4, with at most one split for each `SPLIT_KEYS` keys.
 const ENOUGH_BLOCKS: usize = 160;
 const SPLIT_KEYS: usize = 256;
 

@@ -1,4 +1,5 @@
-//! Launches the kernels of `kernels/dense/`: matmuls in f16 or W8A8, with the norm before them and their epilogue fused in.
+//! Launches the kernels of `kernels/dense/`: matmuls in f16 or W8A8, with the norm before them and their epilogue fused
+//! in.
 
 use super::{
     Argument::{Float, Int, Optional, Pointer},
@@ -15,15 +16,16 @@ use std::sync::Arc;
 
 /// Kernels load this many bytes at a time.
 const CHUNK_BYTES: usize = 16;
-/// Up to this many rows, reading the weights takes longer than the arithmetic.
+/// Up to this many rows, a matmul is bound by reading the weights, and runs on the skinny kernel.
 const MOST_SKINNY_ROWS: usize = 64;
-/// So many row tiles run together, and share the weights that they read.
+/// Up to this many row tiles are scheduled together, so that they share the weights in the L2 cache.
 const GROUP_TILES: usize = 8;
 
 pub struct DenseMatmul {
     weights: Operand,
     bias: Tensor,
-    /// In f16 it has been folded into the weights and the bias.
+    /// The layer norm before the matmul. In f16 it is folded into the weights and the bias, and only its epsilon is
+    /// read from here. In W8A8 it runs as the input is quantised.
     norm: Option<Norm>,
     gpu: Arc<Gpu>,
 }
@@ -52,7 +54,8 @@ impl DenseMatmul {
         Ok(Self { weights, bias, norm: None, gpu: gpu.clone() })
     }
 
-    /// The caller has checked that the norm is as wide as the inputs, and is the first.
+    /// Fuses a layer norm of the input into the matmul. The norm must be as wide as the input, and only one may be
+    /// fused.
     pub fn fuse_norm(&mut self, norm: Norm) -> Result<()> {
         let shift = norm.shift.as_ref().context("only a layer norm can be fused into a matmul")?;
         if self.weights.scales.is_none() {
@@ -118,7 +121,7 @@ impl Tiling {
             let (kernel, height) = if rows <= 8 { ("skinny_matmul_8", 8) } else { ("skinny_matmul_32", 32) };
             return Self { kernel, grid: [rows.div_ceil(height), columns.div_ceil(16), 1], threads: 256 };
         }
-        // Large tiles load half as much, and pay once every multiprocessor has two.
+        // Tiles of 128 load half as much as tiles of 64, and are faster once there are two for each multiprocessor.
         let fills_the_card = rows.div_ceil(128) * columns.div_ceil(128) >= 2 * multiprocessors;
         let (kernel, tile) = if fills_the_card { ("tiled_matmul_128", 128) } else { ("tiled_matmul_64", 64) };
         let groups = rows.div_ceil(tile * GROUP_TILES);
@@ -126,7 +129,7 @@ impl Tiling {
     }
 }
 
-/// The rows' width must be one that W8A8 takes.
+/// Quantises each row to int8, after `norm` if there is one. The width must pass `w8a8::takes`.
 fn quantize(x: &Tensor, norm: Option<&Norm>, gpu: &Gpu) -> Result<Operand> {
     let (rows, width) = x.dims2()?;
     // SAFETY: a block for each row writes that row and its scale.

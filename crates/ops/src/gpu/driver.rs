@@ -79,7 +79,8 @@ impl Driver {
         self.context.has_async_alloc().then(pool).transpose()
     }
 
-    /// By default the pool hands its free memory back to the driver at every wait, and each step would map it anew.
+    /// By default the pool hands its free memory back to the driver at every synchronisation, and each step would map
+    /// it anew.
     fn keep_freed_memory(&self) -> Result<()> {
         let Some(pool) = self.memory_pool()? else { return Ok(()) };
         let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -142,7 +143,8 @@ impl Runtime for Driver {
         let graph = capturing.end_capture(sys::CUgraphInstantiate_flags(0)).w();
         recorded?;
         let graph = graph?.context("the capture gave no graph")?;
-        // SAFETY: both handles are valid. The upload takes the graph's memory now, where the plan can see it.
+        // SAFETY: both handles are valid. The upload takes the graph's memory now, while the memory plan can still
+        // count it.
         unsafe { result::graph::upload(graph.cu_graph_exec(), self.stream.cu_stream()) }.w()?;
         Ok(Box::new(Instance { graph, stream: self.stream.clone() }))
     }
@@ -172,7 +174,8 @@ impl Runtime for Driver {
     }
 
     fn bind_to_thread(&self) {
-        // Binding also takes an error that an earlier drop has left, which must still reach the next call.
+        // Binding also consumes any error that an earlier drop recorded. It is recorded again, so that the next call
+        // reports it.
         self.context.record_err(self.context.bind_to_thread());
     }
 

@@ -18,23 +18,23 @@ pub(super) struct Launch {
 
 pub(super) trait Replay: Send {
     /// # Safety
-    /// As for each of the launches.
+    /// Each recorded launch must meet the conditions of `Runtime::launch`.
     unsafe fn replay(&self) -> Result<()>;
 }
 
 pub(super) struct Graph {
     instance: Box<dyn Replay>,
     launches: usize,
-    /// The graph has their addresses.
+    /// Keeps alive the tensors whose addresses the graph holds.
     _tensors: HashMap<TensorId, Tensor>,
 }
 
 #[derive(Default)]
 pub(super) struct Capture {
     pub launches: Vec<Launch>,
-    /// All that the launches were given.
+    /// Every tensor that was passed to a recorded launch.
     pub tensors: HashMap<TensorId, Tensor>,
-    /// The outputs that operations allocated. `None` where they may allocate nothing.
+    /// The outputs that operations allocated during the capture. `None` if the capture forbids allocation.
     pub temporaries: Option<Vec<Tensor>>,
 }
 
@@ -43,7 +43,7 @@ impl Capture {
         Self { temporaries: Some(Vec::new()), ..Self::default() }.record(work)
     }
 
-    /// Adds the kernels that `work` launches, none of which runs now.
+    /// Records the kernels that `work` launches, without running them.
     fn record<R>(self, work: impl FnOnce() -> R) -> (Self, R) {
         CAPTURE.set(Some(self));
         let result = work();
@@ -70,7 +70,7 @@ pub(super) fn keep_alive_in_capture(tensor: &Tensor) {
     });
 }
 
-/// Gives whether a capture that allows temporaries is under way.
+/// Registers `output` as a temporary of the current capture. Returns false if no capture allows temporaries now.
 pub(super) fn take_as_temporary(output: &Tensor) -> bool {
     CAPTURE.with_borrow_mut(|capture| {
         let temporaries = capture.as_mut().and_then(|capture| capture.temporaries.as_mut());
@@ -78,7 +78,7 @@ pub(super) fn take_as_temporary(output: &Tensor) -> bool {
     })
 }
 
-/// Gives the launch back if nothing is being captured.
+/// Records the launch in the current capture, or returns it if nothing is being captured.
 pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
     CAPTURE.with_borrow_mut(|capture| match capture {
         Some(capture) => {
@@ -90,7 +90,7 @@ pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
 }
 
 impl Gpu {
-    /// The kernels that `work` launches, none of which runs now.
+    /// Captures the kernels that `work` launches as a graph, without running them.
     pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (capture, worked) = Capture::default().record(work);
         worked.and_then(|()| self.instantiate(capture))
@@ -101,7 +101,7 @@ impl Gpu {
     }
 
     /// # Safety
-    /// Whatever the kernels read their indices from must be as valid as for launching them one by one.
+    /// Every index that the kernels read from device memory must be in bounds, as it must be for a direct launch.
     pub(super) unsafe fn replay(&self, graph: &Graph) -> Result<()> {
         let mut counts = self.counts();
         counts.graph_replays += 1;

@@ -1,8 +1,8 @@
 //! An ordinary forward pass as CUDA graphs, one for each shape, over one shared workspace.
 //!
-//! The pass is recorded as it is written, with each operation allocating its output. Those temporaries are then placed in the
-//! workspace by their lifetimes, and the launches are pointed there. So a replay allocates nothing, and no model needs a
-//! second forward pass. Between its inputs and its outputs, the pass may use only vivad's own kernels.
+//! The pass is recorded as it is written, with each operation allocating its output. Those temporaries are then placed
+//! in the workspace by their lifetimes, and the launches are pointed there. So a replay allocates nothing, and no model
+//! needs a second forward pass. Between its inputs and its outputs, the pass may use only vivad's own kernels.
 
 use super::{
     Gpu,
@@ -14,10 +14,10 @@ use std::{ops::Range, sync::Arc};
 
 const ALIGNMENT: usize = 256;
 
-/// One shape's pass, before it has a workspace.
+/// The recorded forward pass for one shape, before it is bound to a workspace.
 pub struct Recording {
     capture: Capture,
-    /// Each argument, as a launch and a slot, that holds an offset into the workspace.
+    /// The (launch, argument slot) pairs that hold an offset into the workspace, and need its base address added.
     relocations: Vec<(usize, usize)>,
     inputs: Vec<Tensor>,
     outputs: Vec<Range<usize>>,
@@ -34,14 +34,14 @@ pub struct GraphSet {
 struct Pass {
     graph: Graph,
     inputs: Vec<Tensor>,
-    /// Within the workspace.
+    /// The byte range of each output within the workspace.
     outputs: Vec<Range<usize>>,
 }
 
-/// A tensor that the pass made.
+/// An intermediate tensor or output that the forward pass allocated.
 struct Temporary {
     bytes: usize,
-    /// From the first launch that is given it to the last.
+    /// The tensor's lifetime: from the first launch that uses it to the last.
     launches: Range<usize>,
 }
 
@@ -49,7 +49,8 @@ fn bytes_of(tensor: &Tensor) -> usize {
     tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
-/// The lowest offset for each at which it overlaps no earlier one that is alive at the same time.
+/// First-fit allocation: each temporary gets the lowest offset at which it overlaps no earlier one that is alive at the
+/// same time.
 fn place(temporaries: &[Temporary]) -> Vec<usize> {
     let mut offsets: Vec<usize> = Vec::new();
     for new in temporaries {
@@ -149,7 +150,7 @@ impl GraphSet {
     /// Uploads the inputs, replays the graph, and gives its first output.
     ///
     /// # Safety
-    /// Any index in the inputs must be as valid as those that the pass was recorded with.
+    /// Every index in the inputs must be in bounds for the tensors that the pass was recorded with.
     pub unsafe fn run(&mut self, pass: usize, inputs: &[&[u8]]) -> Result<&[u8]> {
         refuse_in_capture("a replay")?;
         let Pass { graph, inputs: tensors, outputs } =
@@ -162,7 +163,8 @@ impl GraphSet {
             for (input, tensor) in inputs.iter().zip(tensors) {
                 let (own, rest) = staging.split_at_mut(input.len());
                 own.copy_from_slice(input);
-                // SAFETY: the lengths are equal, and the staging memory next changes after the stream has passed this copy.
+                // SAFETY: the lengths are equal, and the staging memory next changes after the stream has passed this
+                // copy.
                 unsafe { self.gpu.runtime.upload(self.gpu.runtime.address(tensor)?, own) }?;
                 staging = rest;
             }
@@ -170,12 +172,12 @@ impl GraphSet {
             unsafe { self.gpu.replay(graph) }
         };
         let launched = launch();
-        // This waits for the stream, however the launch went.
+        // `read` synchronises the stream, which is needed even if the launch failed.
         let first = self.read(pass, 0, 0..outputs[0].len());
         launched.and(first)
     }
 
-    /// Some bytes of an output of the pass that ran last.
+    /// Downloads a byte range of one output. `pass` must be the one that ran last, because all share the workspace.
     pub fn read(&mut self, pass: usize, output: usize, bytes: Range<usize>) -> Result<&[u8]> {
         let place = self.passes.get(pass).and_then(|pass| pass.outputs.get(output));
         let place = place.filter(|place| bytes.end <= place.len()).context("the graph has no such output")?;

@@ -11,7 +11,7 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering::Release},
 };
 
-/// Stands for a function that has not been loaded, or that the driver is too old to have.
+/// The stub for a driver function that has not been loaded, or that the driver is too old to have.
 extern "C" fn not_found() -> u32 {
     const CUDA_ERROR_NOT_FOUND: u32 = 500;
     CUDA_ERROR_NOT_FOUND

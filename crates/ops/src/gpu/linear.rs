@@ -1,4 +1,5 @@
-//! The plain path's matmuls: cuBLAS or candle's quantised kernels, followed by one kernel for bias, GELU and residual.
+//! The plain path's matmuls: cuBLAS or candle's quantised kernels, followed by one epilogue kernel for bias, GELU and
+//! residual.
 
 use super::{
     Argument::{Int, Optional, Pointer},

@@ -24,7 +24,8 @@ impl Gpu {
         Tensor::from_iter(table, &self.device)
     }
 
-    /// The caller keeps the table's adapters alive, and has checked that they fit. `rank` is their largest.
+    /// The caller keeps the table's adapters alive, and has checked that they fit. `rank` is the largest of their
+    /// ranks.
     pub fn lora(&self, table: &Tensor, projection: usize, rank: usize, x: &Tensor, base: &Tensor) -> Result<Tensor> {
         let (tokens, inputs) = x.dims2()?;
         let outputs = base.dim(1)?;

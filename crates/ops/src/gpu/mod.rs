@@ -1,5 +1,6 @@
 //! The CUDA back end. The plain path is cuBLAS and candle's quantised matmuls, with our own kernels for the rest.
-//! `fused` is the LLM's step on our own kernels alone, and `dense` is the other models' matmul on them.
+//! `fused` is the LLM's step on our own kernels alone, and `dense` has our own matmul kernels for Whisper, the ViT and
+//! the embedder.
 //!
 //! Only `driver` and `libcuda` need the `cuda` feature. All else also runs against `kernels/emulator.cpp`.
 
@@ -76,14 +77,14 @@ trait Runtime: Send + Sync {
     unsafe fn free_pinned(&self, memory: *mut u8);
 
     /// # Safety
-    /// There must be room at `to`, and `from` must stay as it is until the stream has been waited for.
+    /// `to` must have room for all of `from`, and `from` must not change until the stream has been synchronised.
     unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()>;
 
     /// # Safety
-    /// There must be enough at `from`, and `to` must not be used until the stream has been waited for.
+    /// `from` must hold `to.len()` bytes, and `to` must not be used until the stream has been synchronised.
     unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()>;
 
-    /// Makes the CUDA context this thread's, which freeing memory needs.
+    /// Makes the CUDA context current on this thread, which freeing device memory requires.
     fn bind_to_thread(&self) {}
 
     /// Hands memory that is pooled but unused back to the driver.
@@ -98,11 +99,11 @@ trait Runtime: Send + Sync {
 /// A kernel's parameter.
 #[derive(Clone, Copy)]
 enum Argument<'a> {
-    /// A tensor and the type that the kernel takes it for.
+    /// A tensor, and the element type that the kernel expects it to have.
     Pointer(&'a Tensor, DType),
-    /// Likewise, or a null pointer.
+    /// A tensor and its expected element type, or a null pointer for `None`.
     Optional(Option<&'a Tensor>, DType),
-    /// A place in a tensor of u32, counted in words.
+    /// A pointer into a tensor of u32, at an offset in words.
     Words(&'a Tensor, usize),
     Int(usize),
     Float(f32),

@@ -1,4 +1,4 @@
-//! Page-locked host memory, and a buffer on the device with such a copy. Both are allocated once.
+//! Page-locked host memory, and a device buffer with a page-locked mirror on the host. Both are allocated once.
 
 use super::{Gpu, graph::refuse_in_capture};
 use candle_core::{DType, Result, Tensor};
@@ -30,10 +30,10 @@ impl PinnedMemory {
         bytemuck::cast_slice_mut(self.words())
     }
 
-    /// So many bytes from the device, once all that was launched has finished.
+    /// Downloads `count` bytes from the device, after all work on the stream has finished.
     ///
     /// # Safety
-    /// There must be enough at `from`.
+    /// `from` must point to at least `count` bytes of device memory.
     pub unsafe fn download(&mut self, from: u64, count: usize) -> Result<&[u8]> {
         refuse_in_capture("a copy")?;
         let gpu = self.gpu.clone();
@@ -56,7 +56,7 @@ impl Drop for PinnedMemory {
 }
 
 pub(super) struct PinnedBuffer {
-    // It is dropped first, and waits for any copy.
+    // This field is dropped first, and its drop waits for any copy in flight.
     on_host: PinnedMemory,
     pub on_device: Tensor,
 }
@@ -70,10 +70,10 @@ impl PinnedBuffer {
         self.on_host.words()
     }
 
-    /// Starts to copy the first words to the device.
+    /// Starts an asynchronous copy of the first `words` words to the device.
     ///
     /// # Safety
-    /// The host's copy must not change until the stream has been waited for.
+    /// The host's copy must not change until the stream has been synchronised.
     pub unsafe fn upload(&mut self, words: usize) -> Result<()> {
         refuse_in_capture("a copy")?;
         let gpu = self.on_host.gpu.clone();
@@ -82,7 +82,7 @@ impl PinnedBuffer {
         unsafe { gpu.runtime.upload(to, bytemuck::cast_slice(&self.host()[..words])) }
     }
 
-    /// The first words, once all that was launched has finished.
+    /// Downloads the first `words` words, after all work on the stream has finished.
     pub fn download(&mut self, words: usize) -> Result<&[u32]> {
         let from = self.on_host.gpu.runtime.address(&self.on_device)?;
         // SAFETY: both sides have the same length.

@@ -1,4 +1,5 @@
-//! Launches the kernels of `kernels/rows.cuh` and `greedy.cuh`. Inputs are contiguous, and callers have checked their shapes.
+//! Launches the kernels of `kernels/rows.cuh` and `greedy.cuh`. Inputs are contiguous, and callers have checked their
+//! shapes.
 
 use super::{
     Argument::{Float, Int, Optional, Pointer},
@@ -10,7 +11,7 @@ use candle_core::{
     Result, Tensor, bail,
 };
 
-/// `kernels/rows.cuh` has the same figure.
+/// This must match `ROW_THREADS` in `kernels/rows.cuh`.
 pub(super) const ROW_THREADS: u32 = 128;
 
 impl Gpu {
@@ -43,7 +44,7 @@ impl Gpu {
         }
     }
 
-    /// Two words for each row of logits.
+    /// Returns two words for each row of logits: the token, and the bits of its f32 log-probability.
     pub fn greedy(&self, logits: &Tensor, requests: &Tensor) -> Result<Tensor> {
         const SAMPLER_THREADS: u32 = 512;
         let (rows, vocabulary) = logits.dims2()?;
@@ -70,7 +71,7 @@ impl Gpu {
         }
     }
 
-    /// The rows of `x` may be further apart than they are long.
+    /// The Hadamard transform of each head. `x` may have a row stride larger than its width.
     pub fn hadamard(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
         let (tokens, width) = x.dims2()?;
         // SAFETY: a warp for each head of each token writes that head.

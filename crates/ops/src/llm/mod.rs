@@ -17,7 +17,7 @@ use candle_core::{Result, bail};
 #[derive(Clone, Copy)]
 pub struct Sequence<'a> {
     pub tokens: &'a [u32],
-    /// How many earlier tokens `blocks` hold.
+    /// The number of earlier tokens that are already in the KV blocks.
     pub past: usize,
     pub blocks: &'a [u32],
     pub adapter: Option<&'a Lora>,
@@ -27,7 +27,7 @@ pub struct Sequence<'a> {
 
 /// A step's sequences, packed end to end.
 pub struct LlmBatch<'a> {
-    /// Those that share an adapter or a prefix are side by side.
+    /// The sequences, sorted so that those with the same adapter or prefix are adjacent.
     pub(crate) sequences: Vec<Sequence<'a>>,
     /// The packed row of each output, in the order in which the sequences were given.
     pub(crate) logit_rows: Vec<usize>,
@@ -81,7 +81,7 @@ pub struct ProjectionPart {
 /// Up to three matrices that take the same input, such as a layer's query, key and value projections.
 pub struct Projection {
     pub(crate) matrices: Matrices,
-    /// The number by which adapters know the first matrix. `None` takes no adapter.
+    /// The index of the first matrix among a LoRA adapter's entries. `None` if the projection takes no LoRA.
     pub(crate) first_lora: Option<usize>,
 }
 

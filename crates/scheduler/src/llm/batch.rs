@@ -1,24 +1,26 @@
 //! The token budget: how many tokens each running generation gets in one step.
 //!
-//! Replies go first, then their draft tokens, and prompts fill the rest of the step's time, the oldest first. Live replies
-//! are in every step. Rows that cost next to nothing then go to work of a lower priority.
+//! Decodes go first, then their draft tokens, and chunked prefill fills the rest of the step's time, the oldest prompt
+//! first. Live replies are in every step. Rows that cost next to nothing then go to work of a lower priority.
 //!
-//! While many ended answers queue, a step for a first token carries nothing else: whatever rides along delays all of them.
+//! The exception is a burst, when many ended answers queue. A step for a first token then carries no other work, which
+//! would delay all of those answers.
 
 use super::{Generation, Generations};
 use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority, costs::Budget};
 
-/// A prompt gets this many tokens even in a step that replies fill, so that it never starves.
+/// The oldest prompt prefills this many tokens even in a step that decodes fill, so that it never starves.
 const LEAST_PREFILL: usize = BLOCK_TOKENS;
-/// Prompts may make a step this many times as long as its replies alone would.
+/// Prefill may make a step this many times as long as its decodes alone would.
 const PREFILL_STRETCH: f64 = 2.0;
-/// Work of a lower priority may make it this many times as long. A GPU reads its weights in the time of some 20 rows.
+/// Work of a lower priority may make a step this many times as long. That leaves room on a GPU, where reading the
+/// weights takes as long as computing about 20 rows.
 const SPARE_ROWS_STRETCH: f64 = 1.1;
 
 pub struct LlmBatch {
     pub chunks: Vec<Chunk>,
-    /// What one more row would cost this step, as a share of the time that a reply's token takes. A draft token pays
-    /// where it is likelier than this to be accepted.
+    /// What one more row would cost this step, as a share of the time that a reply's token takes. A draft token is
+    /// worth computing if its probability of acceptance is above this.
     pub draft_row_cost: f64,
 }
 
@@ -27,7 +29,7 @@ pub struct Chunk {
     pub job: JobId,
     /// How many of the generation's tokens to compute. If that reaches the last, a token is sampled after it.
     pub tokens: usize,
-    /// How many of its runs of draft tokens follow. A token is sampled after each.
+    /// How many of the generation's runs of draft tokens follow. A token is sampled after each run.
     pub drafts: usize,
 }
 
@@ -40,7 +42,7 @@ impl Generations {
             self.ready_jobs(|one| is_reply(one) && (one.priority == priority || (takes_riders && one.is_live())));
         let mut prompts =
             self.ready_jobs(|one| !is_reply(one) && (one.priority == priority || (is_live_step && one.is_live())));
-        // Where not all fit, they take turns.
+        // The least recently served decodes go first, so that they take turns if not all of them fit.
         replies.sort_by_key(|job| (self.running[job].priority != priority, self.running[job].last_step));
         prompts.sort_by_key(|job| self.running[job].priority);
 
@@ -99,7 +101,8 @@ impl Generations {
         if count == generation.uncomputed() { load.with_logits() } else { load }
     }
 
-    /// Over a few rows, because a GPU's first ones are free and its later ones are not.
+    /// The marginal cost of a draft row. It is averaged over a few rows, because a GPU's first ones are free and its
+    /// later ones are not.
     fn draft_row_cost(&self, replies: &[Chunk], budget: &Budget) -> f64 {
         const ROWS: usize = 4;
         let context = replies.iter().map(|reply| self.running[&reply.job].computed).max().unwrap_or(0);
@@ -109,7 +112,8 @@ impl Generations {
         (budget.milliseconds_with(rows) - now) / (ROWS as f64 * now)
     }
 
-    /// Each reply gets its first draft before any gets its second. A draft takes only a block that is free.
+    /// Each reply gets its first draft before any gets its second. Draft tokens take only available KV blocks, and
+    /// never cause a preemption.
     fn add_drafts(&mut self, replies: &mut [Chunk], budget: &mut Budget) {
         for depth in 0.. {
             let mut added = false;
@@ -133,7 +137,7 @@ impl Generations {
         }
     }
 
-    /// The first gets `least_tokens` whatever they cost.
+    /// Adds prefill chunks in order until the budget is spent. The first prompt gets `least_tokens` whatever they cost.
     fn add_prompts(&self, prompts: &[JobId], least_tokens: usize, chunks: &mut Vec<Chunk>, budget: &mut Budget) {
         for (index, &job) in prompts.iter().enumerate() {
             let uncomputed = self.running[&job].uncomputed();
@@ -155,12 +159,13 @@ impl Generations {
     }
 }
 
-/// A reply with a long run of forced tokens is served like a prompt.
+/// Whether the generation is scheduled as a decode. A long run of grammar-forced tokens is scheduled as a prefill.
 fn is_reply(generation: &Generation) -> bool {
     generation.is_decoding && generation.uncomputed() <= LEAST_PREFILL
 }
 
-/// Whether the step's buffers take the load, and then still a prompt of `reserved` tokens.
+/// Whether the step's limits on tokens and rows of logits allow `load`, with room left for a prefill of `reserved`
+/// tokens.
 fn has_rows(budget: &Budget, load: Load, reserved: usize) -> bool {
     let total = budget.load + load;
     total.units as usize + reserved <= MAX_LLM_TOKENS && total.logit_rows as usize + reserved.min(1) <= MAX_LOGIT_ROWS

@@ -6,11 +6,11 @@ use crate::{
 };
 
 pub struct Generation {
-    /// The prompt and what has been written since.
+    /// The prompt, followed by the tokens generated so far.
     pub tokens: Vec<u32>,
-    /// Runs of draft tokens that may follow them.
+    /// Runs of draft tokens that may follow `tokens`.
     pub drafts: Vec<Vec<u32>>,
-    /// How many of `tokens` the blocks hold.
+    /// How many of `tokens` have their keys and values in the KV blocks.
     pub computed: usize,
     /// How many of the prompt's tokens came from the prefix cache.
     pub cached: usize,
@@ -18,12 +18,12 @@ pub struct Generation {
     pub(super) priority: Priority,
     pub(super) salt: Salt,
     pub(super) lease: Option<LeaseId>,
-    /// Names the full blocks so far.
+    /// The prefix cache's identifier for the full blocks computed so far.
     pub(super) prefix: Prefix,
     pub(super) was_preempted: bool,
-    /// Its last token has been computed, and the caller has not yet said what follows.
+    /// Whether all tokens have been computed, and the caller has not yet supplied the next one.
     pub(super) awaits_tokens: bool,
-    /// A token has been sampled since it got its blocks.
+    /// Whether a token has been sampled since the generation was last admitted.
     pub(super) is_decoding: bool,
     pub(super) last_step: u64,
 }
@@ -47,7 +47,7 @@ impl Generation {
         }
     }
 
-    /// It is a reply in an interview.
+    /// Whether this is a reply in a live interview.
     pub(super) fn is_live(&self) -> bool {
         self.priority <= Priority::Reply
     }
@@ -56,29 +56,30 @@ impl Generation {
         self.tokens.len() - self.computed
     }
 
-    /// The blocks that it lacks for its tokens and this many more.
+    /// The number of KV blocks still needed to hold `tokens` and `more` further tokens.
     pub(super) fn missing_blocks(&self, more: usize) -> usize {
         (self.tokens.len() + more).div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len())
     }
 
-    /// The tokens of context that a step is charged for. A long prefix that one of `others` has too is read once, which
-    /// leaves its arithmetic: on a CPU, about a third of its cost.
+    /// The tokens of context that a step is charged for. Cascade attention reads a long prefix that is shared with one
+    /// of `others` only once. Its arithmetic remains, which on a CPU is about a third of its cost.
     pub(super) fn charged_context<'a>(&self, others: impl Iterator<Item = &'a Self>) -> usize {
-        /// `vivad-ops` shares no less.
+        /// The shortest prefix for which `vivad-ops` uses cascade attention.
         const LEAST_BLOCKS: usize = 16;
         let common = |other: &Self| self.blocks.iter().zip(&other.blocks).take_while(|(a, b)| a == b).count();
         let shared = others.map(common).filter(|&blocks| blocks >= LEAST_BLOCKS).max().unwrap_or(0);
         self.computed - shared * BLOCK_TOKENS * 2 / 3
     }
 
-    /// Whether this one is about to compute the first `count` tokens of `other`.
+    /// Whether this generation will soon compute the first `count` tokens of `other`, which can then reuse them from
+    /// the prefix cache.
     pub(super) fn will_compute(&self, other: &Self, count: usize) -> bool {
         (self.salt == other.salt && self.priority <= other.priority)
             && (self.computed < count && count <= self.tokens.len() && count < other.tokens.len())
             && self.tokens[..count] == other.tokens[..count]
     }
 
-    /// So many more tokens are in the blocks. Those that they fill go into the prefix cache.
+    /// Marks `count` more tokens as computed, and adds the blocks that they fill to the prefix cache.
     pub(super) fn advance(&mut self, count: usize, pool: &mut Pool) {
         let filled = self.computed / BLOCK_TOKENS..(self.computed + count) / BLOCK_TOKENS;
         self.computed += count;

@@ -13,14 +13,15 @@ pub use generation::Generation;
 use crate::{BLOCK_TOKENS, JobId, LeaseId, MAX_SEQUENCES, Priority, blocks::Pool};
 use std::collections::BTreeMap;
 
-/// A live reply with more left to prefill than this would hold up the transcripts of other interviews.
+/// A live reply with more tokens than this to prefill drops to `Priority::Reply`, or it would delay the transcripts of
+/// other interviews.
 const LONGEST_AWAITED_PREFILL: usize = 256;
 
 pub struct Generations {
     pool: Pool,
     waiting: BTreeMap<JobId, Generation>,
     running: BTreeMap<JobId, Generation>,
-    /// Whether anything has happened that could let a waiting one in.
+    /// Whether anything has happened that could let a waiting generation be admitted.
     changed: bool,
     steps: u64,
     pub preemptions: u64,
@@ -106,7 +107,8 @@ impl Generations {
         generation.advance(accepted.len(), &mut self.pool);
     }
 
-    /// Afterwards every running generation has blocks for all of its tokens.
+    /// Gives every running generation KV blocks for all of its tokens, preempting where needed, and then admits waiting
+    /// ones.
     pub fn allocate(&mut self) {
         for job in self.by_rank() {
             while let Some(generation) = self.running.get_mut(&job) {
@@ -121,7 +123,7 @@ impl Generations {
         }
     }
 
-    /// The running generations, with the first to be preempted last.
+    /// The running generations by priority and then by age. The last one is the first to be preempted.
     fn by_rank(&self) -> Vec<JobId> {
         let mut jobs: Vec<_> = self.running.keys().copied().collect();
         jobs.sort_by_key(|job| self.running[job].priority);
@@ -136,9 +138,9 @@ impl Generations {
         self.changed = true;
     }
 
-    /// Live replies first, and then in order of arrival, passing over those for which there is no room. One background call
-    /// at a time keeps its place in the order. Further ones, and prompts that are read ahead, come last and leave a quarter
-    /// of the blocks and of the places free.
+    /// Admits live replies first, and then the others in order of arrival, skipping any that do not fit. One background
+    /// call at a time keeps its place in that order. Further ones, and prompts that are prefilled ahead of their reply,
+    /// come last and must leave a quarter of the KV blocks and of the sequence slots free.
     fn admit(&mut self) {
         let in_background = |generation: &Generation| generation.priority == Priority::Background;
         let mut has_background = self.running.values().any(in_background);
@@ -155,8 +157,9 @@ impl Generations {
         }
     }
 
-    /// A call that has been passed over takes the room back from those that overtook it, as soon as that is enough. So a
-    /// stream of small calls cannot keep a large one waiting for ever. A live reply takes it from any other kind of call.
+    /// Admits the generation if it fits. A call that was skipped preempts the later calls that overtook it, as soon as
+    /// that frees enough, so that a stream of small calls cannot starve a large one. A live reply may preempt any call
+    /// that is not live.
     fn try_admit(&mut self, job: JobId, yields: bool) {
         let generation = &self.waiting[&job];
         let mut overtakers = self.by_rank();
@@ -180,7 +183,8 @@ impl Generations {
         let has_room_without = |victims: &[JobId]| {
             let others = self.running.len() - victims.len();
             let released = victims.iter().map(|victim| &self.running[victim].blocks[..]);
-            // A block is left for each of the others to grow into, or this one would be preempted at once.
+            // One free block is kept for each other running generation, or this one would be preempted as soon as they
+            // grow.
             others < places && self.pool.has_room(&hit, count + others.max(spare(self.pool.size())), released)
         };
         let victims = |count: usize| &overtakers[overtakers.len() - count..];

@@ -30,9 +30,9 @@ pub struct Scenario {
     pub fitted: bool,
     pub interviews: usize,
     pub max_interviews: usize,
-    /// As soon as one ends, the next begins.
+    /// The number of concurrent generations. As soon as one ends, another begins.
     pub generations: usize,
-    /// With these, each answer gets a reply.
+    /// If set, each answer gets a reply, with prompts of this kind.
     pub turns: Option<Prompts>,
     /// All answers end at the same moments.
     pub in_step: bool,
@@ -52,12 +52,12 @@ pub struct Report {
     pub wait_p99_ms: f64,
     pub frames: usize,
     pub frames_dropped: usize,
-    /// The ViT's steps that those frames took.
+    /// The number of ViT steps that processed `frames`.
     pub frame_batches: usize,
     pub llm_tokens_per_second: f64,
     pub replies: usize,
     pub longest_step_ms: f64,
-    /// Drafts of speech that were due, and those that the device had time to finish.
+    /// The draft transcripts that were due, and below, those that the device had time to finish.
     pub speech_drafts_due: usize,
     pub speech_drafts: usize,
     /// `None` without turns, or if the cache cannot hold one conversation.
@@ -65,7 +65,7 @@ pub struct Report {
 }
 
 enum Job {
-    /// `answer` is `None` for speculation.
+    /// `answer` is `None` for a draft transcript.
     Speech {
         answer: Option<usize>,
         seconds: f64,
@@ -85,7 +85,7 @@ struct Run {
     scheduler: Scheduler,
     jobs: BTreeMap<JobId, Job>,
     next_job: JobId,
-    /// Each answer's speculative tail.
+    /// The job of each answer's latest draft transcript.
     speculation: HashMap<usize, JobId>,
     ended_ms: HashMap<usize, f64>,
     waits: Vec<f64>,
@@ -161,7 +161,8 @@ impl Scenario {
         }
     }
 
-    /// The most interviews, up to `most`, that meet the goal: that of a turn, or without turns [`GOAL_MS`].
+    /// The most interviews, up to `most`, that meet the latency goal: that of [`TurnReport::meets_the_goal`] with
+    /// turns, and [`GOAL_MS`] without.
     pub fn most_interviews(self, most: usize) -> usize {
         let meets = |&interviews: &usize| {
             let report = Self { interviews, max_interviews: interviews, ..self }.run();
@@ -174,7 +175,7 @@ impl Scenario {
     }
 }
 
-/// By nearest rank, of sorted values.
+/// The nearest-rank percentile of sorted values.
 pub fn percentile(sorted: &[f64], share: f64) -> f64 {
     sorted.get(((sorted.len() as f64 * share).ceil() as usize).saturating_sub(1)).copied().unwrap_or(0.0)
 }
@@ -227,7 +228,7 @@ impl Run {
     }
 
     fn add_speech(&mut self, answer: Option<usize>, seconds: f64, fitted: bool) -> JobId {
-        // One step may detect the language, and one writes the end.
+        // Two decode steps are added: one may detect the language, and one emits the end-of-text token.
         let job = self.add(Job::Speech { answer, seconds, steps: (seconds * TOKENS_PER_SECOND) as usize + 2 });
         let window = if fitted || self.scenario.fitted { fitted_window_s(seconds) } else { FULL_WINDOW_S };
         self.scheduler.add_speech(job, if answer.is_some() { Priority::Live } else { Priority::Spare }, window);
@@ -242,7 +243,7 @@ impl Run {
     }
 
     fn arrive(&mut self, at: f64, answer: usize, event: Event) {
-        // A draft waits for the one before it.
+        // A draft transcript is skipped while the answer's previous one is still running.
         if matches!(event, Event::Draft(_))
             && self.speculation.get(&answer).is_some_and(|job| self.jobs.contains_key(job))
         {
@@ -331,7 +332,7 @@ impl Run {
 }
 
 impl Job {
-    /// Only frames keep count.
+    /// How long a frame has waited. It is 0 for other jobs.
     fn waited_ms(&self, now: f64) -> f64 {
         if let Self::Frame { arrived_ms, .. } = self { now - arrived_ms } else { 0.0 }
     }

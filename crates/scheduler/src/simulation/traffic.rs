@@ -1,8 +1,8 @@
 //! What simulated interviews send.
 //!
-//! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later, or 10 s where there is
-//! a reply to listen to. The speaker pauses every 2 to 10 s, and a frame comes each second. The drafts that start at a
-//! pause, and after 6 s without one, are paid for. None is counted on to shorten the final pass.
+//! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later, or 10 s where there
+//! is a reply to listen to. The speaker pauses every 2 to 10 s, and a frame comes each second. Draft transcripts start
+//! at a pause, and after 6 s without one. Their cost is simulated, but none is assumed to shorten the final pass.
 
 use super::{LISTENING_S, Scenario};
 use std::ops::Range;

@@ -1,13 +1,13 @@
-//! The turn scenario: each answer gets a reply in its stream, whose prompt is read while the person speaks.
+//! The turn scenario: each answer gets a reply in its stream, whose prompt is prefilled while the person speaks.
 //!
-//! Replies are free text, so no draft token of the LLM's is counted on.
+//! Replies are free text, so the simulation assumes no gain from speculative decoding.
 
 use super::{TURNS, percentile};
 use crate::{BLOCK_TOKENS, JobId, Priority, Scheduler, TOKENS_PER_SECOND};
 use serde::Serialize;
 use std::collections::HashMap;
 
-/// 95% of replies should have their first token within this, and the rest at this rate.
+/// 95% of replies should have their first token within this, and their later tokens at `REPLY_RATE_GOAL` a second.
 pub const FIRST_TOKEN_GOAL_MS: f64 = 1000.0;
 pub const REPLY_RATE_GOAL: f64 = 15.0;
 
@@ -91,7 +91,7 @@ impl std::fmt::Display for TurnReport {
 /// One of the interviews that are open at any time. After its last turn another takes its place.
 #[derive(Default)]
 struct Conversation {
-    /// Names its blocks, and is the token of its own part of the prompt.
+    /// The lease on the conversation's KV blocks. It also serves as the token id of its own part of the prompt.
     lease: u64,
     turns: usize,
     tokens: Vec<u32>,
@@ -111,13 +111,13 @@ pub(super) struct Turns {
     interviews: HashMap<usize, usize>,
     replies: HashMap<JobId, Reply>,
     finished: Vec<ReplyTimes>,
-    /// These jobs have ids of their own, above those of speech and frames.
+    /// The last id given to an LLM job or a lease. These ids start above those of speech and frames.
     next_id: u64,
 }
 
 impl Turns {
-    /// The run starts with the shared prompts cached, as those that a config names are, and with the interviews spread evenly
-    /// over their turns. `None` if a conversation cannot fit.
+    /// The run starts with the shared prompts cached, as those that a config names are, and with the interviews spread
+    /// evenly over their turns. `None` if a conversation cannot fit.
     pub fn new(prompts: Prompts, interviews: usize, kv_blocks: usize, scheduler: &mut Scheduler) -> Option<Self> {
         let conversations = (0..interviews).map(|_| Conversation::default()).collect();
         let mut this = Self {
@@ -177,7 +177,7 @@ impl Turns {
         self.add_segment(answer, 0.0, true, scheduler);
     }
 
-    /// A segment's text is there. While its answer goes on, the prompt so far is prefilled.
+    /// Appends a transcribed segment to the prompt. While its answer goes on, the prompt so far is prefilled.
     pub fn add_segment(&mut self, answer: usize, seconds: f64, goes_on: bool, scheduler: &mut Scheduler) {
         let interview = self.interviews[&answer];
         self.conversations[interview].tokens.extend(vec![2; (seconds * TOKENS_PER_SECOND) as usize]);
@@ -191,7 +191,8 @@ impl Turns {
         self.conversations[interview].tokens.extend([3; CLOSING_TOKENS]);
         let job = self.submit(interview, Priority::Awaited, scheduler);
         self.replies.insert(job, Reply { ended_ms, tokens: 0, times: ReplyTimes::default() });
-        // Qwen3's template writes an earlier reply otherwise than it was generated, so it is computed again.
+        // Qwen3's chat template renders an earlier reply differently from how it was generated, so it misses the prefix
+        // cache.
         self.conversations[interview].tokens.extend([4; REPLY_TOKENS]);
     }
 
@@ -204,7 +205,7 @@ impl Turns {
         job
     }
 
-    /// After a step that the job was in. Gives whether it wrote a token.
+    /// Advances a job after a step that included it. Returns whether it generated a token.
     pub fn progress(&mut self, job: JobId, now: f64, scheduler: &mut Scheduler) -> bool {
         if scheduler.generation(job).is_none_or(|generation| generation.computed < generation.tokens.len()) {
             return false;
@@ -230,7 +231,8 @@ impl Turns {
         true
     }
 
-    /// Replies wait ever longer, so the rest of the run would tell nothing more.
+    /// Whether the device is so overloaded that replies wait ever longer, and the rest of the run would show nothing
+    /// new.
     pub fn is_swamped(&self, now: f64) -> bool {
         self.replies.values().any(|reply| reply.tokens == 0 && now - reply.ended_ms > SWAMPED_MS)
     }

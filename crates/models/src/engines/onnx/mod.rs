@@ -31,7 +31,8 @@ static ENVIRONMENT: LazyLock<Result<Environment>> = LazyLock::new(|| {
 fn open(source: Source, Placement { device, bytes }: Placement) -> Result<Session> {
     let plain = |built: BuilderResult| built.map_err(|error| anyhow!("{error}"));
     let builder = Session::builder(ENVIRONMENT.as_ref().map_err(|error| anyhow!("{error}"))?)?;
-    // Its threads would spin on the cores that the next step needs, and a pattern is kept for every shape of batch.
+    // Spinning is off, because idle threads would take the cores that the next step needs. Memory patterns are off,
+    // because ONNX Runtime would keep one for every batch shape.
     let builder = plain(plain(builder.with_intra_threads(device.cpu_threads()))?.with_intra_op_spinning(false))?;
     let mut builder = plain(builder.with_memory_pattern(false))?;
     if device.target() == Target::Cuda {
@@ -49,7 +50,7 @@ fn open(source: Source, Placement { device, bytes }: Placement) -> Result<Sessio
     session.context("ONNX Runtime cannot read it; it may be cut off or damaged")
 }
 
-/// The first of this rank whose name passes.
+/// The name of the first input or output that has this rank, and whose name `passes` accepts.
 fn find(outlets: &[Outlet], rank: usize, passes: impl Fn(&str) -> bool) -> Option<String> {
     let has_rank = |outlet: &&Outlet| outlet.dtype().tensor_shape().is_some_and(|shape| shape.len() == rank);
     outlets.iter().filter(has_rank).map(Outlet::name).find(|name| passes(name)).map(Into::into)

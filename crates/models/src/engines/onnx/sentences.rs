@@ -6,7 +6,7 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use ort::{session::Session, value::Tensor};
 
-/// Texts are padded to the longest of their batch, so only those within this many tokens share one.
+/// Texts are padded to the longest in their batch, so they are batched by length, in buckets of this many tokens.
 const BUCKET: usize = 8;
 
 pub struct Sentences {

@@ -48,7 +48,7 @@ impl ImageEncoder for Vit {
         let labels = self.config.label_count();
         let pixels = Tensor::from_array(([count, 3, size, size], images.concat()))?;
         let outputs = self.session.run(ort::inputs![self.input.as_str() => pixels])?;
-        // Each image's first row, which of the states is the class token's.
+        // Takes each image's first row of an output. In the hidden states, that row is the class token's.
         let rows = |name: &Option<String>, width: usize| -> Result<Vec<Vec<f32>>> {
             let Some(name) = name else { return Ok(vec![Vec::new(); count]) };
             let (shape, values) = outputs[name.as_str()].try_extract_tensor::<f32>()?;

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 /// A split of fewer keys would spend more on writing and merging its state than on reading them.
 const LEAST_SPLIT_KEYS: usize = 64;
-/// One warp merges a token's states one after another.
+/// Limits the splits of a range of keys, because one warp merges a token's split-KV states serially.
 const MOST_SPLITS: usize = 32;
 
 pub(super) struct AttentionPlan {
@@ -17,7 +17,8 @@ pub(super) struct AttentionPlan {
     pub tiles: Vec<AttentionTile>,
 }
 
-/// As many tokens as a tile takes, with keys that they see.
+/// Up to one tile's worth of query tokens, with a range of keys that they attend to, before split-KV divides that
+/// range.
 struct Rectangle {
     tokens: Range<usize>,
     keys: Range<usize>,
@@ -45,7 +46,8 @@ impl AttentionPlan {
                     first_key: first_key as u32,
                     end_key: keys.end.min(first_key + each) as u32,
                     block_table: block_tables + table as u32,
-                    // The same for all of its tokens, because every rectangle of one prefix is split alike.
+                    // The tile's tokens all have the same count of states so far, because every rectangle of one prefix
+                    // is split alike.
                     state: tokens[own.start].states,
                 });
                 tokens[own.clone()].iter_mut().for_each(|token| token.states += 1);
@@ -56,7 +58,7 @@ impl AttentionPlan {
             token.first_state = first_state;
             first_state += token.states;
         }
-        // Neighbouring warps then read the same keys where they can, and find them in the L1 cache.
+        // Sorting puts tiles that read the same keys on neighbouring warps, which then find those keys in the L1 cache.
         tiles.sort_by_key(|tile| (tile.block_table, tile.first_key));
         Self { tokens, tiles }
     }

@@ -15,7 +15,7 @@ use std::collections::HashMap;
 /// The tokens of one tile of activations.
 const TILE_TOKENS: usize = 8;
 
-/// Where `StepCounts` has each count.
+/// Offsets in words of the counts within `StepCounts`.
 pub(super) const TOKEN_COUNT: usize = 0;
 pub(super) const LOGIT_ROW_COUNT: usize = 1;
 
@@ -104,7 +104,7 @@ impl Sections {
     }
 }
 
-/// The words of the largest step.
+/// The size in words of the largest step's inputs.
 pub(super) fn capacity(shape: &StepShape) -> usize {
     let block_tables = shape.max_sequences * shape.context.div_ceil(BLOCK_TOKENS);
     let penalties = MAX_PENALTIES.min(shape.vocabulary) * size_of::<Penalty>() / size_of::<u32>();
@@ -117,7 +117,7 @@ pub(super) struct Writer<'a> {
     shape: &'a StepShape,
     sections: Sections,
     end: usize,
-    /// Many rows have the same mask, which is then sent once.
+    /// The offset of each token mask written so far, so that a mask that many rows share is uploaded once.
     bit_sets: HashMap<*const [u32], u32>,
 }
 
@@ -126,7 +126,7 @@ impl<'a> Writer<'a> {
         Self { words, shape, sections, end: sections.variable, bit_sets: HashMap::new() }
     }
 
-    /// Gives the number of words to upload. The batch fits the bucket that the sections are for.
+    /// Writes the step's inputs, and returns the number of words to upload. The batch must fit the sections' bucket.
     pub fn write(mut self, batch: &LlmBatch, samplers: &[SamplerRow], cache_rows: usize, gpu: &Gpu) -> Result<usize> {
         let spans = batch.spans(&Device::cpu())?;
         let sections = self.sections;

@@ -17,7 +17,7 @@ use candle_core::{
     Result, Tensor, bail,
 };
 
-/// A block has four warps, but for the kernels that take a whole row.
+/// A block has four warps, except in the kernels that take a whole row, which use `ROW_THREADS`.
 const WARPS: usize = 4;
 const THREADS: u32 = 32 * WARPS as u32;
 const ROW_THREADS: u32 = 512;
@@ -27,16 +27,16 @@ pub struct FusedOps<'a> {
     step: &'a FusedStep,
     bucket: Bucket,
     sections: Sections,
-    /// The splits of the partial sums that the next norm must add to the residual stream.
+    /// The number of split-K partial sums that the next norm must add to the residual stream.
     pending_splits: usize,
 }
 
-/// The activations buffer holds rows of this width.
+/// A handle to the step's activations buffer, which currently holds rows of this width.
 pub struct Activations {
     width: usize,
 }
 
-/// The sums buffer holds a projection's output.
+/// A handle to the step's sums buffer, which currently holds a projection's split-K partial sums.
 pub struct PartialSums {
     parts: Tensor,
     part_rows: Vec<usize>,
@@ -113,10 +113,11 @@ impl<'a> FusedOps<'a> {
         Ok(Activations { width })
     }
 
-    /// The split of the columns with which the card finishes soonest, counting whole waves of blocks.
+    /// Chooses the split-K factor with which the matmul finishes soonest, counting whole waves of blocks.
     fn splits(&self, matrix: &PackedMatrix) -> usize {
         let tokens = self.bucket.tokens;
-        // These follow from the launch bounds in `quantized_matmul.cuh`.
+        // The blocks that are resident on a multiprocessor, which follow from the launch bounds in
+        // `quantized_matmul.cuh`.
         let resident = match block_tokens(tokens) {
             ..=8 => 4,
             9..=32 => 3,
@@ -162,7 +163,7 @@ impl<'a> FusedOps<'a> {
         }
         let shrunk = Pointer(&self.step.buffers.lora_shrunk, F32);
         let tiles = self.input(self.sections.lora_tiles);
-        // Enough for three adapters side by side. The kernels loop over any more tiles.
+        // This many blocks cover a batch with three adapters side by side. The kernels loop over any further tiles.
         let blocks = self.bucket.tokens / 8 + 2;
         let shrink = [
             shrunk,
@@ -282,11 +283,12 @@ impl LlmOps for FusedOps<'_> {
             Int(is_int8.into()),
         ];
         let rope_grid = [self.bucket.tokens, (shape.heads + 2 * shape.kv_heads).div_ceil(WARPS), 1];
-        // The kernel loops over any more tiles than these.
+        // The grid is sized for the usual number of attention tiles. The kernel loops over any further ones.
         let usual_tiles = shape.split_tiles() + self.bucket.tokens.div_ceil(shape.tile_tokens());
         let attention = format!("paged_attention_{width}_{}", if is_int8 { "int8" } else { "f16" });
         let merge_grid = [self.bucket.tokens, shape.heads.div_ceil(WARPS), 1];
-        // SAFETY: the shapes were just checked, and each step's cache rows, tiles and states are checked as it is written.
+        // SAFETY: the shapes were just checked, and each step's cache rows, tiles and states are checked as it is
+        // written.
         unsafe {
             gpu.launch(&format!("rope_and_cache_{width}"), rope_grid, THREADS, &rope)?;
             gpu.launch(&attention, [usual_tiles.div_ceil(WARPS), shape.kv_heads, 1], THREADS, &attend)?;

@@ -9,7 +9,7 @@ use crate::{
 };
 use candle_core::{DType::U8, Result, Tensor, bail};
 
-/// The rows of a block of the matmul, and a tile's rows and columns. The kernels have the same figures.
+/// The rows of a block of the matmul, and a tile's rows and columns. The kernels must use the same values.
 pub(crate) const BLOCK_ROWS: usize = 128;
 const TILE_ROWS: usize = 32;
 pub(super) const TILE_COLUMNS: usize = 256;

@@ -1,5 +1,6 @@
-//! The LLM's step on vivad's own kernels: one upload, a forward pass over fixed buffers, sampling, and four bytes back for
-//! each token sampled. It allocates nothing, and waits once, at its end. A step of up to 64 tokens is one CUDA graph.
+//! The LLM's step on vivad's own kernels: one upload, a forward pass over fixed buffers, sampling, and four bytes back
+//! for each token sampled. It allocates nothing, and waits once, at its end. A step of up to 64 tokens is one CUDA
+//! graph.
 
 mod attention_plan;
 mod inputs;
@@ -64,13 +65,13 @@ impl FusedStep {
             queries: gpu.zeros(sizes.queries, F16)?,
             attention_states: gpu.zeros(sizes.attention_states, F32)?,
             lora_shrunk: gpu.zeros(sizes.lora_shrunk, F32)?,
-            // The kernel takes these for 16-bit integers.
+            // The sampler reads this buffer as u16 indices. F16 only gives it the right element size.
             sampler_places: gpu.zeros(sizes.sampler_places, F16)?,
         };
         Ok(Self { shape, cache_rows, buffers, graphs: HashMap::new(), gpu })
     }
 
-    /// Records `forward` as a graph for each small bucket. Such steps replay it from then on.
+    /// Records `forward` as a graph for each small bucket. Later steps that fit one of those buckets replay its graph.
     pub fn capture(&mut self, mut forward: impl FnMut(&mut FusedOps) -> Result<()>) -> Result<()> {
         let lora_choices: &[bool] = if self.shape.max_lora_rank > 0 { &[false, true] } else { &[false] };
         for tokens in TOKEN_BUCKETS {
@@ -101,8 +102,8 @@ impl FusedStep {
         let bucket = Bucket::new(tokens, samplers.len(), has_lora);
         let writer = Writer::new(self.buffers.inputs.host(), &self.shape, Sections::new(&self.shape, bucket));
         let words = writer.write(batch, samplers, self.cache_rows, &self.gpu)?;
-        // SAFETY: the download below waits for the stream, however the launches went. The writer has checked every index
-        // that the kernels read, and the batch keeps its adapters alive until then.
+        // SAFETY: the download below waits for the stream, however the launches went. The writer has checked every
+        // index that the kernels read, and the batch keeps its adapters alive until then.
         let launched = unsafe {
             self.buffers.inputs.upload(words)?;
             match self.graphs.get(&bucket) {
@@ -115,7 +116,7 @@ impl FusedStep {
         Ok(sampled.iter().map(|&token| (token != NO_TOKEN).then_some(token)).collect())
     }
 
-    /// The logits themselves, for checks. A server never reads them.
+    /// Runs a step and returns its logits, for checks. Serving never copies logits to the host.
     pub fn logits(
         &mut self,
         batch: &LlmBatch,

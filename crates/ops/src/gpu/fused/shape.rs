@@ -2,7 +2,8 @@
 
 use super::matrix::BLOCK_ROWS;
 
-/// The counts of tokens that a block of the matmul can take. A step of up to the last one runs as a CUDA graph.
+/// The counts of tokens that a block of the matmul can take. A step that fits the largest bucket can run as a CUDA
+/// graph.
 pub(super) const TOKEN_BUCKETS: [usize; 6] = [8, 16, 24, 32, 48, 64];
 pub(super) const LARGEST_BUCKET: usize = TOKEN_BUCKETS[TOKEN_BUCKETS.len() - 1];
 /// The most rows of logits in one step.
@@ -12,7 +13,7 @@ pub const MAX_LOGIT_ROWS: usize = LARGEST_BUCKET;
 const TILE_QUERY_ROWS: usize = 16;
 /// Attention is cut into about this many warps: three for each that a T4 runs at a time.
 const ATTENTION_WARPS: usize = 1024;
-/// `kernels/fused/lora.cuh` has the same figures.
+/// These constants must match `kernels/fused/lora.cuh`.
 pub(super) const LORA_SPLITS: usize = 16;
 const LORA_PROJECTIONS: usize = 3;
 
@@ -28,7 +29,7 @@ pub struct StepShape {
     pub max_tokens: usize,
     pub max_sequences: usize,
     pub max_lora_rank: usize,
-    /// [outputs, inputs] of each matrix that adapters number.
+    /// [outputs, inputs] of each matrix that takes LoRA, in the order of an adapter's entries.
     pub lora_shapes: Vec<[usize; 2]>,
 }
 
@@ -53,7 +54,7 @@ pub(super) struct Bucket {
 impl Bucket {
     pub fn new(tokens: usize, logit_rows: usize, has_lora: bool) -> Self {
         let tokens = tokens.next_multiple_of(block_tokens(tokens));
-        // Two sizes of logits for each of tokens keep the graphs few.
+        // Each token bucket has at most two sizes of logits, which keeps the number of graphs small.
         let logit_rows = if logit_rows <= TOKEN_BUCKETS[0] { TOKEN_BUCKETS[0] } else { tokens.min(MAX_LOGIT_ROWS) };
         Self { tokens, logit_rows, has_lora }
     }
@@ -85,7 +86,7 @@ impl StepShape {
         TILE_QUERY_ROWS / self.group()
     }
 
-    /// The tiles that attention's keys are split into, beyond the one that each run of tokens needs anyway.
+    /// The number of extra attention tiles that split-KV may add, beyond the one that each run of tokens needs anyway.
     pub(super) fn split_tiles(&self) -> usize {
         ATTENTION_WARPS.div_ceil(self.kv_heads)
     }
@@ -104,7 +105,8 @@ impl StepShape {
         let queries = self.heads * self.head_width;
         let qkv = padded(queries) + 2 * padded(self.kv_heads * self.head_width);
         let logits = MAX_LOGIT_ROWS * padded(self.vocabulary);
-        // A token has a state for its shared prefix and one for its own keys, and each split adds a tile's worth.
+        // A token has one attention state for its shared prefix and one for its own keys. Each extra split-KV tile adds
+        // a state for each of its tokens.
         let states = 2 * tokens + self.split_tiles() * self.tile_tokens();
         BufferSizes {
             activations: tokens * self.width.max(self.inner).max(queries),
@@ -116,7 +118,7 @@ impl StepShape {
         }
     }
 
-    /// All that a [`super::FusedStep`] takes on the device, beside its graphs.
+    /// The device memory of a [`super::FusedStep`], not counting its graphs.
     pub fn device_bytes(&self) -> usize {
         let sizes = self.buffer_sizes();
         2 * (sizes.activations + sizes.queries + sizes.sampler_places)
