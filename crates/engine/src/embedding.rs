@@ -31,7 +31,7 @@ pub struct Embedding {
     pub values: Vec<f32>,
     pub tokens: usize,
     pub truncated: bool,
-    /// Each window's code points and vector.
+    /// With [`Overflow::Split`], each window's range of code points and its vector.
     pub passages: Vec<(Range<usize>, Vec<f32>)>,
 }
 
@@ -119,7 +119,7 @@ impl Embedder {
         let this = self.clone();
         let (mut embeddings, windows) =
             prepare_cancellable(move |cancelled| this.cut(&texts, overflow, cancelled)).await?;
-        // Vectors are held once as they are, and once more in the reply.
+        // Each f32 vector is held twice: as computed, and in the encoded reply.
         let vectors = embeddings.len() + if overflow == Overflow::Split { windows.len() } else { 0 };
         held.grow_to((8 * vectors * self.width + 4 * windows.len() * self.tokenizer.max_tokens()) as u64)?;
         for group in windows.chunks(GROUP) {
@@ -154,7 +154,8 @@ impl Embedder {
         Ok(Done { value: embeddings, provenance: self.provenance.clone(), timing })
     }
 
-    /// Each text's embedding, still without values, and every window with the index of its text.
+    /// Tokenises the texts and cuts them into windows. Returns each text's embedding, still without values, and every
+    /// window with the index of its text.
     #[allow(clippy::type_complexity)]
     fn cut(
         &self,

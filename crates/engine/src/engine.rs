@@ -78,7 +78,7 @@ pub struct RoleStatus {
 }
 
 impl Engine {
-    /// Opens the device. Calls are refused until [`Self::load`] has got to their role.
+    /// Opens the device. A role's calls are refused until [`Self::load`] has loaded its model.
     pub fn new(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
         let device = crate::open_device(config.device.kind)?;
         let stopping = CancellationToken::new();
@@ -123,7 +123,7 @@ impl Engine {
         self.placed.get().map(|placed| &placed.plan)
     }
 
-    /// As measured at the start and since.
+    /// The step costs, as calibrated at start-up and corrected after each step.
     pub fn costs(&self) -> Costs {
         *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -184,7 +184,7 @@ impl Engine {
         Ok(done)
     }
 
-    /// Whatever is wrong with the request shows here, before any token.
+    /// Accepts a generation. An invalid request fails here, before any token is generated.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
         let treatment = Treatment { priority: request.priority(), lease: None };
         self.accept(request, treatment).await
@@ -194,14 +194,14 @@ impl Engine {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
         let bytes = request.held_bytes(&self.config.limits);
         let permits = match treatment.priority {
-            // Admission has bounded live replies already, and other calls must not crowd them out.
+            // Live replies take no permit: admission already bounds them, and other calls must not crowd them out.
             Priority::Awaited => (None, self.host_memory.live().reserve(bytes)?),
             _ => (Some(self.permit(Role::Llm)?), self.host_memory.reserve(bytes)?),
         };
         llm.accept(request, treatment, self.shared.clone(), permits).await
     }
 
-    /// The tokens of the request's prompt, which may be several times the context.
+    /// Counts the tokens of the request's prompt, which may be several times as long as the context.
     pub async fn count_tokens(&self, request: GenerateRequest) -> Result<usize> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
         let _permits = (self.permit(Role::Llm)?, self.host_memory.reserve(request.held_bytes(&self.config.limits))?);
@@ -251,7 +251,8 @@ impl Engine {
         }
     }
 
-    /// On a GPU, what the driver has handed out since the context was made, and the context. Else the resident size.
+    /// On a GPU, the memory allocated since the CUDA context was created, plus an estimate for the context itself. On a
+    /// CPU, the process's resident size.
     pub(crate) fn used_bytes(&self) -> u64 {
         if let Some((free, total)) = self.device.gpu_memory() {
             return self.gpu_free_at_start.saturating_sub(free)

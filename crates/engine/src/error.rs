@@ -28,7 +28,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// A schema's keys can make a message long, and gRPC clients drop a status whose header passes 8 KiB.
+    /// The message, cut to 2000 bytes. A schema's keys can make it long, and gRPC clients drop a status whose header
+    /// passes 8 KiB.
     pub fn brief(&self) -> String {
         let message = self.to_string();
         message[..message.floor_char_boundary(2000)].into()
@@ -42,7 +43,7 @@ impl Error {
         Self::Internal("the model produced NaN or infinite values".into())
     }
 
-    /// A panic's own message could quote the request.
+    /// The error for a panic. It leaves out the panic's own message, which could quote the request.
     pub(crate) fn panicked() -> Self {
         Self::Internal("the request could not be processed".into())
     }

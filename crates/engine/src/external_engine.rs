@@ -1,4 +1,4 @@
-//! A model that another engine than candle runs: its file, and the memory that the engine takes for it.
+//! A model that an external engine (whisper.cpp or ONNX Runtime) runs: its file, and the memory that the engine takes.
 
 use crate::{
     Architecture, Files, Role,
@@ -14,7 +14,7 @@ use vivad_scheduler::{MAX_CROPS, MAX_TEXT_TOKENS};
 
 /// Where Optimum saves a graph, and where repositories on the hub keep it.
 const ONNX_FILES: [&str; 2] = ["model.onnx", "onnx/model.onnx"];
-/// An engine's own cuBLAS and cuDNN handles and kernels. An estimate.
+/// An estimate of the GPU memory for an external engine's own cuBLAS and cuDNN handles and kernels.
 const CUDA_HANDLES_BYTES: usize = 300 << 20;
 
 pub struct ExternalModel {
@@ -56,7 +56,7 @@ impl ExternalModel {
 
     pub fn weight_bytes(&self, target: Target) -> usize {
         match (self.engine, target) {
-            // It holds each matrix as read and as packed.
+            // ONNX Runtime holds each matrix twice: as it was read, and packed for its matmuls.
             (ModelEngine::Onnx, Target::Cpu) => 2 * self.file_bytes,
             (_, Target::Cpu) => self.file_bytes,
             (_, Target::Cuda) => self.file_bytes + CUDA_HANDLES_BYTES,
@@ -79,7 +79,7 @@ fn usual_graph(files: &Files) -> Result<Option<&'static str>> {
     ONNX_FILES.into_iter().find_map(|name| files.find(name).map(|path| path.map(|_| name)).transpose()).transpose()
 }
 
-/// The engine keeps this for itself, so it does not share candle's workspace.
+/// The workspace that an external engine allocates for itself. It cannot share candle's.
 pub fn workspace_bytes(architecture: &Architecture) -> usize {
     // ONNX Runtime works in f32, keeps attention's scores before and after the softmax, and grows its arena in steps.
     let onnx = |activations: usize, scores: usize| 2 * (activations + 8 * scores);

@@ -1,7 +1,8 @@
-//! Chooses each model's kernels for the card at hand.
+//! Chooses each model's kernels for the GPU in use.
 //!
-//! A path other than the plain one is used only once it has proved right and faster there. The trial runs in a child
-//! process, `vivad trial`, because a bad address would ruin this process's CUDA context. Its verdict is kept on disk.
+//! A path other than the plain one is used only after a trial has shown it correct and faster on that GPU. The trial
+//! runs in a child process, `vivad trial`, because an illegal memory access would ruin this process's CUDA context. Its
+//! result is cached on disk.
 
 use crate::{
     Architecture, Config, ModelSpec, Role,
@@ -15,10 +16,10 @@ use tokio::{io::AsyncReadExt, process::Command};
 use vivad_models::{llm, sentence, vit, whisper};
 use vivad_ops::{Card, Device, KernelPath, KvType};
 
-/// The first run on a card newer than a T4 also waits for the driver to compile every kernel.
+/// The trial's time limit. A first run on a card newer than a T4 also waits for the driver to compile every kernel.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// The child's argument, as JSON.
+/// The argument of `vivad trial`, passed as JSON.
 #[derive(Deserialize, Serialize)]
 pub enum TrialRequest {
     Speech { model: whisper::Config, is_w8a8: bool },
@@ -27,18 +28,19 @@ pub enum TrialRequest {
     Llm { model: llm::Config, int8_kv: bool },
 }
 
-/// The child prints one as a line of JSON for the fused kernels, and then one for their graphs, which an embedder lacks.
+/// The result for one kernel path. The child prints a line of JSON for the fused kernels, and then one for CUDA graphs,
+/// which an embedder does not use.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Trial {
     pub is_right: bool,
-    /// Against the path before it. The emulator's times mean nothing, so it gives none.
+    /// The speed relative to the previous path. `None` on the emulator, whose times mean nothing.
     pub speedup: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelChoice {
     pub kernels: KernelPath,
-    /// Why no further path is used.
+    /// Why the next faster path is not used.
     pub reason: Option<String>,
 }
 
@@ -79,7 +81,7 @@ impl KernelChoice {
     }
 }
 
-/// Sets the spec's kernels. `None` on a CPU or with another engine, where there is no choice.
+/// Chooses and sets the spec's kernels. Returns `None` on a CPU or with an external engine, where there is no choice.
 pub async fn choose_kernels(spec: &mut ModelSpec, config: &Config, device: &Device) -> Result<Option<KernelChoice>> {
     let Some(card) = device.card().filter(|_| spec.engine() == ModelEngine::Candle) else { return Ok(None) };
     let choice = match trial_request(spec)? {
@@ -94,7 +96,7 @@ pub async fn choose_kernels(spec: &mut ModelSpec, config: &Config, device: &Devi
     Ok(Some(choice))
 }
 
-/// Or else why the fused kernels cannot run the model.
+/// The trial to run for this model. The inner error says why the fused kernels cannot run it.
 fn trial_request(spec: &ModelSpec) -> Result<Result<TrialRequest, &'static str>> {
     let is_w8a8 = spec.quantization == Quantization::W8a8;
     let misaligned = |depths: &[usize]| {
@@ -137,7 +139,7 @@ async fn trials(role: Role, request: &str, card: &Card) -> Result<Vec<Trial>> {
         command.spawn().context("cannot start the kernels' trial; `device.kernels = \"plain\"` needs none")?;
     let mut stdout = child.stdout.take().context("the trial has no output")?;
     let ended = tokio::time::timeout(PATIENCE, child.wait()).await;
-    // Its memory must be back before any weights load.
+    // The child must have released its GPU memory before any weights load.
     child.kill().await.ok();
     let mut lines = String::new();
     stdout.read_to_string(&mut lines).await?;

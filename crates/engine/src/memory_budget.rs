@@ -9,7 +9,8 @@ use std::{
     time::Duration,
 };
 
-/// A body is held as it came and as it was parsed, and its buffer doubles as it grows.
+/// A request body is charged this many times its size: it is held both raw and parsed, and its buffer doubles as it
+/// grows.
 pub const BODY_COPIES: u64 = 3;
 
 /// Live interviews may pass the limit by this much, so that large calls cannot crowd them out. The plan's allowance for the
@@ -29,7 +30,7 @@ struct Bytes {
     limit: AtomicU64,
 }
 
-/// Given back when it is dropped.
+/// Bytes taken from a [`MemoryBudget`], and returned to it on drop.
 pub struct Reservation {
     budget: MemoryBudget,
     bytes: u64,
@@ -40,7 +41,7 @@ impl MemoryBudget {
         self.bytes.limit.store(bytes, Relaxed);
     }
 
-    /// The same budget, as live interviews see it.
+    /// A handle to this budget for live interviews, which may exceed its limit by `LIVE_RESERVE`.
     pub fn live(&self) -> Self {
         Self { headroom: LIVE_RESERVE, ..self.clone() }
     }

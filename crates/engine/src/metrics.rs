@@ -12,7 +12,7 @@ use prometheus_client::{
 };
 use std::sync::atomic::AtomicU64;
 
-/// 0.6 is the goal for an answer's wait.
+/// Histogram buckets, in seconds. One ends at 0.6, which is the target for the wait for an answer's transcript.
 const SECONDS: [f64; 15] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.4, 0.6, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0];
 
 type RoleLabel = [(&'static str, &'static str); 1];
@@ -31,7 +31,7 @@ impl ByRole {
 
 type ByAdapter = Family<[(&'static str, String); 1], Histogram>;
 
-/// One adapter's histograms, from a call's arrival.
+/// One adapter's latency histograms, measured from a call's arrival.
 pub struct Latency {
     pub first_token: Histogram,
     pub whole_call: Histogram,
@@ -89,7 +89,7 @@ impl Default for Metrics {
 }
 
 impl Engine {
-    /// For one scrape: the gauges are read now.
+    /// Builds the registry for one scrape, with the gauges' current values.
     pub fn registry(&self) -> Registry {
         let mut registry = Registry::with_prefix("vivad");
         let own = &self.shared.metrics;
@@ -99,7 +99,8 @@ impl Engine {
             ("compute_seconds", "The time of one step on the device", &own.compute_seconds),
             ("batch_size", "Jobs in one step", &own.batch_size),
         ] {
-            // A rate needs the zero that came before the first value.
+            // Each series is created at zero, because Prometheus's `rate` needs a sample from before the first
+            // observation.
             self.config.roles().for_each(|role| drop(histograms.of(role)));
             registry.register(name, help, histograms.0.clone());
         }

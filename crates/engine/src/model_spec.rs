@@ -31,7 +31,7 @@ pub struct ModelSpec {
     pub architecture: Architecture,
     pub llm_options: llm::Options,
     pub quantization: Quantization,
-    /// The plain ones, until [`crate::choose_kernels`] has tried the others.
+    /// The plain kernels, until [`crate::choose_kernels`] has tried the others.
     kernels: KernelPath,
     weights: Weights,
     precision: Precision,
@@ -171,7 +171,8 @@ impl ModelSpec {
         }
     }
 
-    /// A language model has a few activations a thousand times the others, beside which fixed point would lose them.
+    /// The arithmetic of the model's matmuls. The LLM stays in floating point: a few of its activations are a thousand
+    /// times the others, and fixed point would lose the small ones.
     fn arithmetic(&self, target: Target) -> Arithmetic {
         let has_w8a8 = target == Target::Cpu || self.kernels != KernelPath::Plain;
         match (self.role, self.precision) {

@@ -20,7 +20,7 @@ pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
 const CPU_RUNTIME_BYTES: u64 = 900 << 20;
 const KV_CACHE: &str = "KV cache";
 const OPEN_CALLS: &str = "open calls";
-/// It has the same shapes as the t4 profile's own LLM.
+/// Qwen's own GGUF repository, which has the same shapes as the t4 profile's LLM.
 const QWENS_OWN_GGUF: &str = "Qwen/Qwen3-8B-GGUF";
 /// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
 const T4_BUDGET: u64 = 14 << 30;
@@ -40,7 +40,7 @@ pub struct Plan {
     pub parts: Vec<Part>,
     pub kv_tokens: usize,
     pub context: usize,
-    /// Roles whose files are not here, and whose sizes are those that their profile is known to have.
+    /// Roles whose files have not been downloaded, so that their sizes come from their profile's known shapes.
     pub estimated: Vec<Role>,
     /// The host memory that open calls may hold together.
     #[serde(skip)]
@@ -97,7 +97,7 @@ impl Plan {
                     if let Some(context) = configured_context.filter(|&context| context > model.context) {
                         bail!("`llm.context` is {context}, but the model takes at most {} tokens", model.context);
                     }
-                    // A host has other uses for its memory; a GPU that is given to vivad has none.
+                    // The KV pool is smaller on a CPU, because a host has other uses for its memory and a GPU does not.
                     let most_contexts = if target == Target::Cpu { 8 } else { 64 };
                     let token_bytes = model.kv_token_bytes(options.kv_type, target) as u64;
                     let may_be_fused = target == Target::Cuda && config.device.kernels == Kernels::Auto;
@@ -145,7 +145,7 @@ impl Plan {
         })
     }
 
-    /// `None` without an LLM.
+    /// The KV cache's bytes for one token. `None` without an LLM.
     pub fn kv_token_bytes(&self) -> Option<u64> {
         self.parts.iter().find(|part| part.name == KV_CACHE)?.bytes.checked_div(self.kv_tokens as u64)
     }
@@ -159,12 +159,13 @@ impl Plan {
     }
 }
 
-/// The largest body, and what any call may hold beside its body. Open calls also get whatever the plan leaves over.
+/// The least host memory for open calls: the largest body, and what any call may hold beside its body. Open calls also
+/// get whatever the plan leaves over.
 fn open_calls_bytes(config: &Config) -> u64 {
     BODY_COPIES * config.limits.request_size.0.min(1 << 50) + (192 << 20)
 }
 
-/// What is in the host's memory on any device.
+/// The parts of the plan that are in host memory, whatever the device.
 fn host_parts(config: &Config) -> Vec<Part> {
     let interviews = (config.server.max_interviews.min(1 << 20) * INTERVIEW_BYTES) as u64;
     let image_decoding = (config.limits.image_megapixels.min(1e9) * DECODING_BYTES_A_MEGAPIXEL) as u64;
@@ -177,7 +178,7 @@ fn host_parts(config: &Config) -> Vec<Part> {
     parts.into_iter().filter(|part| part.role.is_none_or(|role| config.location(role).is_some())).collect()
 }
 
-/// Beside a GPU.
+/// On a GPU, the host memory that is left after [`host_parts`].
 fn spare_host_bytes(config: &Config) -> Result<u64> {
     let needed: u64 = host_parts(config).iter().map(|part| part.bytes).sum();
     match config.device.host_memory_budget {
@@ -199,7 +200,7 @@ fn budget(config: &Config, target: Target, device: Option<&Device>) -> Result<u6
     if target == Target::Cpu {
         return Ok(configured.unwrap_or_else(available_host_bytes));
     }
-    // The context exists by now, so the driver no longer counts it as free.
+    // The CUDA context already exists, so its memory is missing from the driver's free figure.
     let free = device.and_then(Device::gpu_memory).map(|(free, _)| free);
     match (configured, free) {
         (Some(budget), Some(free)) if budget > free + CUDA_RUNTIME_BYTES => {

@@ -25,12 +25,12 @@ pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// If the future is dropped while the work waits for a thread, the work never starts.
+/// Runs `work` on a preparation thread. If the future is dropped while it waits for a thread, it never starts.
 pub async fn prepare<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     prepare_cancellable(|_| work()).await
 }
 
-/// The same for long work, which looks at the token to stop early.
+/// Runs long `work` on a preparation thread. Dropping the future cancels the token, which `work` polls to stop early.
 pub(crate) async fn prepare_cancellable<T: Send + 'static>(
     work: impl FnOnce(&CancellationToken) -> Result<T> + Send + 'static,
 ) -> Result<T> {

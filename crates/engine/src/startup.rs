@@ -97,7 +97,7 @@ impl Engine {
         let built: Result<Vec<_>> = built.await;
         let built = built?;
         self.device.trim_memory()?;
-        // The LLM comes last, so its cache gets what the others' largest steps have left.
+        // The LLM comes last, so its KV cache gets the memory that the other models' largest steps have left.
         for (role, (front, model)) in built {
             let kv = if let Front::Llm { llm, .. } = &front { self.kv_budget(plan, llm) } else { KvBudget::default() };
             inbox.install(model, kv).await.with_context(|| format!("[{role}]: the model cannot run"))?;
@@ -116,7 +116,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Once the models are loaded: makes a step that hangs a fault, and has failing roles check themselves.
+    /// Runs the watchdog, once the models are loaded. It reports a hung step as a device fault, and triggers the
+    /// self-checks of failing roles.
     pub async fn watch_device(&self) {
         let inbox =
             self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(inbox, _)| inbox.clone());
@@ -126,7 +127,8 @@ impl Engine {
     }
 
     fn kv_budget(&self, plan: &Plan, llm: &Llm) -> KvBudget {
-        /// For the driver's own growth, and for steps whose sizes split the memory pool otherwise than the largest did.
+        /// Memory kept free for the driver's own growth, and for steps that fragment the memory pool differently than
+        /// the largest step did.
         const MARGIN_BYTES: u64 = 128 << 20;
         let free = self.device.gpu_memory().map_or(0, |(free, _)| free);
         let outside_budget = (free + self.used_bytes()).saturating_sub(plan.budget_bytes);
@@ -137,8 +139,9 @@ impl Engine {
         }
     }
 
-    /// Ends the device thread after its step, and frees the models. A process that exits while that thread is inside the
-    /// driver can crash or hang. This blocks, but not for a step that hangs, nor for a CPU's, which can take long.
+    /// Ends the device thread after its step, and frees the models. A process that exits while that thread is inside
+    /// the driver can crash or hang. On a GPU this blocks for up to 10 s. It does not wait for a CPU's step, which can
+    /// take long.
     pub fn stop_device(&self) {
         const PATIENCE: Duration = Duration::from_secs(10);
         let Some((inbox, thread)) = self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).take() else {

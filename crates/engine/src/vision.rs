@@ -19,13 +19,13 @@ use tokio::{sync::Semaphore, task::spawn_blocking};
 use vivad_media::{Filter, Picture, PictureError, Preprocessor};
 use vivad_models::vit;
 
-/// A request's crops are decoded this many at a time, and only this many of all requests wait as pixels.
+/// A request's crops are decoded `GROUP` at a time. Across all requests, at most `PREPARED` wait as pixels.
 const GROUP: usize = 16;
 const PREPARED: usize = 128;
 /// Live frames are decoded apart from photos, up to this many megapixels at once. A larger one counts as a photo. The
 /// plan's allowance for the runtime includes them.
 const LIVE_MEGAPIXELS: f64 = 9.0;
-/// Four channels of 16 bits, and a turned copy.
+/// The memory for decoding one megapixel: four channels of 16 bits, and a rotated copy.
 pub const DECODING_BYTES_A_MEGAPIXEL: f64 = 16e6;
 
 #[derive(Clone, Default)]
@@ -40,7 +40,7 @@ pub type Reading = Result<Seen, String>;
 #[derive(Debug)]
 pub struct Seen {
     pub features: Features,
-    /// It shows nothing, as from a covered camera.
+    /// Whether the crop shows nothing, as from a covered camera.
     pub is_blank: bool,
 }
 
@@ -125,9 +125,9 @@ pub struct Vision {
     preprocessor: Preprocessor,
     max_crops: usize,
     prepared: Semaphore,
-    /// Together, the images being decoded have no more pixels than one may have. A permit is a hundredth of that.
+    /// Limits the photos being decoded to `limits.image_megapixels` in total. A permit is a hundredth of that limit.
     decoding: Arc<Semaphore>,
-    /// Likewise, a hundredth of [`LIVE_MEGAPIXELS`].
+    /// Limits the live frames being decoded to [`LIVE_MEGAPIXELS`] in total. A permit is a hundredth of that limit.
     decoding_live: Arc<Semaphore>,
     width: usize,
     inbox: Inbox,
@@ -157,7 +157,7 @@ impl Vision {
         })
     }
 
-    /// As they are, and once more in the reply.
+    /// The memory for the crops' f32 results, which are held twice: as computed, and in the encoded reply.
     pub fn result_bytes(&self, crops: usize) -> usize {
         8 * crops.min(self.max_crops) * (self.width + self.labels.len())
     }
@@ -205,7 +205,7 @@ impl Vision {
         prepare(move || Ok((decode(), permit).0)).await
     }
 
-    /// `awaited` is that of the live answer that the crops belong to, if they do.
+    /// Decodes the crops and runs the model on them. For live frames, `awaited` is the flag of their answer.
     pub async fn read(
         &self,
         crops: Vec<Crop>,

@@ -16,7 +16,7 @@ pub struct Limits {
     pub schema_depth: usize,
     pub sources_size: Size,
     pub idle_seconds: u64,
-    /// For each role, running and waiting.
+    /// The most calls that each role may have open, whether running or waiting.
     pub open_calls: usize,
 }
 

@@ -59,7 +59,7 @@ pub struct Config {
 pub struct Device {
     pub kind: DeviceKind,
     pub memory_budget: Option<Size>,
-    /// On a GPU, for what stays in the host's memory.
+    /// On a GPU, the budget for what stays in host memory.
     pub host_memory_budget: Option<Size>,
     pub kernels: Kernels,
 }
@@ -125,13 +125,13 @@ pub struct Llm {
 pub struct CachedPrompt {
     pub system: PathBuf,
     pub tools: Option<PathBuf>,
-    /// As in a request.
+    /// The LoRA adapter, named as in a request: `None` means the default, and an empty name the base model.
     pub adapter: Option<String>,
     #[serde(default)]
     pub cache_salt: String,
 }
 
-/// With the token before them, a sequence then samples at most 16 times in a step.
+/// With the token that precedes its draft tokens, a sequence samples at most 16 times in a step.
 const MOST_DRAFT_TOKENS: usize = 15;
 
 fn number<const N: usize>() -> usize {
@@ -245,7 +245,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Where relative paths count from.
+    /// The folder that relative paths are resolved against.
     pub fn folder(&self) -> &Path {
         self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("."))
     }

@@ -42,7 +42,7 @@ impl Default for Server {
 }
 
 impl Server {
-    /// gRPC alone, on a free loopback port.
+    /// Settings that serve only gRPC, on a free loopback port.
     pub fn private(&self) -> Self {
         Self { grpc: Address(([127, 0, 0, 1], 0).into()), max_interviews: self.max_interviews, ..Self::default() }
     }

@@ -122,7 +122,7 @@ pub enum ModelEngine {
 }
 
 impl ModelEngine {
-    /// Also that of its cargo feature.
+    /// The engine's name in the config, which is also the name of its cargo feature.
     pub fn name(self) -> &'static str {
         ["candle", "whisper-cpp", "onnx"][self as usize]
     }

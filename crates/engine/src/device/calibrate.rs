@@ -62,7 +62,8 @@ impl Calibration {
         Ok(())
     }
 
-    /// A window's cost includes an average segment's tokens, one by one. Admission and step sizes then count them.
+    /// The cost of speech on an external engine. A window's cost includes decoding an average segment token by token,
+    /// so that admission and step sizes count that too.
     pub fn whole_speech(self, model: &mut dyn Transcriber) -> Result<Cost> {
         let window_ms = self.time(|| model.encode(&[0.0; vivad_media::SAMPLE_RATE]))?;
         model.decode(0, 0)?;
@@ -82,7 +83,7 @@ impl Calibration {
         self.line(self.sizes([16, 128], [64, 2048]), |tokens| model.encode(&vec![&[0; 16][..]; tokens / 16]))
     }
 
-    /// No generation holds a block yet.
+    /// Measures prefill and decode. It overwrites KV blocks, so no generation may hold one yet.
     pub fn llm(self, model: &llm::Llm, cache: &mut llm::Cache, blocks: usize, costs: &mut Costs) -> Result<()> {
         let past = 1024.min(model.config().context / 2);
         let mut step = |sequences: usize, tokens: usize, past: usize| {
@@ -106,8 +107,8 @@ impl Calibration {
     }
 }
 
-/// Each sequence gets blocks of its own, as far as the pool has them. Where it has too few, no two tables start alike,
-/// because attention would read a shared prefix only once.
+/// Gives each sequence KV blocks of its own, as far as the pool has them. Where it has too few, no two tables start
+/// alike, because cascade attention would read a shared prefix only once.
 pub fn block_tables(sequences: usize, tokens: usize, pool: usize) -> Vec<Vec<u32>> {
     let each = tokens.div_ceil(BLOCK_TOKENS);
     let table = |sequence| (0..each).map(|block| ((block * sequences + sequence) % pool) as u32).collect();

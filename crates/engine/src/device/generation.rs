@@ -1,7 +1,8 @@
 //! A generation as the device thread holds it.
 //!
-//! Before each step that samples, the caller sends guidance: the new tokens, any drafts, and a mask for each choice. It
-//! works that out from the tokens of the step before. A generation whose guidance is late sits a step out.
+//! Before each step that samples, the caller sends guidance: the new tokens, any draft tokens, and a token mask for
+//! each position to sample. The caller computes it from the previous step's tokens. A generation whose guidance is late
+//! skips a step.
 
 use crate::{Error, Result, llm::Adapter};
 use std::{
@@ -18,7 +19,7 @@ use vivad_text::{Choice, Guidance, Mask, SamplingParams};
 
 const _: () = assert!(vivad_ops::MAX_PENALTIES == vivad_text::MAX_PENALTIES);
 
-/// While a copy of this is kept, the cached blocks of the latest generation that had it are evicted last.
+/// While any clone of a lease lives, the cached KV blocks of the latest generation that used it are evicted last.
 #[derive(Clone)]
 pub struct Lease(pub(super) Arc<LeaseId>);
 
@@ -33,7 +34,7 @@ impl Lease {
 pub struct Sampled {
     /// The first token of each accepted draft, and one more.
     pub tokens: Vec<u32>,
-    /// The draft tokens that were computed, and those of them that were accepted.
+    /// The number of draft tokens that the step computed. `accepted_tokens` is how many of them were accepted.
     pub draft_tokens: usize,
     pub accepted_tokens: usize,
     pub draft_row_cost: f64,
@@ -56,7 +57,7 @@ pub struct GenerationJob {
     pub(super) awaiting_since: Option<Instant>,
 }
 
-/// A choice, in the sampler's types.
+/// A [`Choice`] (the token mask, penalties and noise key of one position), in the sampler's types.
 struct SamplerInput {
     allowed: Mask,
     penalties: Vec<Penalty>,
@@ -105,7 +106,7 @@ impl GenerationJob {
         }
     }
 
-    /// For its next choices, in order.
+    /// The sampler's rows for the positions that the next step may sample, in order.
     pub(super) fn samplers(&self) -> impl Iterator<Item = SamplerRow<'_>> {
         self.choices.iter().map(|choice| SamplerRow {
             allowed: choice.allowed.words(),
@@ -117,8 +118,8 @@ impl GenerationJob {
         })
     }
 
-    /// After the step is committed: accepts the drafts that the sampler agreed with, and tells the caller. Gives
-    /// whether the logits were finite, if the step sampled.
+    /// Accepts the drafts that the sampler agreed with, and sends the tokens to the caller. It runs after the step is
+    /// committed. Returns whether the logits were finite, or `None` if the step did not sample.
     pub(super) fn verify_drafts(
         &mut self,
         id: JobId,
@@ -141,7 +142,7 @@ impl GenerationJob {
         scheduler.accept_drafts(id, accepted);
         self.awaiting_since = Some(Instant::now());
         let is_finite = sampled.is_some();
-        // There is room, because the guidance for this step came after the caller took the last one's tokens.
+        // The channel has space, because the caller took the previous step's tokens before it guided this step.
         self.sampled.try_send(sampled.ok_or_else(Error::not_finite)).ok();
         Some(is_finite)
     }

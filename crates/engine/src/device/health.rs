@@ -10,7 +10,8 @@ use tokio::sync::watch;
 
 /// One failure may be its request's fault. After this many steps in a row with nothing but failures, the role is failing.
 const MOST_FAILURES: usize = 3;
-/// A proxy sends a failing role no calls to prove itself on. So this long after its last failure it checks itself.
+/// A proxy sends no calls to a failing role, so none can show that it has recovered. The role therefore runs a
+/// self-check this long after its last failure.
 const RECHECK_AFTER: Duration = Duration::from_secs(30);
 /// A step hangs once it has taken this long, and this many times its expected time.
 const LEAST_HANG: Duration = Duration::from_secs(60);
@@ -27,7 +28,7 @@ pub struct Health {
     pub roles: watch::Sender<Roles>,
     /// For each role, the failures since its last success, and when the latest was.
     failures: Mutex<[Option<(usize, Instant)>; 4]>,
-    /// While a step runs, how much longer it may.
+    /// While a step runs, the time left until it counts as hung.
     patience: Mutex<Option<Duration>>,
 }
 
@@ -44,7 +45,7 @@ impl Health {
         self.set_failing(role, count >= MOST_FAILURES);
     }
 
-    /// The count of failures stays, so one more turns health off again.
+    /// Leaves the failure count as it is, so after a self-check has passed, one more failure turns health off again.
     pub(super) fn set_failing(&self, role: Role, is_failing: bool) {
         self.roles.send_if_modified(|roles| {
             match (roles.failing.contains(&role), is_failing) {
@@ -81,7 +82,7 @@ impl Health {
     }
 }
 
-/// Returns after it has made a step that hangs a fault of the device. Each `tick` counts as a second whatever the clock
+/// Waits until a step hangs, then reports a device fault and returns. Each `tick` counts as a second whatever the clock
 /// says, so a process that was suspended does not seem to hang.
 pub async fn watchdog(shared: &Shared, inbox: &Inbox, tick: Duration) {
     while !shared.health.is_hanging() {

@@ -19,7 +19,7 @@ pub struct Job {
 }
 
 pub enum Task {
-    /// Its input is log-mel frames or samples, as the engine takes them.
+    /// A segment to transcribe. `input` is log-mel frames for candle, and samples for whisper.cpp.
     Speech {
         input: Vec<f32>,
         decoding: Box<Decoding>,
@@ -36,7 +36,7 @@ pub enum Task {
     Generation(Box<GenerationJob>),
 }
 
-/// What a step gives a job beside changing its task.
+/// A step's result for a crop or a text. Speech jobs and generations keep their results in their tasks.
 pub enum Output {
     Features(Features),
     Vector(Vec<f32>),

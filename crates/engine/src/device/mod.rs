@@ -57,7 +57,7 @@ pub struct Shared {
     pub kv_blocks: AtomicUsize,
     pub kv_blocks_used: AtomicUsize,
     pub open_interviews: AtomicUsize,
-    /// Those of them that have asked for a reply.
+    /// The open interviews that have asked for a reply.
     pub replying_interviews: AtomicUsize,
     pub costs: Mutex<Costs>,
     pub metrics: Metrics,
@@ -75,7 +75,7 @@ impl Shared {
     }
 }
 
-/// The thread ends when the last of these is dropped.
+/// The sending side of the device thread's queue. The thread ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Inbox {
     sender: mpsc::Sender<Message>,
@@ -110,7 +110,7 @@ impl Inbox {
         Ok((Self { sender, thread: handle.thread().clone() }, handle))
     }
 
-    /// One whose jobs never run. They are kept for as long as the second part is.
+    /// An inbox whose jobs never run. They stay queued until the second value is dropped.
     #[cfg(test)]
     pub fn stalled() -> (Self, impl Sized) {
         let (sender, receiver) = mpsc::channel(INBOX);
@@ -132,7 +132,7 @@ impl Inbox {
     }
 
     pub fn wake(&self) {
-        // With a full inbox, the thread is about to look anyway.
+        // A full inbox is no error here, because its messages wake the thread anyway.
         self.sender.try_send(Message::Wake).ok();
         self.thread.unpark();
     }

@@ -15,7 +15,7 @@ fn check(is_finite: bool) -> Result<()> {
     Ok(())
 }
 
-/// It takes the first slot, and a second of audio.
+/// Encodes one second of audio and decodes one token. It overwrites the first cache slot.
 pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache) -> Result<()> {
     const POSITIONS: usize = 50;
     let mel = vec![0.0; POSITIONS * whisper::FRAMES_PER_POSITION * model.config().num_mel_bins];
@@ -24,7 +24,7 @@ pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache) -> Result<()
     check(model.decode(cache, &[sequence])?.iter().all(|output| output.greedy.is_some()))
 }
 
-/// On the audio that was encoded last.
+/// Decodes one token on an external engine, against the audio that it encoded last.
 pub fn whole_speech(model: &mut dyn Transcriber) -> Result<()> {
     check(is_finite(&model.decode(0, 0)?))
 }
@@ -38,7 +38,7 @@ pub fn embedding(model: &mut dyn TextEncoder) -> Result<()> {
     check(model.encode(&[&[0; 4]])?.iter().all(|vector| is_finite(vector)))
 }
 
-/// It overwrites the first block.
+/// Runs a short prefill, which overwrites the first KV block.
 pub fn llm(model: &llm::Llm, cache: &mut llm::Cache) -> Result<()> {
     let sequence = llm::Sequence { tokens: &[0; 4], past: 0, blocks: &[0], adapter: None, outputs: &[3] };
     check(model.greedy(cache, &[sequence])?.iter().all(Option::is_some))

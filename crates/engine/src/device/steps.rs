@@ -16,7 +16,7 @@ const _: () = assert!(vivad_ops::MAX_LOGIT_ROWS == vivad_scheduler::MAX_LOGIT_RO
 #[allow(clippy::large_enum_variant, reason = "there are four of these, and each is moved once")]
 pub enum Model {
     Speech(whisper::Whisper),
-    /// It does all of a segment in the step that would only encode it.
+    /// Whisper on an external engine, which transcribes a whole segment within the encode step.
     WholeSpeech(Box<dyn Transcriber>),
     Vision(Box<dyn ImageEncoder>),
     Embedding(Box<dyn TextEncoder>),
@@ -101,8 +101,8 @@ impl Models {
         role == Role::Speech && self.whole_speech.is_some()
     }
 
-    /// `entries` are those of the step's jobs. Crops and texts each get an output. After an error, any of the jobs can
-    /// be run again.
+    /// Runs one step on the `entries` of its jobs. Returns one output for each crop or text, and none for other work.
+    /// After an error, any of the jobs can be run again.
     pub fn run(&mut self, step: &Step, entries: &mut [Entry], scheduler: &Scheduler) -> Result<Vec<Output>> {
         match &step.batch {
             Batch::Crops(_) => return self.crops(entries),
@@ -180,7 +180,7 @@ impl Models {
     }
 }
 
-/// A chunk's tokens and drafts end to end, and the places after which a token is sampled.
+/// A chunk's tokens followed by its draft tokens, and the positions whose logits are sampled.
 struct ChunkInput<'a> {
     generation: &'a Generation,
     tokens: Vec<u32>,

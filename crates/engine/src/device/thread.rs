@@ -15,9 +15,10 @@ use vivad_scheduler::{Batch, JobId, LeaseId, Load, Scheduler, Step, Work};
 
 /// A CPU needs longer steps than a GPU for batches to form.
 const CPU_STEP_MS: f64 = 500.0;
-/// One failed step may be its request's fault. This many in a row are the device's.
+/// One failed step may be its request's fault. This many in a row count as a device fault.
 const MAX_FAILURES: usize = 3;
-/// The share of an LLM step for which the next waits for masks. A reply that misses a step loses the whole of it.
+/// How long the next step waits for token masks, as a share of an LLM step's time. A generation whose mask is late
+/// loses a whole step.
 const GUIDANCE_PATIENCE: f64 = 0.25;
 
 pub struct Entry {
@@ -86,7 +87,7 @@ pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
         thread.publish();
         match step {
             Some(step) => thread.step(&step),
-            // The message that came with the order to stop may have been taken above.
+            // The wake-up that came with the stop request may have been consumed above, so blocking could hang.
             None if thread.shared.stop.is_cancelled() => {}
             None if held_ms.is_some() => {
                 std::thread::park_timeout(Duration::from_secs_f64(held_ms.unwrap_or(0.0) / 1000.0))
@@ -173,7 +174,8 @@ impl Thread {
         }
     }
 
-    /// How much longer to wait for the guidance of replies that were in the last step. Live speech never waits.
+    /// How much longer to wait for the token masks of the generations that were in the last step. Live speech never
+    /// waits for them.
     fn patience_for_guidance(&self) -> Option<Duration> {
         let awaiting_since = |entry: &Entry| match &entry.job.task {
             Task::Generation(generation) => generation.awaiting_since,
@@ -216,19 +218,19 @@ impl Thread {
         let mut entries: Vec<_> = jobs.iter().filter_map(|job| self.jobs.remove(job)).collect();
         for entry in entries.iter_mut().filter(|entry| entry.started.is_none()) {
             entry.started = Some(start);
-            // Work that is meant to wait says nothing about the need for another replica.
+            // Low-priority work is meant to wait, so its queue time says nothing about the need for another replica.
             if !matches!(entry.job.priority, Priority::Spare | Priority::Background) {
                 metrics.queue_seconds.of(role).observe((start - entry.submitted).as_secs_f64());
             }
         }
         let mut tally = Tally::default();
         if let Err(entries) = self.try_step(step, role, entries, &mut tally) {
-            // An error of CUDA itself shows again in every later call.
+            // CUDA errors are sticky: if this call fails too, so will every later one.
             if self.device.synchronize().is_err() {
                 self.failures = MAX_FAILURES;
                 return;
             }
-            // Each job is tried alone, so that only the guilty one fails.
+            // Each job is retried alone, so that only the one that caused the error fails.
             for (index, entry) in entries.into_iter().enumerate() {
                 if jobs.len() == 1 || self.try_step(&step.part(index), role, vec![entry], &mut tally).is_err() {
                     self.scheduler.remove(jobs[index]);
@@ -244,7 +246,7 @@ impl Thread {
         }
     }
 
-    /// Runs and commits the step. If it fails, its entries come back.
+    /// Runs and commits the step. If it fails, the error holds its entries, so that they can be retried.
     fn try_step(
         &mut self,
         step: &Step,

@@ -14,7 +14,7 @@ use vivad_scheduler::{MAX_CROPS, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, MAX_SEQUENCES, 
 #[derive(Clone, Copy, Default)]
 pub struct KvBudget {
     pub planned_blocks: usize,
-    /// One call's context.
+    /// The KV blocks that one full context needs. With fewer, start-up fails.
     pub least_blocks: usize,
     /// The GPU memory that must stay free: what lies outside the budget, and adapter slots that are still empty.
     pub keep_free_bytes: u64,
@@ -49,7 +49,8 @@ pub fn embedding(model: &mut dyn TextEncoder) -> Result<()> {
     model.encode(&[&[0; 16][..]; MAX_TEXT_TOKENS / 16]).map(drop)
 }
 
-/// Gives a small cache, which holds the step's buffers and graphs for as long as it is kept.
+/// Runs the LLM's largest step on a small KV cache and returns that cache, which holds the step's buffers and CUDA
+/// graphs until it is dropped.
 fn llm(model: &llm::Llm) -> Result<llm::Cache> {
     const EACH: usize = MAX_LLM_TOKENS / MAX_SEQUENCES;
     let mut cache = model.cache(WARM_UP_BLOCKS)?;

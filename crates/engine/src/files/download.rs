@@ -13,7 +13,7 @@ use std::{
 use tokio::time::{sleep, timeout};
 
 const STALL: Duration = Duration::from_secs(60);
-/// Tries in a row that bring no byte.
+/// A download fails after this many attempts in a row that make no progress.
 const MAX_FAILURES: u32 = 3;
 
 pub struct Source<'a> {
@@ -25,7 +25,7 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
-    /// `target` appears only once it is whole, and has its hash.
+    /// Downloads to `partial`, and renames it to `target` only once it is complete and matches the hub's hash, if any.
     pub async fn fetch(&self, partial: &Path, target: &Path, progress: &dyn Fn(u64)) -> Result<()> {
         for folder in [partial, target].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;

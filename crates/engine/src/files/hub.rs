@@ -18,13 +18,13 @@ use tokio::runtime::Handle;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// By path.
+/// A repository's files, keyed by path.
 type Listing = HashMap<String, Listed>;
 
 struct Listed {
     id: String,
     size: u64,
-    /// The hub gives one for each large file, and so for all weights.
+    /// The hub lists a SHA-256 for each LFS file, which includes all weights.
     sha256: Option<String>,
 }
 
@@ -71,7 +71,8 @@ impl Repository {
         }
         let listing = match self.listing.get_or_init(|| self.list().map_err(|error| format!("{error:#}"))) {
             Ok(listing) => listing,
-            // vivad fetches the weights last, so another tool filled this cache, and left no record of absent files.
+            // vivad fetches the weights last. If they are cached and this file is unknown, another tool filled the
+            // cache and did not record which files are absent.
             Err(_) if has_weights(&snapshot) && !is_weights(&path) => return Ok(None),
             Err(_) if file == "model.safetensors" && has_weights(&snapshot) => return Ok(None),
             Err(error) => bail!("{file} is not in the cache, and {error}"),
@@ -106,7 +107,7 @@ impl Repository {
         Ok(files.collect())
     }
 
-    /// By path. The hub's listing has each as `lfs.oid`, which hf-hub does not pass on.
+    /// The SHA-256 of each LFS file, keyed by path. The hub lists it as `lfs.oid`, which hf-hub does not pass on.
     async fn large_file_hashes(&self) -> Result<HashMap<String, String>> {
         let url =
             format!("{}/api/models/{}/tree/{}?recursive=true", HFClient::new()?.endpoint(), self.name, self.commit);
@@ -118,7 +119,7 @@ impl Repository {
         }
         let entries: Vec<Value> = request.send().await?.error_for_status()?.json().await?;
         let hash = |entry: &Value| Some((entry["path"].as_str()?.into(), entry["lfs"]["oid"].as_str()?.into()));
-        // For a gated model, the hub may write stars in its place.
+        // For a gated model, the hub may send asterisks in place of a hash.
         Ok(entries.iter().filter_map(hash).filter(|(_, hash): &(_, String)| !hash.contains('*')).collect())
     }
 

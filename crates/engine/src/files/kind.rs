@@ -24,7 +24,7 @@ impl Kind {
             [b'G', b'G', b'U', b'F', ..] => Self::Gguf,
             [b'P', b'K', ..] => Self::Zip,
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
-            // The tag of `ir_version`.
+            // The protobuf tag of ONNX's first field, `ir_version`.
             [8, ..] => Self::Onnx,
             _ if head.starts_with(b"version https://git-lfs") => Self::LfsPointer,
             _ => Self::Unknown,

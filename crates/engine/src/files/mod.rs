@@ -20,7 +20,7 @@ use std::{
 };
 use vivad_models::Checkpoint;
 
-/// Is told a download's name, the bytes that it has, and the bytes that it needs.
+/// A download's progress callback. It gets the file's name, the bytes so far, and the total.
 pub type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 
 pub struct Files {
@@ -51,7 +51,7 @@ impl Files {
         Ok(Self { name: location.model.into(), origin })
     }
 
-    /// `owner/name` is on the hub, unless `owner` is a folder here.
+    /// The model's local path, or `None` for a hub model. `owner/name` is on the hub unless `owner` is a local folder.
     pub fn folder_of(location: Location, base: &Path) -> Option<PathBuf> {
         let hub_like =
             |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
@@ -75,7 +75,7 @@ impl Files {
         if let Origin::Hub(repository) = &self.origin { &repository.commit } else { "" }
     }
 
-    /// The file itself, where the model was named by one.
+    /// The model's path, if it names one file and not a folder.
     pub fn single_file(&self) -> Option<&Path> {
         if let Origin::Folder(path) = &self.origin { Some(path.as_path()).filter(|path| path.is_file()) } else { None }
     }

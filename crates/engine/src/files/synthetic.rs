@@ -148,7 +148,8 @@ impl Shapes {
     }
 }
 
-/// Every byte, then made-up words, then `markup`. It has no merges, so a prompt has a token for each byte.
+/// A tokenizer whose vocabulary is every byte, then made-up words, then the special tokens in `markup`. It has no
+/// merges, so a prompt has a token for each byte.
 fn tokenizer(size: usize, markup: &[&str]) -> Value {
     let word = |index: usize| {
         let letters = std::iter::successors(Some(26 + index / 2), |rest| Some(rest / 26).filter(|&rest| rest > 0));

@@ -24,11 +24,11 @@ use std::{
 use tokio::sync::{mpsc::Sender, watch};
 use vivad_media::{AudioError, Channels, SAMPLE_RATE, Segment, Segmenters, seconds};
 
-/// Silence is looked for after each this many samples.
+/// Audio goes to the segmenters this many samples at a time, and the end of an answer is checked after each piece.
 const PIECE: usize = SAMPLE_RATE / 20;
-/// A short segment takes a whole window too, so it costs the rate limiter at least this.
+/// A short segment still takes a whole Whisper window, so the rate limiter charges at least this many seconds for it.
 const LEAST_SEGMENT_S: f32 = 3.0;
-/// Speech is noticed this long after it starts.
+/// The VAD detects speech this many samples after it starts.
 const ONSET: usize = SAMPLE_RATE / 10;
 
 pub struct OpenAnswer {
@@ -61,7 +61,8 @@ pub struct Answers {
     pub open: OpenAnswer,
     pub end_silence: Option<Duration>,
     pub rate_limiter: RateLimiter,
-    /// Word times are found although the caller does not want them, so that citations have times.
+    /// Once a reply has been requested, word times are computed even if the caller does not want them, so that
+    /// citations have times.
     pub has_replies: bool,
     speech: Arc<Speech>,
     settings: Settings,
@@ -69,10 +70,10 @@ pub struct Answers {
     voice_events: bool,
     max_seconds: u64,
     segmenters: Segmenters,
-    /// One for each channel. The memory plan counts the first, and `more_channels` the others.
+    /// The unsettled speech of each channel. The memory plan counts the first, and `more_channels` reserves the others.
     tails: Vec<Tail>,
     more_channels: Reservation,
-    /// Where in its file the next sample stands.
+    /// The position of the next sample in its file.
     file_place: FilePlace,
     outlet: Outlet,
     queue: Sender<Item>,
@@ -107,7 +108,7 @@ impl Answers {
         }
     }
 
-    /// In samples.
+    /// The stream's position, in samples.
     pub fn position(&self) -> usize {
         self.segmenters.position()
     }
@@ -123,7 +124,7 @@ impl Answers {
         settings
     }
 
-    /// The speech so far is settled under the old ones.
+    /// Speech that has already arrived is settled and transcribed with the old settings.
     pub async fn change_settings(&mut self, settings: Settings) -> Result<()> {
         if settings != self.settings {
             let segments = self.segmenters.cut();
@@ -162,7 +163,7 @@ impl Answers {
         if got > self.max_seconds { Err(AudioError::TooLong { got, limit: self.max_seconds }.into()) } else { Ok(()) }
     }
 
-    /// Starts whatever provisional work the unsettled speech is due. Partials are tried even on a busy device.
+    /// Starts any partial or draft that is due for the unsettled speech. Partials are tried even on a busy device.
     pub fn look_ahead(&mut self, has_time_for_drafts: bool) {
         if !(self.partials || has_time_for_drafts) {
             return;
@@ -173,7 +174,7 @@ impl Answers {
         }
     }
 
-    /// Waits for the next provisional text, and passes it on if that is wanted and there is room.
+    /// Waits for the next provisional text, and queues it as a partial if partials are on and the queue has space.
     pub async fn next_partial(&mut self) {
         let (text, channel, _) = select_all(self.tails.iter_mut().map(|tail| tail.next_text().boxed())).await;
         if let Some(text) = text.filter(|_| self.partials && self.queue.capacity() > 1) {
@@ -187,7 +188,7 @@ impl Answers {
 
     async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
         for segment in segments {
-            // Channels pass in the same time, so they share the cost.
+            // Channels run in parallel, so with two or more, each segment is charged half its length.
             let cost = seconds(segment.samples.len()).max(LEAST_SEGMENT_S) / self.tails.len().min(2) as f32;
             let awaited = self.rate_limiter.spend(cost).then(|| self.open.awaited.clone());
             let settings = self.transcription_settings();
@@ -203,7 +204,7 @@ impl Answers {
         Ok(())
     }
 
-    /// Drops the speech that is not settled. Text that is cannot be taken back, so its answer ends here.
+    /// Drops the unsettled speech. Settled text cannot be taken back, so an answer that has any ends here.
     pub async fn clear(&mut self) -> Result<()> {
         self.segmenters.finish();
         self.tails.fill_with(Tail::default);

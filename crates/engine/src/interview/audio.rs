@@ -1,14 +1,14 @@
-//! An interview's bytes to samples, and where in its file each piece of them stands.
+//! Decodes an interview's bytes to samples, and tracks the position of each piece in its file.
 
 use crate::{AudioFormat, Error, Result};
 use tokio::task::spawn_blocking;
 use vivad_media::{AudioError, Channels, LiveAudio, Mixing, SAMPLE_RATE};
 
 pub struct Audio {
-    /// Away while it decodes on another thread, and gone after an error.
+    /// `None` while it decodes on another thread, and after an error.
     decoder: Option<LiveAudio>,
     place: FilePlace,
-    /// The samples of the first file that an earlier stream has answered.
+    /// Samples still to skip in the first file, because the stream that this one resumes has already answered them.
     skip: usize,
 }
 
@@ -33,7 +33,7 @@ impl Audio {
         Ok(Self { decoder: Some(LiveAudio::new(format, mixing)?), place: FilePlace::default(), skip })
     }
 
-    /// Does `first` to the decoder, and reads on.
+    /// Applies `first` to the decoder, and then decodes about a second of audio.
     pub async fn decode(&mut self, first: Option<impl FnOnce(&mut LiveAudio) + Send + 'static>) -> Result<Decoded> {
         let Some(mut decoder) = self.decoder.take() else {
             return Ok(Decoded { pieces: Vec::new(), unread_s: 0.0, has_more: Ok(false) });
@@ -75,7 +75,7 @@ impl Audio {
     }
 }
 
-/// Each piece goes with the offset of its file.
+/// Decodes about a second of audio into `pieces`, each with its file's offset. Returns whether there may be more.
 fn read_a_second(decoder: &mut LiveAudio, pieces: &mut Vec<(u64, Channels)>) -> Result<bool, AudioError> {
     let mut samples = 0;
     while samples < SAMPLE_RATE {

@@ -1,4 +1,4 @@
-//! After SIGTERM, an interview still reads what its caller has already sent, but not what comes at the pace of speech.
+//! After SIGTERM, an interview reads the backlog that its caller has already sent, but stops at real-time audio.
 
 use std::time::Duration;
 use tokio::time::Instant;
@@ -30,7 +30,8 @@ impl Drain {
         self.patience.is_zero() || Instant::now() >= self.deadline
     }
 
-    /// A message came after this wait, and held this much audio.
+    /// Records a message that came after `waited` and held `audio_s` of audio. Waiting uses up patience, and audio
+    /// restores it.
     pub fn count(&mut self, waited: Duration, audio_s: f32) {
         self.patience =
             (self.patience + Duration::from_secs_f32(audio_s / BACKLOG_SPEED)).saturating_sub(waited).min(PATIENCE);

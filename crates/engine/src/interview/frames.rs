@@ -79,7 +79,7 @@ impl Frames {
         }
     }
 
-    /// The summary, and how many were dropped.
+    /// Waits for the frames in flight. Returns their summary, and the number of dropped frames.
     pub async fn finish(mut self) -> (Summary, u32) {
         while let Some(fate) = self.running.join_next().await {
             self.count(fate.ok());

@@ -22,7 +22,7 @@ impl Listener {
         let read = self.read(inputs).await;
         let is_broken = matches!(read, Err(Error::Invalid(_)));
         let closed = self.decode(LiveAudio::close).await;
-        // After an answer, or before an error, silence alone makes no answer.
+        // Trailing silence gives an empty answer only if the stream has had no answer and no invalid input.
         if self.answers.has_speech() || (self.answers.open.index == 0 && !is_broken && closed.is_ok()) {
             let is_stopping = matches!(read, Err(Error::Unavailable(_)));
             if is_stopping {
@@ -108,7 +108,7 @@ impl Listener {
         Ok(())
     }
 
-    /// Does `first` to the decoder, and then hears all that it yields.
+    /// Applies `first` to the decoder, and then passes all the audio that it yields to the segmenters.
     async fn decode(&mut self, first: impl FnOnce(&mut LiveAudio) + Send + 'static) -> Result<()> {
         let mut first = Some(first);
         loop {

@@ -60,9 +60,9 @@ pub struct InterviewOptions {
 pub struct ResumePoint {
     pub answer_index: u32,
     pub start_s: f64,
-    /// The stream's audio bytes before the file that it starts in.
+    /// The stream's audio bytes before the file in which the answer starts.
     pub file_offset: u64,
-    /// How much of that file comes before it.
+    /// The seconds of that file that come before the answer.
     pub skip_s: f64,
 }
 
@@ -110,7 +110,7 @@ pub enum Input {
         id: u64,
         request: Result<Box<ReplyRequest>>,
     },
-    /// `None` cancels all.
+    /// Cancels the reply to one answer, or all replies if the index is `None`.
     CancelReply {
         answer_index: Option<u32>,
     },
@@ -132,7 +132,7 @@ pub enum Event {
         id: u64,
         event: ReplyEvent,
     },
-    /// These two are sent at once, so they may overtake the text of an earlier answer.
+    /// `SpeechStarted` and `Ended` bypass the reporter's queue, so they may overtake the text of an earlier answer.
     SpeechStarted {
         time_s: f32,
     },
@@ -159,7 +159,7 @@ pub struct Answer {
     pub features: Summary,
     pub frames_dropped: u32,
     pub reason: EndReason,
-    /// Of the next answer. `None` where a failure of the model cut this one short.
+    /// Where the next answer begins. `None` if a failure of the model cut this answer short.
     pub resume: Option<ResumePoint>,
 }
 
@@ -200,7 +200,7 @@ impl Engine {
         self.shared.open_interviews.load(Relaxed) <= self.costs().draft_capacity(self.shared.replying_share())
     }
 
-    /// A new interview is taken to ask for replies as often as the open ones do.
+    /// Admits an interview if there is capacity, assuming that it asks for replies as often as the open ones do.
     fn admit(&self) -> Result<Permit> {
         let configured = self.config.server.max_interviews;
         let replying = self.shared.replying_share();

@@ -1,9 +1,9 @@
-//! Live priority is for audio at the pace of speech. A stream that floods runs out of credit, and is then served like an
-//! upload, so that it costs the others nothing.
+//! A token-bucket rate limiter that keeps live priority for real-time audio. A stream that sends faster runs out of
+//! credit and is then served like an upload, so that it does not delay the others.
 
 use tokio::time::Instant;
 
-/// The audio that may come at once, and how much faster than real time credit comes back.
+/// The bucket holds `BURST_S` seconds of audio, and refills at `REFILL_RATE` times real time.
 const BURST_S: f32 = 90.0;
 const REFILL_RATE: f32 = 1.25;
 
@@ -17,7 +17,7 @@ impl RateLimiter {
         Self { credit_s: BURST_S, at: Instant::now() }
     }
 
-    /// Whether the stream is still within its pace.
+    /// Charges `seconds` of audio, and returns whether the stream is still within its rate limit.
     pub fn spend(&mut self, seconds: f32) -> bool {
         let elapsed = std::mem::replace(&mut self.at, Instant::now()).elapsed().as_secs_f32();
         self.credit_s = ((self.credit_s + REFILL_RATE * elapsed).min(BURST_S) - seconds).max(-BURST_S);

@@ -15,7 +15,7 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-/// The one for the open answer, and earlier ones that are still being written.
+/// The most replies that one interview may have open: the current answer's, and earlier ones still being generated.
 const MOST_REPLIES: usize = 8;
 
 struct Running {
@@ -33,7 +33,8 @@ impl Running {
 pub struct Replies {
     engine: Arc<Engine>,
     events: Events,
-    /// From the first reply on. Admission counts the interview's LLM work for as long.
+    /// Taken with the first reply and kept until the interview ends. While it is held, admission counts the interview's
+    /// LLM work.
     lease: Option<Lease>,
     running: Vec<Running>,
 }
@@ -43,7 +44,7 @@ impl Replies {
         Self { engine, events, lease: None, running: Vec::new() }
     }
 
-    /// Fails only if the caller reads no events. Whatever is wrong with the request is an event of its own.
+    /// Starts a reply. It fails only if the caller reads no events; an invalid request gives a `Failed` event instead.
     pub async fn start(
         &mut self,
         answer_index: u32,
@@ -87,7 +88,7 @@ impl Replies {
         Ok(())
     }
 
-    /// `None` cancels all.
+    /// Cancels the reply to one answer, or all replies if the index is `None`.
     pub fn cancel(&mut self, answer_index: Option<u32>) {
         let chosen = self.running.iter_mut().filter(|one| answer_index.is_none_or(|index| index == one.answer_index));
         chosen.for_each(|running| running.skip(Skipped::Cancelled));

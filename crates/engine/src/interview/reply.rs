@@ -18,14 +18,14 @@ const ANSWER_SOURCE: &str = "answer";
 
 pub struct ReplyRequest {
     pub request: GenerateRequest,
-    /// Follows the transcript in the last message.
+    /// Text that follows the transcript in the last message.
     pub after: String,
 }
 
 #[derive(Debug)]
 pub enum ReplyEvent {
     Piece(Piece),
-    /// With the time of each citation that is into the answer.
+    /// The finished reply, with the time range of each citation that points into the answer.
     Done {
         done: Box<Done<Generated>>,
         citation_times: Vec<Option<Range<f32>>>,
@@ -62,7 +62,8 @@ impl ReplyRequest {
         request
     }
 
-    /// Without a transcript, it is for checking the request.
+    /// The full request, with the transcript in its last message and as a source. With `None`, the result serves only
+    /// to validate the request.
     fn finished(&self, transcript: Option<&str>) -> GenerateRequest {
         let mut request = self.with_text(&[transcript.unwrap_or_default(), &self.after].concat());
         request.rules.sources.insert(ANSWER_SOURCE.into(), transcript.unwrap_or_default().into());
@@ -77,7 +78,7 @@ pub struct Reply {
     pub answer_index: u32,
     pub id: u64,
     pub lease: Lease,
-    /// Its stream kept to the pace of speech when it was asked for.
+    /// Whether the stream was within its rate limit when the reply was requested.
     pub is_live: bool,
 }
 
@@ -144,7 +145,7 @@ impl Reply {
                 return so_far;
             }
             let prefilling = async {
-                // Whatever fails here fails the reply itself later, which reports it.
+                // Errors are ignored here, because the generation itself meets them later and reports them.
                 if let Ok(adapter) = llm.adapters.choose(request.request.adapter.as_deref()) {
                     let treatment = Treatment { priority: Priority::Spare, lease: Some(self.lease.clone()) };
                     llm.prefill(request.with_text(&so_far.text()), adapter.map(|(_, adapter)| adapter), treatment)

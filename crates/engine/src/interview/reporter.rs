@@ -27,7 +27,7 @@ pub struct Ending {
     pub id: String,
     pub reason: EndReason,
     pub frames: Frames,
-    /// All but its segments.
+    /// The answer's transcript without its segments, which the reporter fills in.
     pub transcript: Transcript,
     pub resume: ResumePoint,
     pub spoken: watch::Sender<Spoken>,
@@ -46,7 +46,7 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, m
     let mut reporter = Reporter { events, answer_index, segments: Vec::new(), rejected: Vec::new() };
     while let Some(item) = queue.recv().await {
         match item {
-            // A slow reader gets none.
+            // Partials are dropped while the caller's event queue is more than half full.
             Item::Partial { .. } if reporter.events.capacity() < reporter.events.max_capacity() / 2 => {}
             Item::Partial { text, channel } => reporter.send(Event::Partial { text, channel }).await?,
             Item::Segment { transcription, shows_words, spoken } => {

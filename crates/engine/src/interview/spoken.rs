@@ -1,4 +1,4 @@
-//! An answer's settled text, as its reply follows it.
+//! An answer's settled text so far, which its reply watches in order to prefill.
 
 use crate::Segment;
 use std::{ops::Range, time::Instant};
@@ -14,7 +14,7 @@ pub struct Spoken {
 #[derive(Clone, Copy)]
 pub struct End {
     pub at: Instant,
-    /// Its stream kept to the pace of speech.
+    /// Whether the stream was within its rate limit when the answer ended.
     pub is_live: bool,
 }
 

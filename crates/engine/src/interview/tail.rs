@@ -21,7 +21,7 @@ use vivad_media::{SAMPLE_RATE, Segment, Segmenter};
 
 /// A partial is due after this much new speech.
 const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
-/// Without partials, a speaker who never pauses still gets a draft after this much.
+/// With partials off, a speaker who never pauses still gets a new draft after this much speech.
 const DRAFT_SAMPLES: usize = 6 * SAMPLE_RATE;
 /// Provisional work waits this long, so that none starts on audio that arrives faster than it is spoken.
 const PROVISIONAL_DELAY: Duration = Duration::from_millis(20);
@@ -29,13 +29,13 @@ const PROVISIONAL_DELAY: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct Tail {
     provisional: Option<Provisional>,
-    /// The last provisional tokens.
+    /// The tokens of the latest provisional text, which are the draft tokens for the next transcription.
     draft: Arc<[u32]>,
 }
 
 struct Provisional {
     range: Range<usize>,
-    /// Begun at a pause with the settled text's own settings, so that it can become that text.
+    /// Whether it began at a pause with the final settings, so that its result can serve as the settled text.
     speculative: bool,
     awaited: Arc<AtomicBool>,
     transcription: Transcription,
@@ -52,7 +52,8 @@ fn start(speech: &Arc<Speech>, segment: Segment, settings: Settings, urgency: Ur
 }
 
 impl Tail {
-    /// The work for a segment that has been settled. `awaited` is its answer's, or `None` for a stream that floods.
+    /// Transcribes a settled segment, reusing a speculative transcription of the same range. `awaited` is the answer's
+    /// flag, or `None` for a stream over its rate limit.
     pub fn settle(
         &mut self,
         speech: &Arc<Speech>,

@@ -1,4 +1,4 @@
-//! The adapters that are being served. A set never changes: a reload builds another and swaps it in.
+//! The LoRA adapters that are being served. A set never changes: a reload builds another and swaps it in.
 
 use super::language::read_template;
 use crate::{Config, Error, Files, Progress, Result, config::AdapterSource};
@@ -46,7 +46,7 @@ pub struct Set {
 }
 
 impl Set {
-    /// `None` is the base model.
+    /// Looks up an adapter, or the default one if `name` is `None`. A result of `None` means the base model.
     pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
         let name = name.unwrap_or(&self.default);
         match self.named.get(name) {
@@ -106,7 +106,7 @@ impl Saved {
                 Ok(weights)
             })?,
         };
-        // It only gives a warning, so it is no reason to refuse the adapter.
+        // The template is read only for a warning, so an unreadable one is no reason to refuse the adapter.
         Ok(Self { digest, config, weights, template: read_template(&files).unwrap_or_default() })
     }
 }

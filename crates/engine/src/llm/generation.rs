@@ -1,4 +1,5 @@
-//! One call: its prompt and grammar are prepared, and then it guides the device from token to token.
+//! One LLM call. It prepares the prompt and the grammar, and then sends the device thread token masks and draft tokens
+//! for each step.
 
 use super::{Adapter, Llm};
 use crate::{
@@ -22,7 +23,8 @@ use vivad_text::{Chat, Guidance, Guide, Outcome, Reply, ReplyOptions, SamplingPa
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
-/// A grammar whose last masks took longer is followed on the preparing threads, where it yields to live work.
+/// If a grammar's last token masks took longer than this, the next are computed on the low-priority preparation
+/// threads, where they yield to live work.
 const SLOW_GUIDANCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
@@ -40,12 +42,13 @@ pub struct GenerateRequest {
     pub background: bool,
     pub cache_salt: String,
     pub continue_final_message: bool,
-    /// In place of `llm.max_draft_tokens`. Benchmarks set it; no API does.
+    /// Overrides `llm.max_draft_tokens`. Benchmarks set it; no API does.
     pub max_draft_tokens: Option<usize>,
 }
 
 impl GenerateRequest {
-    /// An allowance for its tokens, and for the automata of its schemas and sources. Past a limit, it is refused.
+    /// The host memory to reserve for the request's tokens, and for the automata of its schemas and sources. Those
+    /// count only up to their size limits, because a larger request is refused.
     pub(crate) fn held_bytes(&self, limits: &Limits) -> usize {
         let constraint = self.rules.constraint.iter().map(|constraint| match constraint {
             Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text,
@@ -53,7 +56,7 @@ impl GenerateRequest {
         let texts =
             constraint.chain(self.rules.tools.iter().map(|tool| &tool.parameters)).chain(self.rules.sources.values());
         let most = limits.schema_size.0.saturating_add(limits.sources_size.0) as usize;
-        // The index that drafts are looked up in, which the context bounds.
+        // The prompt lookup index for draft tokens. The context bounds its size.
         let lookup = (16 * self.messages.iter().map(|message| message.content.len()).sum::<usize>()).min(4 << 20);
         (1 << 20) + lookup + 1024 * self.messages.len() + 256 * texts.map(String::len).sum::<usize>().min(most)
     }
@@ -62,7 +65,7 @@ impl GenerateRequest {
         if self.background { Priority::Background } else { Priority::Normal }
     }
 
-    /// About what it takes as it is.
+    /// The approximate memory that the request's own strings take.
     pub(crate) fn text_bytes(&self) -> usize {
         let calls = self.messages.iter().flat_map(|message| &message.tool_calls).map(|call| &call.arguments);
         let tools = self.rules.tools.iter().flat_map(|tool| [&tool.description, &tool.parameters]);
@@ -75,7 +78,7 @@ impl GenerateRequest {
         Chat { messages, tools: &rules.tools, think: *think, continue_final_message: *continue_final_message }
     }
 
-    /// Only calls with the same adapter and the same `cache_salt` share cached blocks.
+    /// The prefix cache's salt. Only calls with the same adapter and the same `cache_salt` share KV blocks.
     pub(super) fn salt(&self, adapter: Option<&Adapter>) -> Result<Salt> {
         if self.cache_salt.len() > MAX_SALT_BYTES {
             let bytes = self.cache_salt.len();
@@ -97,7 +100,7 @@ pub struct Generated {
     pub outcome: Outcome,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
-    /// From its first step to its first token.
+    /// The time from the generation's first step to its first token.
     pub prefill: Duration,
     /// The steps in which it sampled.
     pub steps: usize,
@@ -184,7 +187,8 @@ impl Generation {
         self.prompt.len()
     }
 
-    /// Text goes to `pieces` as it becomes final. While that channel is full, it is merged and nothing waits.
+    /// Runs the generation, and sends text to `pieces` as it becomes final. While that channel is full, pieces are
+    /// merged and decoding goes on.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
         let Self { mut guide, prompt, salt, params, adapter, treatment, provenance, mut timing, inbox, shared, .. } =
             self;
@@ -192,13 +196,13 @@ impl Generation {
         let priority = treatment.priority;
         let mut link = Link::new(inbox, prompt, salt, adapter, params, treatment);
         let mut tokens = Vec::new();
-        // Nothing is drafted before the first step has said what a row costs.
+        // No draft tokens are proposed until the first step has reported what an extra row costs.
         let mut row_cost = f64::INFINITY;
         let mut cached_tokens = 0;
         let mut prefill = None;
         let mut steps = 0;
         let mut guidance_time = Duration::ZERO;
-        // Work that is meant to wait says nothing about how long callers wait.
+        // Background calls are meant to wait, so they stay out of the latency histograms.
         let latency = (priority != Priority::Background).then(|| shared.metrics.latency(&provenance.adapter));
         loop {
             let has_grammar = guide.reply.has_grammar();
@@ -250,9 +254,9 @@ impl Generation {
     }
 }
 
-/// A generation's way to the device thread. Dropping it ends the job.
+/// A generation's channels to and from the device thread. Dropping it ends the job.
 pub(super) struct Link {
-    /// Until its first step.
+    /// Held here until the first step submits it.
     job: Option<Job>,
     guidance: mpsc::Sender<Guidance>,
     sampled: mpsc::Receiver<Result<Sampled>>,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use vivad_models::{Gguf, llm};
 use vivad_text::{ChatTemplate, Compiler, GgufVocabulary, GrammarLimits, Vocabulary};
 
-/// These end a turn wherever a vocabulary has them. Converted files often name only one.
+/// These tokens end a turn in any vocabulary that has them. Converted files often name only one.
 const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>"];
 const NO_TEMPLATE: &str = "it has no chat template; use the model's instruct or chat version";
 
@@ -15,7 +15,7 @@ pub struct Language {
     pub template: ChatTemplate,
     pub template_source: String,
     pub compiler: Arc<Compiler>,
-    /// Without thinking, and with it.
+    /// The recommended sampling with thinking off, and then with thinking on.
     pub recommended: [Sampling; 2],
 }
 
@@ -44,7 +44,8 @@ impl Language {
             schema_depth: limits.schema_depth,
             source_bytes: limits.sources_size.0 as usize,
         };
-        // Qwen3's makers recommend a setting for each mode, and its files have room for one at most.
+        // Qwen3's makers recommend different sampling with and without thinking, and its files hold one setting at
+        // most.
         let qwen3 = |temperature, top_p| Sampling {
             temperature: Some(temperature),
             top_p: Some(top_p),

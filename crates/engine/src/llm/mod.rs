@@ -22,7 +22,7 @@ use vivad_ops::Device;
 pub struct Llm {
     pub provenance: Provenance,
     pub adapters: Adapters,
-    /// Those of the config's prompts. Holding this lock is what makes reloads take turns.
+    /// The leases on the KV blocks of the config's prompts. A reload holds this lock, so reloads run one at a time.
     pub prompt_leases: tokio::sync::Mutex<Vec<Lease>>,
     language: Language,
     context: usize,

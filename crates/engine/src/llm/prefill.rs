@@ -12,7 +12,7 @@ use vivad_scheduler::BLOCK_TOKENS;
 use vivad_text::SamplingParams;
 
 impl Llm {
-    /// Computes the whole blocks of the prompt up to the end of its last message, which is still to grow.
+    /// Prefills the prompt's full KV blocks, up to the end of its last message, which may still grow.
     pub async fn prefill(
         self: &Arc<Self>,
         request: GenerateRequest,
@@ -35,7 +35,7 @@ impl Llm {
         Ok(())
     }
 
-    /// Prefills the config's prompts for the adapters of `set`. They are evicted last for as long as the leases are kept.
+    /// Prefills the config's prompts for the adapters of `set`. Their KV blocks are evicted last while the leases live.
     pub async fn cache_prompts(
         self: &Arc<Self>,
         prompts: Vec<GenerateRequest>,
@@ -56,7 +56,7 @@ impl Llm {
     }
 }
 
-/// Each as a conversation whose first user's message is still empty. This blocks.
+/// Reads the config's prompts, each as a conversation whose first user message is still empty. This blocks.
 pub fn read_prompts(config: &Config) -> anyhow::Result<Vec<GenerateRequest>> {
     let read = |CachedPrompt { system, tools, adapter, cache_salt }: &CachedPrompt| {
         let content = read_text(&config.folder().join(system))?.replace("\r\n", "\n");

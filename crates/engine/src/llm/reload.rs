@@ -12,11 +12,11 @@ use std::{
 };
 
 const PERIOD: Duration = Duration::from_millis(250);
-/// A failed reload is tried again after the first, and then after twice as long each time, up to the last.
+/// A failed reload is retried after `FIRST_RETRY`, and the delay then doubles up to `LAST_RETRY`.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
-/// The config's text, and where each file that it names really is, how long, and how old.
+/// The config's text, and the canonical path, size and modification time of each file that it names.
 #[derive(Clone, Default, PartialEq)]
 struct Fingerprint(Option<Vec<u8>>, Vec<Option<(PathBuf, u64, SystemTime)>>);
 
@@ -60,7 +60,7 @@ impl Engine {
         };
         let applied = async {
             let (set, prompts) = tokio::task::spawn_blocking(load).await??;
-            // The old set serves meanwhile, so that no call meets a cold prompt.
+            // The old adapters serve until the prompts are prefilled, so that no call misses the prefix cache.
             *leases = llm.cache_prompts(prompts, &set).await?;
             llm.adapters.serve(set);
             anyhow::Ok(llm.adapters.list())
@@ -101,7 +101,7 @@ impl Engine {
             tokio::time::sleep(PERIOD).await;
             let path = path.clone();
             let Ok(now) = tokio::task::spawn_blocking(move || Fingerprint::take(&path)).await else { continue };
-            // Files that are still being written change from one look to the next.
+            // Files that are still being written change from one poll to the next.
             let is_settled = std::mem::replace(&mut seen, now.clone()) == now;
             let is_new = tried.as_ref() != Some(&now);
             let has_failed = self.reload_error().is_some();
@@ -118,7 +118,7 @@ impl Engine {
     }
 }
 
-/// What a reload cannot change. Flags may have overridden the server's table.
+/// The part of the config that a reload cannot change. It omits `[server]`, which flags may have overridden.
 fn without_adapters(config: &Config) -> Config {
     let llm = config.llm.clone().map(|llm| config::Llm {
         adapters: Default::default(),

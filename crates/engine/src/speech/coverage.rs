@@ -1,5 +1,5 @@
 //! Finds speech that a text does not cover. Without timestamp tokens, Whisper can skip a whole sentence and be sure of
-//! the rest. The voice detector then has speech where no token's cross-attention peaks.
+//! the rest. The VAD then reports speech where no token's cross-attention peaks.
 
 use super::hypothesis::Hypothesis;
 use std::ops::Range;
@@ -9,11 +9,11 @@ const fn milliseconds(count: usize) -> usize {
     count * SAMPLE_RATE / 1000
 }
 
-/// A token peaks near its start, and covers about this much after.
+/// A token's cross-attention peaks near its start, and the token covers about this much audio after the peak.
 const TOKEN: usize = milliseconds(300);
 /// Less speech than this between two tokens is one long word, or a breath.
 const LEAST_UNCOVERED: usize = milliseconds(1200);
-/// A cut goes to the quietest moment within this much of its place.
+/// A cut is moved to the quietest moment within this distance.
 const SEARCH: usize = milliseconds(700);
 
 /// Uncovered speech, cut at quiet moments.
@@ -23,14 +23,14 @@ pub struct Gap {
     pub tokens_before: usize,
 }
 
-/// In order of time.
+/// The gaps that the hypothesis leaves in the segment's speech, in order of time.
 pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Gap> {
     let pieces = hypothesis.pieces();
-    // Punctuation peaks anywhere in the pause that it stands for.
+    // Punctuation is ignored, because its cross-attention peaks anywhere in the pause that it stands for.
     let is_spoken = |piece: &[u8]| piece.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
     let spoken: Vec<_> = (0..hypothesis.peaks.len()).filter(|&token| is_spoken(pieces[token])).collect();
     let mut peaks: Vec<_> = spoken.iter().map(|&token| hypothesis.peaks[token]).collect();
-    // One stray peak must not hide a gap, nor make two of one.
+    // A median of three keeps one stray peak from hiding a gap or splitting it in two.
     for index in 1..peaks.len().saturating_sub(1) {
         let mut three = [index - 1, index, index + 1].map(|index| hypothesis.peaks[spoken[index]]);
         three.sort_unstable();
@@ -54,7 +54,8 @@ pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Gap> {
     gaps
 }
 
-/// Text without spaces is split where a character starts.
+/// The word boundary nearest to `token`. If none is within three tokens, as in text without spaces, it is the nearest
+/// character boundary.
 fn nearest_word_start(pieces: &[&[u8]], token: usize) -> usize {
     let nearest = |starts: fn(u8) -> bool| {
         let starts = (0..=pieces.len()).filter(|&at| {

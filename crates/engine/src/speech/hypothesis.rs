@@ -1,4 +1,4 @@
-//! What one decoding made of a segment, with where in the audio each token was heard.
+//! The result of decoding a segment once, with each token's position in the audio.
 
 use crate::whisper::{Decoding, POSITIONS_PER_SECOND, Times, Tokens};
 use std::sync::Arc;
@@ -12,9 +12,9 @@ pub struct Hypothesis {
     pub vocabulary: Arc<Tokens>,
     pub language: Option<u32>,
     pub tokens: Vec<u32>,
-    /// The model's own, without any boost. One more follows the last token, for the end of the text.
+    /// The model's log-probabilities, without any keyword boost. One more follows the last token's, for end-of-text.
     pub logprobs: Vec<f32>,
-    /// That the audio is speech in `language`, before anything was written.
+    /// The probability that the audio is speech in `language`, read before any text was decoded.
     pub language_probability: Option<f32>,
     pub looped: bool,
     /// Where each token's cross-attention peaks. Empty for a model that cannot tell.
@@ -24,7 +24,7 @@ pub struct Hypothesis {
 }
 
 impl Hypothesis {
-    /// This is slow enough to keep off the async threads.
+    /// Aligns the tokens with the audio, which is too slow to run on the async threads.
     pub fn new(decoding: Decoding, audio: &media::Segment, word_times: bool) -> Self {
         let positions = audio.samples.len() / POSITION_SAMPLES;
         let (mut peaks, mut starts) = match decoding.times {
@@ -78,7 +78,7 @@ impl Hypothesis {
     }
 }
 
-/// Bytes that make no character are left out.
+/// Joins the tokens' bytes into trimmed text, and drops invalid UTF-8.
 pub fn text(pieces: &[&[u8]]) -> String {
     pieces.concat().utf8_chunks().map(|chunk| chunk.valid()).collect::<String>().replace('\u{fffd}', "").trim().into()
 }

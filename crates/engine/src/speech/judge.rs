@@ -1,4 +1,4 @@
-//! Tells a text that was spoken from one that Whisper made up for music, a cough or a click.
+//! Tells spoken text from what Whisper hallucinates for music, a cough or a click.
 
 use super::hypothesis::Hypothesis;
 use vivad_media::{self as media, seconds};
@@ -9,17 +9,18 @@ const CLEAR_LANGUAGE: f32 = 0.5;
 /// A short sound can resemble any language by chance, and English is Whisper's guess for a sound of any length.
 const SURE_LANGUAGE: f32 = 0.9;
 const SHORT_SOUND_S: f32 = 1.0;
-/// The voice detector scores a word over 0.85, and most coughs and knocks less.
+/// The VAD scores a word over 0.85, and most coughs and knocks less.
 pub const CLEAR_VOICE: f32 = 0.9;
 const FAINT_VOICE: f32 = 0.85;
-/// The first token's log-probability. Later tokens of a stock phrase are likely whatever the sound was.
+/// Thresholds on the first token's log-probability. The later tokens of a hallucinated stock phrase are likely whatever
+/// the sound was.
 const GUESSED_START: f32 = -3.3;
 const SURE_START: f32 = -0.8;
 /// Whisper's own thresholds for a failed decoding.
 const LEAST_LOGPROB: f32 = -1.0;
 const MOST_COMPRESSION: f32 = 2.4;
 const FLUENT_LOGPROB: f32 = -0.6;
-/// Stock phrases are shorter.
+/// A text of this many tokens counts as a sentence. Whisper's hallucinated stock phrases are shorter.
 const SENTENCE_TOKENS: usize = 16;
 const LEAST_TOKENS_A_SECOND: f32 = 1.4;
 
@@ -61,7 +62,7 @@ fn has_clear_language(hypothesis: &Hypothesis, voiced_s: f32) -> bool {
     let probability = hypothesis.language_probability.unwrap_or(1.0);
     let is_english = hypothesis.vocabulary.code(hypothesis.language) == "en";
     match (is_english, voiced_s < SHORT_SOUND_S) {
-        // A sneeze reaches 0.97.
+        // A short sound never counts as clear English, because a sneeze reaches a probability of 0.97.
         (true, true) => false,
         (false, false) => probability >= CLEAR_LANGUAGE,
         _ => probability >= SURE_LANGUAGE,

@@ -23,7 +23,7 @@ use crate::{
 use std::sync::{Arc, atomic::AtomicBool};
 use vivad_media::{LogMel, Mixing};
 
-/// A segment of 28 s as samples and as log-mel values, and a copy of either.
+/// The memory for one segment of 28 s: its samples, its log-mel values, and a copy of either.
 pub const SEGMENT_BYTES: usize = 4 << 20;
 /// The most of a prompt that is kept, from its end, so that the decoder still has room for 28 s of speech.
 const PROMPT_TOKENS: usize = 160;
@@ -31,7 +31,7 @@ const PROMPT_BYTES: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct SpeechOptions {
-    /// Empty means the configured one.
+    /// The spoken language. Empty means the one in the config.
     pub language: String,
     pub prompt: String,
     pub keywords: Vec<String>,
@@ -48,7 +48,7 @@ impl SpeechOptions {
 /// [`SpeechOptions`], checked and in tokens.
 #[derive(Clone, PartialEq)]
 pub struct Settings {
-    /// `None` detects it.
+    /// The language's token. With `None`, the language is detected.
     language: Option<u32>,
     prompt: Vec<u32>,
     prompt_text: Arc<str>,
@@ -56,7 +56,7 @@ pub struct Settings {
     keywords: Arc<Keywords>,
     pub word_times: bool,
     window: Window,
-    /// For a partial or a draft, which is not checked for skipped speech.
+    /// Set for a partial or a draft, which is not checked for skipped speech.
     is_provisional: bool,
 }
 
@@ -71,14 +71,14 @@ impl Settings {
 pub struct Urgency {
     pub priority: Priority,
     pub awaited: Option<Arc<AtomicBool>>,
-    /// The tokens of an earlier text for the start of the same speech.
+    /// Draft tokens, from an earlier transcription of the start of the same speech.
     pub draft: Arc<[u32]>,
 }
 
 pub struct Speech {
     pub provenance: Provenance,
     tokens: Arc<Tokens>,
-    /// `None` for an engine that takes samples, and does the rest by itself.
+    /// `None` for an external engine, which takes samples and computes its own log-mel frames.
     mel: Option<LogMel>,
     language: Option<u32>,
     window: Window,
@@ -100,12 +100,13 @@ impl Speech {
         Ok(Self { provenance, tokens, mel, language, window, inbox })
     }
 
-    /// Only a decoder that is run step by step can check a draft, or needs to be told the alignment heads.
+    /// Whether vivad runs the decoder step by step, as with candle. Only then can it verify draft tokens, and only then
+    /// does it need the alignment heads.
     pub fn is_stepped(&self) -> bool {
         self.mel.is_some()
     }
 
-    /// Whether the model can say where in the audio a token was heard.
+    /// Whether the model can align its tokens with the audio.
     pub fn has_word_times(&self) -> bool {
         !self.is_stepped() || !self.tokens.alignment_heads.is_empty()
     }
@@ -138,7 +139,7 @@ impl Speech {
         })
     }
 
-    /// Its language is empty where that is to be detected.
+    /// A transcript with no text yet. Its language is empty if that is to be detected.
     pub fn empty_transcript(&self, settings: &Settings, duration_s: f32) -> Transcript {
         let language = self.tokens.code(settings.language);
         Transcript { language, duration_s, prompt_truncated: settings.prompt_truncated, ..Transcript::default() }

@@ -9,9 +9,9 @@ use vivad_media::{SHORTEST_PAUSE, seconds};
 pub struct Speaker {
     pub channel: usize,
     pub speech_s: Vec<Range<f32>>,
-    /// Between the first speech and the last.
+    /// The pauses between the first speech and the last.
     pub pauses_s: Vec<Range<f32>>,
-    /// Both are per minute of speech, pauses aside.
+    /// This and `words_per_minute` are per minute of speech, not counting pauses.
     pub syllables_per_minute: f32,
     pub words_per_minute: f32,
 }

@@ -18,13 +18,13 @@ use tokio::task::spawn_blocking;
 use vivad_media::{self as media, FRAME_SAMPLES, SAMPLE_RATE};
 use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
 
-/// What is recovered from a gap may have gaps of its own, this many times.
+/// Speech recovered from a gap may have gaps of its own. Recovery recurses at most this deep.
 const MOST_RECOVERIES: usize = 3;
 
 /// What was said in one segment of audio, and when the device worked on it.
 #[derive(Clone)]
 pub struct Transcribed {
-    /// None for a sound that was not speech, and several where skipped speech was recovered.
+    /// Empty for a sound that was not speech. There are several where skipped speech was recovered.
     pub segments: Vec<Segment>,
     pub rejected: Vec<Rejected>,
     /// The first decoding's tokens, which can be the draft for a longer piece of the same speech.
@@ -57,7 +57,7 @@ impl Speech {
                 let (second, again) = self.decode(&audio, &plain, urgency).await?;
                 worked.end = again.end;
                 let second_verdict = self.judge(&second, &audio);
-                // A prompt may respell what is heard without it, and no more.
+                // The prompted text is kept only if it is a respelling of the text decoded without the prompt.
                 if verdict == Verdict::Spoken && judge::agree(&hypothesis.text(), &second.text()) {
                     verdict = second_verdict;
                 } else {
@@ -65,7 +65,7 @@ impl Speech {
                     verdict = second_verdict;
                 }
             }
-            // A recovered piece is a guess at speech, so it must be sure.
+            // Doubtful text is dropped from a recovered gap, which may not be speech at all, and from provisional work.
             let least = if depth == 0 && !settings.is_provisional { Verdict::Doubtful } else { Verdict::Spoken };
             if verdict < least || hypothesis.text().is_empty() {
                 return Ok(Transcribed { segments: Vec::new(), rejected: vec![Rejected::new(&audio)], tokens, worked });
@@ -82,7 +82,7 @@ impl Speech {
                 let recovered = self.transcribe_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
                 worked.end = recovered.worked.end;
                 rejected.extend(recovered.rejected);
-                // The text is split around a rejected sound too, which then counts in no time and no pace.
+                // The text is split around a rejected sound too, so that the sound adds to no speaking time or rate.
                 let rest = hypothesis.split_off(gap.tokens_before.saturating_sub(taken));
                 taken += hypothesis.tokens.len();
                 segments.extend(Segment::new(&hypothesis, &audio, start..gap.samples.start, verdict));

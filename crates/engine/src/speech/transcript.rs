@@ -8,9 +8,9 @@ use super::{
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use vivad_media::{self as media, SAMPLE_RATE, seconds};
 
-/// Speech is noticed a little after it starts, and lost a little before it ends.
+/// The VAD detects speech a little after it starts and loses it a little before it ends, so times are padded by this.
 const MARGIN: usize = SAMPLE_RATE / 10;
-/// These are written without spaces, so each token that ends a character ends a word.
+/// These languages are written without spaces, so each token that ends a character ends a word.
 const UNSPACED: [&str; 6] = ["zh", "ja", "th", "lo", "my", "yue"];
 
 #[derive(Clone, Debug, Default)]
@@ -46,7 +46,7 @@ pub struct Word {
     pub probability: f32,
 }
 
-/// Sound that the voice detector took for speech, and that gave no text to believe.
+/// Sound that the VAD took for speech, and that gave no credible text.
 #[derive(Clone, Debug)]
 pub struct Rejected {
     pub channel: usize,
@@ -60,7 +60,8 @@ impl Rejected {
 }
 
 impl Transcript {
-    /// The language becomes that of most of the speech, and stays as it is if there is none.
+    /// Fills in the segments and what derives from them. The language becomes that of most of the speech, and is
+    /// unchanged if there is no speech.
     pub(crate) fn fill(&mut self, mut segments: Vec<Segment>, mut rejected: Vec<Rejected>) {
         // Channels settle their segments independently.
         segments.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
@@ -80,7 +81,7 @@ impl Transcript {
 }
 
 impl Segment {
-    /// The text that was heard in `range` of the audio. `None` if it is empty.
+    /// The segment for a hypothesis that covers `range` of the audio. `None` if its text is empty.
     pub(super) fn new(
         heard: &Hypothesis,
         audio: &media::Segment,
@@ -130,11 +131,11 @@ fn clip(intervals: &[Range<usize>], range: &Range<usize>) -> Vec<Range<usize>> {
     clipped.filter(|interval| !interval.is_empty()).collect()
 }
 
-/// Alignment gives a pause to the word before or after it. The word is where most of its speech is.
+/// Trims a word to its longest stretch of speech, because alignment adds a pause to the word before or after it.
 fn without_pauses(word: Range<usize>, intervals: &[Range<usize>]) -> Range<usize> {
     match clip(intervals, &word).into_iter().max_by_key(ExactSizeIterator::len) {
         Some(speech) => speech.start.saturating_sub(MARGIN).max(word.start)..(speech.end + MARGIN).min(word.end),
-        // It was too soft for the voice detector.
+        // The word was too quiet for the VAD, so at most its last half second is kept.
         None => word.start.max(word.end.saturating_sub(5 * MARGIN))..word.end,
     }
 }

@@ -23,7 +23,8 @@ use vivad_media::{self as media, AudioError, Recording, Segmenters};
 const SEGMENTS_AHEAD: usize = 4;
 const UPLOAD_BYTES: usize = (SEGMENTS_AHEAD + 1) * SEGMENT_BYTES;
 
-/// Reading a long file takes seconds, so uploads leave half of the preparing threads to prompts and images.
+/// Permits for decoding uploads. A long file takes seconds, so uploads leave half of the preparation threads to prompts
+/// and images.
 static READING: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(cores()));
 
 /// A recording that has been accepted. Dropping it, or the future of [`Self::run`], stops the work on it.
@@ -38,7 +39,7 @@ pub struct Upload {
 }
 
 impl Engine {
-    /// Whatever is wrong with the recording or the options shows here, before any text.
+    /// Accepts a recording. An invalid recording or option fails here, before any text is produced.
     pub async fn upload(&self, audio: Bytes, format: AudioFormat, options: &SpeechOptions) -> Result<Upload> {
         let timing = Timing::start();
         let speech = self.front(Role::Speech, &self.speech)?.clone();
@@ -65,7 +66,8 @@ impl Engine {
 }
 
 impl Upload {
-    /// `deltas` gets the transcript's text piece by piece. Channels settle out of order, so theirs comes in one piece.
+    /// Transcribes the recording, and streams the text to `deltas`. Separate channels settle out of order, so their
+    /// text is sent in one piece at the end.
     pub async fn run(self, deltas: Option<mpsc::Sender<String>>) -> Result<Done<Transcript>> {
         let Self { speech, shared, recording, settings, has_separate_channels, mut timing, _permits } = self;
         let unread_s = recording.unread_s();
@@ -92,7 +94,7 @@ impl Upload {
                 unsent.extend([if segments.is_empty() { "" } else { " " }, &segment.text]);
                 segments.push(segment);
             }
-            // Waiting for a slow client here would keep this upload's turn at reading from the others.
+            // Waiting for a slow client here could hold this upload's `READING` permit, and so block other uploads.
             if let Some(deltas) = deltas.as_ref().filter(|_| !has_separate_channels && !unsent.is_empty())
                 && let Ok(permit) = deltas.try_reserve()
             {

@@ -27,9 +27,9 @@ enum Stage {
 
 /// What word times come from.
 pub enum Times {
-    /// With the row whose query chose the first token of text.
+    /// The cross-attention alignment, and the row whose query chose the first token of text.
     Attention(Alignment, usize),
-    /// Each token's first position.
+    /// The encoder position at which each token starts, as an external engine reports it.
     Starts(Vec<usize>),
 }
 
@@ -40,7 +40,7 @@ pub struct DecodingOptions {
     pub keywords: Arc<Keywords>,
     /// An earlier text of the same speech, from which draft tokens are taken.
     pub draft: Arc<[u32]>,
-    /// One more step then finds where in the audio each token was heard.
+    /// Whether one more step aligns the tokens with the audio after the text ends.
     pub aligns: bool,
 }
 
@@ -120,7 +120,7 @@ impl Decoding {
         Ok(())
     }
 
-    /// All of it at once, on an engine that cannot be stepped.
+    /// Transcribes the whole segment in one call, on an external engine that cannot be stepped.
     pub fn run_whole(&mut self, model: &mut dyn Transcriber, samples: &[f32]) -> anyhow::Result<()> {
         let first = self.tokens.start + 1;
         // A model without languages knows only the first, which is English.
@@ -169,12 +169,14 @@ impl Decoding {
         GreedyRow { allowed: Some(if length == 0 { &masks.first_of_text } else { &masks.text }), probe: None }
     }
 
-    /// The first step of the text also samples after each of its opening tokens. Only the first of those is read.
+    /// The first step of the text also samples after each opening token but the last. Only the row after
+    /// start-of-transcript is read, for the language's probability.
     fn opening_rows(&self) -> usize {
         if self.stage == Stage::Write && self.past == 0 { self.opening().count() - 1 } else { 0 }
     }
 
-    /// Turbo gives half of the probability here to the task's token, so only the languages and no-speech are counted.
+    /// The row after start-of-transcript. Turbo gives half of its probability to the task token, so the softmax covers
+    /// only the languages and no-speech.
     fn opening_row(&self) -> GreedyRow<'_> {
         match self.language {
             Some(language) => {
@@ -202,7 +204,7 @@ impl Decoding {
         self.stage = Stage::Write;
     }
 
-    /// Each output counts only if the draft token before it was right.
+    /// Accepts each output only if the draft token before it was right, and then proposes the next draft tokens.
     fn verify_drafts(&mut self, outputs: Vec<Output>) {
         let mut drafts = self.next.split_off(self.next.len() - std::mem::take(&mut self.drafted)).into_iter();
         for output in outputs {
@@ -241,7 +243,8 @@ impl Decoding {
         }
     }
 
-    /// The next token, whose log-probability is recorded. Without keywords there are no logits, and it is the best one.
+    /// Chooses the next token and records its log-probability. Without keywords, `logits` is empty and the token is the
+    /// greedy one.
     fn apply_keywords(&mut self, best: Greedy, mut logits: Vec<f32>) -> u32 {
         self.text_row(self.text.len()).suppress(&mut logits);
         let own = Fork { length: self.text.len(), token: best.token, logprob: best.logprob };
@@ -252,7 +255,7 @@ impl Decoding {
                 token
             }
             Err(fork) => {
-                // The cache's rows after the fork are simply written again.
+                // Rolling back needs no clean-up, because later steps overwrite the KV cache's rows after the fork.
                 self.past -= self.text.drain(fork.length..).count();
                 self.logprobs.truncate(fork.length);
                 self.logprobs.push(fork.logprob);

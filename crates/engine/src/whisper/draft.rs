@@ -1,13 +1,15 @@
-//! Speculative decoding for Whisper: draft tokens from an earlier text of the same speech.
+//! Speculative decoding for Whisper: draft tokens from an earlier transcription of the same speech.
 //!
-//! One decoder step checks all of them, and keeps those that it would have written anyway. So the wait after an answer
-//! follows what was said since the last draft, and not the length of the unsettled segment.
+//! One decoder step verifies all of them, and accepts those that it would have written anyway. So the wait after an
+//! answer depends on what was said since the last draft, and not on the length of the unsettled segment.
 
-/// With the token before them, these fill one of a GPU's graphs, and a CPU still computes each row as it would alone.
+/// Draft tokens in one step. With the token before them they fill one CUDA graph, and a CPU still computes each row as
+/// it would alone.
 const DRAFT_TOKENS: usize = 7;
 const CONTEXT: usize = 4;
 
-/// What follows the place in `draft` that ends most like `text`; among equals, the place nearest the same length.
+/// Proposes up to `room` draft tokens: those that follow the longest match of `text`'s suffix in `draft`. Ties go to
+/// the match whose position is nearest the length of `text`.
 pub fn propose<'a>(draft: &'a [u32], text: &[u32], room: usize) -> &'a [u32] {
     let alike = |end: usize| {
         draft[..end].iter().rev().zip(text.iter().rev()).take(CONTEXT).take_while(|pair| pair.0 == pair.1).count()

@@ -17,7 +17,7 @@ const MOST_BOOST: f32 = 8.0;
 
 #[derive(Default, PartialEq)]
 pub struct Keywords {
-    /// The root is first. With no keywords there is none.
+    /// The trie's nodes, with the root first. Empty if there are no keywords.
     nodes: Vec<Node>,
 }
 
@@ -30,18 +30,18 @@ struct Node {
     own_boost: Option<f32>,
 }
 
-/// How far the text's end has followed a keyword.
+/// How much of a keyword the end of the text has matched, and the log-probability that this has cost.
 #[derive(Clone, Copy, Default)]
 pub struct Match {
     node: usize,
     cost: f32,
-    /// Where it first left the model's choice, unless it has been completed since.
+    /// Where the match first departed from the model's choice. `None` if it has not, or has completed a keyword since.
     pub fork: Option<Fork>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Fork {
-    /// The length of the text before it.
+    /// The length of the text before the fork.
     pub length: usize,
     pub token: u32,
     pub logprob: f32,
@@ -115,7 +115,7 @@ impl Keywords {
 mod tests {
     use super::*;
 
-    /// The model always prefers token 0, and each step has what the keyword's next token would cost.
+    /// Decodes with a model that always prefers token 0. `costs` has the cost of the keyword's token at each step.
     fn decode(keyword: &[u32], costs: &[f32]) -> Result<Vec<u32>, usize> {
         let mut keywords = Keywords::default();
         keywords.insert(keyword);

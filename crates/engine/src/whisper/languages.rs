@@ -22,7 +22,7 @@ pub fn codes() -> impl Iterator<Item = &'static str> {
     all().map(|(code, _)| code)
 }
 
-/// In English.
+/// The language's name in English, or the code itself if it is unknown.
 pub fn language_name(code: &str) -> &str {
     all().find(|language| language.0 == code).map_or(code, |(_, name)| name)
 }

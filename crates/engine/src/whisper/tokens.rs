@@ -43,7 +43,7 @@ struct Sizes {
 
 pub struct Tokens {
     pub vocabulary: Vocabulary,
-    /// The end of the text. Every token after it is markup.
+    /// The end-of-text token. Every higher id is a special token.
     pub end: u32,
     pub start: u32,
     pub previous: u32,
@@ -55,7 +55,8 @@ pub struct Tokens {
     pub masks: Masks,
     pub alignment_heads: Vec<[usize; 2]>,
     pub max_tokens: usize,
-    /// Seeded weights never end a text, so they are made to write as much as real ones would.
+    /// Set for seeded weights, which never emit end-of-text. They are stopped at the length that real speech would
+    /// have.
     pub paced: bool,
 }
 
@@ -143,7 +144,7 @@ impl Tokens {
         Ok(self.vocabulary.encode(&text.nfc().collect::<String>())?)
     }
 
-    /// Takes `ko`, `ko-KR`, `KO_kr` and the like. `None` stands for `auto`.
+    /// The token for a tag such as `ko`, `ko-KR` or `KO_kr`. Returns `None` for `auto`.
     pub fn language(&self, tag: &str) -> Result<Option<u32>> {
         let code = tag.trim().split(['-', '_']).next().unwrap_or_default().to_ascii_lowercase();
         match self.languages.iter().find(|language| language.0 == code) {
