@@ -21,9 +21,10 @@ use std::{
 };
 
 const CACHED_GRAMMARS: usize = 64;
-/// Larger grammars list a long source's numbers, and seldom come twice.
+/// A larger grammar is not cached: it lists a long source's numbers, and seldom comes twice.
 const MAX_CACHED_BYTES: usize = 256 << 10;
-/// The compiler recurses as deep as a grammar nests. Only what it touches of this is ever resident.
+/// The compiler's stack size. It recurses as deep as a grammar nests, and only the pages that it touches become
+/// resident.
 const COMPILER_STACK: usize = 256 << 20;
 
 #[derive(Clone)]
@@ -42,7 +43,7 @@ pub enum ToolChoice {
     None,
 }
 
-/// What a reply is held to.
+/// What constrains a reply: its schema or grammar, its tools, and the sources for bound values.
 #[derive(Clone, Default)]
 pub struct Rules {
     pub constraint: Option<Constraint>,
@@ -50,7 +51,8 @@ pub struct Rules {
     pub tool_choice: ToolChoice,
     pub max_tool_calls: Option<usize>,
     pub sources: HashMap<String, String>,
-    /// A source whose text is not known yet. It is taken to offer any value, so that the rest can be checked.
+    /// The name of a source whose text is not known yet. It is assumed to offer any value, so that the rest of the
+    /// request can be validated.
     pub pending_source: Option<&'static str>,
 }
 
@@ -76,14 +78,14 @@ pub struct Grammar {
 pub struct Compiler {
     pub(crate) vocabulary: Arc<Vocabulary>,
     pub(crate) ends: Vec<u32>,
-    /// Every token of text, and those that end a turn.
+    /// The token mask without a grammar: every text token, and the tokens that end a turn.
     pub(crate) free: Mask,
     /// Tokens that start with a digit.
     pub(crate) digits: SimpleVob,
     tokens: Arc<matcher::Tokens>,
     factory: ParserFactory,
     limits: GrammarLimits,
-    /// The most recently used is last.
+    /// An LRU cache of compiled grammars, keyed by SHA-256. The most recently used is last.
     cache: Mutex<VecDeque<([u8; 32], Parser)>>,
 }
 
@@ -134,9 +136,9 @@ impl Compiler {
         let tokens: TokEnv = Arc::new(Tokenizer { trie, vocabulary: vocabulary.clone() });
         let mut factory = ParserFactory::new_simple(&tokens).map_err(bad_tokenizer)?;
         let parser = factory.quiet().limits_mut();
-        // Verbose errors quote the output.
+        // llguidance's verbose errors would quote the model's output.
         parser.verbose_errors = false;
-        // With these, any schema within the limits of size can be followed.
+        // llguidance's limits are raised so that it can follow any schema within vivad's size limits.
         parser.max_items_in_row *= 100;
         parser.step_max_items *= 200;
         parser.initial_lexer_fuel *= 10;
@@ -154,7 +156,7 @@ impl Compiler {
         })
     }
 
-    /// For a step whose token nobody wants.
+    /// Guidance with no constraint, for a prefill whose sampled token is discarded.
     pub fn any_token(&self) -> Guidance {
         let choice = Choice { allowed: self.free.clone(), penalties: Vec::new(), noise_key: 0 };
         Guidance { tokens: Vec::new(), drafts: Vec::new(), choices: vec![choice] }
@@ -250,7 +252,7 @@ impl Compiler {
         });
         grammar.matcher = Some(match parser {
             Ok(parser) => Matcher::new(parser, quotes.collect(), self.tokens.clone()),
-            // The compiler's words could quote a source.
+            // llguidance's error could quote a source, so it is not passed on.
             Err(_) if !sources.is_empty() => {
                 refuse!("the constraint cannot be compiled, or nothing in the sources satisfies it")
             }
@@ -296,7 +298,7 @@ impl Compiler {
             return Ok(matcher.deep_clone());
         }
         let mut matcher = Parser::new(self.factory.create_parser(grammar));
-        // A grammar that nothing satisfies shows it at its first mask.
+        // An unsatisfiable grammar fails when its first token mask is computed.
         if let Err(error) = matcher.compute_mask_or_eos() {
             return Err(complaint(&matcher.get_error().unwrap_or(error.to_string())));
         }
@@ -324,7 +326,7 @@ fn with_ascii_digits(grammar: &str) -> String {
 fn complaint(error: &str) -> String {
     let cause =
         error.lines().find_map(|line| line.strip_prefix("error: ")).or(error.lines().next()).unwrap_or_default();
-    // Its advice names options that vivad does not offer.
+    // llguidance's advice is cut off, because it names options that vivad does not offer.
     cause.split(". Enable").next().unwrap_or(cause).chars().take(200).collect()
 }
 

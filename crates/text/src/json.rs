@@ -9,7 +9,7 @@ pub const MAX_JSON_DEPTH: usize = 400;
 /// What can be told of JSON without parsing it.
 #[derive(Default)]
 pub struct JsonShape {
-    /// At most this many.
+    /// An upper bound on the number of values.
     pub values: u64,
     pub depth: usize,
 }
@@ -39,7 +39,7 @@ impl JsonShape {
     }
 }
 
-/// A byte-order mark may come first.
+/// Parses JSON of up to [`MAX_JSON_DEPTH`] levels. A byte-order mark may come first.
 pub fn parse_json(json: &[u8]) -> Result<Value, Error> {
     if JsonShape::of(json).depth > MAX_JSON_DEPTH {
         return Err(Error::custom(format!("it nests over {MAX_JSON_DEPTH} levels")));

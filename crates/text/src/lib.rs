@@ -51,7 +51,7 @@ fn bad_tokenizer(error: impl std::fmt::Display) -> TextError {
     TextError::Model(format!("the tokenizer cannot be read: {error}"))
 }
 
-/// The tokenizer's own message could quote the text.
+/// Discards the tokenizer's own message, which could quote the text.
 fn cannot_tokenize<E>(_: E) -> TextError {
     TextError::Invalid("the model's tokenizer cannot read the text".into())
 }

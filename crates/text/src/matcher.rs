@@ -10,9 +10,9 @@ use crate::{
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 use std::sync::Arc;
 
-/// The distinct quotes that one grammar can have.
+/// The most distinct quotes that one grammar can have.
 pub const MAX_QUOTES: u32 = 1024;
-/// One for each of them, and a spare.
+/// One marker token for each quote, and a spare that keeps llguidance from forcing a marker.
 pub const MARKERS: u32 = MAX_QUOTES + 1;
 /// Branches multiply where a union lets the same text be a quote and something else. Each can be finished by itself, so
 /// dropping some never leads to a dead end.
@@ -23,7 +23,7 @@ pub struct Tokens {
     pub env: TokEnv,
     pub first_marker: u32,
     markers: SimpleVob,
-    /// The token that is each byte alone.
+    /// For each byte, the token that consists of only that byte.
     bytes: Vec<Option<u32>>,
 }
 
@@ -46,7 +46,7 @@ impl Tokens {
         (0..=u8::MAX).filter(|&byte| self.bytes[usize::from(byte)].is_none()).collect()
     }
 
-    /// A token for each byte, as far as there are any.
+    /// Spells the bytes with single-byte tokens, and stops at the first byte that has none.
     fn spell(&self, bytes: &[u8]) -> Vec<u32> {
         bytes.iter().map_while(|&byte| self.bytes[usize::from(byte)]).collect()
     }
@@ -55,21 +55,21 @@ impl Tokens {
 #[derive(Clone)]
 pub struct Matcher {
     tokens: Arc<Tokens>,
-    /// In the order of their markers.
+    /// The grammar's quotes, in the order of their markers.
     quotes: Arc<[Quote]>,
     branches: Vec<Branch>,
 }
 
 #[derive(Clone)]
 struct Branch {
-    /// Inside a quote, it has taken the quote's marker and waits for the closing `"`.
+    /// Inside a quote, the parser has consumed the quote's marker and waits for the closing `"`.
     parser: llguidance::Matcher,
     quote: Option<(usize, Cursor)>,
 }
 
 impl Matcher {
     pub fn new(parser: llguidance::Matcher, quotes: Vec<Quote>, tokens: Arc<Tokens>) -> Self {
-        /// The first mask of this many quotes is found now, so that no step waits for it.
+        /// The first token mask of this many quotes is computed now, so that no step waits for it.
         const PREPARED: usize = 8;
         quotes.iter().take(PREPARED).for_each(|quote| drop(quote.offer(&quote.start(), tokens.trie())));
         Self { tokens, quotes: quotes.into(), branches: vec![Branch { parser, quote: None }] }
@@ -91,7 +91,7 @@ impl Matcher {
             };
             let offer = self.quotes[*index].offer(cursor, trie);
             mask.or(&offer.inside);
-            // Closing tokens come sorted, so one refusal settles all that begin alike.
+            // Closing tokens are sorted, so one refused prefix rules out all the tokens that share it.
             let mut refused: &[u8] = b"\xff";
             for (token, offset) in offer.closing {
                 let closing = &trie.token(token)[offset..];
@@ -123,7 +123,7 @@ impl Matcher {
         if self.branches.iter().all(has_failed) { Err(lost(())) } else { Ok(()) }
     }
 
-    /// Whether the branch allows the token.
+    /// Advances the branch by the token, and returns whether the branch allows it.
     fn advance(&self, branch: &mut Branch, token: u32) -> bool {
         let Some((index, cursor)) = &mut branch.quote else { return take(&mut branch.parser, &[token]) };
         let quote = &self.quotes[*index];
@@ -165,7 +165,7 @@ fn take(parser: &mut llguidance::Matcher, tokens: &[u32]) -> bool {
     parser.validate_tokens(tokens).is_ok_and(|valid| valid == tokens.len()) && parser.consume_tokens(tokens).is_ok()
 }
 
-/// llguidance's own message could quote the output.
+/// Discards llguidance's own message, which could quote the output.
 fn lost<E>(_: E) -> TextError {
     TextError::Invalid("the constraint became too complex to follow, or reached a dead end; simplify it".into())
 }

@@ -17,15 +17,15 @@ pub struct SentenceTokenizer {
 }
 
 pub struct Passage {
-    /// With the model's opening and closing tokens.
+    /// The window's tokens, including the model's opening and closing tokens.
     pub tokens: Vec<u32>,
-    /// Code points into the text.
+    /// The window's range in the text, in code points.
     pub range: Range<usize>,
 }
 
 struct Token {
     id: u32,
-    /// Bytes into the text.
+    /// The token's byte offset in the text.
     start: usize,
 }
 
@@ -58,7 +58,7 @@ impl SentenceTokenizer {
         self.before.len() + self.room + self.after.len()
     }
 
-    /// The first window, and the least that the whole text's count of tokens can be.
+    /// The first window's tokens, and a lower bound on the whole text's token count.
     pub fn first(&self, text: &str) -> Result<(Vec<u32>, usize)> {
         let mut reader = Reader::new(self, text);
         reader.fill()?;

@@ -1,4 +1,4 @@
-//! The tokens that may come next inside a bound quote, found by walking the vocabulary's trie and the source's index together.
+//! The token mask inside a bound quote, found by walking the vocabulary's trie and the source's suffix array together.
 
 use crate::source::{Bounds, Index, Prefix};
 use llguidance::toktrie::{SimpleVob, TokTrie, TrieNode};
@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 pub struct Quote {
     sources: Vec<Arc<Index>>,
     bounds: Bounds,
-    /// The offer before the first byte, which takes longest to find.
+    /// The tokens allowed before the quote's first byte. They take longest to find, so they are cached.
     opening: OnceLock<Offer>,
 }
 
@@ -23,7 +23,8 @@ pub struct Cursor {
 pub struct Offer {
     /// Tokens that stay inside the quote.
     pub inside: SimpleVob,
-    /// Tokens that end it, each with the offset of its closing `"`. The grammar must allow what follows that.
+    /// Tokens that end the quote, each with the offset of its closing `"`. The grammar must allow the bytes from there
+    /// on.
     pub closing: Vec<(u32, usize)>,
 }
 
@@ -51,7 +52,7 @@ impl Quote {
         self.sources.iter().zip(&cursor.prefixes).any(|(source, prefix)| source.is_quote(prefix, self.bounds))
     }
 
-    /// After any token that it offers, the quote can still be finished within its bounds.
+    /// The tokens that may come next. After any of them, the quote can still be finished within its bounds.
     pub fn offer(&self, cursor: &Cursor, trie: &TokTrie) -> Offer {
         let find = || {
             let mut offer = Offer { inside: trie.alloc_token_set(), closing: Vec::new() };
@@ -77,7 +78,7 @@ impl Walk<'_> {
         let source = self.source;
         let trie = self.trie;
         let mut extensions = source.extensions(prefix).peekable();
-        // Both are in the order of their bytes. Two tokens that are spelt alike are two children.
+        // The children and the extensions are both sorted by byte. Two tokens with the same bytes are two children.
         for child in trie.node_children(node) {
             let byte = child.byte();
             if byte == b'"' && source.is_quote(prefix, self.bounds) {

@@ -5,7 +5,7 @@ use llguidance::toktrie::SimpleVob;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use std::{collections::HashSet, sync::Arc};
 
-/// A set of tokens.
+/// A token mask: the set of tokens that may be sampled.
 #[derive(Clone)]
 pub struct Mask(pub(crate) Arc<SimpleVob>);
 
@@ -20,7 +20,7 @@ impl Mask {
     }
 }
 
-/// What is unset takes the model's recommended value, or else changes nothing.
+/// A request's sampling settings. An unset one takes the model's recommended value, or else has no effect.
 #[derive(Clone, Copy, Default)]
 pub struct Sampling {
     pub temperature: Option<f32>,
@@ -39,7 +39,7 @@ pub struct Sampling {
 pub struct SamplingParams {
     pub temperature: f32,
     pub top_p: f32,
-    /// 0 keeps all.
+    /// 0 turns top-k off.
     pub top_k: u32,
     presence_penalty: f32,
     frequency_penalty: f32,
@@ -48,17 +48,17 @@ pub struct SamplingParams {
     seed: u64,
 }
 
-/// One token that the model chooses.
+/// What the sampler needs for one position: the token mask, the penalties, and the key of its random noise.
 pub struct Choice {
     pub allowed: Mask,
     pub penalties: Vec<Penalty>,
     pub noise_key: u64,
 }
 
-/// Penalties apply to this many distinct tokens, the latest.
+/// Penalties apply only to this many of the most recent distinct tokens.
 pub const MAX_PENALTIES: usize = 2048;
 
-/// A token's logit is divided by `factor`, or multiplied if it is negative, and then loses `offset`.
+/// A token's logit is divided by `factor`, or multiplied if the logit is negative, and then `offset` is subtracted.
 pub struct Penalty {
     pub token: u32,
     pub factor: f32,
@@ -88,15 +88,15 @@ impl SamplingParams {
     }
 }
 
-/// What a reply's earlier choices mean for its next.
+/// The sampling state of a reply: the tokens that are penalised, and the source of each position's noise.
 #[derive(Clone)]
 pub(crate) struct History {
     params: SamplingParams,
-    /// Differs for each choice of each seed.
+    /// Starts from the seed and advances with each sampled token, so that each position gets its own noise.
     counter: u64,
-    /// The prompt's tokens and the choices so far.
+    /// The number of prompt tokens and sampled tokens so far.
     length: usize,
-    /// The latest is last. It is kept only where there is a penalty.
+    /// The distinct tokens so far, most recent last. `None` if the request has no penalty.
     seen: Option<Vec<Seen>>,
 }
 

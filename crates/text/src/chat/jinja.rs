@@ -32,14 +32,15 @@ pub fn environment(source: String, bos: &str, eos: &str) -> Result<Environment<'
 pub fn render(environment: &Environment, context: &serde_json::Value) -> Result<String> {
     let rendered = environment.get_template("chat").and_then(|template| template.render(Value::from(Serde(context))));
     rendered.map_err(|error| {
-        // Only the template's own words are passed on: the engine's could quote a message.
+        // Only a message that the template itself raised is passed on, because minijinja's own could quote a user's
+        // message.
         let raised = std::error::Error::source(&error).and_then(|source| source.downcast_ref::<TextError>());
         let cause = raised.map_or_else(|| error.kind().to_string(), TextError::to_string);
         TextError::Invalid(format!("the model's chat template refuses these messages: {cause}"))
     })
 }
 
-/// As Python's `json.dumps` writes it, which is what models were trained on.
+/// Writes JSON with the spacing of Python's `json.dumps`, which is what models were trained on.
 pub fn to_json(value: &impl Serialize) -> String {
     write(value, Spaced)
 }

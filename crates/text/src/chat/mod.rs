@@ -55,7 +55,7 @@ impl Tool {
 pub struct Chat<'a> {
     pub messages: &'a [Message],
     pub tools: &'a [Tool],
-    /// The prompt ends with the reasoning opened.
+    /// Whether the prompt ends with an open `<think>` block.
     pub think: bool,
     /// The prompt ends with the last message's text, and not with a new turn.
     pub continue_final_message: bool,
@@ -86,7 +86,7 @@ impl ChatTemplate {
         self.encode(chat, context)
     }
 
-    /// The prompt up to the end of the last message's text, whoever's it is.
+    /// The prompt's tokens up to the end of the last message's text, whatever that message's role is.
     pub fn unfinished_prompt(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
         self.encode(Chat { continue_final_message: true, ..chat }, context)
     }
@@ -103,7 +103,7 @@ impl ChatTemplate {
         Err(TextError::TooLong(format!("it has {count} tokens, and `llm.context` is {context}")))
     }
 
-    /// Rendering takes many times the memory of its input, so what cannot fit is refused before.
+    /// Refuses a chat that cannot fit the context before it is rendered, because rendering takes many times its memory.
     fn check_size(&self, Chat { messages, tools, .. }: Chat, context: usize) -> Result<()> {
         let calls = || messages.iter().flat_map(|message| &message.tool_calls);
         let contents: usize = messages.iter().map(|message| message.content.len()).sum();
@@ -152,7 +152,7 @@ impl ChatTemplate {
     }
 
     fn render_to_end_of_last_message(&self, mut context: Value, shield: char) -> Result<String> {
-        // Shielding itself never puts two side by side.
+        // Two shields mark the end of the message. Shielding itself never puts two side by side.
         let end = String::from_iter([shield, shield]);
         let last = context["messages"].as_array_mut().and_then(|messages| messages.last_mut());
         if let Some(Value::String(content)) = last.map(|last| &mut last["content"]) {

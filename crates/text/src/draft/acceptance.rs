@@ -1,18 +1,18 @@
 //! How likely a draft token is to be accepted, learnt anew for each reply.
 //!
-//! Every candidate is scored against the token that came, whether it was drafted or not. So a reply that has backed off from
+//! Every candidate is scored against the sampled token, whether it was drafted or not. So a reply that has stopped
 //! drafting starts again when it begins to copy.
 
 use super::lookup::Match;
 use crate::Mask;
 
-/// A grammar that allows fewer tokens than this is inside a quote or a name.
+/// A token mask that allows fewer tokens than this is narrow, as inside a quote or a name.
 const NARROW_MASK: usize = 256;
-/// The bytes matched at which a candidate counts as another kind.
+/// The match lengths, in bytes, that divide candidates into four classes.
 const LONGER_MATCHES: [usize; 3] = [6, 12, 24];
-/// What a reply starts with: for free text and then under a narrow mask, by the length of the match.
+/// The initial acceptance rate of each length class: in free text, and then under a narrow token mask.
 const PRIORS: [[f64; 4]; 2] = [[0.1, 0.25, 0.45, 0.7], [0.6, 0.8, 0.9, 0.9]];
-/// The weight of the latest candidate in its kind's rate.
+/// The weight of the latest outcome in its class's moving average.
 const LEARNING_RATE: f64 = 0.15;
 
 #[derive(Clone, Copy)]

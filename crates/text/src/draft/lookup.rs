@@ -1,16 +1,17 @@
-//! Prompt lookup: finds the places in the prompt, the sources and the reply that end as the reply does now.
+//! Prompt lookup: finds the positions in the prompt, the sources and the reply that follow the reply's current suffix.
 //!
-//! Places are matched by bytes, not tokens, because a quote's first word has no space before it and so is another token
-//! than in its source.
+//! Matching is by bytes, not tokens, because a quote's first word has no space before it and so is tokenised
+//! differently than in its source.
 
 use crate::Vocabulary;
 use std::{collections::HashMap, sync::Arc};
 
-/// Places are indexed by their last bytes. Three are one Hangul syllable, and eight find the right place in a long text.
+/// The n-gram lengths, in bytes, that index each position. Three are one Hangul syllable, and eight find the right
+/// position in a long text.
 const KEY_BYTES: [usize; 2] = [8, 3];
-/// For each key, the latest places that are compared.
+/// Only this many of a key's latest positions are compared.
 const MOST_PLACES: usize = 48;
-/// No longer match makes a draft likelier.
+/// Matches are measured up to this many bytes, because a longer one makes a draft token no likelier.
 pub const LONGEST_MATCH: usize = 32;
 
 pub struct Lookup {
@@ -30,7 +31,7 @@ struct Place {
 }
 
 pub struct Match {
-    /// What followed the matching text.
+    /// The token that followed the matching text.
     pub token: u32,
     pub matched_bytes: usize,
 }
@@ -53,13 +54,13 @@ impl Lookup {
         }
     }
 
-    /// The end of the text so far, as it would be after these tokens.
+    /// The last bytes of the text so far, followed by those of the `drafted` tokens.
     fn context(&self, drafted: &[u32]) -> Vec<u8> {
         let known = &self.bytes[self.bytes.len().saturating_sub(LONGEST_MATCH)..];
         known.iter().chain(drafted.iter().flat_map(|&token| self.vocabulary.bytes(token))).copied().collect()
     }
 
-    /// The longest match whose next token is allowed. Of equal ones, the latest.
+    /// The longest match whose next token is allowed. Ties go to the latest.
     pub fn next(&self, drafted: &[u32], allows: impl Fn(u32) -> bool) -> Option<Match> {
         let context = self.context(drafted);
         (0..KEY_BYTES.len()).find_map(|i| {

@@ -1,7 +1,7 @@
 //! Speculative decoding with draft tokens from text that is already there: the prompt, the sources and the reply.
 //!
-//! A step samples a token after each draft, under the mask and with the noise that this place in the reply would have had
-//! anyway. A draft is accepted only if it is the token that was sampled before it. So drafting never changes a reply.
+//! A step samples a token after each draft, with the token mask and the noise that this position would have had anyway.
+//! A draft is accepted only if its first token is the one sampled before it. So drafting never changes a reply.
 
 mod acceptance;
 mod lookup;
@@ -10,20 +10,20 @@ use crate::{Choice, Reply, Result, SamplingParams, TextError, sampling::History}
 use acceptance::{Acceptance, Candidate};
 use lookup::Lookup;
 
-/// A less likely draft is not worth its mask, however little its row costs.
+/// A draft that is less likely than this is not worth computing a token mask for, however little its row costs.
 const LEAST_ACCEPTANCE: f64 = 0.2;
 
 /// What a reply asks of its next step.
 pub struct Guidance {
-    /// Certain tokens that the model has not seen yet: the last one sampled, and any that the grammar forces.
+    /// Tokens that are final but not yet in the KV cache: the last one sampled, and any that the grammar forces.
     pub tokens: Vec<u32>,
-    /// Runs that may follow. Each is a candidate at a choice, and what the grammar would then force.
+    /// Runs of draft tokens. Each is one candidate token, followed by the tokens that the grammar would then force.
     pub drafts: Vec<Vec<u32>>,
-    /// The choice after `tokens`, and one after each draft.
+    /// The token mask and penalties for the position after `tokens`, and for the one after each draft.
     pub choices: Vec<Choice>,
 }
 
-/// Leads a reply from step to step.
+/// Advances a reply by the sampled tokens, and computes the token masks and draft tokens for its next step.
 pub struct Guide {
     pub reply: Reply,
     history: History,
@@ -31,7 +31,7 @@ pub struct Guide {
     lookup: Option<Lookup>,
     max_draft_tokens: usize,
     acceptance: Acceptance,
-    /// For each choice of the step under way.
+    /// The candidate token at each sampled position of the running step, kept to update the acceptance rates.
     candidates: Vec<Option<Candidate>>,
     drafts: Vec<Vec<u32>>,
 }
@@ -57,8 +57,8 @@ impl Guide {
         })
     }
 
-    /// `None` once the reply is over. `sampled` is empty at first. After a step it has the first token of each accepted
-    /// draft, and then one more. `row_cost` is what a row costs as a share of a step.
+    /// The guidance for the next step, or `None` once the reply is over. `sampled` is empty at first. After a step it
+    /// has the first token of each accepted draft, and then one more. `row_cost` is a row's cost as a share of a step.
     pub fn next(&mut self, sampled: &[u32], row_cost: f64) -> Result<Option<Guidance>> {
         let mut tokens = if sampled.is_empty() { self.take(None)? } else { Vec::new() };
         for (index, &token) in sampled.iter().enumerate() {
@@ -85,7 +85,7 @@ impl Guide {
         Ok(tokens)
     }
 
-    /// Follows the candidates through a copy of the reply, for as long as each is likely to save more than its rows cost.
+    /// Proposes draft tokens by advancing a copy of the reply, while each is likely to save more than its rows cost.
     fn draft(&mut self, choices: &mut Vec<Choice>, row_cost: f64) {
         self.candidates.clear();
         self.drafts.clear();
@@ -109,7 +109,8 @@ impl Guide {
                 return;
             }
             let (reply, history) = copy.get_or_insert_with(|| (self.reply.clone(), self.history.clone()));
-            // If the reply itself goes this way, it meets the same error and reports it.
+            // An error only ends the draft. If this token is really sampled, the reply meets the same error and reports
+            // it.
             let Ok(run) = reply.advance(Some(candidate.token)) else { return };
             if !pays(run.len()) || reply.is_over() {
                 return;

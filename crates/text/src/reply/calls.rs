@@ -14,8 +14,8 @@ struct Written<'a> {
     arguments: &'a RawValue,
 }
 
-/// The finished calls, with their arguments as written, but for repeats in a set. As an error, those before a call
-/// that nests too deep to be checked.
+/// Parses the finished calls. Arguments stay as written, except that repeats in a `uniqueItems` array are removed. If a
+/// call nests too deep to be checked, the error holds the calls before it.
 pub fn parse(mut text: &str, grammar: &Grammar, citations: &mut Vec<Citation>) -> Result<Vec<ToolCall>, Vec<ToolCall>> {
     let mut calls = Vec::new();
     while let Some((written, rest)) = first_call(text) {

@@ -36,7 +36,7 @@ pub enum Piece {
 pub struct ReplyOptions {
     pub max_tokens: usize,
     pub stop: Vec<String>,
-    /// The prompt has opened the reasoning.
+    /// Whether the prompt ends with an open `<think>` block.
     pub think: bool,
     pub max_reasoning_tokens: Option<usize>,
 }
@@ -51,7 +51,7 @@ pub struct Outcome {
     /// The string of `stop` that ended it, if one did.
     pub stop: Option<String>,
     pub tokens: usize,
-    /// Those of them before the answer.
+    /// How many of `tokens` are reasoning.
     pub reasoning_tokens: usize,
 }
 
@@ -65,11 +65,11 @@ enum Phase {
     /// The blank line that follows the reasoning is due.
     Reasoned,
     Answer,
-    /// With everything written since the first call opened.
+    /// Tool calls are being written. It holds every byte since the first call opened.
     Calls(Vec<u8>),
 }
 
-/// A copy can be taken further without changing the original.
+/// The state of a reply. A clone advances independently, which is how draft tokens are tried.
 #[derive(Clone)]
 pub struct Reply {
     compiler: Arc<Compiler>,
@@ -78,7 +78,7 @@ pub struct Reply {
     phase: Phase,
     reasoning: Text,
     text: Text,
-    /// The text may yet lose repeated items, so none of it is final.
+    /// Whether streaming is held back, because `uniqueItems` may still remove repeated items from the text.
     held: bool,
     numerals: Numerals,
     tokens: usize,
@@ -132,7 +132,7 @@ impl Reply {
         })
     }
 
-    /// Takes a token that the model chose, if there is one, and then all that are forced. Gives them back in order.
+    /// Accepts the sampled token, if there is one, and then all the tokens that are forced. Returns them in order.
     pub(crate) fn advance(&mut self, chosen: Option<u32>) -> Result<Vec<u32>> {
         chosen.map_or(Ok(()), |token| self.accept(token))?;
         let mut tokens = Vec::from_iter(chosen);
@@ -163,7 +163,7 @@ impl Reply {
         })
     }
 
-    /// The tokens that the model may choose from, after [`Self::advance`].
+    /// The token mask for the next position. Call [`Self::advance`] first.
     pub(crate) fn mask(&mut self) -> Result<Mask> {
         let numeral_is_full = self.in_json() && self.numerals.is_full();
         let mut mask = match (&self.phase, &mut self.matcher) {
@@ -223,7 +223,7 @@ impl Reply {
         Ok(())
     }
 
-    /// With one, guidance can take long enough to block.
+    /// Whether a grammar constrains the reply. If so, a token mask can take long enough to block an async thread.
     pub fn has_grammar(&self) -> bool {
         self.matcher.is_some()
     }
@@ -249,7 +249,7 @@ impl Reply {
         self.finish.is_some()
     }
 
-    /// What has become final since the last call. Taken late, pieces come merged.
+    /// The reasoning or text that has become final since the last call, merged into one piece.
     pub fn take_piece(&mut self) -> Option<Piece> {
         let text = || (!self.held).then(|| self.text.take()).flatten().map(Piece::Text);
         self.reasoning.take().map(Piece::Reasoning).or_else(text)
@@ -279,7 +279,7 @@ impl Reply {
         if let (Some(schema), Finish::Stop) = (&self.grammar.answer, finish) {
             match held.then(|| schema.settle(self.text.whole())) {
                 Some(Ok(settled)) => self.text.replace(settled),
-                // It nests too deep to be checked, so it is not called complete.
+                // The output nests too deep to check `uniqueItems`, so it is not reported as complete.
                 Some(Err(_)) => finish = Finish::Length,
                 None => {}
             }

@@ -11,7 +11,7 @@ pub enum Numerals {
     Outside,
     InString,
     Escaped,
-    /// With this many more digits allowed.
+    /// Inside a number, with this many more digits allowed.
     InNumber(usize),
 }
 

@@ -12,7 +12,7 @@ pub struct Text {
     /// Text that opens a tool call, and whether it does so only at the very start.
     marker: Option<(&'static str, bool)>,
     holds_spaces: bool,
-    /// The start of a character.
+    /// The bytes of an incomplete UTF-8 character.
     unfinished: Vec<u8>,
     text: String,
     settled: usize,
@@ -57,13 +57,13 @@ impl Text {
         self.text += text;
     }
 
-    /// For text of which none has been taken.
+    /// Replaces the whole text. None of it may have been taken yet.
     pub fn replace(&mut self, text: String) {
         self.settled = text.len();
         self.text = text;
     }
 
-    /// No more will come.
+    /// Makes all the text final, because no more will come.
     pub fn flush(&mut self, keep_spaces: bool) {
         if self.holds_spaces && !keep_spaces {
             self.text.truncate(self.text.trim_end().len().max(self.settled));

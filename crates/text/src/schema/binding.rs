@@ -15,7 +15,7 @@ pub enum Kind {
 pub struct Binding {
     pub kind: Kind,
     pub sources: Vec<String>,
-    /// The schema that declares it. It holds for that schema's branches too.
+    /// The JSON pointer of the schema that declares the binding, which applies to that schema's branches too.
     pointer: String,
 }
 
@@ -29,7 +29,8 @@ impl Kind {
     }
 }
 
-/// Taken for a note, such a keyword would leave its value unbound while it looks bound.
+/// Whether the keyword looks like a misspelt binding. Ignored as an annotation, it would leave a value unbound that
+/// looks bound.
 pub fn is_misspelt(keyword: &str) -> bool {
     let lower = keyword.to_lowercase();
     let has = |words: [&str; 2]| words.iter().any(|word| lower.contains(word));
@@ -147,7 +148,7 @@ impl Node {
         Bounds { min: bound("minLength").unwrap_or(0), max: bound("maxLength").unwrap_or(u32::MAX) }
     }
 
-    /// A quote that only the source's own index can hold.
+    /// The binding of a quote that has not become an `enum`, and so must be matched against the source's suffix array.
     pub(super) fn open_quote(&self) -> Option<&Binding> {
         self.binding.as_ref().filter(|_| !self.keywords.contains_key("enum"))
     }

@@ -8,7 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The search compiles parts of the schema again and again, so it settles for the place it has reached by then.
+/// The time limit of the search, which compiles parts of the schema repeatedly. After it, the node reached so far is
+/// blamed.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 impl Schema {
@@ -19,7 +20,8 @@ impl Schema {
         let mut node = &self.nodes[0];
         let mut visited = HashSet::from([0]);
         let start = Instant::now();
-        // An unsatisfiable part does no harm where it is optional, so only the same complaint leads further in.
+        // An unsatisfiable part is harmless where it is optional, so the search descends only into the same kind of
+        // error.
         let same = |a: &str, b: &str| a.contains("nsatisfiable") == b.contains("nsatisfiable");
         loop {
             let mut inner =

@@ -17,7 +17,7 @@ pub struct Citation {
 }
 
 impl Schema {
-    /// `output` satisfies the schema. Pointers start with `prefix`.
+    /// The citations of an `output` that satisfies the schema. Their pointers start with `prefix`.
     pub fn cite(&self, output: &str, prefix: &str, sources: &Sources) -> Vec<Citation> {
         if self.nodes.iter().all(|node| node.binding.is_none()) {
             return Vec::new();
@@ -31,14 +31,15 @@ impl Schema {
     }
 }
 
-/// A bound value, cited at its first place.
+/// A bound value, cited at its first occurrence in the source.
 struct Found<'a> {
     citation: Citation,
     binding: &'a Binding,
     number: Option<f64>,
 }
 
-/// A number's place inside a quote of the same output: of several, the nearest in the output's tree, and then in its text.
+/// Cites a number inside a quote of the same output, if one contains it. Of several quotes, the nearest in the output's
+/// tree wins, and then the nearest in its text.
 fn within_a_quote(found: &[Found], index: usize, sources: &Sources) -> Option<Citation> {
     let Found { citation, binding, number } = &found[index];
     let number = (*number)?;
@@ -60,7 +61,8 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    /// `None` where the value is plainly not of this node, which tells a union's branches apart.
+    /// The bound values under this node. `None` if the value clearly does not match the node, which tells a union's
+    /// branches apart.
     fn visit(&mut self, id: usize, value: &Value, pointer: &str, depth: usize) -> Option<Vec<Found<'a>>> {
         let node = &self.schema.nodes[id];
         self.visits += 1;

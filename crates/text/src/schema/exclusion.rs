@@ -1,4 +1,4 @@
-//! Proves that nothing written for one branch of a `oneOf` can meet another. Where it cannot tell, it says no.
+//! Proves that no value generated for one branch of a `oneOf` can match another. Where it cannot tell, the proof fails.
 
 use super::{Node, Schema, TYPES};
 use regex::Regex;
@@ -16,7 +16,7 @@ pub(super) struct Prover {
 }
 
 impl Schema {
-    /// The node, and others that hold for the same value whatever it is.
+    /// The node, and the nodes that always apply to the same value through `allOf` and `$ref`.
     pub(super) fn facets(&self, id: usize) -> Vec<&Node> {
         let mut facets = Vec::new();
         let mut open = vec![id];
@@ -42,7 +42,8 @@ impl Prover {
         self.fuel > 0
     }
 
-    /// `ours` is taken as vivad writes it, with its objects closed, and `theirs` as a validator reads it.
+    /// Whether no value generated for `ours` can match `theirs`. `ours` is taken as vivad generates it, with its
+    /// objects closed, and `theirs` as a validator reads it.
     pub fn excludes(&mut self, schema: &Schema, ours: usize, theirs: usize, depth: usize) -> bool {
         let a = schema.facets(ours);
         let mut b = schema.facets(theirs);
@@ -81,7 +82,7 @@ impl Prover {
         if !self.spend(node.listed().map_or(1, <[_]>::len)) {
             return false;
         }
-        // Dialects of regular expressions differ outside ASCII.
+        // Only ASCII values are tested, because regex dialects differ outside ASCII.
         let texts = node.keywords.get("pattern").and_then(Value::as_str).zip(value.as_str().filter(|s| s.is_ascii()));
         let unmatched = texts.is_some_and(|(pattern, text)| {
             let regex = self.patterns.entry(pattern.into()).or_insert_with(|| Regex::new(pattern).ok());

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 const BUILT_IN: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
-/// Each of these is met by the narrower one beside it.
+/// Pairs of a format and a narrower built-in format whose values all satisfy it.
 const NARROWER: [[&str; 2]; 6] = [
     ["uri-reference", "uri"],
     ["iri", "uri"],
@@ -14,10 +14,10 @@ const NARROWER: [[&str; 2]; 6] = [
     ["url", "uri"],
 ];
 pub const UNSUPPORTED: [&str; 4] = ["regex", "uri-template", "json-pointer", "relative-json-pointer"];
-/// What Pydantic writes for a `Decimal`, and a part of it that needs no look-ahead.
+/// The pattern that Pydantic writes for a `Decimal`, and a subset of it that needs no look-ahead.
 const DECIMAL: [&str; 2] = [r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^-?[0-9]{1,18}(\.[0-9]{1,12})?$"];
 
-/// Whether it has look-around or a back-reference, which no automaton can follow.
+/// Whether the pattern has look-around or a back-reference, which no automaton can follow.
 pub fn is_irregular(pattern: &str) -> bool {
     let is_the_cause =
         |error: regex::Error| ["look-around", "backreferences"].iter().any(|cause| error.to_string().contains(cause));
@@ -25,7 +25,7 @@ pub fn is_irregular(pattern: &str) -> bool {
     is_suspect && pattern != DECIMAL[0] && regex::Regex::new(pattern).is_err_and(is_the_cause)
 }
 
-/// Any other format is a note.
+/// Whether the format is enforced. An unknown format is only an annotation.
 pub fn is_known(format: &str) -> bool {
     BUILT_IN.contains(&format) || NARROWER.iter().any(|pair| pair[0] == format) || uuid_version(format).is_some()
 }

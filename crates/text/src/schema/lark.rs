@@ -40,7 +40,7 @@ impl Lark {
         Ok(entry.clone())
     }
 
-    /// Adds a schema's rules, and gives the name of its first.
+    /// Adds a schema's rules, and returns the name of its root rule.
     pub(crate) fn add(&mut self, schema: &Schema) -> Result<String> {
         self.schemas += 1;
         let quoting = schema.leading_to(|node| node.open_quote().is_some(), |node| node.successors().collect());
@@ -106,7 +106,8 @@ impl Writer<'_> {
             );
         }
         quotes.extend((index == quotes.len()).then_some(quote));
-        // With a spare marker beside it, a quote is never forced, and llguidance looks no further ahead than its start.
+        // With the spare marker as an alternative, the quote's marker is never forced, so llguidance looks no further
+        // ahead than the quote's start.
         let [marker, spare] = [index as u32, MAX_QUOTES].map(|index| self.lark.first_marker + index);
         Ok(format!(r#""\"" <[{marker},{spare}]> "\"""#))
     }
@@ -152,7 +153,7 @@ impl Writer<'_> {
             let member = format!(r#"{key} ": " {}"#, self.rule(*values)?);
             return Ok(format!(r#""{{" ({member} (", " {member})*)? "}}""#));
         }
-        // What may follow `{`, and what may follow a member, if these were all the properties.
+        // The rules for what may follow `{` and what may follow a member, built from the last property backwards.
         let mut opening = r#""}""#.to_owned();
         let mut following = r#""}""#.to_owned();
         for (name, id) in node.properties().iter().rev().filter(|property| !self.schema.nodes[property.1].never) {

@@ -35,12 +35,12 @@ const CONDITIONS: [&str; 5] = ["not", "if", "dependencies", "dependentRequired",
 pub(crate) type Sources = HashMap<String, Source>;
 
 pub(crate) struct Schema {
-    /// The root is the first.
+    /// The schema's nodes, with the root first.
     nodes: Vec<Node>,
 }
 
 impl Schema {
-    /// Each node from which `edges` lead to one that passes the test, with that one.
+    /// Maps each node from which `edges` reach a node that passes `test` to that node.
     fn leading_to(&self, test: fn(&Node) -> bool, edges: fn(&Node) -> Vec<usize>) -> HashMap<usize, usize> {
         let mut parents = vec![Vec::new(); self.nodes.len()];
         for (id, node) in self.nodes.iter().enumerate() {
@@ -99,7 +99,7 @@ impl Schema {
                 ("allOf", Value::Array(parts)) => conjuncts.extend(parts),
                 ("oneOf", branches) => conjuncts.push(json!({"anyOf": branches})),
                 (keyword, condition) if CONDITIONS.contains(&keyword) => conjuncts.push(condition),
-                // It says nothing, and beside a recursive reference llguidance would refuse it.
+                // An empty schema constrains nothing, and beside a recursive reference llguidance would refuse it.
                 ("additionalProperties", values) if values == json!({}) => {}
                 (keyword, value) => drop(schema.insert(keyword.into(), value)),
             }

@@ -1,20 +1,20 @@
-//! Writes the schema that holds exactly where another fails. Keywords without such an opposite have none.
+//! Negates a schema: writes the one that holds exactly where it fails. Some keywords cannot be negated.
 
 use super::{Children, Node, Schema, TYPES};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-/// Each bound, its opposite, and the type that it is about.
+/// Each numeric bound, and the keyword that negates it.
 const BOUNDS: [[&str; 2]; 4] = [
     ["minimum", "exclusiveMaximum"],
     ["maximum", "exclusiveMinimum"],
     ["exclusiveMinimum", "maximum"],
     ["exclusiveMaximum", "minimum"],
 ];
-/// The pattern for all other strings grows with the square of those that are listed.
+/// A longer list of strings is not negated, because the pattern for all other strings grows quadratically.
 const MAX_LISTED_BYTES: usize = 1024;
 
-/// Each node's opposite. It is `None` while it is being made, so that recursion has none.
+/// Each node's negation. It is `None` while being built, so a recursive node has none.
 pub(super) type Opposites = HashMap<usize, Option<usize>>;
 
 impl Schema {
@@ -100,7 +100,7 @@ impl Schema {
     }
 }
 
-/// A pattern for every other string: one that stops short of these, or strays from them.
+/// A pattern for every string not in `strings`: one that is a proper prefix of them, or diverges from them.
 fn none_of(strings: &[&str]) -> String {
     let mut next: BTreeMap<&str, BTreeSet<char>> = [("", BTreeSet::new())].into();
     for string in strings {

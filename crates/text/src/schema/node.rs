@@ -16,10 +16,10 @@ pub struct Node {
     pub obstacle: Option<Obstacle>,
     /// It has `uniqueItems`.
     pub unique: bool,
-    /// It is written as an object with its declared properties and no others, so that a model cannot invent keys
+    /// Whether the node is generated as an object with only its declared properties, so that a model cannot invent keys
     /// without end.
     pub closable: bool,
-    /// It restates a keyword, and stands nowhere in the schema's text.
+    /// Whether the node was synthesised to restate a keyword, and so is not in the schema's text.
     pub made: bool,
 }
 
@@ -92,12 +92,12 @@ impl Node {
         ["allOf"].iter().chain(&CONDITIONS).flat_map(|keyword| self.list(keyword)).chain(self.reference)
     }
 
-    /// Those, and its branches.
+    /// The node's conjuncts, and its `anyOf` and `oneOf` branches: all the nodes that describe the same value.
     pub fn peers(&self) -> impl Iterator<Item = usize> {
         self.conjuncts().chain(self.list("anyOf")).chain(self.list("oneOf"))
     }
 
-    /// `false` where the value is plainly not of this node.
+    /// A shallow check, which is `false` only where the value clearly does not match this node.
     pub fn fits(&self, value: &Value) -> bool {
         let typed = match value {
             Value::Null => self.allows("null"),

@@ -19,9 +19,10 @@ impl Obstacle {
 }
 
 impl Schema {
-    /// Refuses the schema if an obstacle lies outside every such branch.
+    /// Prunes the branches that have an obstacle, and refuses the schema if one lies outside every branch that can be
+    /// pruned.
     pub(super) fn prune_branches(&mut self) -> Result<()> {
-        // For each node that cannot be enforced, the one whose obstacle is the cause.
+        // For each node that cannot be enforced, the node whose obstacle is the cause.
         let mut culprits: Vec<_> =
             self.nodes.iter().enumerate().map(|(id, node)| node.obstacle.as_ref().map(|_| id)).collect();
         let mut changed = culprits.iter().any(Option::is_some);

@@ -44,7 +44,7 @@ const UNSUPPORTED: [&str; 9] = [
 ];
 
 const MAX_NODES: usize = 100_000;
-/// Any of them may come next, so the time for a mask grows with their number.
+/// Any optional property may come next, so the time for a token mask grows with their number.
 const MAX_OPTIONAL_PROPERTIES: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -219,7 +219,8 @@ impl Reader<'_> {
     }
 }
 
-/// This is how clients describe a function without parameters.
+/// Whether the schema has empty `properties` and nothing else, which is how clients describe a function without
+/// parameters.
 fn declares_no_arguments(schema: &Value) -> bool {
     let others =
         ["additionalProperties", "patternProperties", "propertyNames", "minProperties", "$ref", "enum", "const"];
@@ -228,14 +229,14 @@ fn declares_no_arguments(schema: &Value) -> bool {
         && others.iter().chain(&CHOICES).chain(&CONDITIONS).all(|keyword| schema[keyword].is_null())
 }
 
-/// Whether it names some properties, and nothing in it asks for others.
+/// Whether the node declares some properties, and nothing in it asks for others.
 fn declares_its_properties(node: &Node) -> bool {
     let open = node.child("additionalProperties").or(node.child("patternProperties")).is_some();
     let bounded = ["minProperties", "enum", "const"].iter().any(|keyword| node.keywords.contains_key(*keyword));
     !(open || bounded || node.properties().is_empty()) && node.required().all(|name| node.property(name).is_some())
 }
 
-/// Those that can be enforced, and one that cannot.
+/// The keywords that hold no subschema and can be enforced, and an obstacle if there is one that cannot.
 fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<String, Value>, Option<Obstacle>)> {
     let mut keywords = Map::new();
     let mut obstacle = None;

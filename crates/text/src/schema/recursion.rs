@@ -4,7 +4,7 @@ use super::{Node, Schema, unenforceable};
 use crate::Result;
 
 impl Schema {
-    /// Marks those parts as satisfied by nothing, and refuses a schema that cannot do without one.
+    /// Marks the endlessly recursive nodes as unsatisfiable, and refuses a schema that requires one.
     pub(super) fn cut_endless_parts(&mut self) -> Result<()> {
         let mut ends = vec![false; self.nodes.len()];
         let mut changed = true;
@@ -26,7 +26,7 @@ impl Schema {
         Ok(())
     }
 
-    /// Whether a value of this node can be finished, given the nodes whose values are known to.
+    /// Whether a value of this node can be finished. `ends` marks the nodes already known to be finishable.
     fn can_end(&self, node: &Node, ends: &[bool]) -> bool {
         let some_branch = |keyword| {
             let mut possible = node.list(keyword);

@@ -63,7 +63,7 @@ impl Schema {
         Ok(node)
     }
 
-    /// Each branch, less whatever would meet another too.
+    /// Narrows each branch to the values that match no other branch.
     fn exclusive(&mut self, branches: &[usize], opposites: &mut Opposites, prover: &mut Prover) -> Option<Vec<usize>> {
         if self.list_distinct_values(branches) {
             return Some(branches.to_vec());
@@ -141,7 +141,7 @@ impl Schema {
         if let [only] = ids[..] { only } else { self.made(json!({}), [("allOf", Children::List(ids))]) }
     }
 
-    /// Of no branches, it is the schema that nothing satisfies.
+    /// A union of the nodes. With none, it is the schema that nothing satisfies.
     pub(super) fn any_of(&mut self, ids: Vec<usize>) -> usize {
         let never = ids.is_empty();
         let id = self.made(json!({}), [("anyOf", Children::List(ids))]);

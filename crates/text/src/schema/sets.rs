@@ -19,7 +19,7 @@ impl Schema {
         self.nodes.iter().any(|node| node.unique)
     }
 
-    /// Refuses a set that another keyword might need to keep its length.
+    /// Refuses `uniqueItems` where removing repeats could break another keyword, such as `minItems`.
     pub(super) fn check_sets(&self) -> Result<()> {
         let Some(first) = self.nodes.iter().find(|node| node.unique) else { return Ok(()) };
         let counted = |node: &Node| {
@@ -55,7 +55,7 @@ impl Schema {
         edges.into_iter().filter_map(|(place, id)| Some((place, *found.get(&id)?))).collect()
     }
 
-    /// The output, as it was written unless one of its sets repeats an item.
+    /// Removes repeated items from the output's `uniqueItems` arrays. An output with none is returned as written.
     pub fn settle(&self, output: &str) -> Result<String, serde_json::Error> {
         if !self.has_sets() {
             return Ok(output.into());
@@ -90,7 +90,7 @@ impl Schema {
     }
 }
 
-/// The same for values that JSON Schema takes as equal, such as 1 and 1.0.
+/// A canonical key for a value. Values that JSON Schema takes as equal, such as 1 and 1.0, get the same key.
 pub(super) fn identity(value: &Value) -> String {
     match value {
         Value::Number(number) => format!("{:?}", number.as_f64().map(|number| number + 0.0)),

@@ -11,7 +11,7 @@ static PIECE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"{word}|\S(?:[\p{{M}}\p{{Emoji_Modifier}}]|\u{{200d}}\S)*")).expect("the pattern is valid")
 });
 
-/// For each byte of the text, and for its end.
+/// Whether a quote may start or end at a position. There is one for each byte of the text, and one for its end.
 #[derive(Clone, Copy, Default)]
 pub struct Boundary {
     pub may_start: bool,
@@ -21,7 +21,7 @@ pub struct Boundary {
 pub fn find(text: &str, numerals: &[Numeral]) -> Vec<Boundary> {
     let mut boundaries = vec![Boundary::default(); text.len() + 1];
     for piece in PIECE.find_iter(text) {
-        // As in `Python(3년)에서`.
+        // A particle after a closing bracket or quotation mark starts no quote, as in `Python(3년)에서`.
         let is_particle = text[..piece.start()].ends_with([')', ']', '%', '"', '”', '’', '」', '』'])
             && korean::is_ending(piece.as_str());
         boundaries[piece.start()].may_start = !is_particle;
@@ -30,7 +30,7 @@ pub fn find(text: &str, numerals: &[Numeral]) -> Vec<Boundary> {
             boundaries[piece.start() + length].may_end = true;
         }
     }
-    // The hyphen before a negative number may be a bullet.
+    // No quote starts or ends inside a numeral. Negative readings are skipped, because their hyphen may be a bullet.
     for numeral in numerals.iter().filter(|numeral| numeral.value >= 0.0) {
         boundaries[numeral.bytes.start + 1..numeral.bytes.end].fill(Boundary::default());
     }

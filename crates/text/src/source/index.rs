@@ -14,24 +14,24 @@ pub struct Bounds {
     pub max: u32,
 }
 
-/// The starts at which the text goes on with the same `length` bytes.
+/// A range of the suffix array: the starts that share their first `length` bytes.
 #[derive(Clone)]
 pub struct Prefix {
     starts: Range<usize>,
     length: usize,
 }
 
-/// Offsets count bytes of `text`.
+/// A source's suffix array. Offsets count bytes of `text`.
 pub struct Index {
     /// The source with the escapes of a JSON string.
     text: Vec<u8>,
-    /// Sorted by the text that follows each.
+    /// The positions where a quote may start, sorted by the text that follows each.
     starts: Vec<Start>,
-    /// For each offset, the characters that end by then.
+    /// For each offset, the number of complete characters before it.
     chars_before: Vec<u32>,
-    /// For each count of characters, the last offset by then at which a quote may end.
+    /// For each character index, the last offset up to it at which a quote may end.
     last_end: Vec<u32>,
-    /// For each count of characters, the code point in the source as it was sent.
+    /// For each character index, the index of its code point in the source as it was sent.
     origins: Vec<u32>,
 }
 
@@ -40,7 +40,7 @@ struct Start {
     offset: u32,
     /// A quote must be more than punctuation, so it has at least this many characters.
     min_chars: u32,
-    /// It cannot pass a character that the model has no tokens for.
+    /// The longest quote from here, which stops before any character that the model has no tokens for.
     max_chars: u32,
 }
 
@@ -121,7 +121,7 @@ impl Index {
         self.places(prefix, bounds).next().is_some()
     }
 
-    /// In characters.
+    /// The character ranges at which the prefix is a whole quote within the bounds.
     fn places(&self, prefix: &Prefix, bounds: Bounds) -> impl Iterator<Item = Range<usize>> {
         let length = prefix.length;
         self.starts[prefix.starts.clone()].iter().filter_map(move |start| {

@@ -49,12 +49,12 @@ pub fn is_syllable(c: char) -> bool {
     ('가'..='힣').contains(&c)
 }
 
-/// Whether the text is nothing but particles and endings. So is an empty one.
+/// Whether the text is nothing but particles and endings. An empty text counts too.
 pub fn is_ending(text: &str) -> bool {
     PARTICLES.is_match(text)
 }
 
-/// The bytes of each start of the word that only particles and endings follow.
+/// The byte length of each prefix of the word that only particles and endings follow.
 pub fn stem_lengths(word: &str) -> impl Iterator<Item = usize> {
     let syllables = word.char_indices().rev().take(LONGEST_ENDING).take_while(|&(at, c)| at > 0 && is_syllable(c));
     syllables.map(|(at, _)| at).filter(|&at| may_follow(&word[..at], &word[at..]) && !cuts_a_whole_word(word, at))
@@ -101,7 +101,8 @@ fn cuts_a_whole_word(word: &str, cut: usize) -> bool {
     })
 }
 
-/// Shorter parts meet by chance, as `성과` does in `안정성과`, and `스트로` in `테스트로`.
+/// Whether the two parts are long enough to be a compound. Shorter ones match by chance, as `성과` does in `안정성과`, and
+/// `스트로` in `테스트로`.
 fn is_compound(first: &str, last: &str) -> bool {
     first.chars().take(2).count() == 2 && (last.chars().count() >= 3 || COMPOUND_HEADS.contains(&last))
 }

@@ -1,4 +1,4 @@
-//! What a source text offers to bound values, and where each offer stands in it.
+//! The quotes and numbers that a source text offers to bound values, and where each stands in it.
 
 mod boundaries;
 mod index;
@@ -14,18 +14,19 @@ use std::{
 };
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
-/// The ranges that it takes and gives are code points into the text as it was sent.
+/// A source text. The ranges that its methods take and return count code points of the text as it was sent.
 pub struct Source {
-    /// In NFC. Each run of white space is one byte: a space, or a line feed if it was more than one space.
+    /// The text in NFC. Each run of white space is one byte: a space if it was a single space, and otherwise a line
+    /// feed.
     text: String,
     /// For each byte of `text` and for its end, the code point of the original that it comes from.
     origins: Vec<u32>,
-    /// In order.
+    /// The text's numerals, in order of position.
     numerals: Vec<Numeral>,
     /// Bytes that the model has no token for, so that no quote can hold them.
     unspellable: Vec<u8>,
     index: OnceLock<Arc<Index>>,
-    /// Its text is not known yet.
+    /// Whether the source's text is not known yet, as when a reply is validated before its answer ends.
     pub is_pending: bool,
 }
 
@@ -36,7 +37,7 @@ impl Source {
         Self { text, origins, numerals, unspellable: unspellable.into(), index: OnceLock::new(), is_pending: false }
     }
 
-    /// Built when the first quote is bound to the source.
+    /// The suffix array, which is built when the first quote is bound to the source.
     pub fn index(&self) -> &Arc<Index> {
         self.index.get_or_init(|| {
             let boundaries = boundaries::find(&self.text, &self.numerals);

@@ -40,7 +40,7 @@ pub struct Numeral {
     pub bytes: Range<usize>,
 }
 
-/// In order. A numeral that can be read in several ways comes once for each.
+/// The text's numerals, in order of position. One with several readings appears once for each.
 pub fn find(text: &str) -> Vec<Numeral> {
     let mut numerals = Vec::new();
     let mut at = 0;
@@ -96,7 +96,7 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
         }
         return numerals;
     }
-    // 제3조 is an article.
+    // After 제, as in `제3조` (Article 3), 조 is not the unit for a trillion.
     let amount = if before.ends_with('제') { None } else { read_amount(text, bytes.start) };
     numerals.extend(amount.or(whole).map(|first| with_units_of_its_range(text, first)));
     // A hyphen is a minus sign only at the start of a word, and even there it may be a bullet.
@@ -170,7 +170,7 @@ impl Sum {
     const EMPTY: Self =
         Self { total: 0.0, group: 0.0, digit: None, last_small: f64::INFINITY, last_large: f64::INFINITY };
 
-    /// Whether the part can come next.
+    /// Adds the part, or returns `false` if it cannot come next.
     fn add(&mut self, part: Part) -> bool {
         match part {
             Part::Digits(value) | Part::SinoDigit(value) | Part::NativeDigit(value) => {
@@ -199,7 +199,7 @@ impl Sum {
     }
 }
 
-/// The longest amount from `start` on that what follows it confirms.
+/// The longest amount that begins at `start` and that the text after it confirms as a number.
 fn read_amount(text: &str, start: usize) -> Option<Numeral> {
     let mut sum = Sum::EMPTY;
     let mut longest = None;
@@ -228,7 +228,8 @@ fn read_amount(text: &str, start: usize) -> Option<Numeral> {
     }
 }
 
-/// Most syllables of numbers are ordinary words too, so those that no digit precedes need a counter after them.
+/// Whether the amount is really a number. Most number syllables are ordinary words too, so those that no digit precedes
+/// need a counter after them.
 fn is_confirmed(amount: &str, last: Part, after: &str) -> bool {
     let word = amount.rsplit(' ').next().unwrap_or(amount);
     let follows_digits = word.starts_with(char::is_numeric);
@@ -257,7 +258,7 @@ fn is_confirmed(amount: &str, last: Part, after: &str) -> bool {
     }
 }
 
-/// The syllables with which the text begins, up to more than any ending has.
+/// The Hangul syllables at the start of the text, up to 16, which is longer than any ending.
 fn first_word(text: &str) -> &str {
     let syllables = text.chars().take(16).take_while(|&c| korean::is_syllable(c));
     &text[..syllables.map(char::len_utf8).sum()]

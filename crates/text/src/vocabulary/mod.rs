@@ -1,7 +1,8 @@
 //! The tokens of a model that writes text.
 //!
-//! Markup is every token that was added to the vocabulary, such as `<|im_end|>` or `<tool_call>`. Plain text never
-//! becomes markup here: only a rendered template can, and users' text is shielded before it goes into one.
+//! Markup means the special tokens: every token that was added to the vocabulary, such as `<|im_end|>` or
+//! `<tool_call>`. Plain text never becomes markup here: only a rendered template can, and users' text is shielded
+//! (escaped) before it goes into one.
 
 mod gguf;
 
@@ -81,7 +82,7 @@ impl Vocabulary {
         self.bytes.iter().map(Vec::len).max().unwrap_or(1)
     }
 
-    /// Empty for an id that the model has and the vocabulary lacks.
+    /// The token's bytes. Empty for an id that the model has and the vocabulary lacks.
     pub fn bytes(&self, token: u32) -> &[u8] {
         self.bytes.get(token as usize).map_or(&[], Vec::as_slice)
     }
