@@ -12,7 +12,7 @@ const FLOOR: f32 = -10.0;
 pub struct LogMel {
     fft: Arc<dyn RealToComplex<f32>>,
     hann: Vec<f32>,
-    /// For each bin, its first frequency and its weights from there.
+    /// For each mel bin, the index of its first FFT bin and its weights from there.
     filters: Vec<(usize, Vec<f32>)>,
 }
 

@@ -59,12 +59,12 @@ pub struct Preprocessor {
 pub struct Picture {
     /// [3, size, size]
     pub pixels: Vec<f32>,
-    /// It shows nothing, as from a covered camera.
+    /// Whether the image shows nothing, as from a covered camera.
     pub is_blank: bool,
 }
 
 impl Preprocessor {
-    /// The region, or the whole image.
+    /// Decodes, resizes and normalises the region, or the whole image if there is none.
     pub fn picture(&self, file: &[u8], region: Option<Region>) -> Result<Picture, PictureError> {
         let mut image = self.decode(file)?;
         let width = image.width();
@@ -80,14 +80,14 @@ impl Preprocessor {
         Ok(Picture { pixels: (0..3).flat_map(channel).collect(), is_blank: is_blank(&rgb, self.size as usize) })
     }
 
-    /// From its header alone. 0 for an image that will be refused.
+    /// The image's size in megapixels, read from its header alone. 0 for an image that will be refused.
     pub fn megapixels(&self, file: &[u8]) -> f64 {
         self.open(file).map_or(0.0, |(_, megapixels)| megapixels)
     }
 
     fn open<'a>(&self, file: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>, f64), PictureError> {
         let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
-        // MemoryBudget for a row of any image within the limit, and for its metadata.
+        // The decoder may allocate enough for any image within the megapixel limit, and for its metadata.
         let mut limits = Limits::default();
         limits.max_alloc = Some((64 << 20) + (self.max_megapixels * 8e6) as u64);
         reader.limits(limits);
@@ -105,7 +105,7 @@ impl Preprocessor {
 
     fn decode(&self, file: &[u8]) -> Result<DynamicImage, PictureError> {
         let (mut decoder, _) = self.open(file)?;
-        // The JPEG decoder would paint the missing part grey.
+        // A truncated JPEG is refused here, because the decoder would paint the missing part grey.
         if file.starts_with(b"\xff\xd8") && !jpeg_is_whole(file) {
             return Err(PictureError::Damaged);
         }
@@ -137,7 +137,8 @@ impl Preprocessor {
 /// sensor's noise, and comparing neighbours ignores the slow glow of light through a finger.
 fn is_blank(rgb: &[u8], size: usize) -> bool {
     const PATCHES: usize = 16;
-    /// In levels of 255. A face in a dim room has edges several times this.
+    /// The least difference between patches that counts as an edge, in levels of 255. A face in a dim room has edges
+    /// several times this.
     const FAINTEST_EDGE: f32 = 5.0;
     let side = (size / PATCHES).max(1);
     let brightness = |row: usize, column: usize| {

@@ -1,4 +1,4 @@
-//! A piece of one channel that holds speech, with what the voice detector found in it.
+//! A piece of one channel that holds speech, with what voice activity detection (VAD) found in it.
 
 use crate::{
     SAMPLE_RATE,
@@ -55,12 +55,12 @@ impl Segment {
         index(range.start)..index(range.end).max(index(range.start))
     }
 
-    /// The samples of `range` that are speech themselves, without the short gaps between.
+    /// The number of samples in `range` that the VAD marked as speech, not counting the short gaps between them.
     pub fn voiced(&self, range: Range<usize>) -> usize {
         self.frames[self.frames_in(&range)].iter().filter(|frame| frame.is_speech).count() * FRAME
     }
 
-    /// The voice detector's score that the best quarter of the speech reaches, from 0.5 to 1.
+    /// The 75th percentile of the VAD's scores over the speech frames, from 0.5 to 1.
     pub fn voice_score(&self) -> f32 {
         let mut scores: Vec<_> = self.frames.iter().filter(|frame| frame.is_speech).map(|frame| frame.score).collect();
         scores.sort_by(f32::total_cmp);

@@ -12,12 +12,12 @@ const fn frames(milliseconds: usize) -> usize {
     milliseconds * SAMPLE_RATE / 1000 / FRAME
 }
 
-/// Shorter sounds are clicks.
+/// Speech must last this long to count. Shorter sounds are clicks.
 const ONSET: usize = frames(100);
 /// A sound whose energy stays within these factors for this long is noise. The narrower band varies more.
 const STEADY: usize = frames(400);
 const STEADY_FACTORS: Energy = Energy { high: 1.6, low: 2.5 };
-/// Kept around the speech, because its softest sounds pass for silence.
+/// `LEAD` and `TRAIL` are kept before and after the speech, because its softest sounds pass for silence.
 const LEAD: usize = frames(2_000);
 const TRAIL: usize = frames(320);
 const PAUSE: usize = frames(512);
@@ -96,7 +96,7 @@ impl Segmenter {
         self.segment(self.tail_range()?.end - self.start)
     }
 
-    /// The samples of that tail. They stay the same for as long as a pause lasts.
+    /// The sample range of [`Self::tail`]. It stays the same for as long as a pause lasts.
     pub fn tail_range(&self) -> Option<Range<usize>> {
         let last = self.frames.iter().rposition(|frame| frame.is_speech)?;
         Some(self.start..self.start + self.samples.len().min((last + 1 + TRAIL) * FRAME))
@@ -124,7 +124,8 @@ impl Segmenter {
         self.disown_steady_noise();
     }
 
-    /// Noise that is switched on stands over the floor until the floor has caught up, and so passes for speech.
+    /// Unmarks steady noise as speech. Noise that starts suddenly is above the noise floor until the floor catches up,
+    /// and so passes for speech.
     fn disown_steady_noise(&mut self) {
         let Some(first) = self.frames.len().checked_sub(STEADY) else { return };
         let steady_peak = |band: fn(Energy) -> f32| {

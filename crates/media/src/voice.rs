@@ -1,8 +1,8 @@
-//! Tells speech from silence and steady noise, a frame at a time.
+//! Voice activity detection (VAD): tells speech from silence and steady noise, a frame at a time.
 
 use std::collections::VecDeque;
 
-/// 16 ms.
+/// The samples in one VAD frame, which lasts 16 ms.
 pub const FRAME: usize = 256;
 /// The noise floor and the peak are those of the last 2 s.
 const HISTORY: usize = 125;
@@ -10,9 +10,9 @@ const HISTORY: usize = 125;
 const SMOOTHING: usize = 4;
 /// Speech stands at least 5 dB over the floor. Hiss and hum never do, however loud they are.
 const OVER_FLOOR: f32 = 3.2;
-/// About one step of 16-bit audio.
+/// Energy below this is silence. It is about one step of 16-bit audio.
 const INAUDIBLE: f32 = 2e-9;
-/// The network judges audio at this level, so that a quiet speaker is heard like any other.
+/// Audio is amplified towards this level for the VAD's network, so that a quiet speaker is detected like any other.
 const LEVEL: f32 = 0.1;
 const MAX_GAIN: f32 = 100.0;
 const THRESHOLD: f32 = 0.5;
@@ -27,7 +27,7 @@ pub struct Energy {
 #[derive(Clone, Copy)]
 pub struct Frame {
     pub is_speech: bool,
-    /// The network's own, from 0 to 1.
+    /// The speech score from the VAD's network alone, from 0 to 1.
     pub score: f32,
     pub energy: Energy,
 }

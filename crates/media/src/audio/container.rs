@@ -16,7 +16,7 @@ use symphonia::core::{
 };
 
 const OPUS_RATE: u32 = 48_000;
-/// 120 ms, the longest packet.
+/// The frames in the longest Opus packet, which lasts 120 ms.
 const OPUS_FRAMES: usize = 5760;
 /// A packet that starts this much later than the last one ended comes after a gap, which is given as silence.
 const LEAST_GAP_S: f64 = 0.2;
@@ -30,16 +30,16 @@ pub(super) struct Container {
     track: Track,
     /// Where the last packet ended, in seconds.
     end_s: Option<f64>,
-    /// A chunk that waits for the silence before it to be given.
+    /// A decoded chunk that is held back until the silence before it has been returned.
     delayed: Option<Chunk>,
     gap_s: f64,
-    /// Of the packets that could not be decoded since the last that could.
+    /// The bytes of the packets that failed to decode since the last good one.
     failed_bytes: usize,
     /// A browser's WebM has gaps where its microphone was muted. In other files, a gap is lost audio.
     is_webm: bool,
     unread: Unread,
     decoded: bool,
-    /// Damaged packets are skipped. This is reported only if there is no sound one.
+    /// The latest decoding error. Damaged packets are skipped, so it is reported only if no packet can be decoded.
     damage: Option<AudioError>,
 }
 
@@ -110,7 +110,7 @@ impl Container {
         self.is_webm
     }
 
-    /// How many bytes of a whole file were left.
+    /// Consumes the rest of the file, and returns how many bytes that was.
     pub fn skip_rest(self: Box<Self>) -> usize {
         io::copy(&mut self.format.into_inner(), &mut io::sink()).unwrap_or(0) as usize
     }

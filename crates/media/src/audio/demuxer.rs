@@ -1,7 +1,7 @@
 //! One file of a live stream.
 //!
-//! The demuxer pulls its bytes, so it runs on a thread of its own and takes turns with the caller: it stops when it
-//! has used up a piece, and the caller waits for that. What a piece yields thus never depends on timing.
+//! The demuxer pulls its bytes, so it runs on a thread of its own and takes turns with the caller: it stops when it has
+//! used up a piece, and the caller waits for that. What a piece yields thus never depends on timing.
 
 use super::{AudioError, Chunk, container::Container, headers, unread::Unread};
 use bytes::{Buf, Bytes};
@@ -93,7 +93,7 @@ impl Demuxer {
 }
 
 struct Source {
-    /// The demuxer wants a `Sync` source.
+    /// The mutex is there only because Symphonia requires a `Sync` source.
     pieces: Mutex<Receiver<Bytes>>,
     events: SyncSender<Event>,
     piece: Bytes,

@@ -8,11 +8,11 @@ pub fn starts_a_file(bytes: &[u8]) -> bool {
     is_webm(bytes) || is_mp4(bytes) || SIGNATURES.iter().any(|signature| bytes.starts_with(signature))
 }
 
-/// Bytes in which `?` stands for any.
+/// A byte pattern in which `?` matches any byte.
 pub struct Pattern(pub &'static [u8]);
 
 impl Pattern {
-    /// `None` if the bytes end before they can tell.
+    /// Whether the bytes start with the pattern, or `None` if they are too few to tell.
     pub fn matches(&self, bytes: &[u8]) -> Option<bool> {
         let agrees = self.0.iter().zip(bytes).all(|(expected, byte)| *expected == b'?' || expected == byte);
         (!agrees || bytes.len() >= self.0.len()).then_some(agrees)
@@ -21,7 +21,7 @@ impl Pattern {
 
 pub enum Search {
     Found(usize),
-    /// The bytes from here on are too few to tell.
+    /// No file starts before this offset, and the bytes from it on are too few to tell.
     NoneBefore(usize),
 }
 

@@ -18,14 +18,15 @@ const USUAL_HEADER_BYTES: usize = 1024;
 
 pub struct LiveAudio {
     pcm: Option<PcmReader>,
-    /// The last bytes, for as long as they could be the start of a file.
+    /// The last bytes fed, held back while they could be the start of a new file's signature.
     held: Bytes,
     follows_an_answer: bool,
     steps: VecDeque<Step>,
     file: File,
-    /// Some bytes have been recognised as a file, so the caller does send files.
+    /// Whether any bytes have been recognised as a file. From then on, unreadable bytes count as damage, not as an
+    /// unknown format.
     has_had_a_file: bool,
-    /// The bytes that have been read, and those of them before the current file.
+    /// The number of bytes read so far. `file_offset` is how many of them precede the current file.
     offset: u64,
     file_offset: u64,
     resampler: Resampler,
@@ -41,7 +42,7 @@ enum Step {
 }
 
 enum File {
-    /// Its first bytes, until they are enough to start on.
+    /// The file's first bytes, buffered until they are enough to start the demuxer.
     Header(Vec<u8>),
     Open(Demuxer),
     /// Nothing more can be read before the next file.
@@ -68,21 +69,21 @@ impl LiveAudio {
         })
     }
 
-    /// After this and the next two, call [`Self::read`] until it gives `None`.
+    /// Queues more bytes. After `feed`, `end_answer` or `close`, call [`Self::read`] until it gives `None`.
     pub fn feed(&mut self, piece: Bytes) {
         if let Some(pcm) = &mut self.pcm {
             return pcm.feed(piece);
         }
         self.held = if self.held.is_empty() { piece } else { [&self.held[..], &piece].concat().into() };
         let mut from = 0;
-        // The short signatures are believed only here, since they occur by chance within audio.
+        // Short signatures are trusted only at the start of an answer, because they occur by chance within audio.
         if self.follows_an_answer {
             if self.held.len() < headers::SIGNATURE_BYTES {
                 return;
             }
             self.follows_an_answer = false;
             if headers::starts_a_file(&self.held) {
-                // The old file is not read to its end: the part of a packet that it holds is the last answer's.
+                // The old file is not read to its end, because its incomplete packet belongs to the previous answer.
                 self.steps.push_back(Step::NewFile);
                 from = 1;
             }
@@ -98,7 +99,7 @@ impl LiveAudio {
         }
     }
 
-    /// Gives up the samples still held. The next piece may go on with this file, or begin another.
+    /// Flushes the samples still buffered. The next piece may continue this file, or begin another.
     pub fn end_answer(&mut self) {
         self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::EndAnswer]);
         self.follows_an_answer = true;
@@ -109,7 +110,7 @@ impl LiveAudio {
         self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::CloseFile, Step::EndAnswer]);
     }
 
-    /// Where the file begins that the last samples came from, among all the bytes fed. 0 for PCM.
+    /// The offset, among all the bytes fed, of the file that the last samples came from. 0 for PCM.
     pub fn file_offset(&self) -> u64 {
         self.file_offset
     }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use std::{collections::VecDeque, io::Cursor};
 
 pub struct Recording {
-    /// `None` once it has been read.
+    /// `None` once the recording has been read to its end.
     reader: Option<Reader>,
     resampler: Resampler,
     unread_s: f32,
@@ -27,18 +27,19 @@ struct Files {
     current: Option<Box<Container>>,
     later: VecDeque<Bytes>,
     has_audio: bool,
-    /// A file that cannot be read is skipped. This is reported only if no other can.
+    /// The earliest error. An unreadable file is skipped, so this is reported only if no file has audio.
     first_failure: Option<AudioError>,
     unread: Unread,
 }
 
 impl Recording {
-    /// Decodes it once and keeps nothing, so that one which is unreadable or too long costs no model any time.
+    /// Validates the recording by decoding it once and discarding the samples, so that an unreadable or overlong one
+    /// costs no model time.
     pub fn open(bytes: Bytes, format: AudioFormat, mixing: Mixing, max_seconds: u64) -> Result<Self, AudioError> {
         Self::open_unless(bytes, format, mixing, max_seconds, || false)
     }
 
-    /// The same, but it gives up as soon as `is_cancelled` says so.
+    /// Opens a recording as [`Self::open`] does, but stops with an error as soon as `is_cancelled` returns true.
     pub fn open_unless(
         bytes: Bytes,
         format: AudioFormat,
@@ -84,7 +85,7 @@ impl Recording {
         }
     }
 
-    /// Of the first channel, which is the only one unless they are separate.
+    /// All the samples of the first channel, which is the only one unless channels are kept separate.
     pub fn read_all(mut self) -> Result<Vec<f32>, AudioError> {
         let mut all = Vec::new();
         while let Some(channels) = self.read()? {
@@ -95,7 +96,7 @@ impl Recording {
 }
 
 fn split_files(mut bytes: Bytes) -> VecDeque<Bytes> {
-    /// A recording of more files than this is read as far as the demuxer gets with the rest as one.
+    /// A recording is split into at most this many files. The rest is read as one, as far as the demuxer gets.
     const MOST_FILES: usize = 4096;
     let mut files = VecDeque::new();
     while let Search::Found(at) = headers::find_file(&bytes, 1)
@@ -158,7 +159,8 @@ impl Files {
                     self.has_audio = true;
                     return Ok(Some(chunk));
                 }
-                // Other files may have tags after their audio. A WebM file's have been left out by now.
+                // Leftover bytes count as lost audio only in WebM, whose tags the repair has dropped. Other formats may
+                // have tags after their audio.
                 Ok(None) => {
                     let webm = self.current.take().filter(|container| container.is_webm());
                     self.unread.add_bytes(webm.map_or(0, |container| container.skip_rest()));

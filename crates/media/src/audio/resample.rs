@@ -7,7 +7,7 @@ use rubato::{Fft, FixedSync, Resampler as _, audioadapter_buffers::direct::Inter
 pub(super) struct Resampler {
     mixing: Mixing,
     rate: u32,
-    /// One for each channel, except at 16 kHz.
+    /// One conversion for each channel, or none if the input is already at 16 kHz.
     conversions: Vec<Conversion>,
 }
 
@@ -17,7 +17,7 @@ struct Conversion {
     waiting: Vec<f32>,
     taken: usize,
     given: usize,
-    /// Output that is only the filter's delay.
+    /// The output samples still to drop, because they are only the filter's delay.
     delay: usize,
 }
 

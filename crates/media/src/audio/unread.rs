@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// What a byte counts for before any audio has been decoded: a browser's Opus at 32 kbit/s.
+/// The byte rate assumed before any audio has been decoded: a browser's Opus at 32 kbit/s.
 const FIRST_BYTES_A_SECOND: f64 = 4000.0;
 
-/// Shared by all that read one stream. Timestamps give a loss exactly. Without them, it is estimated from its bytes.
+/// The audio lost from one stream, shared by all its readers. Timestamps give a loss exactly. Without them, it is
+/// estimated from the lost bytes.
 #[derive(Clone, Default)]
 pub(super) struct Unread(Arc<Mutex<Totals>>);
 
@@ -21,7 +22,7 @@ impl Unread {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A packet was read, which tells the stream's bit rate.
+    /// Records a decoded packet, from which the stream's bit rate is estimated.
     pub fn note_read(&self, bytes: usize, seconds: f64) {
         let mut totals = self.totals();
         totals.read_bytes += bytes;

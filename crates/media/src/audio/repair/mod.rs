@@ -29,7 +29,8 @@ where
 }
 
 trait Format: Send + Sync {
-    /// Takes one element or so from `input`, and gives what the demuxer should see of it. `None` at the end.
+    /// Consumes about one element from `input`, and appends to `output` what the demuxer should see of it. Returns
+    /// `None` at the end of the file.
     fn next(&mut self, input: &mut Input, output: &mut BytesMut) -> Option<()>;
 }
 

@@ -19,7 +19,7 @@ pub struct Mp4 {
     /// The bytes that the current box still has.
     remaining: u64,
     last_fragment: Option<Fragment>,
-    /// The bytes skipped since that fragment began.
+    /// The bytes skipped since `last_fragment` began.
     skipped: usize,
 }
 

@@ -23,9 +23,9 @@ const SMALL: [u32; 3] = [0xbf, 0xa7, 0xab];
 const TIMESTAMP_SCALE: [u8; 3] = [0x2a, 0xd7, 0xb1];
 const UNKNOWN_SIZE: [u8; 8] = [1, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff];
 
-/// A video frame, or a header with its codec's setup.
+/// The size limit for an element, which is enough for a video frame or a header with its codec's setup.
 const LARGEST_ELEMENT: u64 = 16 << 20;
-/// In damaged bytes, a larger block is not waited for.
+/// While resynchronising after damage, a larger block is rejected instead of waited for.
 const LARGEST_AUDIO_BLOCK: u64 = 4096;
 /// Blocks that follow each other are no further apart than this, in either direction.
 const NEIGHBOURS_S: f64 = 0.125;
@@ -36,10 +36,10 @@ pub struct Webm {
     has_timestamp: bool,
     seconds_a_tick: f64,
     cluster_time: i64,
-    /// The demuxer has not been told `cluster_time` yet.
+    /// Whether `cluster_time` still has to be written out for the demuxer.
     is_new_cluster: bool,
     last_block_time: i64,
-    /// From one block to the next, where nothing is missing.
+    /// The seconds from one block to the next, where nothing is missing.
     block_s: f64,
     /// Bytes have been skipped, and no timestamp has shown yet how much audio they held.
     is_damaged: bool,
@@ -48,7 +48,7 @@ pub struct Webm {
 #[derive(Clone, Copy)]
 struct Element {
     id: u32,
-    /// Both count from where the element was looked for.
+    /// The offset of the element's body from the start of the buffered input. `size` is the body's length.
     body: usize,
     size: u64,
 }
@@ -75,7 +75,8 @@ fn element(input: &mut Input, at: usize) -> Option<Element> {
     Some(Element { id: u32::try_from(id).unwrap_or(0), body, size: size & ((1 << (7 * (body - id_end))) - 1) })
 }
 
-/// A block's time within its cluster. The inner `None` is for bytes that are no block.
+/// A block's time within its cluster. The outer `None` is the end of the file, and the inner one bytes that are no
+/// block.
 fn block_time(input: &mut Input, mut block: Element) -> Option<Option<i64>> {
     if block.id == BLOCK_GROUP && block.size <= LARGEST_ELEMENT {
         let inner = element(input, block.body)?;
@@ -113,10 +114,12 @@ impl Webm {
     fn pass_block(&mut self, block: &[u8], time_in_cluster: i64, output: &mut BytesMut) {
         let after_last_s = (self.cluster_time + time_in_cluster - self.last_block_time) as f64 * self.seconds_a_tick;
         if self.is_damaged {
-            // A cluster's own timestamp settles it. A block without one may lie in a later cluster than it seems to.
+            // Only a cluster's own timestamp ends the damage. Until then, a block may lie in a later cluster than it
+            // seems to.
             self.is_damaged = !(self.is_new_cluster && self.has_timestamp);
             if after_last_s < -NEIGHBOURS_S && !self.is_new_cluster {
-                // It does, and that cluster began no earlier than the last block that was read.
+                // Time went backwards, so the block is in a later cluster, which began no earlier than the last block
+                // read.
                 self.cluster_time = self.last_block_time;
                 self.is_new_cluster = true;
                 self.unread.add_seconds(time_in_cluster.max(0) as f64 * self.seconds_a_tick);
