@@ -6,10 +6,10 @@ use sha2::{Digest, Sha256};
 use std::{collections::HashSet, path::PathBuf};
 use vivad_engine::{Config, read_text};
 
-/// Keys are looked up by their digests, so the time that it takes tells nothing about a key.
+/// Keys are looked up by their SHA-256 digests, so a lookup's timing tells nothing about a key.
 type Digests = HashSet<[u8; 32]>;
 
-/// With none at all, every call passes.
+/// The accepted API keys. If there are none of either kind, every call passes.
 #[derive(Default)]
 pub struct Keys {
     ordinary: Digests,
@@ -32,7 +32,7 @@ impl Denied {
 }
 
 impl Keys {
-    /// From the config's files and from the environment, together.
+    /// Reads the keys from both the config's files and the environment.
     pub fn read(config: &Config) -> Result<Self> {
         let file = |path: &Option<PathBuf>| path.as_ref().map(|path| config.folder().join(path));
         let ordinary = read(file(&config.server.api_keys_file), "VIVAD_API_KEYS")?;
@@ -48,7 +48,7 @@ impl Keys {
     pub(crate) fn check(&self, headers: &HeaderMap, needs_admin: bool) -> Result<(), Denied> {
         let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let bearer = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-        // Anthropic's clients send theirs here.
+        // Anthropic's clients send their key in this header.
         let api_key = headers.get("x-api-key").and_then(|value| value.to_str().ok());
         let among = |keys: &Digests| bearer.into_iter().chain(api_key).any(|key| keys.contains(&digest(key.trim())));
         match (self.is_empty() || among(&self.admin), among(&self.ordinary)) {
@@ -70,7 +70,7 @@ fn read(file: Option<PathBuf>, variable: &str) -> Result<Digests> {
         let text = read_text(&path)?;
         let lines = text.lines().map(|line| if line.trim_start().starts_with('#') { "" } else { line });
         let more = digests(lines, &format!("{}, line", path.display()))?;
-        // Otherwise a secret that failed to mount would open the server.
+        // An empty file is refused, because a secret that failed to mount would otherwise leave the server open.
         ensure!(!more.is_empty(), "{} has no key; write one on each line", path.display());
         keys.extend(more);
     }

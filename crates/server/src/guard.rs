@@ -29,7 +29,8 @@ const REFUSALS: [(&str, &[&str]); 4] = [
 pub struct Guard {
     keys: Keys,
     open: TaskTracker,
-    /// The HTTP server does not wait for a connection that became a WebSocket.
+    /// The open WebSockets. They are tracked here because the HTTP server's shutdown does not wait for upgraded
+    /// connections.
     sockets: TaskTracker,
     requests: Family<[(&'static str, String); 2], Counter>,
     refusals: Family<[(&'static str, &'static str); 1], Counter>,
@@ -42,7 +43,7 @@ pub type Status = Arc<OnceLock<String>>;
 #[derive(Clone, Default)]
 pub struct SocketEnd(pub CancellationToken);
 
-/// Logged and counted when it is dropped, which is when its reply has been sent or its caller has left.
+/// One call. It is logged and counted on drop, which is when its reply has been sent or its caller has left.
 pub struct Call {
     pub status: Status,
     guard: Arc<Guard>,
@@ -50,7 +51,7 @@ pub struct Call {
     id: String,
     span: Span,
     started: Instant,
-    /// A probe of health has none.
+    /// Counts the call as open. `None` for a health probe, which needs no key and does not delay shutdown.
     open: Option<TaskTrackerToken>,
 }
 
@@ -59,7 +60,8 @@ impl Guard {
         Arc::new(Self { keys, ..Self::default() })
     }
 
-    /// `route` is never text that the caller chose.
+    /// Starts tracking a call. `route` goes into logs and metric labels, so it must never be text that the caller
+    /// chose.
     pub fn open(self: Arc<Self>, route: Option<&str>, request: &Request) -> Call {
         let plain = |id: &&str| {
             (1..=64).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c))
@@ -113,7 +115,7 @@ impl Call {
         response
     }
 
-    /// The call stays open after its reply, for as long as its WebSocket.
+    /// Keeps the call open after its HTTP reply, until its WebSocket ends.
     pub fn keep_until(self, end: SocketEnd) {
         let sockets = self.guard.sockets.clone();
         sockets.spawn(async move {

@@ -25,9 +25,9 @@ use tokio::{
 };
 use vivad_engine::{Config, Engine, config::Address, read_text};
 
-/// For each list in a request that has no key in `[limits]`.
+/// The most entries in any list of a request that has no limit of its own in `[limits]`.
 const MAX_ENTRIES: usize = 65_536;
-/// After a fault, open connections get this long to carry the news.
+/// After a device fault, open connections get this long to deliver their errors.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 /// A connection on which no call comes is closed after this.
 const FIRST_REQUEST: Duration = Duration::from_secs(30);
@@ -108,7 +108,7 @@ impl Server {
     }
 }
 
-/// At most once in ten seconds, since the cause lasts: usually, no file descriptor is left.
+/// Logs a failed `accept` at most once in ten seconds, since the cause lasts: usually, no file descriptor is left.
 fn log_accept_error(error: &std::io::Error) {
     static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
     let mut logged_at = LOGGED_AT.lock().unwrap_or_else(PoisonError::into_inner);

@@ -6,7 +6,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 use vivad_engine::Result;
 
-/// Events that may wait for a client to read them.
+/// The most events that may be queued for a client that has not read them yet.
 pub const UNREAD: usize = 64;
 
 pub enum Step<E, T> {
@@ -14,7 +14,8 @@ pub enum Step<E, T> {
     End(Result<T>),
 }
 
-/// The work is a task of its own, so it goes on while the client is slow to read. It ends when the client leaves.
+/// Streams the events of `work`, and then its result. The work is a task of its own, so it goes on while the client is
+/// slow to read, and is aborted when the client leaves.
 pub fn follow<E, T: Send + 'static>(
     mut events: mpsc::Receiver<E>,
     work: impl Future<Output = T> + Send + 'static,

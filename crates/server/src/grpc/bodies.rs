@@ -1,4 +1,4 @@
-//! Holds a request's body to the limits while it is read: its memory, its entries, and the time between its pieces.
+//! Enforces the limits on a request's body while it is read: its memory, its entries, and the time between its pieces.
 
 use super::{
     entries::{Entries, request_type},
@@ -19,7 +19,7 @@ use std::{
 use tokio::time::timeout;
 use vivad_engine::{BODY_COPIES, Engine, Error, Reservation, Result, config::Limits};
 
-/// Follows gRPC's framing, since a stream holds one message at a time.
+/// Tracks gRPC's framing, so that memory is charged per message: a stream holds only one at a time.
 struct Messages {
     message_type: &'static DescriptorProto,
     limits: Limits,
@@ -57,10 +57,10 @@ impl Messages {
 }
 
 pub async fn charge(State(engine): State<Arc<Engine>>, request: Request, next: Next) -> Response {
-    // tonic refuses an unknown method, and a compressed message.
+    // Unknown methods and compressed messages need no handling here, because tonic refuses them.
     let Some(message_type) = request_type(request.uri().path()) else { return next.run(request).await };
     let limits = engine.config.limits;
-    // An interview delivers its open answer before it ends for being idle, so it keeps its own time.
+    // An interview has its own idle timeout, because it must deliver its open answer before it ends.
     let (budget, patience) = match request.uri().path().ends_with("/StreamInterview") {
         true => (engine.host_memory.live(), Duration::MAX),
         false => (engine.host_memory.clone(), Duration::from_secs(limits.idle_seconds)),

@@ -53,7 +53,7 @@ pub fn mark_used(request: &axum::extract::Request) {
 pub struct Connection {
     socket: TcpStream,
     used: Used,
-    /// Ends when an unused connection is to be closed. `None` after that.
+    /// Completes when an unused connection is due to be closed. `None` after that.
     patience: Option<BoxFuture<'static, Option<()>>>,
 }
 

@@ -14,7 +14,7 @@ const ENTRY_BYTES: u64 = 200;
 static DESCRIPTORS: LazyLock<FileDescriptorSet> =
     LazyLock::new(|| FileDescriptorSet::decode(vivad_proto::DESCRIPTORS).expect("the build wrote them"));
 
-/// By its full name, such as `.vivad.v1.Crop.Box`.
+/// Finds a message's descriptor by its full name, such as `.vivad.v1.Crop.Box`.
 fn message_type(name: &str) -> Option<&'static DescriptorProto> {
     let mut path = name.strip_prefix(".vivad.v1.")?.split('.');
     let outer = path.next()?;
@@ -62,7 +62,7 @@ impl Entries {
         }
     }
 
-    /// What the entries so far will take, beside their text.
+    /// The memory that the entries so far will take once decoded, not counting their text.
     pub fn bytes(&self) -> u64 {
         ENTRY_BYTES * self.counts.values().sum::<usize>() as u64
     }

@@ -38,12 +38,13 @@ use tonic::{
 use vivad_engine::Engine;
 use vivad_proto::{admin_service_server::AdminServiceServer, inference_service_server::InferenceServiceServer};
 
-/// Finds peers that have vanished without closing their connection.
+/// The interval of HTTP/2 pings, which find peers that have vanished without closing their connection.
 const KEEPALIVE: Duration = Duration::from_secs(20);
-/// Far more than one stream's window, so that streams which are held back do not stall their connection's others.
+/// The connection's flow-control window is far larger than a stream's, so that streams under back-pressure do not stall
+/// the others.
 const CONNECTION_WINDOW: u32 = 128 << 20;
 const STREAM_WINDOW: u32 = 512 << 10;
-/// Any other path is the caller's own text, and stays out of logs and labels.
+/// The method names that may appear in logs and metric labels. Any other path is the caller's own text.
 const METHODS: &str = "Transcribe StreamInterview ExtractFeatures Embed Generate GenerateStream \
                        GetStatus ReloadAdapters Check Watch ServerReflectionInfo";
 
@@ -85,7 +86,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let replied = CancellationToken::new();
     let request = request.map(|body| unread::outlast(body, replied.clone()));
     let replied = replied.drop_guard();
-    // Just ahead of tonic's own timer, which would answer CANCELLED.
+    // The timeout fires just ahead of tonic's own, which would answer CANCELLED instead of DEADLINE_EXCEEDED.
     let deadline = replies::deadline(request.headers()).map(|time| time.saturating_sub(Duration::from_millis(2)));
     let running = call.run(request, next, |denied| match denied {
         Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),

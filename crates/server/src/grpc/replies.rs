@@ -31,7 +31,7 @@ pub fn too_late() -> Status {
     Status::deadline_exceeded("the call's deadline has passed")
 }
 
-/// tonic holds a call to its deadline only until the reply begins.
+/// The call's `grpc-timeout`. Streams must enforce it themselves, because tonic does so only until the reply begins.
 pub fn deadline(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;

@@ -19,7 +19,8 @@ struct Rest {
     replied: CancellationToken,
 }
 
-/// Whatever is left of the body is read and discarded, until shortly after the token is cancelled.
+/// Wraps a request body so that, if it is dropped early, the rest is read and discarded until shortly after `replied`
+/// is cancelled.
 pub fn outlast(body: Body, replied: CancellationToken) -> Body {
     let mut rest = Rest { pieces: body.into_data_stream().fuse(), replied };
     Body::from_stream(stream::poll_fn(move |context| {

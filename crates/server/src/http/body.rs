@@ -13,10 +13,11 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use vivad_engine::{BODY_COPIES, Engine, Error, JsonShape, Reservation, parse_json, prepare};
 
-/// Parsed, a value of two bytes takes this many.
+/// The memory charged for each JSON value. One of two bytes on the wire takes this many once parsed.
 const VALUE_BYTES: u64 = 160;
 const MOST_VALUES: u64 = 1 << 20;
-/// Each keyword is a field, and too many keywords should be refused as such.
+/// The limit on a form's fields. Each keyword is a field, so it is high enough that too many keywords get their own
+/// error.
 const MOST_FORM_FIELDS: usize = 1024;
 
 struct Whole {

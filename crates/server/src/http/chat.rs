@@ -24,7 +24,7 @@ pub fn json_schema(schema: Map<String, Value>) -> Constraint {
 }
 
 pub fn sampling(fields: &mut Fields) -> Result<Sampling> {
-    // vLLM keeps all tokens at -1.
+    // vLLM's clients send -1 to turn top-k off.
     if fields.peek("top_k") == -1 {
         fields.value("top_k");
         return Ok(Sampling { top_k: Some(0), ..sampling(fields)? });
@@ -37,12 +37,13 @@ pub fn sampling(fields: &mut Fields) -> Result<Sampling> {
         frequency_penalty: fields.optional("frequency_penalty")?,
         repetition_penalty: fields.optional("repetition_penalty")?.or(fields.optional("repeat_penalty")?),
         repetition_window: None,
-        // -1 asks for a random one.
+        // A seed of -1 asks for a random one.
         seed: fields.optional::<i64>("seed")?.filter(|&seed| seed != -1).map(i64::cast_unsigned),
     })
 }
 
-/// The options of OpenAI, vLLM, llama.cpp and Ollama that vivad lacks, at the values at which they do nothing, and `more`.
+/// Adds to `more` the options of OpenAI, vLLM, llama.cpp and Ollama that vivad lacks, each with the value at which it
+/// does nothing.
 pub fn neutral_options(mut more: Value) -> Value {
     let zero =
         "top_logprobs min_p min_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range n_probs priority";
@@ -87,7 +88,7 @@ pub fn message(mut fields: Fields) -> Result<Message> {
         tool_call_id: fields.or_default("tool_call_id")?,
         ..plain_message(&fields.required::<String>("role")?, content)
     };
-    // Clients send a reply back as they got it.
+    // These fields are ignored, because clients send an assistant's message back as they got it.
     let echoed = "name tool_name thinking reasoning reasoning_content refusal annotations parsed";
     fields.finish(echoed, &Value::Null).map(|()| message)
 }
@@ -130,7 +131,7 @@ fn standard(mut schema: Map<String, Value>) -> Value {
     schema.into()
 }
 
-/// Adds what vivad says beyond any of the APIs.
+/// Adds vivad's own fields, `citations` and `provenance`, to any API's reply.
 pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
     let citations = done.value.outcome.citations.iter().map(
         |one| json!({"pointer": one.pointer, "source": one.source, "start": one.range.start, "end": one.range.end}),
@@ -139,7 +140,7 @@ pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
     reply["provenance"] = json!(done.provenance);
 }
 
-/// Empty text counts, unless tool calls stand in its place.
+/// Whether the reply has a text part. Empty text counts, unless there are tool calls instead.
 pub fn has_text(generated: &Generated) -> bool {
     !generated.outcome.text.is_empty() || generated.outcome.tool_calls.is_empty()
 }

@@ -12,7 +12,7 @@ pub struct Vectors {
     pub provenance: Provenance,
 }
 
-/// Takes the fields that are left.
+/// Embeds the request's `input`. It consumes the remaining fields, and refuses unsupported ones.
 pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, ignored: &str) -> Result<Vectors> {
     if fields.peek("input").is_null() {
         return Err(fields.refuse("input", "is missing"));

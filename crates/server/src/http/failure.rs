@@ -15,7 +15,7 @@ pub struct Failure {
     message: String,
     field: Option<String>,
     retry: Option<Duration>,
-    /// For clients that act on a particular error.
+    /// A machine-readable code, for clients that act on a particular error.
     code: Option<&'static str>,
 }
 
@@ -85,7 +85,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// The body is written on the way out, where it is known which API was called.
+/// The response has no body yet. The `watch` middleware writes it, because that knows which API was called.
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let headers = [

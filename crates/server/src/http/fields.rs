@@ -23,7 +23,7 @@ kinds!(
 
 #[derive(Default)]
 pub struct Fields {
-    /// Empty, or ends in a dot.
+    /// The prefix for field names in errors. It is empty, or ends in a dot.
     path: String,
     map: Map<String, Value>,
 }
@@ -43,12 +43,12 @@ impl Fields {
         self.map.get(key).unwrap_or(&Value::Null)
     }
 
-    /// True for a null too.
+    /// Whether the field is present, even if it is null.
     pub fn has(&self, key: &str) -> bool {
         self.map.contains_key(key)
     }
 
-    /// Null is the same as absent.
+    /// Takes a field's value. A null counts as absent.
     pub fn value(&mut self, key: &str) -> Option<Value> {
         self.map.remove(key).filter(|value| !value.is_null())
     }
@@ -73,14 +73,14 @@ impl Fields {
         if self.peek(key).is_string() { Ok(vec![self.required(key)?]) } else { self.or_default(key) }
     }
 
-    /// The first choice is the default.
+    /// Takes a field that must be one of `choices`. The first is the default.
     pub fn one_of(&mut self, key: &str, choices: &[&'static str]) -> Result<&'static str> {
         let given = self.value(key);
         let found = choices.iter().copied().find(|&choice| given.as_ref().is_none_or(|given| given == choice));
         found.ok_or_else(|| self.refuse(key, &format!("must be one of {choices:?}")))
     }
 
-    /// Empty if it is absent.
+    /// Takes a nested object, which is empty if the field is absent.
     pub fn object(&mut self, key: &str) -> Result<Self> {
         Ok(Self { map: self.or_default(key)?, path: format!("{}{key}.", self.path) })
     }

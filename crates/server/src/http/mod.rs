@@ -69,7 +69,7 @@ pub async fn serve(
     let handle = Handle::new();
     let server =
         axum_server::Server::from_listener(listener).handle(handle.clone()).first_request_timeout(crate::FIRST_REQUEST);
-    // With a peer, it is a failed TLS handshake.
+    // An error with a peer is only a failed TLS handshake, and is not logged.
     let server = server.accept_error_handler(|peer, error| {
         if peer.is_none() {
             crate::log_accept_error(error);
@@ -118,7 +118,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
         *response.body_mut() = words(&failure).to_string().into();
         response.headers_mut().remove("content-length");
     }
-    // A stream brings a status of its own, and sets it when it ends.
+    // A streamed reply carries its own status cell, which it sets when it ends.
     call.status =
         response.extensions_mut().remove().unwrap_or_else(|| Arc::new(response.status().as_str().to_owned().into()));
     if let Some(end) = response.extensions_mut().remove::<SocketEnd>() {

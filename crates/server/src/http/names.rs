@@ -7,9 +7,9 @@ use vivad_engine::{Engine, Role};
 pub struct Name {
     pub name: String,
     pub role: Role,
-    /// As in a `GenerateRequest`.
+    /// The LoRA adapter, as in a `GenerateRequest`: `None` means the default, and an empty name the base model.
     pub adapter: Option<String>,
-    /// Of the adapter that it selects now, if any.
+    /// The digest of the adapter that this name selects now, if any.
     pub digest: Option<String>,
 }
 

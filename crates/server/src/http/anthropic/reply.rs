@@ -12,9 +12,9 @@ pub struct MessageWriter {
     id: String,
     model: String,
     prompt_tokens: usize,
-    /// The blocks that have been started.
+    /// The number of content blocks that have been started.
     blocks: usize,
-    /// The type of the last one, until it is stopped.
+    /// The type of the last content block, until it is stopped.
     open_block: Option<Value>,
 }
 
@@ -34,7 +34,7 @@ impl MessageWriter {
         self.open_block.take().map(|_| json!({"type": "content_block_stop", "index": self.blocks - 1}))
     }
 
-    /// Starts the empty block, unless one of its type is open.
+    /// The events for one delta. They start with the empty `block`, unless a block of its type is already open.
     fn delta(&mut self, block: Value, delta: Value) -> Vec<Value> {
         let mut events = Vec::new();
         if self.open_block.as_ref() != Some(&block["type"]) {
@@ -71,7 +71,7 @@ impl Events for MessageWriter {
     type Done = Done<Generated>;
     const FRAMING: Framing = Framing::ServerSent;
 
-    /// What the cache served is known only at the end.
+    /// The opening usage reports no cached tokens, because prefix cache hits are known only at the end.
     fn opening(&mut self) -> Vec<Value> {
         vec![json!({"type": "message_start", "message": self.message(Vec::new(), usage(self.prompt_tokens, 0, 0))})]
     }

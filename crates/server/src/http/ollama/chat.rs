@@ -42,7 +42,7 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
         _ => fields.or_default("think")?,
     };
     let continue_final_message = chat::ends_with_a_prefill(&messages);
-    // A negative number is the whole context.
+    // A negative `repeat_last_n` means the whole context.
     let repetition_window = options.optional("repeat_last_n")?.unwrap_or(REPETITION_WINDOW).try_into().ok();
     let request = GenerateRequest {
         messages,
@@ -54,13 +54,13 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
             ..Rules::default()
         },
         sampling: Sampling { repetition_window, ..chat::sampling(&mut options)? },
-        // A negative number asks for all that the context has room for.
+        // A negative `num_predict` means as many tokens as the context has room for.
         max_tokens: options
             .optional::<i64>("num_predict")?
             .filter(|&n| n != 0)
             .map(|n| n.try_into().unwrap_or(usize::MAX)),
         stop: options.strings("stop")?,
-        // A text that has begun is past its reasoning.
+        // Thinking is off when an assistant's message is continued, because its text already follows any reasoning.
         think: think && !continue_final_message,
         continue_final_message,
         cache_salt: fields.or_default("cache_salt")?,
@@ -126,7 +126,7 @@ impl Lines {
     fn last(&self, mut part: Value, done: &Done<Generated>) -> Value {
         let Generated { outcome, prompt_tokens, prefill, .. } = &done.value;
         let decode = Duration::from_secs_f32(done.timing.compute_ms() / 1000.0).saturating_sub(*prefill);
-        // Clients divide by these.
+        // Durations are at least 1 ns, because clients divide by them.
         let nanoseconds = |time: Duration| (time.as_nanos() as u64).max(1);
         let reason = if matches!(outcome.finish, Finish::Length) { "length" } else { "stop" };
         let end = json!({

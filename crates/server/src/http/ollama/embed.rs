@@ -11,7 +11,7 @@ use vivad_engine::{Overflow, Priority, Provenance};
 struct Reply {
     model: String,
     embeddings: Vec<Vec<f32>>,
-    /// For each text, whether its vector is that of its start alone.
+    /// For each text, whether it was truncated before it was embedded.
     truncated: Vec<bool>,
     total_duration: u128,
     load_duration: u8,

@@ -32,7 +32,8 @@ enum Vector {
 
 pub async fn create(State(engine): Served, Object(mut fields, _held): Object) -> Result {
     let format = fields.one_of("encoding_format", &["float", "base64"])?;
-    // OpenAI's models take 8,192 tokens, so its clients expect a long text to count whole.
+    // Long texts are averaged over windows: OpenAI's models take 8,192 tokens, so its clients expect all of a text to
+    // count.
     let vectors = embed(&engine, fields, Overflow::Average, "model user").await?;
     let encode = |values: Vec<f32>| match format {
         "float" => Vector::Float(values),

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use vivad_engine::{Engine, ToolChoice};
 
-/// These cannot change a reply.
+/// Request fields that are accepted and ignored, because they cannot change a reply.
 const BOOKKEEPING: &str = "user metadata store service_tier prompt_cache_key prompt_cache_retention prompt_cache_options \
                            safety_identifier";
 
@@ -32,7 +32,7 @@ pub fn routes() -> Router<Arc<Engine>> {
         .route("/models/{*name}", get(retrieve))
 }
 
-/// The model has no levels of effort.
+/// Whether the reasoning effort turns thinking on. The model has no levels, so any effort but `none` does.
 fn thinks(fields: &mut Fields, key: &str) -> Result<bool> {
     Ok(fields.one_of(key, &["none", "minimal", "low", "medium", "high", "xhigh", "max"])? != "none")
 }

@@ -4,12 +4,12 @@ use std::ops::Range;
 use vivad_engine::{Segment, Word};
 
 const LONGEST_CUE_S: f32 = 7.0;
-/// Hangul and other wide characters take two.
+/// The width of a subtitle line. Hangul and other wide characters take two columns.
 const LINE_COLUMNS: usize = 42;
 /// A pause that ends a cue, and a cue that is too short to be ended by a sentence's end alone.
 const PAUSE_S: f32 = 0.5;
 const SHORT_CUE_S: f32 = 1.0;
-/// Their full stops end no sentence.
+/// Abbreviations whose full stop does not end a sentence.
 const TITLES: [&str; 5] = ["Mr.", "Mrs.", "Ms.", "Dr.", "Prof."];
 
 struct Cue {
@@ -65,7 +65,8 @@ fn timed_words(segment: &Segment) -> Vec<Word> {
     words.into_iter().map(with_space).collect()
 }
 
-/// For a model that gives no word times. Text without spaces is split between characters.
+/// Spreads the words evenly over the segment, for a model that gives no word times. Text without spaces is split
+/// between characters.
 fn spread_words(segment: &Segment) -> Vec<Word> {
     let pieces = segment.text.split_whitespace().flat_map(|word| {
         let is_too_wide = columns(word) > LINE_COLUMNS;
@@ -97,7 +98,7 @@ fn cue_length(words: &[Word]) -> usize {
     let ends_sentence = |count| {
         ends_with(count, &['.', '?', '!', '。', '？', '！']) && !is_title(count) && duration(count) >= SHORT_CUE_S
     };
-    // Failing those, a comma or the longest gap in its second half.
+    // With no sentence end or pause, the cue ends at a comma or the longest gap in its second half.
     let fitness =
         |&count: &usize| pause_after(count) + if ends_with(count, &[',', '、', '，']) { PAUSE_S } else { 0.0 };
     let natural = (1..=most).find(|&count| ends_sentence(count) || pause_after(count) >= PAUSE_S);

@@ -45,7 +45,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
     }
     let done = upload.run(None).await?;
     let transcript = &done.value;
-    // Text and subtitles have no other place for these.
+    // These go in headers, because plain text and subtitles have no other place for them.
     let losses = [
         ("x-vivad-unread-seconds", rounded(transcript.unread_s).to_string()),
         ("x-vivad-prompt-truncated", transcript.prompt_truncated.to_string()),
@@ -69,7 +69,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
     Ok((losses, Json(reply)).into_response())
 }
 
-/// Adds what vivad says beyond OpenAI's API.
+/// Adds vivad's own fields to OpenAI's reply.
 fn add_origin(reply: &mut Value, Done { value: transcript, provenance, .. }: &Done<Transcript>) {
     reply["unread_seconds"] = rounded(transcript.unread_s).into();
     reply["prompt_truncated"] = transcript.prompt_truncated.into();
@@ -120,7 +120,7 @@ fn rejected(Rejected { channel, time_s }: &Rejected) -> Value {
     json!({"start": rounded(time_s.start), "end": rounded(time_s.end), "channel": channel})
 }
 
-/// A sound that is not speech gives no segment, hence `no_speech_prob`.
+/// `no_speech_prob` is always 0, because a sound that is not speech gives no segment.
 fn verbose_segment(id: usize, Segment { text, channel, time_s, avg_logprob, doubtful, tokens, .. }: &Segment) -> Value {
     json!({
         "id": id, "seek": (time_s.start * 100.0) as u64, "start": rounded(time_s.start), "end": rounded(time_s.end),

@@ -35,7 +35,7 @@ use writer::{Gone, Writer};
 
 /// Holds the longest event, and bounds the pongs that wait for a client which does not read.
 const WRITE_BUFFER_BYTES: usize = 8 << 20;
-/// This much is zeroed before each read, and a usual event has a few kilobytes.
+/// The read buffer is small because it is zeroed before each read, and a usual event has only a few kilobytes.
 const READ_BUFFER_BYTES: usize = 16 << 10;
 
 pub async fn open(
@@ -54,7 +54,7 @@ pub async fn open(
 
     let status = Status::default();
     let end = SocketEnd::default();
-    // It is also dropped if the upgrade fails, in which case the callback never runs.
+    // This guard signals the socket's end. It is also dropped if the upgrade fails and the callback never runs.
     let open = end.0.clone().drop_guard();
     let socket_status = status.clone();
     let span = Span::current();

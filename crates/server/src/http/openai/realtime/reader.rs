@@ -42,10 +42,10 @@ pub struct Reader {
     messages: SplitStream<WebSocket>,
     state: State,
     session: Session,
-    /// The inputs of one event.
+    /// The inputs from the last client event that the interview has not taken yet.
     pending: VecDeque<Input>,
     replies: mpsc::Sender<Reply>,
-    /// Covers the largest message so far, since the socket's buffer keeps that size.
+    /// Memory reserved for the largest message so far, since the socket's buffer keeps that size.
     held: Reservation,
 }
 
@@ -60,7 +60,7 @@ impl Reader {
         Self { engine, messages, state: State::Open, session, pending: VecDeque::new(), replies, held }
     }
 
-    /// Dropping a `next()` of this stream loses nothing.
+    /// The interview's inputs. The stream is cancel-safe: dropping a `next()` loses nothing.
     pub fn inputs(&mut self) -> BoxStream<'_, vivad_engine::Result<Input>> {
         let inputs = stream::unfold(self, |reader| async move {
             let input = reader.next_input().await.transpose()?;

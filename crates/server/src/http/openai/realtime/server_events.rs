@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use vivad_engine::{EndReason, Event, Provenance, Transcript};
 
 pub struct ServerEvents {
-    /// `speech_started` is sent only while this is on.
+    /// Whether turn detection is on. `speech_started` is sent only then.
     pub detects_turns: bool,
     session_id: u64,
     provenance: Value,
     /// Whether a `speech_started` still lacks its `speech_stopped`.
     is_speaking: bool,
-    /// The answer of the latest delta. Its next one starts with a space.
+    /// The index of the answer that got the latest delta. A further delta of that answer starts with a space.
     last_delta: Option<u32>,
     last_committed: Option<u32>,
     /// An answer with no speech that the session's end cut off. It makes no item.

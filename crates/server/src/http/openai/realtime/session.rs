@@ -6,13 +6,13 @@ use std::time::Duration;
 use vivad_engine::{AudioFormat, Input, InterviewOptions, Pcm, SampleType, SpeechOptions};
 
 const DEFAULT_RATE: u32 = 24_000;
-/// OpenAI takes only the default.
+/// The PCM sample rates that vivad accepts. OpenAI accepts only the default.
 const RATES: [u32; 6] = [8_000, 16_000, 24_000, 32_000, 44_100, 48_000];
 const G711_RATE: u32 = 8_000;
 const DEFAULT_SILENCE_MS: u32 = 500;
 /// A shorter silence would end turns inside words.
 const LEAST_SILENCE_MS: u32 = 100;
-/// At OpenAI these have no turn detection, so LiveKit commits for them without turning it off.
+/// At OpenAI these models have no turn detection, so LiveKit commits the audio itself and never turns detection off.
 const MODELS_WITHOUT_TURNS: [&str; 2] = ["gpt-realtime-whisper", "gpt-live-transcribe"];
 
 /// The beta API has other names for the session's events and fields.
@@ -121,7 +121,7 @@ impl Session {
         inputs
     }
 
-    /// A field that is left out keeps its value.
+    /// The session after an update. A field that is left out keeps its value.
     pub fn updated(&self, fields: Fields, dialect: Dialect) -> Result<Self> {
         let mut session = self.clone();
         match dialect {

@@ -71,7 +71,8 @@ impl Writer {
         }
     }
 
-    /// LiveKit gives up after an `error` event and reconnects after a bare close, so a cause that passes sends no `error`.
+    /// Closes the socket for a failure. LiveKit gives up after an `error` event but reconnects after a bare close, so a
+    /// transient failure sends no `error`.
     pub async fn close(&mut self, failure: &Failure) {
         let code = match failure.status {
             StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => close_code::AWAY,

@@ -11,7 +11,7 @@ use std::num::NonZeroUsize;
 use vivad_engine::{Constraint, GenerateRequest, Message, Rules, Tool, ToolCall};
 
 const STORED_STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
-/// A response repeats these.
+/// The request fields that a response echoes.
 const ECHOED: [&str; 10] = [
     "instructions",
     "tools",

@@ -29,7 +29,7 @@ impl Kind {
 }
 
 pub struct ResponseWriter {
-    /// Follows the prefix in the ids of the response and its items.
+    /// The shared suffix of the ids of the response and its items.
     id: String,
     created: i64,
     model: String,
@@ -177,7 +177,8 @@ impl Events for ResponseWriter {
         events
     }
 
-    /// The API has the error's fields in the event itself, and OpenAI's client raises only on an `error` within it.
+    /// The error's fields appear twice. The API has them in the event itself, but OpenAI's client raises only on a
+    /// nested `error`.
     fn failure(&mut self, failure: Failure) -> Value {
         let mut fields = failure.as_openai();
         for key in ["message", "code", "param"] {
