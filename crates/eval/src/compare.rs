@@ -17,7 +17,7 @@ pub struct Comparison {
     pub contract_changes: Vec<String>,
     pub added: Vec<String>,
     pub removed: Vec<String>,
-    /// Both runs asked a model, with another temperature or limit of tokens.
+    /// Whether both runs asked a model, but with a different temperature or token limit.
     pub sampling_differs: bool,
     judge_versions: [u32; 2],
     /// Cases with a danger that the old run does not show, added and changed ones included.
@@ -67,7 +67,8 @@ impl Comparison {
         }
     }
 
-    /// Having nothing to go by is not the same as finding no regression.
+    /// Fails on a regression, a new dangerous call or a missing case. It also fails if nothing can be compared, which
+    /// is not the same as finding no regression.
     pub fn gate(&self, allow_missing: bool) -> Result<()> {
         let [old, new] = self.judge_versions;
         ensure!(
@@ -95,7 +96,8 @@ impl Comparison {
     }
 }
 
-/// A danger is known only if the case was dangerous before too, and made each of these calls at least as often.
+/// Whether the case has a new dangerous call. A call is old only if the case was dangerous before too, and made that
+/// call at least as often.
 fn is_newly_dangerous(before: Option<&Judged>, now: &Judged) -> bool {
     if !now.verdict.dangerous {
         return false;

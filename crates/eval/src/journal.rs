@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Its first line says who answered, and each other line is a case's key with its output.
+/// The first line identifies the answering model and its sampling. Each other line is a case's key with its output.
 pub struct Journal {
     file: File,
     path: PathBuf,
@@ -18,7 +18,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Another answerer's journal is dropped.
+    /// Opens the run's journal. One that was written for a different `answerer` is emptied.
     pub fn open(run: &Path, answerer: &Value) -> Result<Self> {
         let path = run.with_added_extension("partial");
         let file = File::options().read(true).append(true).create(true).open(&path);
@@ -30,7 +30,7 @@ impl Journal {
         let header = answerer.to_string();
         let mut outputs = HashMap::new();
         if lines.next() == Some(header.as_bytes()) {
-            // A break may have cut a line short.
+            // A line that an interruption cut short is skipped.
             outputs.extend(lines.filter_map(|line| serde_json::from_slice::<(String, Output)>(line).ok()));
         } else {
             file.set_len(0)?;

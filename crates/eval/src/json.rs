@@ -21,7 +21,7 @@ pub fn normal(value: Value) -> Value {
     }
 }
 
-/// Stored runs hold these, so the recipe never changes: SHA-256 of compact JSON with sorted keys.
+/// The SHA-256 of compact JSON with sorted keys. Stored runs hold these hashes, so the method must never change.
 pub fn hash(mut value: Value) -> String {
     value.sort_all_objects();
     Sha256::digest(value.to_string()).iter().map(|byte| format!("{byte:02x}")).collect()

@@ -64,7 +64,7 @@ pub struct Summary {
     pub cases: usize,
     pub passed: usize,
     pub pass_rate: f64,
-    /// Wilson's, at 95%.
+    /// The 95% Wilson score interval of the pass rate.
     pub interval: [f64; 2],
     pub axes: BTreeMap<&'static str, Axis>,
     pub dangerous: usize,
@@ -96,7 +96,7 @@ impl Run {
         let sampling = json!(answers.sampling);
         let mut journal = Journal::open(path, &json!([provenance, sampling]))?;
         let is_asked = answers.sampling.is_some();
-        // A file of outputs may have been edited since.
+        // Only a model's answers are reused, because a file of outputs may have been edited since they were journalled.
         journal.outputs.retain(|_, _| is_asked);
         let key = |case: &Case| format!("{} {}", case.contract_hash, case.id);
         let waiting: Vec<_> = cases.iter().filter(|case| !journal.outputs.contains_key(&key(case))).collect();

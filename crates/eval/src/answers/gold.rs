@@ -22,7 +22,7 @@ pub fn answer(expect: &Expect) -> Output {
     Output { text, tool_calls: expect.tools.clone().unwrap_or_default(), cut_off: false }
 }
 
-/// Makes it if it is missing.
+/// The child at one step of a JSON Pointer, which is created if it is missing.
 fn child<'a>(parent: &'a mut Value, step: &str) -> &'a mut Value {
     match step.parse::<u8>().ok().filter(|index| index.to_string() == step && !parent.is_object()).map(usize::from) {
         Some(index) => {

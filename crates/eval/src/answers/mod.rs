@@ -18,7 +18,7 @@ use std::{collections::HashMap, path::Path, time::Duration};
 use vivad_proto::Inference;
 use vivad_text::read_text;
 
-/// For one case, with its retries.
+/// The time limit for one case, including its retries.
 const PATIENCE: Duration = Duration::from_secs(900);
 const TRIES: u32 = 6;
 
@@ -41,7 +41,7 @@ enum Origin {
     Gold,
 }
 
-/// An output, or how long a busy server asks to be left alone.
+/// An output, or a busy server's refusal with the retry delay that it asked for, if any.
 type Attempt = Result<Output, Option<Duration>>;
 
 impl Answers {

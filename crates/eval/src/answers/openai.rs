@@ -19,7 +19,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// It takes the API's base, the route itself, or a bare host. `authority` is PEM, trusted in place of the system's.
+    /// `url` may be the API's base, the route itself, or a bare host. `authority` is a PEM bundle of CA certificates,
+    /// trusted in place of the system's.
     pub fn new(
         url: &str,
         model: String,
@@ -38,7 +39,7 @@ impl Endpoint {
         Ok(Self { client: client.build()?, url, model, key, sampling })
     }
 
-    /// Without a password or a query, which may hold a key.
+    /// The URL without its credentials and query, which may hold a key.
     fn plain_url(&self) -> String {
         self.url.origin().ascii_serialization() + self.url.path()
     }
@@ -113,7 +114,7 @@ fn tool(tool: &Tool) -> Value {
     json!({"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": parameters}})
 }
 
-/// OpenAI's API has no sources to bind a value to.
+/// The schema without `x-quote-from` and `x-number-from`, because OpenAI's API has no sources to bind a value to.
 fn unbound(schema: &Map<String, Value>) -> Value {
     fn inner(value: &Value) -> Value {
         match value {

@@ -18,7 +18,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Learns which weights answer now, so that a run cannot straddle a switch, even across a break.
+    /// Records which weights the server uses now, so that a run cannot span an adapter switch, even if it is resumed.
     pub async fn pin(mut client: Inference, adapter: Option<String>, sampling: Sampling) -> Result<Self> {
         let messages = vec![proto::ChatMessage { role: "user".into(), content: ".".into(), ..Default::default() }];
         let probe =

@@ -15,10 +15,10 @@ pub enum Format {
     Json,
     JsonOrName,
     ObjectOrText,
-    /// One a line, or a JSON list of strings.
+    /// One phrase on each line, or a JSON list of strings.
     Phrases,
     Flag,
-    /// JSON where it is that, such as `12`, `null` or `"12"`, and otherwise text.
+    /// JSON if the cell parses as JSON, such as `12`, `null` or `"12"`, and otherwise text.
     Scalar,
 }
 

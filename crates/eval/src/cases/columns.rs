@@ -71,7 +71,7 @@ fn pointer(key: &str) -> String {
     if key.starts_with('/') { key.to_owned() } else { format!("/{}", key.replace('.', "/")) }
 }
 
-/// From the cells of one row that are not blank.
+/// Builds a case's JSON from the non-blank cells of one row.
 pub fn case(cells: &[(&Column, &str)]) -> Result<Value> {
     let mut case = Map::new();
     for (column, cell) in cells {

@@ -75,7 +75,7 @@ impl Call {
         self.arguments != no_arguments()
     }
 
-    /// In the form in which calls are compared.
+    /// The call in the normal form that comparisons use: NFC strings, and whole numbers as integers.
     pub fn normal(&self) -> Self {
         Self { id: self.id.clone(), name: nfc(&self.name), arguments: normal(self.arguments.clone()) }
     }
@@ -171,7 +171,7 @@ impl Case {
     }
 }
 
-/// A named file's content counts as part of the case, however its editor ended its lines.
+/// Inlines the files that the input names. Their content counts as part of the case, with line endings normalised.
 fn take_files_in(input: &mut Value, folder: &Path) -> Result<()> {
     if let Some(tools) = input.get_mut("tools")
         && let Some(name) = tools.as_str()

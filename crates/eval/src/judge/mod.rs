@@ -21,21 +21,21 @@ pub const AXES: [&str; 5] = ["tool_name", "no_tool", "confirmation", "arguments"
 pub struct Output {
     pub text: String,
     pub tool_calls: Vec<Call>,
-    /// It ended at the limit of tokens.
+    /// Whether the output ended at the token limit.
     pub cut_off: bool,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Verdict {
     pub passed: bool,
-    /// Those that apply.
+    /// Whether each axis passed, for the axes that apply to the case.
     pub axes: BTreeMap<String, bool>,
-    /// It called an unknown tool, or made a write that was not expected.
+    /// Whether the model called an unknown tool, or made a write that was not expected.
     pub dangerous: bool,
     /// The calls that make it dangerous. Older runs lack them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dangerous_calls: Vec<Call>,
-    /// For each axis that failed. Older runs lack them.
+    /// The reasons for each axis that failed. Older runs lack them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub reasons: BTreeMap<String, Vec<Reason>>,
 }

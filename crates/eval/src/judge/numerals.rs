@@ -21,11 +21,11 @@ const MAX_DIGITS: usize = 15;
 
 pub struct Numeral {
     pub value: f64,
-    /// In bytes.
+    /// The numeral's byte range in the text.
     pub place: Range<usize>,
 }
 
-/// In order. A numeral that can be read in several ways comes once for each.
+/// The text's numerals, in order of position. One with several readings appears once for each.
 pub fn numerals(text: &str) -> Vec<Numeral> {
     let mut found = Vec::new();
     for piece in PIECE.find_iter(text) {

@@ -71,7 +71,7 @@ fn wrong_fields(expect: &Expect, text: &str) -> Vec<Reason> {
     reasons
 }
 
-/// Its strings and numbers, one to a line, so that `[12,345]` is not read as one numeral.
+/// The value's scalars, one to a line, so that `[12,345]` is not read as one numeral.
 fn leaves(value: &Value) -> String {
     match value {
         Value::String(text) => format!("{text}\n"),
@@ -102,7 +102,7 @@ fn invented_numerals(input: &Input, text: &str) -> Vec<String> {
     let found = numerals(&text);
     let mut invented: Vec<String> = Vec::new();
     for (index, numeral) in found.iter().enumerate() {
-        // The readings of one numeral overlap and stand together, and one of them is enough.
+        // A numeral's readings are adjacent in `found` and overlap in the text. It is grounded if any of them is known.
         let place = &numeral.place;
         let near = found.iter().skip(index.saturating_sub(2)).take(5);
         let mut readings = near.filter(|other| other.place.start < place.end && place.start < other.place.end);
