@@ -85,7 +85,7 @@ struct Report {
     device: String,
     profile: &'static str,
     synthetic: bool,
-    /// By role, on a GPU.
+    /// The kernel path of each role. Empty on a CPU.
     kernels: BTreeMap<&'static str, String>,
     llm_kernels: Option<String>,
     figures: Vec<Figure>,
@@ -117,7 +117,7 @@ impl Arguments {
         config.synthetic = self.synthetic.then_some(Shapes::Of(self.profile));
         config.server.max_interviews = self.interviews.into();
         if on_cpu && self.config.is_none() {
-            // A host holds the cache in f32, so the GPU's budget does not apply.
+            // A CPU holds the KV cache in f32, so the profile's GPU memory budget does not apply.
             config.device.memory_budget = None;
             config.llm.iter_mut().for_each(|llm| llm.context = std::num::NonZero::new(8192));
         }
@@ -127,7 +127,7 @@ impl Arguments {
     fn wants(&self, part: Part, config: &Config, on_cpu: bool) -> bool {
         let possible = match part {
             Part::Adapters | Part::Generation | Part::Prefix => config.llm.is_some(),
-            // Seeded weights copy nothing.
+            // Seeded weights never copy from the prompt, so no draft token would be accepted.
             Part::Drafting => config.llm.is_some() && !self.synthetic,
             Part::Step => !on_cpu,
             Part::Live => config.speech.is_some() && !on_cpu,

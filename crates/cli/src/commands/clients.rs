@@ -123,7 +123,7 @@ fn vector(values: &[f32]) -> String {
     )
 }
 
-/// In the model's own order, never ranked: they are features, not a verdict.
+/// Lists the probabilities in the model's own order, never ranked: they are features, not a verdict.
 pub fn probabilities(labels: &[String], values: &[f32]) -> String {
     if labels.len() > 16 {
         return format!("{} probabilities (see --json)", labels.len());

@@ -63,7 +63,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         (script.turn() * u32::from(arguments.answers - 1) + script.duration()).as_secs_f32()
     );
     output.show("stream       wait  text\n")?;
-    // Output that is closed fails the report as well.
+    // A write error is ignored here, because the final report fails on a closed output too.
     let show =
         |Line { stream, wait_ms, text, .. }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
     let report = script.load(&client, arguments.streams.into(), arguments.generations.into(), show).await?;

@@ -30,12 +30,12 @@ struct Simulated {
     /// The most interviews whose waits meet the goal.
     most_interviews: usize,
     configured: Report,
-    /// These two are `None` without an LLM.
+    /// This and `heavy_turns` are `None` without an LLM.
     turns: Option<Turns>,
     heavy_turns: Option<Turns>,
 }
 
-/// With a reply to every answer.
+/// A simulation in which every answer gets a reply.
 #[derive(Serialize)]
 struct Turns {
     most_interviews: usize,
@@ -58,7 +58,7 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
                 })?;
                 Some((format!("measured on {}", bench.device), bench.costs))
             }
-            // The estimates are for these very models.
+            // The T4 estimates hold only for the t4 profile's own models.
             None => (plan.device == "cuda" && has_t4_models(&config))
                 .then(|| ("estimated for a T4".to_owned(), t4_estimate(&plan))),
         };
@@ -86,7 +86,7 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
     output.report(&planned, || memory(&planned.plan) + &capacity(planned.simulation.as_ref()))
 }
 
-/// The profile's own estimate is for an int8 cache.
+/// The T4 estimate with this plan's KV cache size for each token. The built-in figure assumes an int8 KV cache.
 fn t4_estimate(plan: &Plan) -> Costs {
     let mut costs = Costs::T4_ESTIMATE;
     costs.decode.pair_ms = plan.kv_token_bytes().unwrap_or(0) as f64 / Costs::T4_KV_BYTES_A_MS;
@@ -95,7 +95,7 @@ fn t4_estimate(plan: &Plan) -> Costs {
 
 fn has_t4_models(config: &Config) -> bool {
     let t4 = Profile::T4.config();
-    // Conversions of one model differ only in their owner.
+    // The owner is ignored, because conversions of one model differ only in that part of the name.
     let name = |config: &Config, role| Some(config.location(role)?.model.rsplit('/').next()?.to_owned());
     [Role::Speech, Role::Llm].into_iter().all(|role| name(config, role).is_none_or(|own| Some(own) == name(&t4, role)))
 }

@@ -32,7 +32,7 @@ pub struct Arguments {
 impl Arguments {
     fn config(self) -> Result<Config> {
         let mut config = self.source.config()?;
-        // So that `--profile` with `--grpc` is enough to start a second server.
+        // `--grpc` turns a profile's HTTP port off, so that this flag is enough to start a second server.
         let own_http = config.server.http.filter(|_| config.path.is_some() || self.grpc.is_none());
         config.server.grpc = self.grpc.unwrap_or(config.server.grpc);
         config.server.http = self.http.or(own_http);

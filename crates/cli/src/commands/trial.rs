@@ -1,4 +1,4 @@
-//! `vivad trial`, the child process in which a server tries its LLM kernels. It is not for users, and may change.
+//! `vivad trial`, the child process in which a server tries a model's GPU kernels. It is not for users, and may change.
 
 use crate::terminal;
 use anyhow::Result;

@@ -1,4 +1,5 @@
-//! The backend's side of the turn scenario: the history that each `reply` sends. A digit is a token.
+//! The backend's side of the turn scenario: the history that each `reply` sends. Prompts are made of digits, because
+//! each digit is one token.
 
 use crate::commands::clients::message;
 use vivad_engine::simulation::{
@@ -15,7 +16,7 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    /// For the answer with this index. After the last turn, a new applicant begins.
+    /// The reply request for the answer with this index. After the last turn, a new applicant begins.
     pub fn reply(&mut self, answer: usize) -> Reply {
         if answer.is_multiple_of(TURNS) {
             let applicant = format!("{:010}", rand::random::<u32>());

@@ -35,7 +35,7 @@ pub const SAMPLE_IMAGE: &[u8] = include_bytes!("../../samples/face.jpg");
 pub struct Report {
     pub streams: usize,
     pub refused: usize,
-    /// What the server said to the first that it refused.
+    /// The server's message for the first stream that it refused.
     #[serde(skip)]
     pub refusal: String,
     pub wait_p50_ms: f64,
@@ -72,7 +72,7 @@ impl Played {
 }
 
 impl Script {
-    /// The streams start evenly over the length of one turn.
+    /// Plays `streams` interviews beside `generations` generations. The streams start evenly over one turn's length.
     pub async fn load(
         &self,
         client: &Inference,
@@ -136,7 +136,8 @@ impl Script {
     }
 }
 
-/// The simulation's generations, with a shorter shared prompt so that a CPU gets to their replies. A digit is a token.
+/// Runs generations like the simulation's without end, but with a shorter shared prompt, so that a CPU gets past
+/// prefill. Each digit of the prompt is one token.
 async fn keep_generating(mut client: Inference, index: usize, tokens: &AtomicU64) -> Result<(), tonic::Status> {
     for round in 0.. {
         let content = format!(

@@ -20,7 +20,7 @@ const PIECES_A_SECOND: usize = 20;
 
 #[derive(Clone)]
 pub struct Script {
-    /// 16-bit, 16 kHz.
+    /// One answer's audio, as 16-bit mono PCM at 16 kHz.
     pub pcm: Bytes,
     pub image: Option<Bytes>,
     pub language: String,
@@ -29,7 +29,8 @@ pub struct Script {
     pub listening: Option<Duration>,
 }
 
-/// Waits count from when the button was due, so that back-pressure cannot hide one.
+/// One answer's results. Waits count from when its `end_answer` was due to be sent, so that back-pressure cannot hide a
+/// delay.
 #[derive(Default)]
 pub struct Played {
     pub wait_ms: f64,
@@ -44,7 +45,7 @@ pub struct Played {
 #[allow(clippy::large_enum_variant, reason = "nearly all are of the large kind")]
 enum Message {
     Fixed(Sent),
-    /// It is written when it is due, from the turns that have ended by then.
+    /// A reply request, which is built when it is due, from the turns that have ended by then.
     Reply {
         answer: usize,
     },
@@ -86,7 +87,7 @@ impl Script {
         messages
     }
 
-    /// `heard` is told each answer as it comes.
+    /// Plays the interview in real time, and calls `heard` with each answer as it arrives.
     pub async fn play(&self, mut client: Inference, heard: impl Fn(&Played)) -> Result<Vec<Played>, tonic::Status> {
         let begun = Instant::now();
         let messages = self.messages();
@@ -139,7 +140,8 @@ impl Played {
         self.answer.transcript.as_ref().map_or("", |transcript| &transcript.text)
     }
 
-    /// Gives the reply's text once it is whole. It is free text, so its first piece is a token that the model chose.
+    /// Records a reply's event, and returns its text once it is complete. The reply has no grammar, so its first piece
+    /// is a sampled token and not a forced one.
     fn note_reply(&mut self, event: reply::Event, wait_ms: f64) -> Option<String> {
         match event {
             reply::Event::Text(text) => {
