@@ -13,8 +13,8 @@ use std::{
 /// grows.
 pub const BODY_COPIES: u64 = 3;
 
-/// Live interviews may pass the limit by this much, so that large calls cannot crowd them out. The plan's allowance for the
-/// runtime includes it.
+/// Live interviews may pass the limit by this much, so that large calls cannot crowd them out. The plan's allowance for
+/// the runtime includes it.
 const LIVE_RESERVE: u64 = 64 << 20;
 
 #[derive(Clone, Default)]

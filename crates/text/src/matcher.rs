@@ -1,7 +1,8 @@
 //! Follows a grammar token by token: llguidance outside bound quotes, and [`Quote`] inside them.
 //!
-//! In the grammar, a quote's text is one marker: a token past the end of the vocabulary, which no model ever sees. Where
-//! the grammar allows a marker, a branch opens that follows the quote, and it rejoins the grammar at the closing `"`.
+//! In the grammar, a quote's text is one marker: a token past the end of the vocabulary, which no model ever sees.
+//! Where the grammar allows a marker, a branch opens that follows the quote, and it rejoins the grammar at the closing
+//! `"`.
 
 use crate::{
     Result, TextError,

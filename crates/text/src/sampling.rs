@@ -1,4 +1,5 @@
-//! A request's sampling settings, and what the sampler needs to know for each token. The sampler itself is in `vivad-ops`.
+//! A request's sampling settings, and what the sampler needs to know for each token. The sampler itself is in
+//! `vivad-ops`.
 
 use crate::{Result, refuse};
 use llguidance::toktrie::SimpleVob;

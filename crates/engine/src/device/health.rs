@@ -8,7 +8,8 @@ use std::{
 };
 use tokio::sync::watch;
 
-/// One failure may be its request's fault. After this many steps in a row with nothing but failures, the role is failing.
+/// One failure may be its request's fault. After this many steps in a row with nothing but failures, the role is
+/// failing.
 const MOST_FAILURES: usize = 3;
 /// A proxy sends no calls to a failing role, so none can show that it has recovered. The role therefore runs a
 /// self-check this long after its last failure.

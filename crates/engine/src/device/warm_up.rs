@@ -64,8 +64,8 @@ fn llm(model: &llm::Llm) -> Result<llm::Cache> {
 
 const WARM_UP_BLOCKS: usize = MAX_LLM_TOKENS / BLOCK_TOKENS;
 
-/// The blocks that the KV cache gets. The other models' largest steps must have run, so that the memory pool holds their
-/// workspace.
+/// The blocks that the KV cache gets. The other models' largest steps must have run, so that the memory pool holds
+/// their workspace.
 pub fn kv_blocks(model: &llm::Llm, device: &Device, budget: KvBudget) -> Result<usize> {
     if device.gpu_memory().is_none() {
         return Ok(budget.planned_blocks);

@@ -1,8 +1,8 @@
 //! One reply inside an interview.
 //!
-//! While the person speaks, the prompt so far is put into the prefix cache. When the answer ends, the reply is an ordinary
-//! generation on the finished prompt, which finds all but its tail there. So it is what `Generate` would give, however the
-//! text was cut into segments.
+//! While the person speaks, the prompt so far is put into the prefix cache. When the answer ends, the reply is an
+//! ordinary generation on the finished prompt, which finds all but its tail there. So it is what `Generate` would give,
+//! however the text was cut into segments.
 
 use super::{Event, Events, reporter::send, spoken::Spoken};
 use crate::{

@@ -3,8 +3,8 @@
 use super::hypothesis::Hypothesis;
 use vivad_media::{self as media, seconds};
 
-/// The language's probability is over 0.7 for a sentence, and mostly under 0.4 for a long sound that is not speech. Unlike
-/// the no-speech probability, this holds for turbo too.
+/// The language's probability is over 0.7 for a sentence, and mostly under 0.4 for a long sound that is not speech.
+/// Unlike the no-speech probability, this holds for turbo too.
 const CLEAR_LANGUAGE: f32 = 0.5;
 /// A short sound can resemble any language by chance, and English is Whisper's guess for a sound of any length.
 const SURE_LANGUAGE: f32 = 0.9;

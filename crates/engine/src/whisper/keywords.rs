@@ -1,8 +1,8 @@
 //! Keyword boosting on a token trie. Keywords never pass through the prompt, so they cannot be echoed.
 //!
 //! The decoder follows a keyword's tokens even where it prefers others, and adds up the log-probability that this gives
-//! away. A keyword may cost a little, and more for each further token. If it costs more than that before it is complete,
-//! decoding goes back to where it first left its own choice. So a match that is abandoned leaves no trace.
+//! away. A keyword may cost a little, and more for each further token. If it costs more than that before it is
+//! complete, decoding goes back to where it first left its own choice. So a match that is abandoned leaves no trace.
 
 use super::Tokens;
 use crate::{Error, Result};

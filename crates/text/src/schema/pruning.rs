@@ -1,4 +1,5 @@
-//! Leaves out the branches of a union that cannot be enforced, where another remains. Whatever the others allow is valid.
+//! Leaves out the branches of a union that cannot be enforced, where another remains. Whatever the others allow is
+//! valid.
 
 use super::{Node, Schema, unenforceable};
 use crate::Result;

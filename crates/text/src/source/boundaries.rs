@@ -4,8 +4,8 @@ use super::{korean, numerals::Numeral};
 use regex::Regex;
 use std::sync::LazyLock;
 
-/// A word, or one other symbol. Marks and joiners stay with what they follow. A point, comma or apostrophe stays inside a
-/// numeral or word, and so do the signs of C++ and C#, so that no quote turns `1,200` into `200`.
+/// A word, or one other symbol. Marks and joiners stay with what they follow. A point, comma or apostrophe stays inside
+/// a numeral or word, and so do the signs of C++ and C#, so that no quote turns `1,200` into `200`.
 static PIECE: LazyLock<Regex> = LazyLock::new(|| {
     let word = r"(?:\p{N}(?:[.,．，]\p{N})+|\p{L}['’]\p{L}|[CcFf](?:\+\+|#)|[\p{L}\p{N}\p{M}_])+";
     Regex::new(&format!(r"{word}|\S(?:[\p{{M}}\p{{Emoji_Modifier}}]|\u{{200d}}\S)*")).expect("the pattern is valid")

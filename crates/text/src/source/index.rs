@@ -1,7 +1,7 @@
 //! A suffix array over the places where a quote may begin. It answers which quotes start with the bytes written so far.
 //!
-//! A suffix automaton would merge those places, and length bounds need to know them: whether a prefix can still become a
-//! quote depends on how far the next allowed end is from each of its starts.
+//! A suffix automaton would merge those places, and length bounds need to know them: whether a prefix can still become
+//! a quote depends on how far the next allowed end is from each of its starts.
 
 use super::boundaries::Boundary;
 use std::ops::Range;

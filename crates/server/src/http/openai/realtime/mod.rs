@@ -1,7 +1,7 @@
 //! `/v1/realtime?intent=transcription`: an interview over a WebSocket.
 //!
-//! The reader turns the client's events into the interview's inputs, and the writer sends its events back. The socket is
-//! read only when the interview asks for its next input, which is the back-pressure.
+//! The reader turns the client's events into the interview's inputs, and the writer sends its events back. The socket
+//! is read only when the interview asks for its next input, which is the back-pressure.
 
 mod client_events;
 mod reader;
