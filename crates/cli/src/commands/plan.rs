@@ -15,7 +15,7 @@ use vivad_engine::{
     },
 };
 
-const MOST_INTERVIEWS: usize = 512;
+const MAX_INTERVIEWS: usize = 512;
 
 #[derive(Serialize)]
 struct Planned {
@@ -63,20 +63,20 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
                 .then(|| ("estimated for a T4".to_owned(), t4_estimate(&plan))),
         };
         let simulation = costs.zip(config.speech.as_ref()).map(|((origin, costs), speech)| {
-            let interviews = config.server.max_interviews.min(MOST_INTERVIEWS);
+            let interviews = config.server.max_interviews.min(MAX_INTERVIEWS);
             let scenario = Scenario {
                 fitted: speech.window == Window::Fitted,
                 ..Scenario::new(costs, plan.kv_blocks(), interviews)
             };
             let turns = |prompts| {
                 let scenario = config.llm.as_ref().map(|_| scenario.with_turns(prompts))?;
-                Some(Turns { most_interviews: scenario.most_interviews(MOST_INTERVIEWS), configured: scenario.run() })
+                Some(Turns { most_interviews: scenario.most_interviews(MAX_INTERVIEWS), configured: scenario.run() })
             };
             Simulated {
                 turns: turns(Prompts::Usual),
                 heavy_turns: turns(Prompts::Heavy),
                 costs: origin,
-                most_interviews: scenario.most_interviews(MOST_INTERVIEWS),
+                most_interviews: scenario.most_interviews(MAX_INTERVIEWS),
                 configured: scenario.run(),
             }
         });
@@ -145,14 +145,21 @@ fn capacity(simulated: Option<&Simulated>) -> String {
 
 fn describe(Turns { most_interviews, configured }: &Turns) -> String {
     let Some(turns) = &configured.turns else { return "The KV cache cannot hold one such conversation.".into() };
+    // A reply that the simulation never finishes has a rate of zero, and its waits only measure the simulation's length.
+    let waits = if turns.rate_p5 == 0.0 {
+        format!("{} interviews are too many: the replies fall ever further behind.", configured.admitted)
+    } else {
+        format!(
+            "{} interviews: transcript p50 {:.0} ms, p95 {:.0} ms; {turns}.\n\
+             The device has time for {} of {} drafts of speech.",
+            configured.admitted,
+            configured.wait_p50_ms,
+            configured.wait_p95_ms,
+            configured.speech_drafts,
+            configured.speech_drafts_due
+        )
+    };
     format!(
-        "{} interviews: transcript p50 {:.0} ms, p95 {:.0} ms; {turns}.\n\
-         The device has time for {} of {} drafts of speech.\n\
-         Up to {most_interviews} keep the first token's p95 within {FIRST_TOKEN_GOAL_MS} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s.",
-        configured.admitted,
-        configured.wait_p50_ms,
-        configured.wait_p95_ms,
-        configured.speech_drafts,
-        configured.speech_drafts_due
+        "{waits}\nUp to {most_interviews} keep the first token's p95 within {FIRST_TOKEN_GOAL_MS} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s."
     )
 }
