@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import vivad
 from pydantic import BaseModel, Field
 
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 AT_ONCE = 8
 Words = Annotated[str, vivad.Quote("posting"), Field(max_length=20)]
 
@@ -55,7 +55,7 @@ async def clean(client: vivad.AsyncClient, text: str) -> tuple[str, dict[str, An
     prompt = f"공고: {text}\n직무, 최소 경력 연수(없으면 null), 기술을 JSON으로 뽑으세요."
     chat: list[vivad.Message] = [{"role": "user", "content": prompt}]
     failures: list[list[str]] = []
-    while len(failures) < MOST_ATTEMPTS:
+    while len(failures) < MAX_ATTEMPTS:
         reply = await client.generate(chat, schema=Posting, sources={"posting": text}, temperature=0, background=True)
         record = {"posting": reply.parsed.model_dump(), "failures": failures, "provenance": vars(reply.provenance)}
         reasons = broken_rules(reply.parsed, text)

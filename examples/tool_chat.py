@@ -13,7 +13,7 @@ import vivad
 from pydantic import BaseModel, Field
 
 FIXED_PROMPT = "당신은 채용 담당자의 비서입니다. 지원자 정보는 도구로만 확인하고, 짧게 답하세요."
-MOST_ROUNDS = 4
+MAX_ROUNDS = 4
 APPLICATIONS = {
     12: {"name": "지원자 A", "skills": "Python, PostgreSQL", "stage": "서류"},
     15: {"name": "지원자 B", "skills": "Kotlin", "stage": "서류"},
@@ -70,12 +70,12 @@ def run(call: vivad.ToolCall) -> object:
 
 def answer(client: vivad.Client, chat: list[vivad.Message], tool_name: str, max_tokens: int) -> str:
     sources = {"ids": " ".join(map(str, APPLICATIONS))}
-    for round in range(1, MOST_ROUNDS + 1):
+    for round in range(1, MAX_ROUNDS + 1):
         reply = client.generate(
             chat,
             tools=TOOLS,
             tool_name=tool_name if round == 1 else "",
-            tool_choice="none" if round == MOST_ROUNDS else "auto",
+            tool_choice="none" if round == MAX_ROUNDS else "auto",
             sources=sources,
             max_tokens=max_tokens,
             temperature=0,

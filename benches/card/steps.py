@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Work that ran fewer times than this is loading or warming up.
-LEAST_REPEATS = 3
+MIN_REPEATS = 3
 KERNELS_SHOWN = 10
 
 
@@ -47,7 +47,7 @@ def kinds(launches: list[Launch]) -> list[list[Step]]:
             if kernels:
                 found[kernels].append(step)
             step = []
-    return [steps for steps in found.values() if len(steps) >= LEAST_REPEATS]
+    return [steps for steps in found.values() if len(steps) >= MIN_REPEATS]
 
 
 def short_name(symbol: str) -> str:

@@ -26,7 +26,7 @@ def compute_ms(server: Server, *arguments: str | Path) -> float:
     return float(server.call(*arguments)["timing"]["compute_ms"])
 
 
-def whisper(name: str, every: int) -> None:
+def whisper(name: str, every: int, target: float) -> None:
     """From a clip to its text, in a window of 30 s, with no prompt and no times."""
     folder = CACHE / name
     if not folder.exists():
@@ -43,7 +43,7 @@ def whisper(name: str, every: int) -> None:
         sides = [(partial(server.milliseconds, "transcribe", p), timed(partial(transcribe, samples(p)))) for p in paths]
         in_turns(1, *sides[0])
         ours, theirs = np.mean([in_turns(1, *pair) for pair in sides], axis=0)
-    row(f"{name.split('/')[1]}, int8, mean of {len(paths)} Korean clips", ours, "faster-whisper", theirs)
+    row(f"{name.split('/')[1]}, int8, mean of {len(paths)} Korean clips", ours, "faster-whisper", theirs, target)
 
 
 def session(name: str) -> Any:
@@ -100,8 +100,8 @@ def smollm2() -> None:
 
 
 PARTS = {
-    "small": partial(whisper, "openai/whisper-small", 1),
-    "turbo": partial(whisper, "openai/whisper-large-v3-turbo", 3),
+    "small": partial(whisper, "openai/whisper-small", 1, 1.3),
+    "turbo": partial(whisper, "openai/whisper-large-v3-turbo", 3, 1.0),
     "vit": partial(vit),
     "sentences": partial(sentences),
     "smollm2": partial(smollm2),

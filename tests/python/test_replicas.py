@@ -19,7 +19,7 @@ from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, until
 
 PROXY, FIRST, SECOND = "127.0.6.1", "127.0.6.2", "127.0.6.3"
 SPEECH = (ROOT / "crates/cli/samples/answer.opus").read_bytes()
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class NameServer(socketserver.UDPServer):
@@ -41,7 +41,7 @@ class NameServer(socketserver.UDPServer):
 
 def total(replica, series):
     """The sum of the replica's samples whose lines begin like the pattern `series`."""
-    with urlopen(f"{replica.http}/metrics", timeout=PATIENCE_S) as reply:
+    with urlopen(f"{replica.http}/metrics", timeout=TIMEOUT_S) as reply:
         return sum(map(float, re.findall(rf"^{series}.* (\S+)$", reply.read().decode(), re.MULTILINE)))
 
 
@@ -73,7 +73,7 @@ class Cluster:
         self.http = f"http://{PROXY}:{http}"
         # One connection for all calls, as a backend has. Retries would hide a failure.
         self.grpc = f"{PROXY}:{grpc}"
-        self.client = stack.enter_context(vivad.Client(self.grpc, retries=0, timeout_s=PATIENCE_S))
+        self.client = stack.enter_context(vivad.Client(self.grpc, retries=0, timeout_s=TIMEOUT_S))
         self.words = self.client.transcribe(SPEECH).text
         assert len(self.words.split()) > 8
 
@@ -94,7 +94,7 @@ class Cluster:
         with (self.folder / "proxy.log").open("w") as log:
             proxy = subprocess.Popen([haproxy, "-db", "-f", ROOT / "deploy/haproxy.cfg"], env=env, stdout=log)
         # An interview has no deadline, so this is what ends a test that hangs.
-        watchdog = threading.Timer(3 * PATIENCE_S, proxy.kill)
+        watchdog = threading.Timer(3 * TIMEOUT_S, proxy.kill)
         watchdog.start()
         for step in (proxy.wait, proxy.kill, watchdog.cancel):
             self.stack.callback(step)
@@ -104,7 +104,7 @@ class Cluster:
         return (self.folder / "proxy.log").read_text()
 
     def wait_for_log(self, pattern, times):
-        until(lambda: len(re.findall(pattern, self.log())) >= times, PATIENCE_S)
+        until(lambda: len(re.findall(pattern, self.log())) >= times, TIMEOUT_S)
 
     def open_interviews(self):
         return [total(replica, "vivad_open_interviews") for replica in self.replicas]
@@ -126,7 +126,7 @@ class Cluster:
         assert "".join(piece.text for piece in pieces) == whole.text and len(whole.text) == 20
         body = json.dumps({"model": "any", "input": "셋"}).encode()
         request = Request(f"{self.http}/v1/embeddings", body, {"Content-Type": "application/json"})
-        with urlopen(request, timeout=PATIENCE_S) as reply:
+        with urlopen(request, timeout=TIMEOUT_S) as reply:
             assert len(json.load(reply)["data"]) == 1
 
     @contextmanager
@@ -146,7 +146,7 @@ class Cluster:
         with ThreadPoolExecutor(4) as pool:
             callers = [pool.submit(call) for _ in range(4)]
             try:
-                until(lambda: spread() or any(caller.done() for caller in callers), PATIENCE_S)
+                until(lambda: spread() or any(caller.done() for caller in callers), TIMEOUT_S)
                 yield
             finally:
                 over.set()
@@ -180,7 +180,7 @@ def test_a_stopping_replica_fails_no_call_and_lets_its_interview_finish(start_cl
 
         its_interview.finish()
         assert not any(event.transcript.text for event in its_interview)
-        assert leaving.process.wait(PATIENCE_S) == 0
+        assert leaving.process.wait(TIMEOUT_S) == 0
         assert speak(other_interview, "undisturbed") == cluster.words
 
 
@@ -196,7 +196,7 @@ def test_an_answer_that_outlasts_the_linger_is_delivered(start_cluster):
         with pytest.raises(vivad.StreamBrokenError) as ended:
             next(its_interview)
         assert ended.value.code == "UNAVAILABLE"
-        assert leaving.process.wait(PATIENCE_S) == 0
+        assert leaving.process.wait(TIMEOUT_S) == 0
         assert speak(other_interview, "undisturbed") == cluster.words
 
 

@@ -23,7 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 ROOM = ROOT / "examples/interview_room"
 PROMPTS = runpy.run_path(str(ROOM / "prompts.py"))
 MODELS = f"{WHISPER_TINY}window = 'fitted'\n{SMOLLM2}"
-PATIENCE_S = 120
+TIMEOUT_S = 120
 PHONE = {"width": 320, "height": 640}
 MARKUP = "<img src=x onerror=alert(1)><b>Applicant A</b>"
 # Every line begins with characters that are two UTF-16 units each.
@@ -42,7 +42,7 @@ window.MediaRecorder = class extends MediaRecorder {
 };
 """
 
-expect.set_options(timeout=PATIENCE_S * 1000)
+expect.set_options(timeout=TIMEOUT_S * 1000)
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -99,13 +99,13 @@ class Tab:
 
     def wait_for(self, wanted):
         # Playwright delivers events only while it is being called.
-        until(lambda: self.page.wait_for_timeout(30) or (self.views() and wanted(self.views()[-1])), PATIENCE_S)
+        until(lambda: self.page.wait_for_timeout(30) or (self.views() and wanted(self.views()[-1])), TIMEOUT_S)
         return self.views()[-1]
 
     def record(self, pieces):
         """Waits until the microphone has given so many more pieces."""
         count = self.page.evaluate("recordings.at(-1).length")
-        until(lambda: self.page.evaluate("recordings.at(-1).length") >= count + pieces, PATIENCE_S)
+        until(lambda: self.page.evaluate("recordings.at(-1).length") >= count + pieces, TIMEOUT_S)
 
     def recording(self, index):
         return bytes(self.page.evaluate(f"new Blob(recordings[{index}]).bytes().then((bytes) => [...bytes])"))
@@ -140,7 +140,7 @@ class Site:
 
     def open(self, url, permissions=("microphone", "camera"), **options):
         context = self.browser.new_context(permissions=permissions, **options)
-        context.set_default_timeout(PATIENCE_S * 1000)
+        context.set_default_timeout(TIMEOUT_S * 1000)
         context.add_init_script(KEEP_RECORDINGS)
         self.tabs.append(Tab(context, url))
         return self.tabs[-1]
@@ -384,7 +384,7 @@ def test_a_second_tab_takes_over_and_deleting_the_room_ends_its_stream(site, ser
     recruiter["#delete"].click()
     for tab in (recruiter, second):
         expect(tab["#problem"]).to_contain_text("its room is closed")
-    until(lambda: server.metrics()["vivad_open_interviews"] < streams, PATIENCE_S)
+    until(lambda: server.metrics()["vivad_open_interviews"] < streams, TIMEOUT_S)
 
 
 def test_each_view_needs_its_own_key_and_the_rooms_own_origin(site):

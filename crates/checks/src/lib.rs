@@ -14,7 +14,7 @@ pub use vivad_ops::PTX;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use vivad_models::llm;
-use vivad_ops::{Device, Factors, Lora, Weight, WeightType};
+use vivad_ops::{Device, Lora, LoraWeights, Weight, WeightType};
 
 /// Values between `-spread` and `spread`.
 fn noise(seed: u64, [rows, columns]: [usize; 2], spread: f32) -> Result<Vec<f32>> {
@@ -25,9 +25,9 @@ fn flat(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
-fn factors(seed: u64, rank: usize, [outputs, inputs]: [usize; 2]) -> Result<Factors> {
-    let down = noise(seed, [rank, inputs], (inputs as f32).sqrt().recip())?;
-    Ok(Factors { rank, down, up: noise(seed + 1, [rank, outputs], 0.2)? })
+fn factors(seed: u64, rank: usize, [outputs, inputs]: [usize; 2]) -> Result<LoraWeights> {
+    let lora_a = noise(seed, [rank, inputs], (inputs as f32).sqrt().recip())?;
+    Ok(LoraWeights { rank, lora_a, lora_b: noise(seed + 1, [rank, outputs], 0.2)? })
 }
 
 /// An adapter on every projection.

@@ -165,8 +165,8 @@ impl Engine {
 
     pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
         let vision = self.front(Role::Vision, &self.vision)?;
-        let _place = self.permit(Role::Vision)?;
-        let _held = self.host_memory.reserve(vision.result_bytes(crops.len()))?;
+        let _permit = self.permit(Role::Vision)?;
+        let _reservation = self.host_memory.reserve(vision.result_bytes(crops.len()))?;
         vision.extract(crops).await
     }
 
@@ -178,7 +178,7 @@ impl Engine {
         priority: Priority,
     ) -> Result<Embedded> {
         let embedder = self.front(Role::Embedding, &self.embedding)?;
-        let _place = self.permit(Role::Embedding)?;
+        let _permit = self.permit(Role::Embedding)?;
         let done = embedder.embed(texts, normalize, overflow, priority, self.host_memory.empty_reservation()).await?;
         Span::current().record("prompt_tokens", done.value.iter().map(|one| one.tokens).sum::<usize>());
         Ok(done)
@@ -192,7 +192,7 @@ impl Engine {
 
     pub(crate) async fn accept(&self, request: GenerateRequest, treatment: Treatment) -> Result<Generation> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let bytes = request.held_bytes(&self.config.limits);
+        let bytes = request.reserved_bytes(&self.config.limits);
         let permits = match treatment.priority {
             // Live replies take no permit: admission already bounds them, and other calls must not crowd them out.
             Priority::Awaited => (None, self.host_memory.live().reserve(bytes)?),
@@ -204,7 +204,8 @@ impl Engine {
     /// Counts the tokens of the request's prompt, which may be several times as long as the context.
     pub async fn count_tokens(&self, request: GenerateRequest) -> Result<usize> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let _permits = (self.permit(Role::Llm)?, self.host_memory.reserve(request.held_bytes(&self.config.limits))?);
+        let _permits =
+            (self.permit(Role::Llm)?, self.host_memory.reserve(request.reserved_bytes(&self.config.limits))?);
         llm.count_tokens(request).await
     }
 

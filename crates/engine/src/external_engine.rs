@@ -67,7 +67,7 @@ impl ExternalModel {
         let source = Source::File(&self.path);
         let placement = Placement { device, bytes: self.file_bytes + workspace_bytes(architecture) };
         match architecture {
-            Architecture::Ggml(header) => source.whisper_cpp(header, device).map(Model::WholeSpeech),
+            Architecture::Ggml(header) => source.whisper_cpp(header, device).map(Model::ExternalSpeech),
             Architecture::Vision(config) => source.onnx_vit(config, placement).map(Model::Vision),
             Architecture::Embedding(_, pooling) => source.onnx_sentences(*pooling, placement).map(Model::Embedding),
             Architecture::Speech(_) | Architecture::Llm(_) => bail!("only candle runs this architecture"),

@@ -17,7 +17,7 @@ use vivad_models::{llm, sentence, vit, whisper};
 use vivad_ops::{Card, Device, KernelPath, KvType};
 
 /// The trial's time limit. A first run on a card newer than a T4 also waits for the driver to compile every kernel.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The argument of `vivad trial`, passed as JSON.
 #[derive(Deserialize, Serialize)]
@@ -138,7 +138,7 @@ async fn trials(role: Role, request: &str, card: &Card) -> Result<Vec<Trial>> {
     let mut child =
         command.spawn().context("cannot start the kernels' trial; `device.kernels = \"plain\"` needs none")?;
     let mut stdout = child.stdout.take().context("the trial has no output")?;
-    let ended = tokio::time::timeout(PATIENCE, child.wait()).await;
+    let ended = tokio::time::timeout(TIMEOUT, child.wait()).await;
     // The child must have released its GPU memory before any weights load.
     child.kill().await.ok();
     let mut lines = String::new();

@@ -114,7 +114,11 @@ impl Engine {
             status.adapters.iter().map(|one| one.name.as_str()).chain([""]).for_each(|name| drop(own.latency(name)));
             let help = "From a generation's arrival to its first chosen token";
             registry.register("time_to_first_token_seconds", help, own.time_to_first_token_seconds.clone());
-            registry.register("generation_seconds", "From its arrival to its end", own.generation_seconds.clone());
+            registry.register(
+                "generation_seconds",
+                "From a generation's arrival to its end",
+                own.generation_seconds.clone(),
+            );
             let help = "0 while the config's adapters are not those being served";
             registry.register(
                 "last_reload_successful",
@@ -124,10 +128,10 @@ impl Engine {
         }
         for (name, help, counter) in [
             ("prompt_tokens", "Tokens in the prompts of finished generations", &own.prompt_tokens),
-            ("cached_tokens", "Those of them that the prefix cache served", &own.cached_tokens),
+            ("cached_tokens", "Prompt tokens that the prefix cache served", &own.cached_tokens),
             ("completion_tokens", "Tokens that finished generations wrote", &own.completion_tokens),
             ("draft_tokens", "Draft tokens that the LLM computed", &own.draft_tokens),
-            ("accepted_draft_tokens", "Those of them that were right", &own.accepted_draft_tokens),
+            ("accepted_draft_tokens", "Draft tokens that the LLM accepted", &own.accepted_draft_tokens),
             ("preemptions", "Times that a generation gave its KV cache up and waited again", &own.preemptions),
             ("dropped_frames", "Live frames that could not be served in time", &own.dropped_frames),
         ] {

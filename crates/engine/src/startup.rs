@@ -143,14 +143,14 @@ impl Engine {
     /// the driver can crash or hang. On a GPU this blocks for up to 10 s. It does not wait for a CPU's step, which can
     /// take long.
     pub fn stop_device(&self) {
-        const PATIENCE: Duration = Duration::from_secs(10);
+        const TIMEOUT: Duration = Duration::from_secs(10);
         let Some((inbox, thread)) = self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).take() else {
             return;
         };
         self.shared.stop.cancel();
         inbox.wake();
         let start = Instant::now();
-        while self.device.target() == Target::Cuda && !thread.is_finished() && start.elapsed() < PATIENCE {
+        while self.device.target() == Target::Cuda && !thread.is_finished() && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_millis(2));
         }
         if thread.is_finished() {

@@ -174,7 +174,7 @@ impl Vision {
         let mut extracted = Extracted { crops: Vec::new(), summary: self.empty_summary() };
         let groups: Vec<_> = crops.chunks(GROUP).map(<[_]>::to_vec).collect();
         let groups = stream::iter(groups).map(async |group| {
-            let _room = self.prepared.acquire_many(group.len() as u32).await;
+            let _permit = self.prepared.acquire_many(group.len() as u32).await;
             self.read(group, None).await
         });
         let mut groups = groups.buffered(2).boxed();

@@ -61,7 +61,7 @@ impl Segment {
     }
 
     /// The 75th percentile of the VAD's scores over the speech frames, from 0.5 to 1.
-    pub fn voice_score(&self) -> f32 {
+    pub fn vad_score(&self) -> f32 {
         let mut scores: Vec<_> = self.frames.iter().filter(|frame| frame.is_speech).map(|frame| frame.score).collect();
         scores.sort_by(f32::total_cmp);
         scores[scores.len() * 3 / 4]

@@ -4,7 +4,7 @@
 
 use crate::{
     SAMPLE_RATE, Segment,
-    voice::{self, Energy, FRAME, Frame, Voice},
+    voice::{self, Energy, FRAME, Frame, Vad},
 };
 use std::ops::Range;
 
@@ -31,7 +31,7 @@ const EARLIEST_CUT: usize = frames(14_000);
 
 pub struct Segmenter {
     channel: usize,
-    voice: Voice,
+    voice: Vad,
     start: usize,
     samples: Vec<f32>,
     frames: Vec<Frame>,
@@ -51,7 +51,7 @@ impl Segmenter {
     pub(crate) fn new(channel: usize, start: usize) -> Self {
         Self {
             channel,
-            voice: Voice::new(),
+            voice: Vad::new(),
             start,
             samples: Vec::new(),
             frames: Vec::new(),

@@ -55,7 +55,7 @@ impl Band {
     }
 }
 
-pub struct Voice {
+pub struct Vad {
     network: Box<earshot::Detector>,
     high: Band,
     low: Band,
@@ -63,7 +63,7 @@ pub struct Voice {
     filtered: [f32; 2],
 }
 
-impl Voice {
+impl Vad {
     pub fn new() -> Self {
         let network = earshot::Detector::default_boxed();
         Self { network, high: Band::default(), low: Band::default(), previous: 0.0, filtered: [0.0; 2] }

@@ -16,7 +16,7 @@ use vivad_ops::{Device, EncoderGraphs, KernelPath, Linear, Norm, Spans, Target};
 
 /// Batches of up to this many images run as CUDA graphs, because launch overhead would be a noticeable share of their
 /// time.
-const MOST_GRAPH_IMAGES: usize = 8;
+const MAX_GRAPH_IMAGES: usize = 8;
 
 const NAMES: Names = Names {
     qkv: ["attention.attention.query", "attention.attention.key", "attention.attention.value"],
@@ -70,8 +70,8 @@ impl Config {
 
     pub fn workspace_bytes(&self, images: usize, target: Target) -> usize {
         let image_bytes = self.tokens() * self.stack.token_bytes(target);
-        let graph_inputs = (1..=MOST_GRAPH_IMAGES).sum::<usize>() * self.tokens() * self.patch_values() * 2;
-        let graph_bytes = if target == Target::Cuda { MOST_GRAPH_IMAGES * image_bytes + graph_inputs } else { 0 };
+        let graph_inputs = (1..=MAX_GRAPH_IMAGES).sum::<usize>() * self.tokens() * self.patch_values() * 2;
+        let graph_bytes = if target == Target::Cuda { MAX_GRAPH_IMAGES * image_bytes + graph_inputs } else { 0 };
         images * image_bytes + graph_bytes
     }
 }
@@ -122,7 +122,7 @@ impl Vit {
         if device.kernels() == KernelPath::FusedGraphs {
             let encode = |patches: &Tensor| this.encode(patches);
             let graphs =
-                EncoderGraphs::capture(MOST_GRAPH_IMAGES, config.tokens(), config.patch_values(), device, encode)?;
+                EncoderGraphs::capture(MAX_GRAPH_IMAGES, config.tokens(), config.patch_values(), device, encode)?;
             this.graphs = Some(graphs.into());
         }
         Ok(this)
@@ -135,7 +135,7 @@ impl Vit {
     /// Each image is normalised pixels as [3, size, size].
     pub fn forward(&self, images: &[&[f32]]) -> Result<Vec<Features>> {
         let patches = self.cut_patches(images)?;
-        let outputs = match self.graphs.as_ref().filter(|_| images.len() <= MOST_GRAPH_IMAGES) {
+        let outputs = match self.graphs.as_ref().filter(|_| images.len() <= MAX_GRAPH_IMAGES) {
             Some(graphs) => graphs.lock().unwrap_or_else(PoisonError::into_inner).run(images.len(), &patches)?,
             None => {
                 let outputs = self.encode(&self.device.matrix(patches, self.config.patch_values())?)?;

@@ -4,9 +4,9 @@
 // and one of the `group` query heads that share that key head. Keys pass through shared memory in tiles.
 //
 // A decode step has too few rows to fill a card. With split-KV, each block takes one of `splits` ranges of the keys,
-// and writes its weighted sum of values, row max and row sum in `parts`, as [token, head, all_parts, WIDTH + 2], for
-// `merge_splits`. A launch fills them from `first_part` on, so that a shared prefix can be a launch of its own. A span
-// with no keys leaves empty parts.
+// and writes its weighted sum of values, row max and row sum in `split_states`, as [token, head, all_parts, WIDTH + 2],
+// for `merge_splits`. A launch fills them from `first_split` on, so that a shared prefix can be a launch of its own. A
+// span with no keys leaves empty parts.
 #pragma once
 #include "kv_cache.cuh"
 
@@ -23,7 +23,7 @@ struct Span {
 template <int WIDTH, typename Values, bool PREFETCH, typename T>
 __device__ void attend(T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,
                        int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride,
-                       int causal, float* parts, int splits, int first_part, int all_parts) {
+                       int causal, float* split_states, int splits, int first_split, int total_splits) {
     // A tile takes 18 KiB at most, so that three blocks fit in a T4's shared memory.
     constexpr int TILE_KEYS = WIDTH > 64 ? 32 : 64;
     // Rows are 8 values longer than they need be, so that ldmatrix meets no bank conflict.
@@ -113,13 +113,13 @@ __device__ void attend(T* output, const T* queries, const void* kv, const half* 
             }
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
             top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-            const float shrink = exp2f(row_max[h] - top);
+            const float rescale = exp2f(row_max[h] - top);
             row_max[h] = top;
-            row_sum[h] *= shrink;
+            row_sum[h] *= rescale;
 #pragma unroll
             for (int d = 0; d < WIDTH / 8; d++) {
-                sums[d][2 * h] *= shrink;
-                sums[d][2 * h + 1] *= shrink;
+                sums[d][2 * h] *= rescale;
+                sums[d][2 * h + 1] *= rescale;
             }
 #pragma unroll
             for (int k = 0; k < TILE_KEYS / 8; k++) {
@@ -146,9 +146,9 @@ __device__ void attend(T* output, const T* queries, const void* kv, const half* 
         row_sum[h] += __shfl_xor_sync(~0u, row_sum[h], 1);
         row_sum[h] += __shfl_xor_sync(~0u, row_sum[h], 2);
         if (warp_row + g + 8 * h >= rows) continue;
-        if (parts) {
+        if (split_states) {
             const size_t head = size_t(token[h]) * gridDim.y * group + column[h] / WIDTH;
-            float* part = parts + (head * all_parts + first_part + split) * (WIDTH + 2);
+            float* part = split_states + (head * total_splits + first_split + split) * (WIDTH + 2);
 #pragma unroll
             for (int i = 0; i < WIDTH / 4; i++) part[i / 2 * 8 + 2 * t + i % 2] = sums[i / 2][2 * h + i % 2];
             if (t == 0) part[WIDTH] = row_max[h], part[WIDTH + 1] = row_sum[h];
@@ -167,15 +167,15 @@ __device__ void attend(T* output, const T* queries, const void* kv, const half* 
 #define ATTENTION(name, WIDTH, T, Values, PREFETCH)                                                                  \
     KERNEL(name, T* output, const T* queries, const void* kv, const half* scales, const int* batch, int tokens,      \
            int query_stride, int group, int first_key, int first_value, int head_stride, int row_stride, int causal, \
-           float* parts, int splits, int first_part, int all_parts) {                                                \
+           float* split_states, int splits, int first_split, int total_splits) {                                     \
         attend<WIDTH, Values, PREFETCH>(output, queries, kv, scales, batch, tokens, query_stride, group, first_key,  \
-                                        first_value, head_stride, row_stride, causal, parts, splits, first_part,     \
-                                        all_parts);                                                                  \
+                                        first_value, head_stride, row_stride, causal, split_states, splits,          \
+                                        first_split, total_splits);                                                  \
     }
-#define ATTENTIONS(WIDTH)                                                    \
-    ATTENTION(attention_##WIDTH##_f16_f16, WIDTH, half, F16Values, false)    \
+#define ATTENTIONS(WIDTH)                                                     \
+    ATTENTION(attention_##WIDTH##_f16_f16, WIDTH, half, F16Values, false)     \
     ATTENTION(attention_##WIDTH##_f16_prefetch, WIDTH, half, F16Values, true) \
-    ATTENTION(attention_##WIDTH##_f32_f16, WIDTH, float, F16Values, false)   \
+    ATTENTION(attention_##WIDTH##_f32_f16, WIDTH, float, F16Values, false)    \
     ATTENTION(attention_##WIDTH##_f32_int8, WIDTH, float, Int8Values, false)
 ATTENTIONS(32)
 ATTENTIONS(64)
@@ -183,20 +183,22 @@ ATTENTIONS(128)
 
 // Merges the split-KV states of one head of one token. The block has a thread for each of the head's values.
 template <typename T>
-__device__ void merge_head(T* output, const float* parts, int splits, int width) {
-    parts += size_t(blockIdx.x) * splits * (width + 2);
+__device__ void merge_head(T* output, const float* split_states, int splits, int width) {
+    split_states += size_t(blockIdx.x) * splits * (width + 2);
     float row_max = -1e30f, sum = 0.0f, row_sum = 0.0f;
-    for (int split = 0; split < splits; split++) row_max = fmaxf(row_max, parts[split * (width + 2) + width]);
-    for (int split = 0; split < splits; split++, parts += width + 2) {
-        const float shrink = exp2f(parts[width] - row_max);
-        sum += shrink * parts[threadIdx.x];
-        row_sum += shrink * parts[width + 1];
+    for (int split = 0; split < splits; split++) row_max = fmaxf(row_max, split_states[split * (width + 2) + width]);
+    for (int split = 0; split < splits; split++, split_states += width + 2) {
+        const float rescale = exp2f(split_states[width] - row_max);
+        sum += rescale * split_states[threadIdx.x];
+        row_sum += rescale * split_states[width + 1];
     }
     output[size_t(blockIdx.x) * width + threadIdx.x] = T(sum / row_sum);
 }
 
-#define MERGE(name, T) \
-    KERNEL(name, T* output, const float* parts, int splits, int width) { merge_head(output, parts, splits, width); }
+#define MERGE(name, T)                                                          \
+    KERNEL(name, T* output, const float* split_states, int splits, int width) { \
+        merge_head(output, split_states, splits, width);                        \
+    }
 MERGE(merge_splits_f16, half)
 MERGE(merge_splits_f32, float)
 
@@ -207,7 +209,9 @@ __device__ void append_head(void* cache, half* scales, const T* keys, const T* v
     const size_t from = size_t(blockIdx.x) * stride + blockIdx.y * width;
     const size_t to = size_t(blockIdx.y) * head_stride + size_t(batch[5 * spans + blockIdx.x]) * width;
     for (int first = 0; first < width; first += 32) {
-        const auto part = [&](const T* all) { return Head<32>::load([&](int column) { return float(all[from + first + column]); }); };
+        const auto part = [&](const T* all) {
+            return Head<32>::load([&](int column) { return float(all[from + first + column]); });
+        };
         store_head(cache, scales, to + first, part(keys));
         store_head(cache, scales, to + first + first_value, part(values));
     }

@@ -5,11 +5,14 @@
 
 // A row's request is the token whose log-probability is wanted (NO_TOKEN for the argmax), then a bit set of the allowed
 // tokens. Its result is the argmax token and that log-probability.
-BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, const uint32_t* requests, int vocabulary) {
+BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, const uint32_t* requests,
+               int vocabulary) {
     constexpr float NEGLIGIBLE = 16.0f;
     logits += size_t(blockIdx.x) * vocabulary;
     const uint32_t* request = requests + blockIdx.x * (1 + (vocabulary + 31) / 32);
-    const auto allowed_logit = [&](int token) { return request[1 + token / 32] >> token % 32 & 1 ? float(logits[token]) : -INFINITY; };
+    const auto allowed_logit = [&](int token) {
+        return request[1 + token / 32] >> token % 32 & 1 ? float(logits[token]) : -INFINITY;
+    };
 
     float peak = -INFINITY;
     float zero_if_finite = 0.0f;

@@ -25,16 +25,16 @@ __device__ void norm_row(T* output, const T* input, const float* scale, const fl
     }
 }
 
-#define NORM(name, T)                                                                                                \
-    KERNEL(name, T* output, const T* input, const float* scale, const float* shift, int width, float epsilon) {      \
-        norm_row(output, input, scale, shift, width, epsilon);                                                       \
+#define NORM(name, T)                                                                                           \
+    KERNEL(name, T* output, const T* input, const float* scale, const float* shift, int width, float epsilon) { \
+        norm_row(output, input, scale, shift, width, epsilon);                                                  \
     }
 NORM(norm_f16, half)
 NORM(norm_f32, float)
 
 // Divides a row by the power of two that brings its absmax to 8 at most.
 template <typename T>
-__device__ void shrink_row(T* output, float* scales, const float* input, int width) {
+__device__ void scale_row(T* output, float* scales, const float* input, int width) {
     const size_t first = size_t(blockIdx.x) * width;
     float peak = 0.0f;
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) peak = fmaxf(peak, fabsf(input[first + i]));
@@ -43,15 +43,15 @@ __device__ void shrink_row(T* output, float* scales, const float* input, int wid
     if (threadIdx.x == 0) scales[blockIdx.x] = scale;
 }
 
-#define SHRINK(name, T)                                                                                              \
-    KERNEL(name, T* output, float* scales, const float* input, int width) { shrink_row(output, scales, input, width); }
-SHRINK(shrink_f16, half)
-SHRINK(shrink_f32, float)
+#define SCALE_ROWS(name, T) \
+    KERNEL(name, T* output, float* scales, const float* input, int width) { scale_row(output, scales, input, width); }
+SCALE_ROWS(scale_rows_f16, half)
+SCALE_ROWS(scale_rows_f32, float)
 
 // output = gelu(matmul * scale + bias) + residual, each part optional. A thread takes four columns.
 template <typename In, typename Out>
 __device__ void epilogue_row(Out* output, const In* matmul, const float* scales, const float* bias, const Out* residual,
-                           int width, int gelu) {
+                             int width, int gelu) {
     const size_t first = size_t(blockIdx.x) * width;
     const float scale = scales ? scales[blockIdx.x] : 1.0f;
     float values[4];
@@ -70,10 +70,10 @@ __device__ void epilogue_row(Out* output, const In* matmul, const float* scales,
     }
 }
 
-#define EPILOGUE(name, In, Out)                                                                                      \
-    KERNEL(name, Out* output, const In* matmul, const float* scales, const float* bias, const Out* residual,         \
-           int width, int gelu) {                                                                                    \
-        epilogue_row(output, matmul, scales, bias, residual, width, gelu);                                           \
+#define EPILOGUE(name, In, Out)                                                                              \
+    KERNEL(name, Out* output, const In* matmul, const float* scales, const float* bias, const Out* residual, \
+           int width, int gelu) {                                                                            \
+        epilogue_row(output, matmul, scales, bias, residual, width, gelu);                                   \
     }
 EPILOGUE(epilogue_f16_f16, half, half)
 EPILOGUE(epilogue_f16_f32, half, float)
@@ -107,13 +107,13 @@ KERNEL(rope, float* output, const float* input, const float* angles, const float
 
 // The Hadamard transform, with a warp for each head. The grid is [tokens, heads], and the input's tokens are `stride`
 // apart.
-#define HADAMARD(WIDTH)                                                                                              \
-    KERNEL(hadamard_##WIDTH, float* output, const float* input, int stride) {                                        \
-        input += size_t(blockIdx.x) * stride + blockIdx.y * WIDTH;                                                   \
-        output += (size_t(blockIdx.x) * gridDim.y + blockIdx.y) * WIDTH;                                             \
-        auto head = Head<WIDTH>::load([&](int column) { return input[column]; });                                    \
-        head.hadamard();                                                                                             \
-        head.store([&](int column, float value) { output[column] = value; });                                        \
+#define HADAMARD(WIDTH)                                                           \
+    KERNEL(hadamard_##WIDTH, float* output, const float* input, int stride) {     \
+        input += size_t(blockIdx.x) * stride + blockIdx.y * WIDTH;                \
+        output += (size_t(blockIdx.x) * gridDim.y + blockIdx.y) * WIDTH;          \
+        auto head = Head<WIDTH>::load([&](int column) { return input[column]; }); \
+        head.hadamard();                                                          \
+        head.store([&](int column, float value) { output[column] = value; });     \
     }
 HADAMARD(32)
 HADAMARD(64)

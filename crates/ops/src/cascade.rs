@@ -6,9 +6,9 @@ use candle_core::Result;
 use std::ops::Range;
 
 /// The shortest shared prefix, in KV blocks, for which cascade attention saves more than its second pass costs.
-const LEAST_BLOCKS: usize = 16;
+const MIN_BLOCKS: usize = 16;
 /// A step with more query tokens than this is compute-bound, so cascade attention would not speed it up.
-const MOST_TOKENS: usize = 128;
+const MAX_TOKENS: usize = 128;
 
 /// A causal batch as two passes over the same queries, whose softmax states are then merged.
 pub(crate) struct Cascade {
@@ -22,7 +22,7 @@ pub(crate) struct Cascade {
 impl Cascade {
     /// Returns `None` if the batch is too large for cascade attention, or shares no prefix that is long enough.
     pub fn of(batch: &Spans) -> Result<Option<Self>> {
-        if batch.tokens() > MOST_TOKENS {
+        if batch.tokens() > MAX_TOKENS {
             return Ok(None);
         }
         let common = |[a, b]: &[Span; 2]| {
@@ -53,7 +53,7 @@ fn runs(common: &[usize]) -> Vec<(Range<usize>, usize)> {
     for last in 0..=common.len() {
         let mut choice = (best[last].0, last, 0);
         let mut blocks = usize::MAX;
-        for first in (0..last).rev().take_while(|&first| common[first] >= LEAST_BLOCKS) {
+        for first in (0..last).rev().take_while(|&first| common[first] >= MIN_BLOCKS) {
             blocks = blocks.min(common[first]);
             choice = choice.max((best[first].0 + (last - first) * blocks, first, blocks));
         }

@@ -37,7 +37,7 @@ pub use greedy::{Greedy, GreedyRow, greedy};
 pub use kv_cache::{KvCache, KvType};
 pub use linear::{Arithmetic, Linear, check_quantized_matmul, swiglu};
 pub use llm::{EagerStep, LlmBatch, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
-pub use lora::{Factors, Lora, LoraBatch};
+pub use lora::{Lora, LoraBatch, LoraWeights};
 pub use norm::Norm;
 pub use rope::Rope;
 pub use sampler::{MAX_PENALTIES, Penalty, SamplerRow};

@@ -59,6 +59,7 @@ pub struct Linear {
     outputs: usize,
     /// The norm to apply to the input. It is `None` if there is none, or if it is fused into the matmul.
     norm: Option<Norm>,
+    has_norm: bool,
     matmul: Matmul,
 }
 
@@ -84,11 +85,14 @@ impl Linear {
             None if is_w8a8 => Matmul::CpuW8a8(cpu::Linear::new(&w8a8::fake_quantize_weight(weight)?, bias, bits)?),
             None => Matmul::Cpu(cpu::Linear::new(weight, bias, bits)?),
         };
-        Ok(Self { inputs: weight.columns(), outputs: weight.rows(), norm: None, matmul })
+        Ok(Self { inputs: weight.columns(), outputs: weight.rows(), norm: None, has_norm: false, matmul })
     }
 
     /// Makes this layer apply `norm` to its input first. On the fused path the norm is fused into the matmul.
     pub fn after_norm(mut self, norm: Norm) -> Result<Self> {
+        if std::mem::replace(&mut self.has_norm, true) {
+            bail!("a matmul takes one norm at most");
+        }
         match &mut self.matmul {
             Matmul::Fused(matmul) if norm.scale.elem_count() == self.inputs => matmul.fuse_norm(norm)?,
             _ => self.norm = Some(norm),

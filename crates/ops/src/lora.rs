@@ -3,18 +3,18 @@
 use crate::{Device, Target, cpu};
 use candle_core::{Result, Tensor, bail};
 
-/// The LoRA update `x · downᵀ · up` of one projection. `down` is PEFT's A, and `up` is the transpose of its B.
-pub struct Factors {
+/// The LoRA update `x · lora_aᵀ · lora_b` of one projection. `lora_b` is the transpose of PEFT's.
+pub struct LoraWeights {
     pub rank: usize,
     /// [rank, inputs]
-    pub down: Vec<f32>,
+    pub lora_a: Vec<f32>,
     /// [rank, outputs], with the adapter's scale in it.
-    pub up: Vec<f32>,
+    pub lora_b: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Entry {
-    /// Where `down` starts among the values. `up` follows it.
+    /// Where `lora_a` starts among the values. `lora_b` follows it.
     pub offset: usize,
     pub rank: usize,
     pub inputs: usize,
@@ -38,16 +38,21 @@ impl Drop for Lora {
 }
 
 impl Lora {
-    pub fn new(projections: Vec<Option<Factors>>, device: &Device) -> Result<Self> {
+    pub fn new(projections: Vec<Option<LoraWeights>>, device: &Device) -> Result<Self> {
         let mut entries = Vec::new();
         let mut values = Vec::new();
         for factors in projections {
-            let Some(Factors { rank, down, up }) = factors.filter(|factors| factors.rank > 0) else {
+            let Some(LoraWeights { rank, lora_a, lora_b }) = factors.filter(|factors| factors.rank > 0) else {
                 entries.push(Entry::default());
                 continue;
             };
-            entries.push(Entry { offset: values.len(), rank, inputs: down.len() / rank, outputs: up.len() / rank });
-            values.extend(down.into_iter().chain(up));
+            entries.push(Entry {
+                offset: values.len(),
+                rank,
+                inputs: lora_a.len() / rank,
+                outputs: lora_b.len() / rank,
+            });
+            values.extend(lora_a.into_iter().chain(lora_b));
         }
         u32::try_from(values.len())?;
         values.shrink_to_fit();

@@ -44,3 +44,14 @@ pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, head_width: u
     });
     Tensor::cat(&heads.collect::<Result<Vec<_>>>()?, 1)
 }
+
+/// The values that stand in for `x` in a W8A8 matmul: each 128 rotated by a Hadamard matrix, and each row rounded to int8.
+pub fn w8a8_operand(x: &Tensor) -> Result<Tensor> {
+    const GROUP: usize = 128;
+    let sign =
+        |index: usize| if ((index / GROUP) & (index % GROUP)).count_ones().is_multiple_of(2) { 1f32 } else { -1.0 };
+    let hadamard = Tensor::from_iter((0..GROUP * GROUP).map(sign), x.device())?.reshape((GROUP, GROUP))?;
+    let rotated = (x.reshape(((), GROUP))?.matmul(&hadamard)? / (GROUP as f64).sqrt())?.reshape(x.shape())?;
+    let steps = (rotated.abs()?.max_keepdim(1)? / 127.0)?;
+    rotated.broadcast_div(&steps)?.round()?.broadcast_mul(&steps)
+}

@@ -9,11 +9,11 @@ use candle_core::{DType, Result, Tensor};
 
 /// These constants must match `kernels/dense/prepare.cuh`.
 const HADAMARD_GROUP: usize = 128;
-const MOST_INPUTS: usize = 5120;
+const MAX_INPUTS: usize = 5120;
 
 /// Whether W8A8 supports a matmul with this many inputs. Other matmuls keep their precision.
 pub fn takes(inputs: usize) -> bool {
-    inputs.is_multiple_of(HADAMARD_GROUP) && inputs <= MOST_INPUTS
+    inputs.is_multiple_of(HADAMARD_GROUP) && inputs <= MAX_INPUTS
 }
 
 /// Rotates, quantises and dequantises `x` on the CPU. A matmul of two such operands has the error of W8A8 on a GPU.

@@ -3,7 +3,7 @@
 use crate::BLOCK_TOKENS;
 
 /// Where no context is configured, a model's own is shortened to fit, but not below this.
-const LEAST_CONTEXT: usize = 2048;
+const MIN_CONTEXT: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub struct KvDemand {
@@ -38,7 +38,7 @@ pub fn plan_kv(budget: u64, fixed: u64, demand: Option<KvDemand>) -> Result<KvPl
     };
     let block_bytes = demand.token_bytes * BLOCK_TOKENS as u64;
     let room = (budget.saturating_sub(fixed) / block_bytes) as usize;
-    let shortened = (room * BLOCK_TOKENS).max(LEAST_CONTEXT).min(demand.model_context);
+    let shortened = (room * BLOCK_TOKENS).max(MIN_CONTEXT).min(demand.model_context);
     let context = demand.configured_context.unwrap_or(shortened);
     let least = context.div_ceil(BLOCK_TOKENS);
     if room < least {

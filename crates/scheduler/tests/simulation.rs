@@ -24,11 +24,12 @@ fn a_t4_answers_32_interviews_in_time_and_starves_nothing() {
 
 #[test]
 fn frames_wait_for_each_other_only_where_a_batch_is_cheaper() {
-    let report = t4(32).with_turns(Prompts::Usual).run();
-    assert!(report.frames > 6 * report.frame_batches, "{report:?}");
-    let crops = Cost { fixed_ms: 0.0, ..Costs::T4_ESTIMATE.crops };
-    let report = Scenario { costs: Costs { crops, ..Costs::T4_ESTIMATE }, ..t4(32) }.with_turns(Prompts::Usual).run();
-    assert!(report.frames < 2 * report.frame_batches, "{report:?}");
+    let [held, not_held] = [Costs::T4_ESTIMATE.crops.fixed_ms, 0.0].map(|fixed_ms| {
+        let costs = Costs { crops: Cost { fixed_ms, ..Costs::T4_ESTIMATE.crops }, ..Costs::T4_ESTIMATE };
+        let report = Scenario { costs, seconds: 300.0, ..t4(32) }.with_turns(Prompts::Usual).run();
+        report.frames as f64 / report.frame_batches as f64
+    });
+    assert!(held >= 8.0 && not_held < 4.0, "{held} and {not_held} frames a batch");
 }
 
 #[test]

@@ -32,7 +32,7 @@ const LAST_WORDS: Duration = Duration::from_millis(500);
 /// A connection on which no call comes is closed after this.
 const FIRST_REQUEST: Duration = Duration::from_secs(30);
 /// Time for a proxy to see that health is off.
-const LEAST_LINGER: Duration = Duration::from_secs(5);
+const MIN_LINGER: Duration = Duration::from_secs(5);
 
 struct Pem {
     cert: String,
@@ -131,7 +131,7 @@ async fn leave(engine: &Engine, guard: &Guard) {
     let [linger, drain] = [engine.config.server.linger_seconds, engine.config.server.drain_seconds];
     engine.leaving.cancelled().await;
     let idle = async {
-        sleep(LEAST_LINGER).await;
+        sleep(MIN_LINGER).await;
         while !guard.is_idle() {
             sleep(Duration::from_millis(50)).await;
         }

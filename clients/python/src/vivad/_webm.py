@@ -16,7 +16,7 @@ _LACING = 0x06
 # A cluster's id, its size and the start of its timestamp; or else the next file.
 _LANDMARK = re.compile(rb"\x1f\x43\xb6\x75.{1,8}(\xbf\x84....)?\xe7[\x81-\x88]|\x1a\x45\xdf\xa3.{1,8}\x42", re.DOTALL)
 # The server hears a jump of the timestamps within these bounds as silence, and ignores any other.
-_LEAST_GAP_S, _LONGEST_GAP_S = 0.2, 600
+_MIN_GAP_S, _MAX_GAP_S = 0.2, 600
 # The length of a frame for each configuration of RFC 6716, section 3.1.
 _OPUS_FRAME_MS = [10, 20, 40, 60] * 3 + [10, 20] * 2 + [2.5, 5, 10, 20] * 4
 
@@ -137,7 +137,7 @@ def cut(data: bytes, time_s: float) -> Cut | None:
     for packet in _packets(data, header):
         if last is not None:
             jump_s = packet.timestamp_s - last.timestamp_s - (last.duration_s or 0)
-            if (0 if last.duration_s is None else _LEAST_GAP_S) <= jump_s <= _LONGEST_GAP_S:
+            if (0 if last.duration_s is None else _MIN_GAP_S) <= jump_s <= _MAX_GAP_S:
                 heard_s += jump_s
             if packet.cluster != last.cluster and heard_s <= time_s:
                 cluster = packet.cluster

@@ -9,7 +9,7 @@ use vivad_ops::Device;
 pub fn other_engine(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     let figure = |name: &str, unit, value| Figure::alone(name.into(), unit, value);
     Ok(match spec.load(device)? {
-        Model::WholeSpeech(mut model) => {
+        Model::ExternalSpeech(mut model) => {
             let samples = noise(1, [10, 16_000], 0.1)?;
             let text = tokens(0, 50);
             let encoder = fastest(|| model.encode(&samples))?;

@@ -10,7 +10,7 @@ const REGISTERS: usize = 65_536;
 const REGISTER_STEP: usize = 8;
 const SHARED_BYTES: usize = 65_536;
 const SHARED_STEP: usize = 256;
-const MOST_WARPS: usize = 32;
+const MAX_WARPS: usize = 32;
 
 /// The plain path's attention has no launch bounds, and its blocks have this many threads.
 const PLAIN_ATTENTION: (&str, usize) = ("attention_", 128);
@@ -57,7 +57,7 @@ fn resident_warps(threads: usize, registers: usize, shared_bytes: usize) -> usiz
     let by_registers = REGISTERS / (threads * registers.next_multiple_of(REGISTER_STEP));
     let by_shared = SHARED_BYTES / shared_bytes.max(1).next_multiple_of(SHARED_STEP);
     let warps = threads / 32;
-    by_registers.min(by_shared).min(MOST_WARPS / warps) * warps
+    by_registers.min(by_shared).min(MAX_WARPS / warps) * warps
 }
 
 #[cfg(test)]

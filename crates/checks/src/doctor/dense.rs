@@ -6,7 +6,7 @@ use super::{
 };
 use crate::flat;
 use anyhow::{Context, Result};
-use candle_core::{Device::Cpu, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, Norm, WeightType, greedy, reference};
 
 /// Together these shapes reach every dense matmul kernel, and leave its tiles partly filled.
@@ -27,7 +27,8 @@ struct Shape {
 
 pub(super) fn run(doctor: &mut Doctor) {
     for arithmetic in [Arithmetic::Float, Arithmetic::W8a8] {
-        let tolerance = doctor.rounding(arithmetic);
+        // The reference makes W8A8's roundings too. A value on the edge of a step can still go either way.
+        let tolerance = if arithmetic == Arithmetic::W8a8 { 8e-3 } else { doctor.rounding(arithmetic) };
         for shape @ Shape { rows, inputs, outputs } in SHAPES {
             let name = format!("{} matmul of {rows} × {inputs} × {outputs}", arithmetic.name(doctor.device.target()));
             doctor.check(format!("{name}, after a norm, with GELU"), tolerance, |device| {
@@ -48,19 +49,31 @@ pub(super) fn run(doctor: &mut Doctor) {
     doctor.check("greedy sampler", 1e-5, |device| sampler(&device.with_kernels(KernelPath::Fused)));
 }
 
+/// Rounds the values, so that every device is given the very same ones.
+fn in_f16(x: &Tensor) -> Result<Tensor> {
+    Ok(x.to_dtype(DType::F16)?.to_dtype(DType::F32)?)
+}
+
+fn expected(x: &Tensor, weight: &Tensor, bias: &Tensor, arithmetic: Arithmetic) -> Result<Tensor> {
+    Ok(match arithmetic {
+        Arithmetic::W8a8 => reference::linear(&reference::w8a8_operand(x)?, &reference::w8a8_operand(weight)?, bias)?,
+        _ => reference::linear(x, weight, bias)?,
+    })
+}
+
 fn after_norm(device: &Device, Shape { rows, inputs, outputs }: Shape, arithmetic: Arithmetic) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
     // The rows differ in their mean and their deviation, and one channel is an outlier, as in Whisper.
     let outlier = Tensor::from_iter((0..inputs).map(|input| if input == 77 { 40f32 } else { 0.0 }), &Cpu)?;
     let x = host(3, [rows, inputs], 3.0)?.broadcast_mul(&(host(4, [rows, 1], 1.0)? + 2.0)?)?;
-    let x = x.broadcast_add(&host(5, [rows, 1], 5.0)?)?.broadcast_add(&outlier)?;
+    let x = in_f16(&x.broadcast_add(&host(5, [rows, 1], 5.0)?)?.broadcast_add(&outlier)?)?;
     let scale = host(6, [1, inputs], 2.0)?;
     let shift = host(7, [1, inputs], 1.0)?;
     let linear = linear.after_norm(Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?)?;
     let normed = reference::layer_norm(&x, &scale, &shift, 1e-5)?;
     compare(
         &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
-        &reference::linear(&normed, &weight, &bias)?.gelu_erf()?,
+        &expected(&normed, &weight, &bias, arithmetic)?.gelu_erf()?,
     )
 }
 
@@ -70,10 +83,10 @@ fn with_residual(
     arithmetic: Arithmetic,
 ) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
-    let x = host(3, [rows, inputs], 3.0)?;
+    let x = in_f16(&host(3, [rows, inputs], 3.0)?)?;
     let residual = host(4, [rows, outputs], 1.0)?;
     let got = linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
-    compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
+    compare(&got, &(expected(&x, &weight, &bias, arithmetic)? + residual)?)
 }
 
 /// Checks the greedy sampler against candle's softmax. In f16 many logits tie, and the lowest token must win.

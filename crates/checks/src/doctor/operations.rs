@@ -253,8 +253,8 @@ fn adapters(device: &Device) -> Result<Comparison> {
         let x = x.narrow(0, row, 1)?;
         let base = base.narrow(0, row, 1)?;
         let Some(factors) = (rank > 0).then(|| factors(rank as u64, rank, shape)).transpose()? else { return Ok(base) };
-        let down = Tensor::from_vec(factors.down, (rank, inputs), &Cpu)?;
-        let up = Tensor::from_vec(factors.up, (rank, outputs), &Cpu)?;
+        let down = Tensor::from_vec(factors.lora_a, (rank, inputs), &Cpu)?;
+        let up = Tensor::from_vec(factors.lora_b, (rank, outputs), &Cpu)?;
         Ok((base + x.matmul(&down.t()?)?.matmul(&up)?)?)
     });
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>>>()?, 0)?)

@@ -40,7 +40,9 @@ pub(super) fn run<M: Model>(
         let is_close = |(got, expected): (&Vec<f32>, &Vec<f32>)| {
             distance(&(got.clone(), expected.clone(), expected.len())).is_ok_and(|error| error <= TOLERANCE)
         };
-        let is_right = !after.has_wrong_samples && after.rows.iter().zip(&before.rows).all(is_close);
+        let is_right = !after.has_wrong_samples
+            && after.rows.len() == before.rows.len()
+            && after.rows.iter().zip(&before.rows).all(is_close);
         report(Trial { is_right, speedup: speedup(&before.seconds, &after.seconds) })?;
         if !is_right {
             break;
@@ -122,7 +124,14 @@ impl Model for sentence::Config {
         let model = sentence::SentenceEncoder::load(&self.with_layers(LAYERS), sentence::Pooling::Mean, loader)?;
         let mut run = Run::default();
         for count in [1, if is_timed { 64 } else { 4 }] {
-            let texts: Vec<_> = (0..count).map(|seed| tokens(seed, 24)).collect();
+            let texts: Vec<_> = (0..count)
+                .map(|seed| {
+                    tokens(seed, self.max_tokens().min(24))
+                        .into_iter()
+                        .map(|token| token % self.vocab_size as u32)
+                        .collect::<Vec<_>>()
+                })
+                .collect();
             let texts: Vec<_> = texts.iter().map(Vec::as_slice).collect();
             run.rows.extend(model.forward(&texts)?);
             run.seconds.extend(is_timed.then(|| fastest_s(|| model.forward(&texts))).transpose()?);

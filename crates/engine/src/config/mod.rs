@@ -104,7 +104,7 @@ pub struct Llm {
     pub context: Option<NonZeroUsize>,
     #[serde(default)]
     pub kv_cache: KvCache,
-    #[serde(default = "number::<MOST_DRAFT_TOKENS>")]
+    #[serde(default = "number::<MAX_DRAFT_TOKENS>")]
     pub max_draft_tokens: usize,
     #[serde(default)]
     pub aliases: Vec<String>,
@@ -132,7 +132,7 @@ pub struct CachedPrompt {
 }
 
 /// With the token that precedes its draft tokens, a sequence samples at most 16 times in a step.
-const MOST_DRAFT_TOKENS: usize = 15;
+const MAX_DRAFT_TOKENS: usize = 15;
 
 fn number<const N: usize>() -> usize {
     N
@@ -229,8 +229,8 @@ impl Config {
         if let Some(llm) = &mut config.llm {
             llm.default_adapter.take_if(|name| name.is_empty());
             ensure!(
-                llm.max_draft_tokens <= MOST_DRAFT_TOKENS,
-                "`llm.max_draft_tokens` is {}, and takes 0 to {MOST_DRAFT_TOKENS}",
+                llm.max_draft_tokens <= MAX_DRAFT_TOKENS,
+                "`llm.max_draft_tokens` is {}, and takes 0 to {MAX_DRAFT_TOKENS}",
                 llm.max_draft_tokens
             );
             ensure!(!llm.adapters.contains_key(""), "an adapter has no name");

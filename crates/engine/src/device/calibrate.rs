@@ -64,7 +64,7 @@ impl Calibration {
 
     /// The cost of speech on an external engine. A window's cost includes decoding an average segment token by token,
     /// so that admission and step sizes count that too.
-    pub fn whole_speech(self, model: &mut dyn Transcriber) -> Result<Cost> {
+    pub fn external_speech(self, model: &mut dyn Transcriber) -> Result<Cost> {
         let window_ms = self.time(|| model.encode(&[0.0; vivad_media::SAMPLE_RATE]))?;
         model.decode(0, 0)?;
         let token_ms = self.time(|| (1..=4).try_for_each(|past| model.decode(0, past).map(drop)))? / 4.0;

@@ -52,7 +52,7 @@ pub struct GenerationJob {
     sampled: mpsc::Sender<Result<Sampled>>,
     choices: Vec<SamplerInput>,
     /// The tokens that the last step sampled, until it is committed.
-    pub(super) drawn: Vec<Option<u32>>,
+    pub(super) sampled_tokens: Vec<Option<u32>>,
     /// When its caller was sent tokens, if no guidance has come since.
     pub(super) awaiting_since: Option<Instant>,
 }
@@ -89,7 +89,7 @@ impl GenerationJob {
             guidance,
             sampled,
             choices: Vec::new(),
-            drawn: Vec::new(),
+            sampled_tokens: Vec::new(),
             awaiting_since: None,
         }
     }
@@ -127,11 +127,12 @@ impl GenerationJob {
         draft_row_cost: f64,
         scheduler: &mut Scheduler,
     ) -> Option<bool> {
-        let drawn = std::mem::take(&mut self.drawn);
-        let generation = scheduler.generation(id).filter(|_| !drawn.is_empty())?;
-        let drafts = &generation.drafts[..drawn.len() - 1];
-        let accepted = drafts.iter().zip(&drawn).take_while(|(draft, token)| draft.first() == token.as_ref()).count();
-        let sampled = drawn[..=accepted].iter().copied().collect::<Option<_>>().map(|tokens| Sampled {
+        let sampled_tokens = std::mem::take(&mut self.sampled_tokens);
+        let generation = scheduler.generation(id).filter(|_| !sampled_tokens.is_empty())?;
+        let drafts = &generation.drafts[..sampled_tokens.len() - 1];
+        let accepted =
+            drafts.iter().zip(&sampled_tokens).take_while(|(draft, token)| draft.first() == token.as_ref()).count();
+        let sampled = sampled_tokens[..=accepted].iter().copied().collect::<Option<_>>().map(|tokens| Sampled {
             tokens,
             draft_tokens: drafts.iter().map(Vec::len).sum(),
             accepted_tokens: drafts[..accepted].iter().map(Vec::len).sum(),

@@ -10,12 +10,12 @@ use tokio::sync::watch;
 
 /// One failure may be its request's fault. After this many steps in a row with nothing but failures, the role is
 /// failing.
-const MOST_FAILURES: usize = 3;
+const MAX_FAILURES: usize = 3;
 /// A proxy sends no calls to a failing role, so none can show that it has recovered. The role therefore runs a
 /// self-check this long after its last failure.
 const RECHECK_AFTER: Duration = Duration::from_secs(30);
 /// A step hangs once it has taken this long, and this many times its expected time.
-const LEAST_HANG: Duration = Duration::from_secs(60);
+const MIN_HANG: Duration = Duration::from_secs(60);
 const HANG_FACTOR: f64 = 30.0;
 
 #[derive(Clone, Default)]
@@ -43,7 +43,7 @@ impl Health {
         let failures = &mut self.failures.lock().unwrap_or_else(PoisonError::into_inner)[role as usize];
         let count = failures.map_or(1, |(count, _)| count + 1);
         *failures = Some((count, Instant::now()));
-        self.set_failing(role, count >= MOST_FAILURES);
+        self.set_failing(role, count >= MAX_FAILURES);
     }
 
     /// Leaves the failure count as it is, so after a self-check has passed, one more failure turns health off again.
@@ -69,7 +69,7 @@ impl Health {
     /// Runs a step where the watchdog can see it.
     pub(super) fn watched<T>(&self, expected_ms: f64, step: impl FnOnce() -> T) -> T {
         let expected = Duration::try_from_secs_f64(HANG_FACTOR * expected_ms / 1000.0).unwrap_or_default();
-        *self.patience.lock().unwrap_or_else(PoisonError::into_inner) = Some(expected.max(LEAST_HANG));
+        *self.patience.lock().unwrap_or_else(PoisonError::into_inner) = Some(expected.max(MIN_HANG));
         let result = step();
         *self.patience.lock().unwrap_or_else(PoisonError::into_inner) = None;
         result

@@ -25,7 +25,7 @@ pub fn speech(model: &whisper::Whisper, cache: &mut whisper::Cache) -> Result<()
 }
 
 /// Decodes one token on an external engine, against the audio that it encoded last.
-pub fn whole_speech(model: &mut dyn Transcriber) -> Result<()> {
+pub fn external_speech(model: &mut dyn Transcriber) -> Result<()> {
     check(is_finite(&model.decode(0, 0)?))
 }
 

@@ -17,7 +17,7 @@ const _: () = assert!(vivad_ops::MAX_LOGIT_ROWS == vivad_scheduler::MAX_LOGIT_RO
 pub enum Model {
     Speech(whisper::Whisper),
     /// Whisper on an external engine, which transcribes a whole segment within the encode step.
-    WholeSpeech(Box<dyn Transcriber>),
+    ExternalSpeech(Box<dyn Transcriber>),
     Vision(Box<dyn ImageEncoder>),
     Embedding(Box<dyn TextEncoder>),
     Llm(llm::Llm),
@@ -27,7 +27,7 @@ pub enum Model {
 pub struct Models {
     pub kv_blocks: usize,
     speech: Option<(whisper::Whisper, whisper::Cache)>,
-    whole_speech: Option<Box<dyn Transcriber>>,
+    external_speech: Option<Box<dyn Transcriber>>,
     vision: Option<Box<dyn ImageEncoder>>,
     embedding: Option<Box<dyn TextEncoder>>,
     llm: Option<(llm::Llm, llm::Cache)>,
@@ -38,7 +38,7 @@ const ABSENT: &str = "its model is not loaded";
 impl Models {
     pub fn install(&mut self, model: Model, device: &Device, kv: KvBudget, scheduler: &mut Scheduler) -> Result<()> {
         let role = match model {
-            Model::Speech(_) | Model::WholeSpeech(_) => Role::Speech,
+            Model::Speech(_) | Model::ExternalSpeech(_) => Role::Speech,
             Model::Vision(_) => Role::Vision,
             Model::Embedding(_) => Role::Embedding,
             Model::Llm(_) => Role::Llm,
@@ -54,8 +54,9 @@ impl Models {
                 calibration.speech(&model, &mut cache, &mut scheduler.costs)?;
                 self.speech = Some((model, cache));
             }
-            Model::WholeSpeech(model) => {
-                scheduler.costs.speech_encode = calibration.whole_speech(&mut **self.whole_speech.insert(model))?
+            Model::ExternalSpeech(model) => {
+                scheduler.costs.speech_encode =
+                    calibration.external_speech(&mut **self.external_speech.insert(model))?
             }
             Model::Vision(mut model) => {
                 if has_own_memory {
@@ -85,7 +86,7 @@ impl Models {
         match role {
             Role::Speech => match &mut self.speech {
                 Some((model, cache)) => self_check::speech(model, cache),
-                None => self_check::whole_speech(&mut **self.whole_speech.as_mut().context(ABSENT)?),
+                None => self_check::external_speech(&mut **self.external_speech.as_mut().context(ABSENT)?),
             },
             Role::Vision => self_check::vision(&mut **self.vision.as_mut().context(ABSENT)?),
             Role::Embedding => self_check::embedding(&mut **self.embedding.as_mut().context(ABSENT)?),
@@ -98,7 +99,7 @@ impl Models {
     }
 
     pub fn has_own_threads(&self, role: Role) -> bool {
-        role == Role::Speech && self.whole_speech.is_some()
+        role == Role::Speech && self.external_speech.is_some()
     }
 
     /// Runs one step on the `entries` of its jobs. Returns one output for each crop or text, and none for other work.
@@ -108,7 +109,7 @@ impl Models {
             Batch::Crops(_) => return self.crops(entries),
             Batch::Texts(_) => return self.texts(entries),
             Batch::Decode(slots) => self.decode_speech(slots, entries)?,
-            Batch::Encode(_) if self.whole_speech.is_some() => self.transcribe(entries)?,
+            Batch::Encode(_) if self.external_speech.is_some() => self.transcribe(entries)?,
             Batch::Encode(slots) => self.encode_speech(slots, entries)?,
             Batch::Llm(batch) => self.generate(&batch.chunks, entries, scheduler)?,
         }
@@ -134,9 +135,9 @@ impl Models {
     }
 
     fn transcribe(&mut self, entries: &mut [Entry]) -> Result<()> {
-        let model = self.whole_speech.as_mut().context(ABSENT)?;
+        let model = self.external_speech.as_mut().context(ABSENT)?;
         let mut open = speech_tasks(entries).filter(|(_, decoding)| !decoding.is_over());
-        open.try_for_each(|(input, decoding)| decoding.run_whole(&mut **model, input))
+        open.try_for_each(|(input, decoding)| decoding.transcribe_external(&mut **model, input))
     }
 
     fn encode_speech(&mut self, slots: &[SpeechSlot], entries: &mut [Entry]) -> Result<()> {
@@ -172,9 +173,9 @@ impl Models {
             });
             samplers.extend(job.samplers().take(input.outputs.len()));
         }
-        let mut drawn = model.sample(cache, &sequences, &samplers)?.into_iter();
+        let mut sampled_tokens = model.sample(cache, &sequences, &samplers)?.into_iter();
         for (input, job) in inputs.iter().zip(jobs) {
-            job.drawn = drawn.by_ref().take(input.outputs.len()).collect();
+            job.sampled_tokens = sampled_tokens.by_ref().take(input.outputs.len()).collect();
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ const CPU_STEP_MS: f64 = 500.0;
 const MAX_FAILURES: usize = 3;
 /// How long the next step waits for token masks, as a share of an LLM step's time. A generation whose mask is late
 /// loses a whole step.
-const GUIDANCE_PATIENCE: f64 = 0.25;
+const MASK_WAIT_SHARE: f64 = 0.25;
 
 pub struct Entry {
     pub job: Job,
@@ -78,7 +78,7 @@ pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
         }
         thread.catch_up();
         thread.recheck_failing_roles();
-        if let Some(patience) = thread.patience_for_guidance() {
+        if let Some(patience) = thread.wait_for_masks() {
             std::thread::park_timeout(patience);
             continue;
         }
@@ -109,7 +109,7 @@ impl Thread {
     fn admit(&mut self, message: Message) {
         match message {
             Message::Install(model, kv, installed) => {
-                let own_threads = matches!(*model, Model::WholeSpeech(_));
+                let own_threads = matches!(*model, Model::ExternalSpeech(_));
                 let install = || self.models.install(*model, &self.device, kv, &mut self.scheduler);
                 let result = run_on(&self.device, own_threads, install);
                 self.publish();
@@ -176,14 +176,14 @@ impl Thread {
 
     /// How much longer to wait for the token masks of the generations that were in the last step. Live speech never
     /// waits for them.
-    fn patience_for_guidance(&self) -> Option<Duration> {
+    fn wait_for_masks(&self) -> Option<Duration> {
         let awaiting_since = |entry: &Entry| match &entry.job.task {
             Task::Generation(generation) => generation.awaiting_since,
             _ => None,
         };
         let latest = self.jobs.values().filter_map(awaiting_since).max().filter(|_| !self.scheduler.has_live_work())?;
         let step_ms = self.scheduler.costs.of(Work::Llm, Load::units(1).with_logits());
-        Duration::from_secs_f64((GUIDANCE_PATIENCE * step_ms).max(1.0) / 1000.0).checked_sub(latest.elapsed())
+        Duration::from_secs_f64((MASK_WAIT_SHARE * step_ms).max(1.0) / 1000.0).checked_sub(latest.elapsed())
     }
 
     fn publish(&self) {

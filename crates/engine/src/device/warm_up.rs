@@ -24,11 +24,12 @@ impl KvBudget {
     fn blocks(self, free_bytes: u64, block_bytes: u64) -> Result<usize> {
         let room = free_bytes.saturating_sub(self.keep_free_bytes);
         let fitting = (room / block_bytes) as usize;
+        let shorter =
+            if fitting > 0 { format!(", or set `llm.context = {}`", fitting * BLOCK_TOKENS) } else { String::new() };
         ensure!(
             fitting >= self.least_blocks,
-            "the models' largest steps leave {} for the KV cache; raise `device.memory_budget`, or set `llm.context = {}`",
-            ByteSize(room),
-            fitting * BLOCK_TOKENS
+            "the models' largest steps leave {} for the KV cache; raise `device.memory_budget`{shorter}",
+            ByteSize(room)
         );
         Ok(fitting.min(self.planned_blocks))
     }
@@ -97,7 +98,7 @@ mod tests {
                 Model::Vision(mut model) => vision(&mut *model).unwrap(),
                 Model::Embedding(mut model) => embedding(&mut *model).unwrap(),
                 Model::Llm(model) => drop(llm(&model).unwrap()),
-                Model::WholeSpeech(_) => unreachable!(),
+                Model::ExternalSpeech(_) => unreachable!(),
             }
         }
     }

@@ -16,7 +16,7 @@ use std::{
 };
 use tokio::runtime::Handle;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A repository's files, keyed by path.
 type Listing = HashMap<String, Listed>;
@@ -135,7 +135,7 @@ impl Repository {
             "{name} has not been downloaded; run `vivad pull` with a network, and without HF_HUB_OFFLINE"
         );
         let remote = self.remote()?;
-        let answer = Handle::current().block_on(async { tokio::time::timeout(PATIENCE, question(remote)).await });
+        let answer = Handle::current().block_on(async { tokio::time::timeout(TIMEOUT, question(remote)).await });
         answer.with_context(|| format!("the hub did not answer about {name}"))?.map_err(|error| match error {
             HFError::RevisionNotFound { .. } => anyhow!("{name} has no revision `{}`", self.commit),
             HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {

@@ -27,7 +27,7 @@ use vivad_media::{AudioError, Channels, SAMPLE_RATE, Segment, Segmenters, second
 /// Audio goes to the segmenters this many samples at a time, and the end of an answer is checked after each piece.
 const PIECE: usize = SAMPLE_RATE / 20;
 /// A short segment still takes a whole Whisper window, so the rate limiter charges at least this many seconds for it.
-const LEAST_SEGMENT_S: f32 = 3.0;
+const MIN_SEGMENT_S: f32 = 3.0;
 /// The VAD detects speech this many samples after it starts.
 const ONSET: usize = SAMPLE_RATE / 10;
 
@@ -189,7 +189,7 @@ impl Answers {
     async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
         for segment in segments {
             // Channels run in parallel, so with two or more, each segment is charged half its length.
-            let cost = seconds(segment.samples.len()).max(LEAST_SEGMENT_S) / self.tails.len().min(2) as f32;
+            let cost = seconds(segment.samples.len()).max(MIN_SEGMENT_S) / self.tails.len().min(2) as f32;
             let awaited = self.rate_limiter.spend(cost).then(|| self.open.awaited.clone());
             let settings = self.transcription_settings();
             let transcription = self.tails[segment.channel].settle(&self.speech, segment, &settings, awaited);

@@ -4,7 +4,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// How long the next message is waited for, at most.
-const PATIENCE: Duration = Duration::from_millis(300);
+const TIMEOUT: Duration = Duration::from_millis(300);
 /// Audio that comes this many times as fast as it was spoken is a backlog.
 const BACKLOG_SPEED: f32 = 4.0;
 /// The share of `server.drain_seconds` after which reading stops, so that what was read can still be answered.
@@ -18,7 +18,7 @@ pub struct Drain {
 impl Drain {
     pub fn start(drain_seconds: u64) -> Self {
         let drain = Duration::from_secs(drain_seconds.min(u32::MAX.into()));
-        Self { patience: PATIENCE, deadline: Instant::now() + drain.mul_f32(READING_SHARE) }
+        Self { patience: TIMEOUT, deadline: Instant::now() + drain.mul_f32(READING_SHARE) }
     }
 
     /// When to give up on the next message.
@@ -34,6 +34,6 @@ impl Drain {
     /// restores it.
     pub fn count(&mut self, waited: Duration, audio_s: f32) {
         self.patience =
-            (self.patience + Duration::from_secs_f32(audio_s / BACKLOG_SPEED)).saturating_sub(waited).min(PATIENCE);
+            (self.patience + Duration::from_secs_f32(audio_s / BACKLOG_SPEED)).saturating_sub(waited).min(TIMEOUT);
     }
 }

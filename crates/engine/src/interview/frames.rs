@@ -42,14 +42,14 @@ impl Frames {
         while let Some(fate) = self.running.try_join_next() {
             self.count(fate.ok());
         }
-        let held = self.outlet.host_memory.reserve(crop.image.len());
-        if self.running.len() >= IN_FLIGHT || held.is_err() {
+        let reservation = self.outlet.host_memory.reserve(crop.image.len());
+        if self.running.len() >= IN_FLIGHT || reservation.is_err() {
             return self.count(None);
         }
         let Outlet { vision, events, with_embeddings, .. } = self.outlet.clone();
         let answer = self.answer;
         self.running.spawn(async move {
-            let _held = held;
+            let _reservation = reservation;
             let mut features = match vision {
                 None => Err("this server has no vision model".to_owned()),
                 Some(vision) => {

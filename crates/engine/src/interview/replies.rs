@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 /// The most replies that one interview may have open: the current answer's, and earlier ones still being generated.
-const MOST_REPLIES: usize = 8;
+const MAX_REPLIES: usize = 8;
 
 struct Running {
     answer_index: u32,
@@ -59,11 +59,11 @@ impl Replies {
         }
         self.running.retain(|running| !running.task.is_finished());
         let too_many = Error::Exhausted {
-            message: format!("{MOST_REPLIES} replies of this interview have not ended"),
+            message: format!("{MAX_REPLIES} replies of this interview have not ended"),
             retry: Duration::from_secs(1),
         };
         let request = match request
-            .and_then(|request| if self.running.len() < MOST_REPLIES { Ok(request) } else { Err(too_many) })
+            .and_then(|request| if self.running.len() < MAX_REPLIES { Ok(request) } else { Err(too_many) })
         {
             Ok(request) => request,
             Err(error) => {

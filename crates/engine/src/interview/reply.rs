@@ -110,10 +110,11 @@ impl Reply {
     async fn write(&self, request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
         request.check()?;
         let llm = self.engine.front(Role::Llm, &self.engine.llm)?;
-        let _held = self.engine.host_memory.live().reserve(2 * (request.request.text_bytes() + request.after.len()))?;
+        let _reservation =
+            self.engine.host_memory.live().reserve(2 * (request.request.text_bytes() + request.after.len()))?;
         self.engine.accept(request.finished(None), self.treatment(&request.request, self.is_live)).await?;
 
-        let spoken = self.read_ahead(llm, &request, spoken).await;
+        let spoken = self.prefill_ahead(llm, &request, spoken).await;
         let transcript = spoken.text();
         let Some(end) = spoken.end.filter(|_| !transcript.is_empty()) else {
             return Ok(ReplyEvent::Skipped(Skipped::EmptyAnswer));
@@ -138,7 +139,12 @@ impl Reply {
     }
 
     /// Prefills the prompt and each settled segment, until the answer or the stream has ended.
-    async fn read_ahead(&self, llm: &Arc<Llm>, request: &ReplyRequest, mut spoken: watch::Receiver<Spoken>) -> Spoken {
+    async fn prefill_ahead(
+        &self,
+        llm: &Arc<Llm>,
+        request: &ReplyRequest,
+        mut spoken: watch::Receiver<Spoken>,
+    ) -> Spoken {
         loop {
             let so_far = spoken.borrow_and_update().clone();
             if so_far.end.is_some() {

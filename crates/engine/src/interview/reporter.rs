@@ -12,7 +12,7 @@ use tokio::sync::{mpsc::Receiver, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 /// A caller that takes no event for this long is cancelled.
-const READER_PATIENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A segment that is being transcribed, or has been.
 pub type Transcription = MaybeDone<AbortOnDropHandle<Result<Transcribed>>>;
@@ -69,8 +69,8 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, m
 }
 
 pub async fn send(events: &Events, answer_index: u32, event: Event) -> Result<()> {
-    let sent = events.send_timeout((answer_index, event), READER_PATIENCE).await;
-    sent.map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READER_PATIENCE.as_secs())))
+    let sent = events.send_timeout((answer_index, event), READ_TIMEOUT).await;
+    sent.map_err(|_| Error::TimedOut(format!("the caller read no reply for {} s", READ_TIMEOUT.as_secs())))
 }
 
 impl Reporter {
@@ -87,11 +87,11 @@ impl Reporter {
     ) -> Result<()> {
         (&mut transcription).await;
         let Some(joined) = std::pin::Pin::new(&mut transcription).take_output() else { return Ok(()) };
-        let heard = joined.map_err(Error::from).flatten();
-        if heard.is_err() && !self.segments.is_empty() {
+        let transcribed = joined.map_err(Error::from).flatten();
+        if transcribed.is_err() && !self.segments.is_empty() {
             self.send_answer(Answer::default()).await?;
         }
-        let Transcribed { segments, rejected, .. } = heard?;
+        let Transcribed { segments, rejected, .. } = transcribed?;
         self.rejected.extend(rejected);
         for mut segment in segments {
             spoken.send_modify(|spoken| spoken.add(segment.clone()));

@@ -15,7 +15,7 @@ use vivad_ops::{Device, Lora};
 
 pub const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 /// How long a reload waits for calls that still run on replaced adapters to give their slots up.
-const SLOT_PATIENCE: Duration = Duration::from_secs(120);
+const SLOT_TIMEOUT: Duration = Duration::from_secs(120);
 const AWQ_WARNING: &str = "the LLM's GGUF file was rescaled for AWQ, so adapters that were trained on the original weights \
                            answer worse on it; set `llm.model` to a plain conversion, such as unsloth/Qwen3-8B-GGUF";
 
@@ -196,7 +196,7 @@ impl Adapters {
                 break;
             }
             ensure!(
-                start.elapsed() < SLOT_PATIENCE,
+                start.elapsed() < SLOT_TIMEOUT,
                 "running calls still hold all {} `llm.adapter_slots`; reload again later",
                 self.slots
             );

@@ -49,7 +49,7 @@ pub struct GenerateRequest {
 impl GenerateRequest {
     /// The host memory to reserve for the request's tokens, and for the automata of its schemas and sources. Those
     /// count only up to their size limits, because a larger request is refused.
-    pub(crate) fn held_bytes(&self, limits: &Limits) -> usize {
+    pub(crate) fn reserved_bytes(&self, limits: &Limits) -> usize {
         let constraint = self.rules.constraint.iter().map(|constraint| match constraint {
             Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text,
         });
@@ -118,7 +118,7 @@ pub struct Generation {
     timing: Timing,
     inbox: Inbox,
     shared: Arc<Shared>,
-    _place: (Option<OwnedSemaphorePermit>, Reservation),
+    _permit: (Option<OwnedSemaphorePermit>, Reservation),
 }
 
 impl Llm {
@@ -166,17 +166,17 @@ impl Llm {
                 timing,
                 inbox: self.inbox.clone(),
                 shared,
-                _place: place,
+                _permit: place,
             })
         };
         if is_live { spawn_blocking(build).await? } else { prepare(build).await }
     }
 
     pub async fn count_tokens(self: Arc<Self>, request: GenerateRequest) -> Result<usize> {
-        const MOST_CONTEXTS: usize = 8;
+        const MAX_CONTEXTS: usize = 8;
         prepare(move || {
             self.language.compiler.check_sizes(&request.rules)?;
-            Ok(self.language.template.prompt(request.chat(), MOST_CONTEXTS * self.context)?.len())
+            Ok(self.language.template.prompt(request.chat(), MAX_CONTEXTS * self.context)?.len())
         })
         .await
     }

@@ -12,7 +12,7 @@ const fn milliseconds(count: usize) -> usize {
 /// A token's cross-attention peaks near its start, and the token covers about this much audio after the peak.
 const TOKEN: usize = milliseconds(300);
 /// Less speech than this between two tokens is one long word, or a breath.
-const LEAST_UNCOVERED: usize = milliseconds(1200);
+const MIN_UNCOVERED: usize = milliseconds(1200);
 /// A cut is moved to the quietest moment within this distance.
 const SEARCH: usize = milliseconds(700);
 
@@ -43,7 +43,7 @@ pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Gap> {
     for after in (0..=peaks.len()).filter(|_| !peaks.is_empty()) {
         let previous = after.checked_sub(1).map(|index| peaks[index] + TOKEN);
         let next = peaks.get(after).copied();
-        if audio.voiced(previous.unwrap_or(whole.start)..next.unwrap_or(whole.end)) < LEAST_UNCOVERED {
+        if audio.voiced(previous.unwrap_or(whole.start)..next.unwrap_or(whole.end)) < MIN_UNCOVERED {
             continue;
         }
         let start = previous.map_or(whole.start, |previous| audio.quietest(previous..previous + SEARCH));

@@ -17,12 +17,12 @@ const FAINT_VOICE: f32 = 0.85;
 const GUESSED_START: f32 = -3.3;
 const SURE_START: f32 = -0.8;
 /// Whisper's own thresholds for a failed decoding.
-const LEAST_LOGPROB: f32 = -1.0;
-const MOST_COMPRESSION: f32 = 2.4;
+const MIN_LOGPROB: f32 = -1.0;
+const MAX_COMPRESSION: f32 = 2.4;
 const FLUENT_LOGPROB: f32 = -0.6;
 /// A text of this many tokens counts as a sentence. Whisper's hallucinated stock phrases are shorter.
 const SENTENCE_TOKENS: usize = 16;
-const LEAST_TOKENS_A_SECOND: f32 = 1.4;
+const MIN_TOKENS_A_SECOND: f32 = 1.4;
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Verdict {
@@ -37,17 +37,17 @@ pub fn compression_ratio(text: &str) -> f32 {
 
 pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let mean = hypothesis.mean_logprob();
-    let repeats = hypothesis.looped || compression_ratio(&hypothesis.text()) > MOST_COMPRESSION;
+    let repeats = hypothesis.looped || compression_ratio(&hypothesis.text()) > MAX_COMPRESSION;
     let voiced_s = seconds(audio.voiced(audio.range()));
     if has_clear_language(hypothesis, voiced_s) {
-        return if repeats || mean < LEAST_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
+        return if repeats || mean < MIN_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
     }
 
     // A single word, or speech in loud noise, has no clear language either. The other signs must then agree.
     let first = hypothesis.logprobs.first().copied().unwrap_or(0.0);
-    let voice = audio.voice_score();
+    let voice = audio.vad_score();
     let is_voice = (voice >= CLEAR_VOICE && first > GUESSED_START) || (voice >= FAINT_VOICE && first > SURE_START);
-    let fills_its_time = hypothesis.tokens.len() as f32 >= LEAST_TOKENS_A_SECOND * voiced_s;
+    let fills_its_time = hypothesis.tokens.len() as f32 >= MIN_TOKENS_A_SECOND * voiced_s;
     let is_fluent = mean > FLUENT_LOGPROB && first > GUESSED_START && hypothesis.tokens.len() >= SENTENCE_TOKENS;
     // People repeat themselves too, but a text that repeats needs both signs.
     let has_signs = if repeats { is_voice && is_fluent } else { is_voice || is_fluent };

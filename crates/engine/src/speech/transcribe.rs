@@ -19,7 +19,7 @@ use vivad_media::{self as media, FRAME_SAMPLES, SAMPLE_RATE};
 use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
 
 /// Speech recovered from a gap may have gaps of its own. Recovery recurses at most this deep.
-const MOST_RECOVERIES: usize = 3;
+const MAX_RECOVERIES: usize = 3;
 
 /// What was said in one segment of audio, and when the device worked on it.
 #[derive(Clone)]
@@ -76,7 +76,7 @@ impl Speech {
             let mut start = audio.start;
             let mut taken = 0;
             let urgency = &Urgency { draft: Arc::default(), ..urgency.clone() };
-            let may_recover = depth < MOST_RECOVERIES && !self.tokens.paced;
+            let may_recover = depth < MAX_RECOVERIES && !self.tokens.paced;
             for gap in if may_recover { coverage::gaps(&hypothesis, &audio) } else { Vec::new() } {
                 let Some(skipped) = audio.part(gap.samples.clone()) else { continue };
                 let recovered = self.transcribe_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
@@ -158,7 +158,7 @@ fn retry_settings(
     let is_biased = !settings.prompt.is_empty() || !settings.keywords.is_empty();
     // A prompt makes the model sure of the language, whatever the sound is.
     let may_be_prompted = !settings.prompt.is_empty()
-        && (audio.voice_score() < judge::CLEAR_VOICE || judge::echoes(&first.text(), &settings.prompt_text));
+        && (audio.vad_score() < judge::CLEAR_VOICE || judge::echoes(&first.text(), &settings.prompt_text));
     if is_biased && (verdict < Verdict::Spoken || may_be_prompted) {
         return Some(Settings {
             prompt: Vec::new(),

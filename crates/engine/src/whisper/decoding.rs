@@ -121,7 +121,7 @@ impl Decoding {
     }
 
     /// Transcribes the whole segment in one call, on an external engine that cannot be stepped.
-    pub fn run_whole(&mut self, model: &mut dyn Transcriber, samples: &[f32]) -> anyhow::Result<()> {
+    pub fn transcribe_external(&mut self, model: &mut dyn Transcriber, samples: &[f32]) -> anyhow::Result<()> {
         let first = self.tokens.start + 1;
         // A model without languages knows only the first, which is English.
         let language = self.language.map(|token| token - first).or(self.tokens.languages.is_empty().then_some(0));
@@ -133,7 +133,7 @@ impl Decoding {
         self.logprobs = written.logprobs;
         self.times = self.aligns.then_some(Times::Starts(written.starts));
         self.stage = Stage::Over;
-        self.cut_loop(written.is_cut);
+        self.cut_loop(written.is_truncated);
         Ok(())
     }
 
@@ -285,10 +285,10 @@ impl Decoding {
 
 /// If the text ends in one phrase three times or more, its length with that phrase once.
 fn without_loop(text: &[u32]) -> Option<usize> {
-    const LEAST_TOKENS: usize = 12;
+    const MIN_TOKENS: usize = 12;
     (1..=text.len() / 3).find_map(|period| {
         let repeated = (period..text.len()).rev().take_while(|&at| text[at] == text[at - period]).count();
-        (repeated >= LEAST_TOKENS.max(2 * period)).then_some(text.len() - repeated)
+        (repeated >= MIN_TOKENS.max(2 * period)).then_some(text.len() - repeated)
     })
 }
 

@@ -8,12 +8,12 @@ use super::Tokens;
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 
-const MOST_KEYWORDS: usize = 200;
-const MOST_CHARACTERS: usize = 100;
+const MAX_KEYWORDS: usize = 200;
+const MAX_CHARACTERS: usize = 100;
 /// The log-probability that a keyword may cost for its first token, for each later one, and in all.
 const FIRST_BOOST: f32 = 1.0;
 const LATER_BOOST: f32 = 1.5;
-const MOST_BOOST: f32 = 8.0;
+const MAX_BOOST: f32 = 8.0;
 
 #[derive(Default, PartialEq)]
 pub struct Keywords {
@@ -49,17 +49,17 @@ pub struct Fork {
 
 impl Keywords {
     pub fn new(keywords: &[String], tokens: &Tokens) -> Result<Self> {
-        if keywords.len() > MOST_KEYWORDS {
+        if keywords.len() > MAX_KEYWORDS {
             return Err(Error::Invalid(format!(
-                "`keywords` has {} entries, and takes at most {MOST_KEYWORDS}",
+                "`keywords` has {} entries, and takes at most {MAX_KEYWORDS}",
                 keywords.len()
             )));
         }
         let mut this = Self::default();
         for (index, keyword) in keywords.iter().enumerate() {
-            if keyword.chars().nth(MOST_CHARACTERS).is_some() {
+            if keyword.chars().nth(MAX_CHARACTERS).is_some() {
                 return Err(Error::Invalid(format!(
-                    "entry {index} of `keywords` has more than {MOST_CHARACTERS} characters"
+                    "entry {index} of `keywords` has more than {MAX_CHARACTERS} characters"
                 )));
             }
             let words: String = keyword.split_whitespace().flat_map(|word| [" ", word]).collect();
@@ -70,7 +70,7 @@ impl Keywords {
 
     fn insert(&mut self, tokens: &[u32]) {
         let Some(later) = tokens.len().checked_sub(1) else { return };
-        let boost = (FIRST_BOOST + LATER_BOOST * later as f32).min(MOST_BOOST);
+        let boost = (FIRST_BOOST + LATER_BOOST * later as f32).min(MAX_BOOST);
         self.nodes.resize_with(self.nodes.len().max(1), Node::default);
         let mut node = 0;
         for &token in tokens {
@@ -133,6 +133,6 @@ mod tests {
         assert_eq!(decode(&[1], &[0.9 * FIRST_BOOST]), Ok(vec![1]));
         assert_eq!(decode(&[1], &[1.1 * FIRST_BOOST]), Ok(vec![0]));
         assert_eq!(decode(&[1, 2, 3], &[FIRST_BOOST + LATER_BOOST, 0.1, 0.1]), Ok(vec![1, 2, 3]));
-        assert_eq!(decode(&[0, 2, 3], &[0.0, 0.5, MOST_BOOST]), Err(1));
+        assert_eq!(decode(&[0, 2, 3], &[0.0, 0.5, MAX_BOOST]), Err(1));
     }
 }

@@ -19,7 +19,7 @@ use vivad_proto::Inference;
 use vivad_text::read_text;
 
 /// The time limit for one case, including its retries.
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 const TRIES: u32 = 6;
 
 #[derive(Clone, Copy, Serialize)]
@@ -106,7 +106,7 @@ impl Answers {
             }
             bail!("the server was too busy {TRIES} times; lower `--concurrency`")
         };
-        tokio::time::timeout(PATIENCE, trying).await.with_context(|| format!("no answer came in {PATIENCE:?}"))?
+        tokio::time::timeout(TIMEOUT, trying).await.with_context(|| format!("no answer came in {TIMEOUT:?}"))?
     }
 }
 

@@ -19,11 +19,11 @@ const OPUS_RATE: u32 = 48_000;
 /// The frames in the longest Opus packet, which lasts 120 ms.
 const OPUS_FRAMES: usize = 5760;
 /// A packet that starts this much later than the last one ended comes after a gap, which is given as silence.
-const LEAST_GAP_S: f64 = 0.2;
+const MIN_GAP_S: f64 = 0.2;
 /// A longer jump is taken for a damaged timestamp, and is ignored.
 pub(super) const LONGEST_GAP_S: f64 = 600.0;
 /// The demuxer is given up after this many errors in a row.
-const MOST_ERRORS: usize = 1000;
+const MAX_ERRORS: usize = 1000;
 
 pub(super) struct Container {
     format: Box<dyn FormatReader>,
@@ -137,7 +137,7 @@ impl Container {
                     self.unread.add_bytes(std::mem::take(&mut self.failed_bytes));
                     return self.damage.take().filter(|_| !self.decoded).map_or(Ok(None), Err);
                 }
-                Err(_) if self.decoded && errors < MOST_ERRORS => errors += 1,
+                Err(_) if self.decoded && errors < MAX_ERRORS => errors += 1,
                 Err(_) if self.decoded => return Err(AudioError::Damaged("its packets cannot be found")),
                 Err(error) => return Err(cause(error)),
             }
@@ -150,7 +150,7 @@ impl Container {
         self.unread.note_read(packet.data.len(), chunk.seconds());
         let start_s = self.track.time_base.map(|base| base.calc_time_saturating(packet.pts).as_secs_f64());
         let jump_s = start_s.zip(self.end_s).map(|(start, end)| start - end);
-        self.gap_s = jump_s.filter(|jump| (LEAST_GAP_S..=LONGEST_GAP_S).contains(jump)).unwrap_or(0.0);
+        self.gap_s = jump_s.filter(|jump| (MIN_GAP_S..=LONGEST_GAP_S).contains(jump)).unwrap_or(0.0);
         let failed_bytes = std::mem::take(&mut self.failed_bytes);
         if self.gap_s > 0.0 && !self.is_webm {
             self.unread.add_seconds(self.gap_s);

@@ -97,10 +97,10 @@ impl Recording {
 
 fn split_files(mut bytes: Bytes) -> VecDeque<Bytes> {
     /// A recording is split into at most this many files. The rest is read as one, as far as the demuxer gets.
-    const MOST_FILES: usize = 4096;
+    const MAX_FILES: usize = 4096;
     let mut files = VecDeque::new();
     while let Search::Found(at) = headers::find_file(&bytes, 1)
-        && files.len() + 1 < MOST_FILES
+        && files.len() + 1 < MAX_FILES
     {
         files.push_back(bytes.split_to(at));
     }

@@ -36,7 +36,7 @@ pub trait TextEncoder: Send {
 
 /// A Whisper engine that transcribes a whole segment in one call. The candle model, in contrast, runs a step at a time.
 pub trait Transcriber: Send {
-    fn transcribe(&mut self, speech: Speech) -> Result<Written>;
+    fn transcribe(&mut self, speech: Speech) -> Result<Transcription>;
 
     /// The encoder by itself, to be timed and checked.
     fn encode(&mut self, samples: &[f32]) -> Result<()>;
@@ -56,14 +56,14 @@ pub struct Speech<'a> {
 }
 
 #[derive(Default)]
-pub struct Written {
+pub struct Transcription {
     pub language: u32,
     pub tokens: Vec<u32>,
     pub logprobs: Vec<f32>,
     /// The position at which each token starts, and that at which the last ends.
     pub starts: Vec<usize>,
     /// Whether decoding stopped at the engine's token limit.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 #[derive(Clone, Copy)]

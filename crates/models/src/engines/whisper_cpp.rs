@@ -1,6 +1,6 @@
 //! Whisper through whisper.cpp.
 
-use super::{Ggml, Source, Speech, Transcriber, Written};
+use super::{Ggml, Source, Speech, Transcriber, Transcription};
 use anyhow::{Context, Result, ensure};
 use vivad_ops::{Device, Target};
 use whisper_rs::{
@@ -9,9 +9,9 @@ use whisper_rs::{
 };
 
 /// With fewer samples than this, whisper.cpp outputs no text or fails an assertion.
-const LEAST_SAMPLES: usize = 17_600;
+const MIN_SAMPLES: usize = 17_600;
 /// At 220 tokens, whisper.cpp counts a text as failed instead of ending it.
-const MOST_TOKENS: i32 = 218;
+const MAX_TOKENS: i32 = 218;
 
 pub struct WhisperCpp {
     state: WhisperState,
@@ -65,14 +65,14 @@ fn alignment_heads(header: &Ggml) -> DtwMode<'static> {
 }
 
 impl Transcriber for WhisperCpp {
-    fn transcribe(&mut self, speech: Speech) -> Result<Written> {
+    fn transcribe(&mut self, speech: Speech) -> Result<Transcription> {
         let prompt: Vec<_> = speech.prompt.iter().map(|&token| token as i32).collect();
         let mut params = FullParams::new(SamplingStrategy::Greedy { best_of: 1 });
         params.set_n_threads(self.threads as i32);
         params.set_language(speech.language.and_then(|id| whisper_rs::get_lang_str(id as i32)));
         params.set_tokens(&prompt);
         params.set_audio_ctx(speech.positions as i32);
-        params.set_max_tokens(MOST_TOKENS);
+        params.set_max_tokens(MAX_TOKENS);
         params.set_no_context(true);
         params.set_no_timestamps(true);
         params.set_suppress_nst(true);
@@ -84,11 +84,11 @@ impl Transcriber for WhisperCpp {
         params.set_entropy_thold(0.0);
         params.set_no_speech_thold(1.0);
         let mut samples = speech.samples.to_vec();
-        samples.resize(samples.len().max(LEAST_SAMPLES), 0.0);
+        samples.resize(samples.len().max(MIN_SAMPLES), 0.0);
         self.state.full(params, &samples)?;
 
         let language = speech.language.unwrap_or(self.state.full_lang_id_from_state() as u32);
-        let mut written = Written { language, starts: vec![0], ..Written::default() };
+        let mut written = Transcription { language, starts: vec![0], ..Transcription::default() };
         for segment in self.state.as_iter() {
             let tokens = (0..segment.n_tokens()).filter_map(|index| Some(segment.get_token(index)?.token_data()));
             for token in tokens.filter(|token| token.id < self.end) {
@@ -98,7 +98,7 @@ impl Transcriber for WhisperCpp {
                 written.starts.extend(usize::try_from(token.t_dtw).map(|end| end / 2));
             }
         }
-        Ok(Written { is_cut: written.tokens.len() > MOST_TOKENS as usize, ..written })
+        Ok(Transcription { is_truncated: written.tokens.len() > MAX_TOKENS as usize, ..written })
     }
 
     fn encode(&mut self, samples: &[f32]) -> Result<()> {

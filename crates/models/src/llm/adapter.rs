@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
-use vivad_ops::{Device, Factors, Lora};
+use vivad_ops::{Device, Lora, LoraWeights};
 
 /// Settings that change what an adapter computes, and must be off.
 const UNSUPPORTED: [&str; 11] = [
@@ -96,9 +96,9 @@ pub fn load_adapter(
     for layer in 0..model.layers {
         for (name, [outputs, inputs]) in PROJECTIONS.iter().zip(model.shapes()) {
             let module = format!("model.layers.{layer}.{name}");
-            let [down, up] = ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"));
-            let (down_shape, up_shape) = match (unused.remove(down.as_str()), unused.remove(up.as_str())) {
-                (Some(down), Some(up)) => (down, up),
+            let [lora_a, lora_b] = ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"));
+            let (down_shape, up_shape) = match (unused.remove(lora_a.as_str()), unused.remove(lora_b.as_str())) {
+                (Some(lora_a), Some(lora_b)) => (lora_a, lora_b),
                 (None, None) => {
                     projections.push(None);
                     continue;
@@ -112,11 +112,15 @@ pub fn load_adapter(
                 "`{module}` has factors of {down_shape:?} and {up_shape:?}, but this model needs [{rank}, {inputs}] and \
                  [{outputs}, {rank}]; was it trained on another base model?"
             );
-            let down = weights.get(&down, [rank, inputs])?.values()?;
-            let up = weights.get(&up, [outputs, rank])?.values()?;
-            let up: Vec<_> = (0..rank).flat_map(|r| up[r..].iter().step_by(rank)).map(|value| value * scale).collect();
-            ensure!(down.iter().chain(&up).all(|value| value.is_finite()), "`{module}` holds NaN or infinite values");
-            projections.push(Some(Factors { rank, down, up }));
+            let lora_a = weights.get(&lora_a, [rank, inputs])?.values()?;
+            let lora_b = weights.get(&lora_b, [outputs, rank])?.values()?;
+            let lora_b: Vec<_> =
+                (0..rank).flat_map(|r| lora_b[r..].iter().step_by(rank)).map(|value| value * scale).collect();
+            ensure!(
+                lora_a.iter().chain(&lora_b).all(|value| value.is_finite()),
+                "`{module}` holds NaN or infinite values"
+            );
+            projections.push(Some(LoraWeights { rank, lora_a, lora_b }));
         }
     }
     if let Some((name, _)) = unused.first_key_value() {

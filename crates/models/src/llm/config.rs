@@ -80,12 +80,12 @@ impl Rope {
         Ok(match self.rope_type.as_deref().or(self.r#type.as_deref()) {
             None | Some("default" | "none") => plain.collect(),
             Some("linear") => plain.map(|frequency| frequency / self.factor).collect(),
-            Some("llama3") => plain.map(|frequency| self.slow_long_waves(frequency)).collect(),
+            Some("llama3") => plain.map(|frequency| self.llama3_rope_scaling(frequency)).collect(),
             Some(other) => bail!("RoPE scaling of the type `{other}` is not supported"),
         })
     }
 
-    fn slow_long_waves(&self, frequency: f32) -> f32 {
+    fn llama3_rope_scaling(&self, frequency: f32) -> f32 {
         let turns = self.original_max_position_embeddings * frequency / TAU;
         let kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0.0, 1.0);
         frequency * (kept + (1.0 - kept) / self.factor)

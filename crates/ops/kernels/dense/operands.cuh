@@ -37,7 +37,9 @@ struct DenseMatmul {
 
     __device__ float column_scale(int column) const { return column_scales ? column_scales[column] : 1.0f; }
 
-    __device__ float activate(float value) const { return gelu ? value * (0.5f + 0.5f * erff(value * 0.70710678f)) : value; }
+    __device__ float activate(float value) const {
+        return gelu ? value * (0.5f + 0.5f * erff(value * 0.70710678f)) : value;
+    }
 };
 
 #define DENSE_KERNEL(name, threads, blocks, ...)                                                                       \

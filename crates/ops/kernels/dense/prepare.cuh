@@ -21,7 +21,7 @@ KERNEL(fold_norm, half* weights, float* bias, const float* scale, const float* s
 
 // These constants must match `src/w8a8.rs`, which describes the scheme.
 constexpr int HADAMARD_GROUP = 128;
-constexpr int MOST_QUANTIZED_WIDTH = 5120;
+constexpr int MAX_QUANTIZED_WIDTH = 5120;
 
 // The Hadamard transform of a group, of which each of 16 neighbouring lanes holds 8 neighbouring values.
 __device__ inline void rotate_group(float (&values)[8]) {
@@ -50,7 +50,7 @@ __device__ inline void rotate_group(float (&values)[8]) {
 // row. The row stays in registers throughout.
 BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, const uint4* input, const float* scale,
                const float* shift, int width, float epsilon) {
-    constexpr int PASSES = MOST_QUANTIZED_WIDTH / 8 / ROW_THREADS;
+    constexpr int PASSES = MAX_QUANTIZED_WIDTH / 8 / ROW_THREADS;
     const int chunks = width / 8;
     input += size_t(blockIdx.x) * chunks;
     output += size_t(blockIdx.x) * chunks;
@@ -63,7 +63,8 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
         const uint4 halves = chunk < chunks ? input[chunk] : uint4{};
         add_moments(moments, halves);
 #pragma unroll
-        for (int i = 0; i < 8; i++) values[pass][i] = i % 2 ? high_half(word_of(halves, i / 2)) : low_half(word_of(halves, i / 2));
+        for (int i = 0; i < 8; i++)
+            values[pass][i] = i % 2 ? high_half(word_of(halves, i / 2)) : low_half(word_of(halves, i / 2));
     }
     // A NaN or infinite input makes the sum of squares non-finite, and the row's scale carries that to the output.
     const float mean_square = block_reduce<Sum, ROW_THREADS>(moments.y) / width;
@@ -77,7 +78,8 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
         if (chunk / 32 * 32 >= chunks) continue;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            if (scale && chunk < chunks) values[pass][i] = (values[pass][i] - mean) * factor * scale[8 * chunk + i] + shift[8 * chunk + i];
+            if (scale && chunk < chunks)
+                values[pass][i] = (values[pass][i] - mean) * factor * scale[8 * chunk + i] + shift[8 * chunk + i];
         }
         rotate_group(values[pass]);
 #pragma unroll
@@ -92,6 +94,7 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
         uint32_t words[2] = {};
 #pragma unroll
         for (int i = 0; i < 8; i++) words[i / 4] |= (int(rintf(values[pass][i] * to_steps)) & 255u) << 8 * (i % 4);
-        if (pass * ROW_THREADS + int(threadIdx.x) < chunks) output[pass * ROW_THREADS + threadIdx.x] = {words[0], words[1]};
+        if (pass * ROW_THREADS + int(threadIdx.x) < chunks)
+            output[pass * ROW_THREADS + threadIdx.x] = {words[0], words[1]};
     }
 }

@@ -32,7 +32,8 @@ __device__ void skinny_matmul(const DenseMatmul& matmul) {
         for (int i = 0; i < 2 * SKINNY_LOADS; i++) {
             const int chunk = first_chunk + i / 2 * BLOCK_CHUNKS + t;
             const int column = min(first_column + g + 8 * (i % 2), matmul.columns - 1);
-            weights[i / 2][i % 2] = chunk < matmul.depth ? load_streaming(matmul.weights + (column * matmul.depth + chunk)) : uint4{};
+            weights[i / 2][i % 2] =
+                chunk < matmul.depth ? load_streaming(matmul.weights + (column * matmul.depth + chunk)) : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < SKINNY_LOADS; i++) {
@@ -71,7 +72,8 @@ __device__ void skinny_matmul(const DenseMatmul& matmul) {
 #pragma unroll
         for (int part = 0; part < SKINNY_WARPS; part++) {
             sum += warp_sums[part][own_row][element % SKINNY_COLUMNS];
-            if (matmul.has_folded_norm) of_row.x += warp_moments[part][own_row].x, of_row.y += warp_moments[part][own_row].y;
+            if (matmul.has_folded_norm)
+                of_row.x += warp_moments[part][own_row].x, of_row.y += warp_moments[part][own_row].y;
         }
         const size_t index = size_t(row) * matmul.columns + column;
         const float scale = matmul.row_scale(row, of_row) * matmul.column_scale(column);

@@ -65,7 +65,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
             // Loads 16 rows of two chunks. The fragments are rows 0-7 and 8-15 of the first chunk, then those of the
             // second.
             const auto load_fragments = [&](uint32_t (&fragments)[4], const uint4* tile, int row) {
-                load_matrices<false>(fragments, reinterpret_cast<const half*>(tile + swizzle(row + lane % 16, chunk + lane / 16)));
+                load_matrices<false>(fragments,
+                                     reinterpret_cast<const half*>(tile + swizzle(row + lane % 16, chunk + lane / 16)));
             };
             uint32_t a[ROW_FRAGMENTS][4];
 #pragma unroll
@@ -90,7 +91,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
-        const float scale = matmul.row_scale(min(first_row + 32 * i + load_row, matmul.rows - 1), row_moments(moments[i]));
+        const float scale =
+            matmul.row_scale(min(first_row + 32 * i + load_row, matmul.rows - 1), row_moments(moments[i]));
         if (load_chunk == 0) row_scales[32 * i + load_row] = scale;
     }
     __syncthreads();
@@ -101,7 +103,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
         if (column >= matmul.columns) return;
         float column_scales[8], bias[8];
 #pragma unroll
-        for (int i = 0; i < 8; i++) column_scales[i] = matmul.column_scale(column + i), bias[i] = matmul.bias[column + i];
+        for (int i = 0; i < 8; i++)
+            column_scales[i] = matmul.column_scale(column + i), bias[i] = matmul.bias[column + i];
 #pragma unroll
         for (int half_fragment = 0; half_fragment < 2 * ROW_FRAGMENTS; half_fragment++) {
             const int row = warp_row + 8 * half_fragment + lane / 4;
@@ -113,7 +116,8 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
                 return matmul.activate(sum * row_scales[row] * column_scales[i] + bias[i]);
             };
             const auto pair = [&](int i) {
-                return pack_halves(value(2 * i) + low_half(word_of(residual, i)), value(2 * i + 1) + high_half(word_of(residual, i)));
+                return pack_halves(value(2 * i) + low_half(word_of(residual, i)),
+                                   value(2 * i + 1) + high_half(word_of(residual, i)));
             };
             *reinterpret_cast<uint4*>(matmul.output + index) = {pair(0), pair(1), pair(2), pair(3)};
         }

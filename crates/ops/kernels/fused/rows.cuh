@@ -7,7 +7,7 @@
 
 constexpr int FUSED_ROW_THREADS = 512;
 
-__device__ inline float peak_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+__device__ inline float absmax_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
 __device__ inline float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ inline float4& four_at(float* first) { return *reinterpret_cast<float4*>(first); }
 
@@ -40,7 +40,7 @@ BOUNDED_KERNEL(add_rms_norm, FUSED_ROW_THREADS, 2, half* x, float* x_scales, flo
         const float4 v = add_splits(four_at(residual + column), sums + token * splits * width + column, splits, width);
         four_at(residual + column) = v;
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-        peak = fmaxf(peak, peak_of(weighted(column, v)));
+        peak = fmaxf(peak, absmax_of(weighted(column, v)));
     }
     const float factor = rsqrtf(block_reduce<Sum, FUSED_ROW_THREADS>(squares) / width + epsilon);
     store_activations(x, x_scales, width, peak, factor, [&](int column) { return weighted(column, four_at(residual + column)); });
@@ -60,7 +60,7 @@ BOUNDED_KERNEL(silu_and_mul, FUSED_ROW_THREADS, 2, half* x, float* x_scales, flo
         const float4 a = add_splits({}, gate + column, splits, sums_width);
         const float4 v = times({silu(a.x), silu(a.y), silu(a.z), silu(a.w)}, add_splits({}, up + column, splits, sums_width));
         four_at(gate + column) = v;
-        peak = fmaxf(peak, peak_of(v));
+        peak = fmaxf(peak, absmax_of(v));
     }
     store_activations(x, x_scales, width, peak, 1.0f, [&](int column) { return four_at(gate + column); });
 }

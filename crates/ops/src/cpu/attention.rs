@@ -40,17 +40,17 @@ pub fn attention(queries: &Tensor, kv: Kv, layout: KvLayout, spans: &Spans) -> R
     };
     let output = Output::new(tokens, width);
     pool().install(|| {
-        let shared: Vec<_> = shared.par_iter().map(|task| (task, task.mix(&queries, stride))).collect();
+        let shared: Vec<_> = shared.par_iter().map(|task| (task, task.attend(&queries, stride))).collect();
         own.par_iter().for_each(|task| {
-            let mut mixed = task.mix(&queries, stride);
+            let mut state = task.attend(&queries, stride);
             for (other, theirs) in shared.iter().filter(|(other, _)| other.head == task.head) {
                 let rows = task.batch_rows();
                 let their_rows = other.batch_rows();
                 for row in rows.start.max(their_rows.start)..rows.end.min(their_rows.end) {
-                    mixed.join(row - rows.start, theirs, row - their_rows.start);
+                    state.merge(row - rows.start, theirs, row - their_rows.start);
                 }
             }
-            task.store(mixed, &output)
+            task.store(state, &output)
         })
     });
     // SAFETY: the tasks cover every head of every token.
@@ -71,33 +71,33 @@ struct Task<'a> {
 }
 
 /// A task's attention state: the weighted sums of values, not yet divided by the softmax row sums.
-struct Mixed {
+struct AttentionState {
     sums: Vec<f32>,
     stride: usize,
     softmaxes: Vec<Softmax>,
 }
 
-impl Mixed {
+impl AttentionState {
     /// Merges in the same query's split-KV state over another range of keys.
-    fn join(&mut self, row: usize, other: &Self, other_row: usize) {
+    fn merge(&mut self, row: usize, other: &Self, other_row: usize) {
         let ours = self.softmaxes[row];
         let theirs = other.softmaxes[other_row];
-        let peak = ours.peak.max(theirs.peak);
-        let kept = (ours.peak - peak).exp();
-        let added = (theirs.peak - peak).exp();
+        let row_max = ours.row_max.max(theirs.row_max);
+        let kept = (ours.row_max - row_max).exp();
+        let added = (theirs.row_max - row_max).exp();
         let sums = &mut self.sums[row * self.stride..][..self.stride];
         for (sum, other) in sums.iter_mut().zip(&other.sums[other_row * self.stride..]) {
             *sum = kept * *sum + added * other;
         }
-        self.softmaxes[row] = Softmax { peak, total: kept * ours.total + added * theirs.total };
+        self.softmaxes[row] = Softmax { row_max, row_sum: kept * ours.row_sum + added * theirs.row_sum };
     }
 }
 
-/// The state of an online softmax: `peak` is the row max, and `total` is the row sum.
+/// The state of an online softmax.
 #[derive(Clone, Copy)]
 struct Softmax {
-    peak: f32,
-    total: f32,
+    row_max: f32,
+    row_sum: f32,
 }
 
 impl Softmax {
@@ -106,15 +106,15 @@ impl Softmax {
     fn weigh<L: Lanes>(&mut self, scores: &mut [f32], visible: usize, sums: &mut [f32]) {
         let (scores, hidden) = scores.split_at_mut(visible.min(scores.len()));
         hidden.fill(0.0);
-        let peak = math::max(scores).max(self.peak);
+        let row_max = math::max(scores).max(self.row_max);
         for score in &mut *scores {
-            *score = math::exp::<L>(*score - peak);
+            *score = math::exp::<L>(*score - row_max);
         }
-        let shrink = math::exp::<L>(self.peak - peak);
+        let rescale = math::exp::<L>(self.row_max - row_max);
         for sum in sums {
-            *sum *= shrink;
+            *sum *= rescale;
         }
-        *self = Self { peak, total: self.total * shrink + math::sum(scores) };
+        *self = Self { row_max, row_sum: self.row_sum * rescale + math::sum(scores) };
     }
 }
 
@@ -147,7 +147,7 @@ impl<'a> Task<'a> {
             .map(|row| (row / self.group, (self.head * self.group + row % self.group) * self.layout.head_width))
     }
 
-    fn mix(&self, queries: &[f32], stride: usize) -> Mixed {
+    fn attend(&self, queries: &[f32], stride: usize) -> AttentionState {
         SCRATCH.with_borrow_mut(|scratch| {
             let scratch = bytemuck::cast_slice_mut(scratch);
             // SAFETY: `with_lanes!` selects only an instruction set that the processor has.
@@ -161,11 +161,11 @@ impl<'a> Task<'a> {
         })
     }
 
-    fn store(&self, Mixed { mut sums, stride, softmaxes }: Mixed, output: &Output) {
+    fn store(&self, AttentionState { mut sums, stride, softmaxes }: AttentionState, output: &Output) {
         for (((token, column), sums), softmax) in self.places().zip(sums.chunks_exact_mut(stride)).zip(softmaxes) {
             let sums = &mut sums[..self.layout.head_width];
             for sum in &mut *sums {
-                *sum /= softmax.total;
+                *sum /= softmax.row_sum;
             }
             // SAFETY: no other task that stores has this head of this token.
             unsafe { output.part(token, column, sums) }
@@ -173,7 +173,12 @@ impl<'a> Task<'a> {
     }
 
     #[inline(always)]
-    fn run<L: Lanes, const WIDTH: usize>(&self, all_queries: &[f32], stride: usize, scratch: &mut [f32]) -> Mixed {
+    fn run<L: Lanes, const WIDTH: usize>(
+        &self,
+        all_queries: &[f32],
+        stride: usize,
+        scratch: &mut [f32],
+    ) -> AttentionState {
         let visible = |index: usize| self.spans.visible(self.span, (self.rows.start + index) / self.group);
         let count = self.rows.len();
         let padded = WIDTH.max(PANEL);
@@ -185,7 +190,7 @@ impl<'a> Task<'a> {
             }
         }
         let mut sums = vec![0.0; count * padded];
-        let mut softmaxes = vec![Softmax { peak: f32::NEG_INFINITY, total: 0.0 }; count];
+        let mut softmaxes = vec![Softmax { row_max: f32::NEG_INFINITY, row_sum: 0.0 }; count];
         let (scores, panels) = scratch.split_at_mut(TILE_ROWS * TILE_KEYS);
         let (panels, expanded) = panels.split_at_mut(2 * WIDEST_HEAD * TILE_KEYS);
         let (key_panels, value_panels) = panels.split_at_mut(WIDEST_HEAD * TILE_KEYS);
@@ -236,7 +241,7 @@ impl<'a> Task<'a> {
                 }
             }
         }
-        Mixed { sums, stride: padded, softmaxes }
+        AttentionState { sums, stride: padded, softmaxes }
     }
 
     #[inline(always)]
@@ -269,15 +274,15 @@ impl<'a> Task<'a> {
     #[inline(always)]
     fn mix_directly<const WIDTH: usize>(weights: &[f32], tile: KvTile, sums: &mut [f32]) {
         for (sums, weights) in sums.chunks_exact_mut(WIDTH.max(PANEL)).zip(weights.chunks(TILE_KEYS)) {
-            let mut mixed = [0.0; WIDTH];
+            let mut state = [0.0; WIDTH];
             for (weight, &offset) in weights.iter().zip(tile.offsets) {
                 let value = &tile.values[offset..][..WIDTH];
                 for i in 0..WIDTH {
-                    mixed[i] += weight * value[i];
+                    state[i] += weight * value[i];
                 }
             }
-            for (sum, mixed) in sums.iter_mut().zip(mixed) {
-                *sum += mixed;
+            for (sum, state) in sums.iter_mut().zip(state) {
+                *sum += state;
             }
         }
     }

@@ -60,7 +60,7 @@ fn round<T>(values: &[f32], scale: f32, offset: f32, into: &mut [T], narrow: imp
 fn round_to_16(values: &[f32], words: &mut [u32]) -> f32 {
     // The L2 norm after scaling. Its square stays under 2³¹, even with the rounding errors of a whole run.
     const LENGTH: f32 = 46_000.0;
-    let scale = (math::dot(values, values).sqrt() / LENGTH).max(math::peak(values) / 32_767.0);
+    let scale = (math::dot(values, values).sqrt() / LENGTH).max(math::absmax(values) / 32_767.0);
     round(values, scale, 0.0, bytemuck::cast_slice_mut(words), |bits| bits as u16)
 }
 
@@ -68,20 +68,20 @@ fn round_to_16(values: &[f32], words: &mut [u32]) -> f32 {
 #[inline(always)]
 fn round_weights_to_8(values: &[f32], words: &mut [u32]) -> f32 {
     let pairs = values.as_chunks().0.iter().map(|[a, b]| (a + b).abs());
-    round(values, pairs.fold(math::peak(values), f32::max) / 127.0, 0.0, bytemuck::cast_slice_mut(words), |bits| {
+    round(values, pairs.fold(math::absmax(values), f32::max) / 127.0, 0.0, bytemuck::cast_slice_mut(words), |bits| {
         bits as u8
     })
 }
 
 /// Quantised activations, as [run, row].
-pub struct Rounded {
+pub struct QuantizedActivations {
     words: Vec<u32>,
     /// A value is `scale * integer + offset`.
     scales: Vec<[f32; 2]>,
     rows: usize,
 }
 
-impl Rounded {
+impl QuantizedActivations {
     /// Quantises each block of rows of `x`, in parallel.
     pub fn blocks(x: &[f32], inputs: usize, blocks: &[Range<usize>], bits: Bits) -> Vec<Self> {
         let block = |rows: &Range<usize>| Self::new(&x[rows.start * inputs..rows.end * inputs], inputs, bits);
@@ -142,7 +142,7 @@ impl Panels {
     }
 
     /// Overwrites `sums`, which is [rows, PANEL], with `x` times one panel of the weights.
-    pub fn multiply(&self, x: &Rounded, panel: usize, sums: &mut [f32]) {
+    pub fn multiply(&self, x: &QuantizedActivations, panel: usize, sums: &mut [f32]) {
         let count = self.bits.panel_lines(self.inputs);
         let length = self.bits.run() / self.bits.in_word();
         let runs = self.lines[panel * count..][..count].chunks(self.bits.panel_lines(self.bits.run()));

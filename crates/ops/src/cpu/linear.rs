@@ -52,7 +52,7 @@ impl Linear {
         let panels = outputs.div_ceil(PANEL);
         let blocks: Vec<_> = tiles(rows, BLOCK_ROWS).map(|(first, height)| first..first + height).collect();
         let rounded = match &self.weights {
-            Weights::Fixed(weights) => fixed::Rounded::blocks(&x, inputs, &blocks, weights.bits),
+            Weights::Fixed(weights) => fixed::QuantizedActivations::blocks(&x, inputs, &blocks, weights.bits),
             Weights::Stored(..) => Vec::new(),
         };
         let part = |task: usize, scratch: &mut [f32]| {

@@ -84,6 +84,6 @@ pub fn min(values: &[f32]) -> f32 {
 
 /// The largest magnitude.
 #[inline(always)]
-pub fn peak(values: &[f32]) -> f32 {
+pub fn absmax(values: &[f32]) -> f32 {
     reduce(values, values, 0.0, |a, _| a.abs(), |a, b| if a > b { a } else { b })
 }

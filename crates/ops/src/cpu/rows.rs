@@ -120,7 +120,7 @@ pub fn round_to_int8(x: &Tensor) -> Result<Tensor> {
         x,
         #[inline(always)]
         |_, input, output| {
-            let step = (math::peak(input) / 127.0).max(f32::MIN_POSITIVE);
+            let step = (math::absmax(input) / 127.0).max(f32::MIN_POSITIVE);
             for (output, input) in output.iter_mut().zip(input) {
                 *output = (input / step).round_ties_even() * step;
             }

@@ -36,8 +36,8 @@ impl Gpu {
             let keys = pass.spans.iter().map(|span| span.keys).max().unwrap_or(1);
             ENOUGH_BLOCKS.div_ceil(busy * layout.heads).min(keys.div_ceil(SPLIT_KEYS))
         };
-        let mut first_part = 0;
-        let all_parts = passes.iter().copied().map(splits).sum::<usize>();
+        let mut first_split = 0;
+        let total_splits = passes.iter().copied().map(splits).sum::<usize>();
         let width = layout.head_width;
         let heads = spans.tokens() * layout.heads * group;
         let kind = match scales {
@@ -49,7 +49,8 @@ impl Gpu {
         // SAFETY: each pass covers its parts of every head of every token, and reads only the rows that `spans` names.
         unsafe {
             let output = self.output(queries.shape(), dtype)?;
-            let parts = (all_parts > 1).then(|| self.output((heads, all_parts, width + 2), F32)).transpose()?;
+            let split_states =
+                (total_splits > 1).then(|| self.output((heads, total_splits, width + 2), F32)).transpose()?;
             for pass in passes {
                 let splits = splits(pass);
                 let longest = pass.spans.iter().map(row_blocks).max().unwrap_or(0);
@@ -67,17 +68,17 @@ impl Gpu {
                     Int(layout.head_stride),
                     Int(layout.row_stride),
                     Int(pass.causal.into()),
-                    Optional(parts.as_ref(), F32),
+                    Optional(split_states.as_ref(), F32),
                     Int(splits),
-                    Int(first_part),
-                    Int(all_parts),
+                    Int(first_split),
+                    Int(total_splits),
                 ];
                 let grid = [longest * splits, layout.heads, pass.spans.len()];
                 self.launch(&kernel, grid, THREADS, &arguments)?;
-                first_part += splits;
+                first_split += splits;
             }
-            if let Some(parts) = &parts {
-                let arguments = [Pointer(&output, dtype), Pointer(parts, F32), Int(all_parts), Int(width)];
+            if let Some(split_states) = &split_states {
+                let arguments = [Pointer(&output, dtype), Pointer(split_states, F32), Int(total_splits), Int(width)];
                 self.launch(&format!("merge_splits_{}", dtype.as_str()), [heads, 1, 1], width as u32, &arguments)?;
             }
             Ok(output)

@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// Kernels load this many bytes at a time.
 const CHUNK_BYTES: usize = 16;
 /// Up to this many rows, a matmul is bound by reading the weights, and runs on the skinny kernel.
-const MOST_SKINNY_ROWS: usize = 64;
+const MAX_SKINNY_ROWS: usize = 64;
 /// Up to this many row tiles are scheduled together, so that they share the weights in the L2 cache.
 const GROUP_TILES: usize = 8;
 
@@ -117,7 +117,7 @@ impl DenseMatmul {
 
 impl Tiling {
     fn of(rows: usize, columns: usize, multiprocessors: usize) -> Self {
-        if rows <= MOST_SKINNY_ROWS || !(2 * columns).is_multiple_of(CHUNK_BYTES) {
+        if rows <= MAX_SKINNY_ROWS || !(2 * columns).is_multiple_of(CHUNK_BYTES) {
             let (kernel, height) = if rows <= 8 { ("skinny_matmul_8", 8) } else { ("skinny_matmul_32", 32) };
             return Self { kernel, grid: [rows.div_ceil(height), columns.div_ceil(16), 1], threads: 256 };
         }

@@ -47,12 +47,12 @@ impl Linear {
         let (sums, scales) = match (&self.matrix, x.dtype(), epilogue) {
             (Matrix::Dense(matrix), DType::F16, _) => (x.matmul(matrix)?, None),
             (Matrix::Dense(matrix), ..) => {
-                let (x, scales) = self.shrink(x, DType::F16)?;
+                let (x, scales) = self.scale_rows(x, DType::F16)?;
                 (x.matmul(matrix)?, Some(scales))
             }
             // Quantised kernels keep each block's sum in f16, which a large input would overflow.
             (Matrix::Quantised(matrix), _, Epilogue::Add(_)) => {
-                let (x, scales) = self.shrink(x, DType::F32)?;
+                let (x, scales) = self.scale_rows(x, DType::F32)?;
                 (matrix.forward(&x)?, Some(scales))
             }
             (Matrix::Quantised(matrix), ..) => (matrix.forward(x)?, None),
@@ -87,14 +87,14 @@ impl Linear {
     }
 
     /// Divides each row of an f32 matrix by a power of two that brings it well inside the range of f16.
-    fn shrink(&self, x: &Tensor, dtype: DType) -> Result<(Tensor, Tensor)> {
+    fn scale_rows(&self, x: &Tensor, dtype: DType) -> Result<(Tensor, Tensor)> {
         let (rows, width) = x.dims2()?;
         // SAFETY: a block for each row writes that row and its scale.
         unsafe {
             let output = self.gpu.output((rows, width), dtype)?;
             let scales = self.gpu.output(rows, DType::F32)?;
             let arguments = [Pointer(&output, dtype), Pointer(&scales, DType::F32), Pointer(x, DType::F32), Int(width)];
-            self.gpu.launch(&format!("shrink_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
+            self.gpu.launch(&format!("scale_rows_{}", dtype.as_str()), [rows, 1, 1], ROW_THREADS, &arguments)?;
             Ok((output, scales))
         }
     }

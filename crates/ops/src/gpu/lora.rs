@@ -34,9 +34,9 @@ impl Gpu {
         unsafe {
             let middle = self.output((tokens, rank), F32)?;
             let output = self.output(base.shape(), F32)?;
-            let down = [Pointer(&middle, F32), Pointer(x, F32), Pointer(table, U32), Int(projection), Int(inputs)];
-            self.launch("lora_shrink_token", [tokens, rank, 1], ROW_THREADS, &down)?;
-            let up = [
+            let shrink = [Pointer(&middle, F32), Pointer(x, F32), Pointer(table, U32), Int(projection), Int(inputs)];
+            self.launch("lora_shrink_token", [tokens, rank, 1], ROW_THREADS, &shrink)?;
+            let expand = [
                 Pointer(&output, F32),
                 Pointer(base, F32),
                 Pointer(&middle, F32),
@@ -46,7 +46,12 @@ impl Gpu {
                 Int(outputs),
                 Int(rank),
             ];
-            self.launch("lora_expand_token", [tokens, outputs.div_ceil(ROW_THREADS as usize), 1], ROW_THREADS, &up)?;
+            self.launch(
+                "lora_expand_token",
+                [tokens, outputs.div_ceil(ROW_THREADS as usize), 1],
+                ROW_THREADS,
+                &expand,
+            )?;
             Ok(output)
         }
     }

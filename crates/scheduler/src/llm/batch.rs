@@ -10,7 +10,7 @@ use super::{Generation, Generations};
 use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority, costs::Budget};
 
 /// The oldest prompt prefills this many tokens even in a step that decodes fill, so that it never starves.
-const LEAST_PREFILL: usize = BLOCK_TOKENS;
+const MIN_PREFILL: usize = BLOCK_TOKENS;
 /// Prefill may make a step this many times as long as its decodes alone would.
 const PREFILL_STRETCH: f64 = 2.0;
 /// Work of a lower priority may make a step this many times as long. That leaves room on a GPU, where reading the
@@ -38,21 +38,21 @@ impl Generations {
         self.steps += 1;
         let takes_riders = !(is_burst && priority == Priority::Awaited);
         let is_live_step = priority <= Priority::Reply && takes_riders;
-        let mut replies =
-            self.ready_jobs(|one| is_reply(one) && (one.priority == priority || (takes_riders && one.is_live())));
-        let mut prompts =
-            self.ready_jobs(|one| !is_reply(one) && (one.priority == priority || (is_live_step && one.is_live())));
+        let mut decodes =
+            self.ready_jobs(|one| is_decode(one) && (one.priority == priority || (takes_riders && one.is_live())));
+        let mut prefills =
+            self.ready_jobs(|one| !is_decode(one) && (one.priority == priority || (is_live_step && one.is_live())));
         // The least recently served decodes go first, so that they take turns if not all of them fit.
-        replies.sort_by_key(|job| (self.running[job].priority != priority, self.running[job].last_step));
-        prompts.sort_by_key(|job| self.running[job].priority);
+        decodes.sort_by_key(|job| (self.running[job].priority != priority, self.running[job].last_step));
+        prefills.sort_by_key(|job| self.running[job].priority);
 
         let mut chunks = Vec::new();
         let limit_ms = budget.limit_ms;
-        if let Some(&oldest) = prompts.first() {
-            let least = self.load_of(oldest, self.running[&oldest].uncomputed().min(LEAST_PREFILL), &[]);
+        if let Some(&oldest) = prefills.first() {
+            let least = self.load_of(oldest, self.running[&oldest].uncomputed().min(MIN_PREFILL), &[]);
             budget.limit_ms -= budget.costs.most_added_by(least);
         }
-        self.add_replies(&replies, &mut chunks, budget);
+        self.add_decodes(&decodes, &mut chunks, budget);
         let draft_row_cost = self.draft_row_cost(&chunks, budget);
         self.add_drafts(&mut chunks, budget);
 
@@ -60,18 +60,18 @@ impl Generations {
         if !chunks.is_empty() {
             budget.limit_ms = limit_ms.min(PREFILL_STRETCH * budget.milliseconds_with(Load::default()));
         }
-        self.add_prompts(&prompts, LEAST_PREFILL, &mut chunks, budget);
+        self.add_prefills(&prefills, MIN_PREFILL, &mut chunks, budget);
 
         budget.limit_ms = limit_ms.min(SPARE_ROWS_STRETCH * budget.milliseconds_with(Load::default()));
         if is_live_step {
-            self.add_replies(
-                &self.ready_jobs(|one| is_reply(one) && one.priority == Priority::Normal),
+            self.add_decodes(
+                &self.ready_jobs(|one| is_decode(one) && one.priority == Priority::Normal),
                 &mut chunks,
                 budget,
             );
         }
         if priority < Priority::Spare && takes_riders {
-            self.add_prompts(&self.ready_jobs(|one| one.priority == Priority::Spare), 0, &mut chunks, budget);
+            self.add_prefills(&self.ready_jobs(|one| one.priority == Priority::Spare), 0, &mut chunks, budget);
         }
         for chunk in &chunks {
             self.running.entry(chunk.job).and_modify(|generation| generation.last_step = self.steps);
@@ -83,11 +83,11 @@ impl Generations {
         self.running.iter().filter(|(_, one)| !one.awaits_tokens && is_wanted(one)).map(|(&job, _)| job).collect()
     }
 
-    fn add_replies(&self, replies: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
-        for &job in replies {
+    fn add_decodes(&self, decodes: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
+        for &job in decodes {
             let tokens = self.running[&job].uncomputed();
             let load = self.load_of(job, tokens, chunks);
-            if has_rows(budget, load, LEAST_PREFILL) && budget.offer(load) {
+            if has_rows(budget, load, MIN_PREFILL) && budget.offer(load) {
                 chunks.push(Chunk { job, tokens, drafts: 0 });
             }
         }
@@ -103,10 +103,10 @@ impl Generations {
 
     /// The marginal cost of a draft row. It is averaged over a few rows, because a GPU's first ones are free and its
     /// later ones are not.
-    fn draft_row_cost(&self, replies: &[Chunk], budget: &Budget) -> f64 {
+    fn draft_row_cost(&self, decodes: &[Chunk], budget: &Budget) -> f64 {
         const ROWS: usize = 4;
-        let context = replies.iter().map(|reply| self.running[&reply.job].computed).max().unwrap_or(0);
-        let count = replies.len().max(1);
+        let context = decodes.iter().map(|decode| self.running[&decode.job].computed).max().unwrap_or(0);
+        let count = decodes.len().max(1);
         let rows = Load { logit_rows: (ROWS * count) as f64, ..Load::more_tokens(context, ROWS * count) };
         let now = budget.milliseconds_with(Load::default()).max(1e-6);
         (budget.milliseconds_with(rows) - now) / (ROWS as f64 * now)
@@ -114,20 +114,20 @@ impl Generations {
 
     /// Each reply gets its first draft before any gets its second. Draft tokens take only available KV blocks, and
     /// never cause a preemption.
-    fn add_drafts(&mut self, replies: &mut [Chunk], budget: &mut Budget) {
+    fn add_drafts(&mut self, decodes: &mut [Chunk], budget: &mut Budget) {
         for depth in 0.. {
             let mut added = false;
-            for reply in replies.iter_mut().filter(|reply| reply.drafts == depth) {
-                let Some(generation) = self.running.get_mut(&reply.job) else { continue };
+            for decode in decodes.iter_mut().filter(|decode| decode.drafts == depth) {
+                let Some(generation) = self.running.get_mut(&decode.job) else { continue };
                 let Some(draft) = generation.drafts.get(depth) else { continue };
                 let load = Load::more_tokens(generation.tokens.len(), draft.len()).with_logits();
                 let drafted = generation.drafts[..=depth].iter().map(Vec::len).sum();
-                if has_rows(budget, load, LEAST_PREFILL)
+                if has_rows(budget, load, MIN_PREFILL)
                     && budget.fits(load)
                     && self.pool.grow(generation.missing_blocks(drafted), &mut generation.blocks)
                 {
                     budget.spend(load);
-                    reply.drafts += 1;
+                    decode.drafts += 1;
                     added = true;
                 }
             }
@@ -138,8 +138,8 @@ impl Generations {
     }
 
     /// Adds prefill chunks in order until the budget is spent. The first prompt gets `least_tokens` whatever they cost.
-    fn add_prompts(&self, prompts: &[JobId], least_tokens: usize, chunks: &mut Vec<Chunk>, budget: &mut Budget) {
-        for (index, &job) in prompts.iter().enumerate() {
+    fn add_prefills(&self, prefills: &[JobId], least_tokens: usize, chunks: &mut Vec<Chunk>, budget: &mut Budget) {
+        for (index, &job) in prefills.iter().enumerate() {
             let uncomputed = self.running[&job].uncomputed();
             let fits = |&count: &usize| {
                 let load = self.load_of(job, count, chunks);
@@ -160,8 +160,8 @@ impl Generations {
 }
 
 /// Whether the generation is scheduled as a decode. A long run of grammar-forced tokens is scheduled as a prefill.
-fn is_reply(generation: &Generation) -> bool {
-    generation.is_decoding && generation.uncomputed() <= LEAST_PREFILL
+fn is_decode(generation: &Generation) -> bool {
+    generation.is_decoding && generation.uncomputed() <= MIN_PREFILL
 }
 
 /// Whether the step's limits on tokens and rows of logits allow `load`, with room left for a prefill of `reserved`

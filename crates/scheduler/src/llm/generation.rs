@@ -65,9 +65,9 @@ impl Generation {
     /// of `others` only once. Its arithmetic remains, which on a CPU is about a third of its cost.
     pub(super) fn charged_context<'a>(&self, others: impl Iterator<Item = &'a Self>) -> usize {
         /// The shortest prefix for which `vivad-ops` uses cascade attention.
-        const LEAST_BLOCKS: usize = 16;
+        const MIN_BLOCKS: usize = 16;
         let common = |other: &Self| self.blocks.iter().zip(&other.blocks).take_while(|(a, b)| a == b).count();
-        let shared = others.map(common).filter(|&blocks| blocks >= LEAST_BLOCKS).max().unwrap_or(0);
+        let shared = others.map(common).filter(|&blocks| blocks >= MIN_BLOCKS).max().unwrap_or(0);
         self.computed - shared * BLOCK_TOKENS * 2 / 3
     }
 

@@ -15,10 +15,10 @@ use vivad_engine::{BODY_COPIES, Engine, Error, JsonShape, Reservation, parse_jso
 
 /// The memory charged for each JSON value. One of two bytes on the wire takes this many once parsed.
 const VALUE_BYTES: u64 = 160;
-const MOST_VALUES: u64 = 1 << 20;
+const MAX_VALUES: u64 = 1 << 20;
 /// The limit on a form's fields. Each keyword is a field, so it is high enough that too many keywords get their own
 /// error.
-const MOST_FORM_FIELDS: usize = 1024;
+const MAX_FORM_FIELDS: usize = 1024;
 
 struct Whole {
     parts: Parts,
@@ -59,9 +59,9 @@ impl FromRequest<Arc<Engine>> for Object {
         let Whole { bytes, mut held, .. } = Whole::read(request, engine).await?;
         let parse = move || {
             let values = JsonShape::of(&bytes).values;
-            if values > MOST_VALUES {
+            if values > MAX_VALUES {
                 return Err(Failure::invalid(format!(
-                    "the body has {values} JSON values, and the limit is {MOST_VALUES}"
+                    "the body has {values} JSON values, and the limit is {MAX_VALUES}"
                 )));
             }
             held.grow_to(BODY_COPIES * bytes.len() as u64 + VALUE_BYTES * values)?;
@@ -88,7 +88,7 @@ impl FromRequest<Arc<Engine>> for Upload {
         let mut form = Multipart::from_request(request, &()).await.map_err(|_| broken())?;
         let mut file = None;
         let mut map = Map::new();
-        for _ in 0..=MOST_FORM_FIELDS {
+        for _ in 0..=MAX_FORM_FIELDS {
             let Some(field) = form.next_field().await.map_err(|_| broken())? else {
                 let file = file.ok_or_else(|| Failure::of_field("file".into(), "is missing"))?;
                 return Ok(Self(file, map.into(), held));
@@ -107,6 +107,6 @@ impl FromRequest<Arc<Engine>> for Upload {
                 _ => _ = map.insert(name, text.into()),
             }
         }
-        Err(Failure::invalid(format!("the form has more than {MOST_FORM_FIELDS} fields")))
+        Err(Failure::invalid(format!("the form has more than {MAX_FORM_FIELDS} fields")))
     }
 }

@@ -15,7 +15,7 @@ pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
 
-const MOST_ARGUMENT_BYTES_A_TOKEN: usize = 16;
+const MAX_ARGUMENT_BYTES_A_TOKEN: usize = 16;
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 #[derive(Clone, Default)]
@@ -94,7 +94,7 @@ impl ChatTemplate {
     fn encode(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
         self.check_size(chat, context)?;
         let (text, shield) = self.render(chat)?;
-        let count = match self.vocabulary.encode_markup(&text, shield, context)? {
+        let count = match self.vocabulary.encode_with_special_tokens(&text, shield, context)? {
             Ok(tokens) if tokens.is_empty() => refuse!("the model's chat template made an empty prompt"),
             Ok(tokens) if tokens.len() <= context => return Ok(tokens),
             Ok(tokens) => tokens.len().to_string(),
@@ -110,7 +110,7 @@ impl ChatTemplate {
         let descriptions: usize = tools.iter().map(|tool| tool.description.len()).sum();
         for (count, what, most_for_a_token) in [
             (messages.len() + calls().count(), "messages and tool calls", 1),
-            (calls().map(|call| call.arguments.len()).sum(), "bytes of arguments", MOST_ARGUMENT_BYTES_A_TOKEN),
+            (calls().map(|call| call.arguments.len()).sum(), "bytes of arguments", MAX_ARGUMENT_BYTES_A_TOKEN),
             (contents + descriptions, "bytes of text", self.longest_token_bytes),
         ] {
             if count / most_for_a_token > context {

@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc};
 /// position in a long text.
 const KEY_BYTES: [usize; 2] = [8, 3];
 /// Only this many of a key's latest positions are compared.
-const MOST_PLACES: usize = 48;
+const MAX_PLACES: usize = 48;
 /// Matches are measured up to this many bytes, because a longer one makes a draft token no likelier.
 pub const LONGEST_MATCH: usize = 32;
 
@@ -66,7 +66,7 @@ impl Lookup {
         (0..KEY_BYTES.len()).find_map(|i| {
             let latest = self.latest[i].get(&key(&context, KEY_BYTES[i])?).copied();
             let places = std::iter::successors(latest, |&place| self.places[place as usize].earlier[i]);
-            let places = places.take(MOST_PLACES).map(|place| &self.places[place as usize]);
+            let places = places.take(MAX_PLACES).map(|place| &self.places[place as usize]);
             let matches = places.filter(|place| allows(place.token)).map(|place| {
                 let pairs = self.bytes[..place.offset as usize].iter().rev().zip(context.iter().rev());
                 Match {

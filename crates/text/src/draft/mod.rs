@@ -11,7 +11,7 @@ use acceptance::{Acceptance, Candidate};
 use lookup::Lookup;
 
 /// A draft that is less likely than this is not worth computing a token mask for, however little its row costs.
-const LEAST_ACCEPTANCE: f64 = 0.2;
+const MIN_ACCEPTANCE: f64 = 0.2;
 
 /// What a reply asks of its next step.
 pub struct Guidance {
@@ -102,8 +102,7 @@ impl Guide {
             // Forced tokens after an accepted candidate would have been computed anyway.
             let pays = |rows: usize| {
                 let wasted_rows = likelihood + (1.0 - likelihood) * rows as f64;
-                drafted.len() + rows <= self.max_draft_tokens
-                    && likelihood > LEAST_ACCEPTANCE.max(row_cost * wasted_rows)
+                drafted.len() + rows <= self.max_draft_tokens && likelihood > MIN_ACCEPTANCE.max(row_cost * wasted_rows)
             };
             if !pays(1) {
                 return;

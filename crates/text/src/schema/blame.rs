@@ -10,7 +10,7 @@ use std::{
 
 /// The time limit of the search, which compiles parts of the schema repeatedly. After it, the node reached so far is
 /// blamed.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Schema {
     /// Checks the schema, its open quotes aside, with `compile`, which gives the compiler's complaint.
@@ -27,7 +27,7 @@ impl Schema {
             let mut inner =
                 node.successors().filter(|&id| !self.nodes[id].never && !self.nodes[id].made && visited.insert(id));
             let failing = inner.find_map(|id| {
-                let found = (start.elapsed() < PATIENCE).then(|| complaint(&self.nodes[id]))??;
+                let found = (start.elapsed() < TIMEOUT).then(|| complaint(&self.nodes[id]))??;
                 same(&found, &reason).then_some((id, found))
             });
             match failing {
@@ -43,7 +43,7 @@ impl Schema {
             without.keywords.remove(keyword);
             without.children.retain(|child| child.0 != keyword);
             without.reference.take_if(|_| keyword == "$ref");
-            start.elapsed() < 2 * PATIENCE && complaint(&without).is_none()
+            start.elapsed() < 2 * TIMEOUT && complaint(&without).is_none()
         });
         Err(match (culprit.or(keywords.first()), &node.binding) {
             (_, Some(binding)) if reason.contains("nsatisfiable") => {

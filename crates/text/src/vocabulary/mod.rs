@@ -19,7 +19,7 @@ pub struct Vocabulary {
     plain: Tokenizer,
     bytes: Vec<Vec<u8>>,
     markup: HashMap<String, u32>,
-    is_markup: Vec<bool>,
+    is_special: Vec<bool>,
     finder: AhoCorasick,
 }
 
@@ -44,7 +44,7 @@ impl Vocabulary {
         let pieces = plain.get_vocab(false);
         let count = pieces.values().chain(added.iter().map(|token| &token.id)).max().map_or(0, |&id| id as usize + 1);
         let mut bytes = vec![Vec::new(); count];
-        let mut is_markup = vec![false; count];
+        let mut is_special = vec![false; count];
         let byte_of: HashMap<_, _> = Self::byte_alphabet().zip(0..=u8::MAX).collect();
         for (piece, id) in pieces {
             let escaped =
@@ -57,12 +57,12 @@ impl Vocabulary {
         }
         for token in &added {
             bytes[token.id as usize] = token.content.clone().into_bytes();
-            is_markup[token.id as usize] = true;
+            is_special[token.id as usize] = true;
         }
         let markup: HashMap<_, _> =
             added.into_iter().filter(|t| !t.content.is_empty()).map(|t| (t.content, t.id)).collect();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(markup.keys());
-        Ok(Self { plain, bytes, markup, is_markup, finder: finder.map_err(bad_tokenizer)? })
+        Ok(Self { plain, bytes, markup, is_special, finder: finder.map_err(bad_tokenizer)? })
     }
 
     /// The character by which byte-level BPE writes each byte, from 0 to 255.
@@ -92,7 +92,7 @@ impl Vocabulary {
     }
 
     pub fn is_text(&self, token: u32) -> bool {
-        self.is_markup.get(token as usize) == Some(&false) && !self.bytes(token).is_empty()
+        self.is_special.get(token as usize) == Some(&false) && !self.bytes(token).is_empty()
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
@@ -113,7 +113,12 @@ impl Vocabulary {
 
     /// Encodes a rendered template, and takes the shields out again. It gives up, with `Err` and the count so far,
     /// once there are far more than `most` tokens, so that a huge prompt is cheap to refuse.
-    pub(crate) fn encode_markup(&self, text: &str, shield: char, most: usize) -> Result<Result<Vec<u32>, usize>> {
+    pub(crate) fn encode_with_special_tokens(
+        &self,
+        text: &str,
+        shield: char,
+        most: usize,
+    ) -> Result<Result<Vec<u32>, usize>> {
         const SLICE: usize = 1 << 18;
         let mut tokens = Vec::new();
         let mut at = 0;

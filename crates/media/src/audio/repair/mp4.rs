@@ -8,10 +8,10 @@ use bytes::{Buf, BufMut, BytesMut};
 const FRAGMENT: Pattern = Pattern(b"\0???moof\0\0\0\x10mfhd");
 const HEADER_BYTES: usize = 8;
 /// Missing bytes are filled in up to this many. A size that asks for more is itself damaged.
-const MOST_FILLED: u64 = 4 << 20;
+const MAX_FILLED: u64 = 4 << 20;
 /// A larger `moof` box, or a larger jump in the fragments' numbers, is damage too.
 const LARGEST_MOOF: u64 = 1 << 20;
-const MOST_MISSING_FRAGMENTS: u32 = 1000;
+const MAX_MISSING_FRAGMENTS: u32 = 1000;
 
 pub struct Mp4 {
     unread: Unread,
@@ -37,7 +37,7 @@ impl Mp4 {
     fn begin(&mut self, fragment: Fragment) {
         if let Some(last) = &self.last_fragment {
             let missing = fragment.number.wrapping_sub(last.number).wrapping_sub(1);
-            if missing <= MOST_MISSING_FRAGMENTS {
+            if missing <= MAX_MISSING_FRAGMENTS {
                 self.unread.add_bytes((missing as usize * last.audio_bytes).saturating_sub(self.skipped));
             }
         }
@@ -65,7 +65,7 @@ impl Mp4 {
         let mut clear = (0..available).find(may_start).unwrap_or(available);
         // The box's last bytes are not held back for a look at what follows them.
         if clear == 0 && self.remaining >= FRAGMENT.0.len() as u64 && at_fragment(input) {
-            let missing = std::mem::take(&mut self.remaining).min(MOST_FILLED) as usize;
+            let missing = std::mem::take(&mut self.remaining).min(MAX_FILLED) as usize;
             self.unread.add_bytes(missing);
             output.put_bytes(0, missing);
             return Some(());
@@ -88,7 +88,7 @@ fn whole_fragment(input: &mut Input, size: u64) -> Option<Fragment> {
         return None;
     }
     let (moof, mut mdat) = input.peek(size as usize + HEADER_BYTES)?.split_at(size as usize);
-    let audio_bytes = u64::from(mdat.get_u32()).min(MOST_FILLED) as usize;
+    let audio_bytes = u64::from(mdat.get_u32()).min(MAX_FILLED) as usize;
     (mdat == b"mdat").then(|| Fragment { number: (&moof[FRAGMENT.0.len() + 4..]).get_u32(), audio_bytes })
 }
 

@@ -8,9 +8,9 @@ use crate::{BLOCK_TOKENS, Spans};
 use std::ops::Range;
 
 /// A split of fewer keys would spend more on writing and merging its state than on reading them.
-const LEAST_SPLIT_KEYS: usize = 64;
+const MIN_SPLIT_KEYS: usize = 64;
 /// Limits the splits of a range of keys, because one warp merges a token's split-KV states serially.
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 
 pub(super) struct AttentionPlan {
     pub tokens: Vec<Token>,
@@ -34,10 +34,10 @@ impl AttentionPlan {
         let mut tokens: Vec<_> = spans.positions().zip(spans.new_rows()).map(token).collect();
         let rectangles = rectangles(spans, shape.tile_tokens());
         let all_keys: usize = rectangles.iter().map(|rectangle| rectangle.keys.len()).sum();
-        let split_keys = all_keys.div_ceil(shape.split_tiles()).max(LEAST_SPLIT_KEYS);
+        let split_keys = all_keys.div_ceil(shape.split_tiles()).max(MIN_SPLIT_KEYS);
         let mut tiles = Vec::new();
         for Rectangle { tokens: own, keys, table } in rectangles {
-            let splits = keys.len().div_ceil(split_keys).min(MOST_SPLITS);
+            let splits = keys.len().div_ceil(split_keys).min(MAX_SPLITS);
             let each = keys.len().div_ceil(splits).next_multiple_of(BLOCK_TOKENS);
             for first_key in keys.clone().step_by(each) {
                 tiles.push(AttentionTile {

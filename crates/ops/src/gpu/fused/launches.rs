@@ -21,7 +21,7 @@ use candle_core::{
 const WARPS: usize = 4;
 const THREADS: u32 = 32 * WARPS as u32;
 const ROW_THREADS: u32 = 512;
-const MOST_SPLITS: usize = 8;
+const MAX_SPLITS: usize = 8;
 
 pub struct FusedOps<'a> {
     step: &'a FusedStep,
@@ -130,7 +130,7 @@ impl<'a> FusedOps<'a> {
         let time = |&splits: &usize| {
             (blocks * splits).div_ceil(resident * self.step.gpu.card.multiprocessors) * (tiles.div_ceil(splits) + 1)
         };
-        (1..=MOST_SPLITS.min(tiles).min(room)).min_by_key(time).unwrap_or(1)
+        (1..=MAX_SPLITS.min(tiles).min(room)).min_by_key(time).unwrap_or(1)
     }
 
     fn matmul(&self, x: &Activations, matrix: &PackedMatrix, rows: Rows, splits: usize) -> Result<()> {

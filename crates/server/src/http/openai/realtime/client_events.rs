@@ -7,10 +7,10 @@ use bytes::Bytes;
 use serde_json::Value;
 use vivad_engine::{JsonShape, parse_json};
 
-const MOST_VALUES: u64 = 4096;
+const MAX_VALUES: u64 = 4096;
 /// A session's settings are sent back in each `session.updated`, which has to fit the write buffer.
-const MOST_UPDATE_BYTES: usize = 1 << 20;
-const MOST_ID_BYTES: usize = 512;
+const MAX_UPDATE_BYTES: usize = 1 << 20;
+const MAX_ID_BYTES: usize = 512;
 const TYPES: [&str; 5] = [
     "input_audio_buffer.append",
     "input_audio_buffer.commit",
@@ -36,7 +36,7 @@ impl ClientEvent {
     pub fn parse(text: &str) -> Self {
         match object(text) {
             Ok(fields) => {
-                let id = fields.peek("event_id").as_str().filter(|id| id.len() <= MOST_ID_BYTES).map(String::from);
+                let id = fields.peek("event_id").as_str().filter(|id| id.len() <= MAX_ID_BYTES).map(String::from);
                 Self { id, command: command(fields, text.len()) }
             }
             Err(failure) => Self { id: None, command: Err(failure) },
@@ -51,8 +51,8 @@ impl ClientEvent {
 
 fn object(text: &str) -> Result<Fields> {
     let values = JsonShape::of(text.as_bytes()).values;
-    if values > MOST_VALUES {
-        return Err(Failure::invalid(format!("the event has {values} JSON values, and the limit is {MOST_VALUES}")));
+    if values > MAX_VALUES {
+        return Err(Failure::invalid(format!("the event has {values} JSON values, and the limit is {MAX_VALUES}")));
     }
     match parse_json(text.as_bytes()) {
         Ok(Value::Object(map)) => Ok(map.into()),
@@ -72,8 +72,8 @@ fn command(mut fields: Fields, bytes: usize) -> Result<Command> {
         }
         "input_audio_buffer.commit" => Command::Commit,
         "input_audio_buffer.clear" => Command::Clear,
-        _ if bytes > MOST_UPDATE_BYTES => {
-            return Err(fields.refuse("session", &format!("has more than {MOST_UPDATE_BYTES} bytes")));
+        _ if bytes > MAX_UPDATE_BYTES => {
+            return Err(fields.refuse("session", &format!("has more than {MAX_UPDATE_BYTES} bytes")));
         }
         "session.update" => Command::Update { session: fields.object("session")?, dialect: Dialect::Current },
         _ => Command::Update { session: fields.object("session")?, dialect: Dialect::Beta },

@@ -11,7 +11,7 @@ const RATES: [u32; 6] = [8_000, 16_000, 24_000, 32_000, 44_100, 48_000];
 const G711_RATE: u32 = 8_000;
 const DEFAULT_SILENCE_MS: u32 = 500;
 /// A shorter silence would end turns inside words.
-const LEAST_SILENCE_MS: u32 = 100;
+const MIN_SILENCE_MS: u32 = 100;
 /// At OpenAI these models have no turn detection, so LiveKit commits the audio itself and never turns detection off.
 const MODELS_WITHOUT_TURNS: [&str; 2] = ["gpt-realtime-whisper", "gpt-live-transcribe"];
 
@@ -196,7 +196,7 @@ impl Session {
         let mut fields = parent.object("turn_detection")?;
         fields.one_of("type", &["server_vad"])?;
         let silence_ms = fields.optional::<u32>("silence_duration_ms")?.or(self.silence_ms);
-        self.silence_ms = Some(silence_ms.unwrap_or(DEFAULT_SILENCE_MS).max(LEAST_SILENCE_MS));
+        self.silence_ms = Some(silence_ms.unwrap_or(DEFAULT_SILENCE_MS).max(MIN_SILENCE_MS));
         fields.finish("threshold prefix_padding_ms create_response interrupt_response", &Value::Null)
     }
 

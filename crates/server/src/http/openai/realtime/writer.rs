@@ -13,9 +13,9 @@ use tokio::{sync::mpsc, time::timeout};
 use vivad_engine::Event;
 
 /// A client that takes no message for this long is cut off.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// RFC 6455's limit for the reason in a close frame.
-const MOST_REASON_BYTES: usize = 123;
+const MAX_REASON_BYTES: usize = 123;
 
 /// What the reader passes to the writer.
 pub enum Reply {
@@ -83,7 +83,7 @@ impl Writer {
         };
         let error = server_events::error(failure, None);
         let message = error["error"]["message"].as_str().unwrap_or_default();
-        let reason = message[..message.floor_char_boundary(MOST_REASON_BYTES)].to_owned();
+        let reason = message[..message.floor_char_boundary(MAX_REASON_BYTES)].to_owned();
         let will_pass = code == close_code::AWAY || code == close_code::AGAIN;
         if will_pass || self.send_event(error).await.is_ok() {
             self.send(Message::Close(Some(CloseFrame { code, reason: reason.into() }))).await.ok();
@@ -96,7 +96,7 @@ impl Writer {
     }
 
     async fn send(&mut self, message: Message) -> Result<(), Gone> {
-        let sent = timeout(PATIENCE, self.sink.send(message)).await.map_err(|_| Gone::Stalled)?;
+        let sent = timeout(TIMEOUT, self.sink.send(message)).await.map_err(|_| Gone::Stalled)?;
         sent.map_err(|_| Gone::Left)
     }
 }
