@@ -9,8 +9,8 @@ use std::{
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const WEIGHTS: &str = "pytorch_model.bin";
-const FILES: [&str; 6] =
-    ["config.json", "modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer.json", WEIGHTS];
+const FILES: [&str; 5] =
+    ["config.json", "modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer.json"];
 
 #[derive(Default)]
 struct Hub {
@@ -22,7 +22,7 @@ struct Hub {
     corrupts: bool,
 }
 
-/// Offers the tiny RoBERTa on loopback.
+/// Offers the tiny RoBERTa on loopback. Its listing has two pages, and the weights are on the second.
 fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
     for mut stream in listener.incoming().flatten() {
         let head: Vec<_> =
@@ -37,9 +37,14 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
             let lfs = json!({"oid": vivad_engine::hex(&Sha256::digest(file(name)))});
             json!({"type": "file", "path": name, "size": file(name).len(), "oid": file(name).len().to_string(), "lfs": lfs})
         };
+        let mut link = String::new();
         let body: bytes::Bytes = match path.split_once(&format!("/resolve/{COMMIT}/")) {
             Some((_, name)) => file(name),
-            None if path.contains("/tree/") => json!(FILES.map(listed)).to_string().into(),
+            None if path == "/second-page" => json!([listed(WEIGHTS)]).to_string().into(),
+            None if path.contains("/tree/") => {
+                link = format!("link: <http://{}/second-page>; rel=\"next\"\r\n", listener.local_addr().unwrap());
+                json!(FILES.map(listed)).to_string().into()
+            }
             None => json!({"id": "some/model", "sha": COMMIT}).to_string().into(),
         };
         let mut hub = hub.lock().unwrap();
@@ -48,7 +53,7 @@ fn serve(listener: TcpListener, hub: &Mutex<Hub>) {
         hub.asked.push((head[0].clone(), from));
         write!(
             stream,
-            "HTTP/1.1 {} OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+            "HTTP/1.1 {} OK\r\n{link}content-length: {}\r\nconnection: close\r\n\r\n",
             if from > 0 { 206 } else { 200 },
             body.len() - from
         )

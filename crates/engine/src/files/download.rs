@@ -70,16 +70,16 @@ impl Source<'_> {
         let range = (1..self.size).contains(&done).then_some(done..self.size);
         let request =
             self.remote.download_file_stream().filename(self.file).revision(self.commit).maybe_range(range.clone());
-        let (length, mut pieces) = timeout(STALL, request.send()).await.context("the hub does not answer")??;
+        let (length, mut chunks) = timeout(STALL, request.send()).await.context("the hub does not answer")??;
         // A mirror may ignore the range.
         if range.is_none() || length == Some(self.size) {
             file.set_len(0)?;
             done = 0;
         }
-        while let Some(piece) = timeout(STALL, pieces.next()).await.context("the download stalled")? {
-            let piece = piece?;
-            file.write_all(&piece)?;
-            done += piece.len() as u64;
+        while let Some(chunk) = timeout(STALL, chunks.next()).await.context("the download stalled")? {
+            let chunk = chunk?;
+            file.write_all(&chunk)?;
+            done += chunk.len() as u64;
             progress(done);
         }
         ensure!(done == self.size, "the hub sent {done} of {} bytes", self.size);

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::TryStreamExt;
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, repository::RepoTreeEntry};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use std::{
     collections::HashMap,
     fs,
@@ -22,7 +23,6 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 type Listing = HashMap<String, Listed>;
 
 struct Listed {
-    id: String,
     size: u64,
     /// The hub lists a SHA-256 for each LFS file, which includes all weights.
     sha256: Option<String>,
@@ -32,6 +32,7 @@ pub struct Repository {
     pub commit: String,
     name: String,
     folder: PathBuf,
+    /// `None` if the network may not be used.
     online: Option<Progress>,
     listing: OnceLock<Result<Listing, String>>,
 }
@@ -43,7 +44,7 @@ impl Repository {
         let name = location.model.to_owned();
         let revision = location.revision.unwrap_or("main");
         let folder = hf_hub::resolve_cache_dir().join(format!("models--{}", name.replace('/', "--")));
-        let reference = folder.join("refs").join(inside(revision)?);
+        let reference = folder.join("refs").join(checked_relative_path(revision)?);
         let mut this = Self {
             commit: revision.into(),
             name,
@@ -55,7 +56,7 @@ impl Repository {
             this.commit = commit.trim().into();
         }
         if !is_commit(&this.commit) {
-            let info = this.ask(async |remote| remote.info().revision(revision).send().await)?;
+            let info = this.request(async |remote| remote.info().revision(revision).send().await)?;
             this.commit = info.sha.filter(|commit| is_commit(commit)).context("the hub named no commit")?;
             write(&reference, &this.commit)?;
         }
@@ -64,7 +65,7 @@ impl Repository {
 
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         let snapshot = self.folder.join("snapshots").join(&self.commit);
-        let path = snapshot.join(inside(file)?);
+        let path = snapshot.join(checked_relative_path(file)?);
         let absent = self.folder.join(".no_exist").join(&self.commit).join(file);
         if path.is_file() || absent.exists() {
             return Ok(path.is_file().then_some(path));
@@ -77,14 +78,16 @@ impl Repository {
             Err(_) if file == "model.safetensors" && has_weights(&snapshot) => return Ok(None),
             Err(error) => bail!("{file} is not in the cache, and {error}"),
         };
-        let (Some(Listed { id, size, sha256 }), Some(progress)) = (listing.get(file), &self.online) else {
+        let (Some(Listed { size, sha256 }), Some(progress)) = (listing.get(file), &self.online) else {
             // A read-only cache only means asking again next time.
             write(&absent, "").ok();
             return Ok(None);
         };
         let label = format!("{}/{file}", self.name);
         let remote = self.remote()?;
-        let partial = self.folder.join("blobs").join(inside(&format!("{id}.incomplete"))?);
+        // Each target has its own partial file, even if two hold the same bytes, since the file is renamed to its target.
+        let key = crate::hex(&Sha256::digest(format!("{}/{file}", self.commit)));
+        let partial = self.folder.join("blobs").join(format!("{key}.incomplete"));
         let source =
             download::Source { remote: &remote, commit: &self.commit, file, size: *size, sha256: sha256.as_deref() };
         let fetched = Handle::current().block_on(source.fetch(&partial, &path, &|done| progress(&label, done, *size)));
@@ -93,14 +96,14 @@ impl Repository {
     }
 
     fn list(&self) -> Result<Listing> {
-        let entries: Vec<_> = self.ask(async |remote| {
+        let entries: Vec<_> = self.request(async |remote| {
             remote.list_tree().revision(&self.commit).recursive(true).send()?.try_collect().await
         })?;
-        let mut hashes = self.ask(async |_| Ok(self.large_file_hashes().await))??;
+        let mut hashes = self.request(async |_| Ok(self.large_file_hashes().await))??;
         let files = entries.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, oid, size, .. } => {
+            RepoTreeEntry::File { path, size, .. } => {
                 let sha256 = hashes.remove(&path);
-                Some((path, Listed { id: oid, size, sha256 }))
+                Some((path, Listed { size, sha256 }))
             }
             RepoTreeEntry::Directory { .. } => None,
         });
@@ -113,11 +116,19 @@ impl Repository {
             format!("{}/api/models/{}/tree/{}?recursive=true", HFClient::new()?.endpoint(), self.name, self.commit);
         let token_path = std::env::var_os("HF_TOKEN_PATH").map_or_else(|| hf_hub::hf_home().join("token"), Into::into);
         let token = std::env::var("HF_TOKEN").ok().filter(|token| !token.is_empty());
-        let mut request = reqwest::Client::builder().build()?.get(url);
-        if let Some(token) = token.or_else(|| fs::read_to_string(token_path).ok()) {
-            request = request.bearer_auth(token.trim());
+        let token = token.or_else(|| fs::read_to_string(token_path).ok());
+        let client = reqwest::Client::builder().build()?;
+        let mut entries = Vec::new();
+        let mut page = Some(url);
+        while let Some(url) = page {
+            let mut request = client.get(url);
+            if let Some(token) = &token {
+                request = request.bearer_auth(token.trim());
+            }
+            let response = request.send().await?.error_for_status()?;
+            page = next_page(&response);
+            entries.extend(response.json::<Vec<Value>>().await?);
         }
-        let entries: Vec<Value> = request.send().await?.error_for_status()?.json().await?;
         let hash = |entry: &Value| Some((entry["path"].as_str()?.into(), entry["lfs"]["oid"].as_str()?.into()));
         // For a gated model, the hub may send asterisks in place of a hash.
         Ok(entries.iter().filter_map(hash).filter(|(_, hash): &(_, String)| !hash.contains('*')).collect())
@@ -128,14 +139,14 @@ impl Repository {
         Ok(HFClient::new()?.model(owner, name))
     }
 
-    fn ask<T>(&self, question: impl AsyncFnOnce(HFRepository<RepoTypeModel>) -> Result<T, HFError>) -> Result<T> {
+    fn request<T>(&self, send: impl AsyncFnOnce(HFRepository<RepoTypeModel>) -> Result<T, HFError>) -> Result<T> {
         let name = &self.name;
         ensure!(
             self.online.is_some(),
             "{name} has not been downloaded; run `vivad pull` with a network, and without HF_HUB_OFFLINE"
         );
         let remote = self.remote()?;
-        let answer = Handle::current().block_on(async { tokio::time::timeout(TIMEOUT, question(remote)).await });
+        let answer = Handle::current().block_on(async { tokio::time::timeout(TIMEOUT, send(remote)).await });
         answer.with_context(|| format!("the hub did not answer about {name}"))?.map_err(|error| match error {
             HFError::RevisionNotFound { .. } => anyhow!("{name} has no revision `{}`", self.commit),
             HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
@@ -144,6 +155,13 @@ impl Repository {
             other => anyhow!(other).context(format!("{name} is not a folder, and the hub cannot be reached")),
         })
     }
+}
+
+/// The hub lists a large repository in pages, each with a `Link` header that names the next.
+fn next_page(response: &reqwest::Response) -> Option<String> {
+    let links = response.headers().get(reqwest::header::LINK)?.to_str().ok()?;
+    let link = links.split(',').find(|link| link.contains(r#"rel="next""#))?;
+    Some(link.split_once('<')?.1.split_once('>')?.0.into())
 }
 
 fn is_commit(text: &str) -> bool {
@@ -161,7 +179,7 @@ fn has_weights(snapshot: &Path) -> bool {
 }
 
 /// Names come from the hub and from a model's own files, and must not lead out of the cache.
-fn inside(name: &str) -> Result<&str> {
+fn checked_relative_path(name: &str) -> Result<&str> {
     ensure!(
         Path::new(name).components().all(|part| matches!(part, Component::Normal(_))),
         "`{name}` is not a plain name"
