@@ -19,7 +19,7 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceProperties:
     name: str
     driver: str
 
@@ -32,7 +32,7 @@ class Card:
 class Place:
     """The whole card, or a slice of it."""
 
-    card: Card
+    card: DeviceProperties
     multiprocessors: int | None = None
 
     def __str__(self) -> str:
@@ -51,13 +51,13 @@ class Place:
             raise Failed(f"the process was not confined to {self}")
 
 
-def find_card(logs: Path, deadline: float) -> Card:
+def find_card(logs: Path, deadline: float) -> DeviceProperties:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     command = ["nvidia-smi", f"--id={first}", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     with start(command, {}, logs / "nvidia-smi") as child:
         child.wait(deadline)
     name, _, driver = child.output().strip().rpartition(", ")
-    return Card(name, driver)
+    return DeviceProperties(name, driver)
 
 
 def try_slice(place: Place, tools: Path, logs: Path, deadline: float) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import machine
 from children import Failed, OutOfTime
 from job import Job, Paths, Skipped
-from machine import Card, Place
+from machine import DeviceProperties, Place
 from parts import PARTS, Part
 from report import Report, Result
 
@@ -37,7 +37,7 @@ def survey(paths: Paths, notes: list[str], end: float) -> list[Place]:
         card = machine.find_card(paths.logs, deadline)
     except (Failed, OSError) as error:
         notes.append(f"nvidia-smi did not name the card: {error}")
-        card = Card("unknown card", "unknown")
+        card = DeviceProperties("unknown card", "unknown")
     if card.is_t4:
         return [Place(card)]
     places = []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import vocabulary
 
-HEAD_WIDTH = 128
+HEAD_DIM = 128
 ALIGNMENT = 32
 # A prime above the vocabulary's size, so no two rows of a matrix start at the same block of the pool.
 POOL_BLOCKS = 262_139
@@ -17,16 +17,16 @@ POOL_BLOCKS = 262_139
 
 @dataclass(frozen=True)
 class Shape:
-    width: int
-    inner: int
+    hidden_size: int
+    intermediate_size: int
     layers: int
     heads: int
     kv_heads: int
     vocabulary: int
 
 
-QWEN3_8B = Shape(width=4096, inner=12_288, layers=36, heads=32, kv_heads=8, vocabulary=151_936)
-TINY = Shape(width=256, inner=512, layers=2, heads=4, kv_heads=1, vocabulary=8192)
+QWEN3_8B = Shape(hidden_size=4096, intermediate_size=12_288, layers=36, heads=32, kv_heads=8, vocabulary=151_936)
+TINY = Shape(hidden_size=256, intermediate_size=512, layers=2, heads=4, kv_heads=1, vocabulary=8192)
 
 
 @dataclass(frozen=True)
@@ -76,24 +76,24 @@ class Pool:
 
 
 def tensors(shape: Shape) -> Iterator[Tensor]:
-    yield Tensor("token_embd", Q4_K, shape.width, shape.vocabulary)
-    yield Tensor("output", Q6_K, shape.width, shape.vocabulary)
-    yield Tensor("output_norm", F32_ONES, shape.width)
+    yield Tensor("token_embd", Q4_K, shape.hidden_size, shape.vocabulary)
+    yield Tensor("output", Q6_K, shape.hidden_size, shape.vocabulary)
+    yield Tensor("output_norm", F32_ONES, shape.hidden_size)
     eighth = shape.layers // 8
     for layer in range(shape.layers):
         # Q4_K_M gives two matrices six bits in the first and last eighth of the layers, and in every third between.
         mixed = Q6_K if not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2 else Q4_K
-        yield Tensor(f"blk.{layer}.attn_norm", F32_ONES, shape.width)
-        yield Tensor(f"blk.{layer}.attn_q_norm", F32_ONES, HEAD_WIDTH)
-        yield Tensor(f"blk.{layer}.attn_k_norm", F32_ONES, HEAD_WIDTH)
-        yield Tensor(f"blk.{layer}.attn_q", Q4_K, shape.width, HEAD_WIDTH * shape.heads)
-        yield Tensor(f"blk.{layer}.attn_k", Q4_K, shape.width, HEAD_WIDTH * shape.kv_heads)
-        yield Tensor(f"blk.{layer}.attn_v", mixed, shape.width, HEAD_WIDTH * shape.kv_heads)
-        yield Tensor(f"blk.{layer}.attn_output", Q4_K, HEAD_WIDTH * shape.heads, shape.width)
-        yield Tensor(f"blk.{layer}.ffn_norm", F32_ONES, shape.width)
-        yield Tensor(f"blk.{layer}.ffn_gate", Q4_K, shape.width, shape.inner)
-        yield Tensor(f"blk.{layer}.ffn_up", Q4_K, shape.width, shape.inner)
-        yield Tensor(f"blk.{layer}.ffn_down", mixed, shape.inner, shape.width)
+        yield Tensor(f"blk.{layer}.attn_norm", F32_ONES, shape.hidden_size)
+        yield Tensor(f"blk.{layer}.attn_q_norm", F32_ONES, HEAD_DIM)
+        yield Tensor(f"blk.{layer}.attn_k_norm", F32_ONES, HEAD_DIM)
+        yield Tensor(f"blk.{layer}.attn_q", Q4_K, shape.hidden_size, HEAD_DIM * shape.heads)
+        yield Tensor(f"blk.{layer}.attn_k", Q4_K, shape.hidden_size, HEAD_DIM * shape.kv_heads)
+        yield Tensor(f"blk.{layer}.attn_v", mixed, shape.hidden_size, HEAD_DIM * shape.kv_heads)
+        yield Tensor(f"blk.{layer}.attn_output", Q4_K, HEAD_DIM * shape.heads, shape.hidden_size)
+        yield Tensor(f"blk.{layer}.ffn_norm", F32_ONES, shape.hidden_size)
+        yield Tensor(f"blk.{layer}.ffn_gate", Q4_K, shape.hidden_size, shape.intermediate_size)
+        yield Tensor(f"blk.{layer}.ffn_up", Q4_K, shape.hidden_size, shape.intermediate_size)
+        yield Tensor(f"blk.{layer}.ffn_down", mixed, shape.intermediate_size, shape.hidden_size)
 
 
 Value = int | float | str | list[int] | list[str]
@@ -106,13 +106,13 @@ def metadata(shape: Shape) -> dict[str, Value]:
         "general.architecture": "qwen3",
         "general.file_type": 15,  # Q4_K_M
         "qwen3.context_length": 40_960,
-        "qwen3.embedding_length": shape.width,
-        "qwen3.feed_forward_length": shape.inner,
+        "qwen3.embedding_length": shape.hidden_size,
+        "qwen3.feed_forward_length": shape.intermediate_size,
         "qwen3.block_count": shape.layers,
         "qwen3.attention.head_count": shape.heads,
         "qwen3.attention.head_count_kv": shape.kv_heads,
-        "qwen3.attention.key_length": HEAD_WIDTH,
-        "qwen3.attention.value_length": HEAD_WIDTH,
+        "qwen3.attention.key_length": HEAD_DIM,
+        "qwen3.attention.value_length": HEAD_DIM,
         "qwen3.attention.layer_norm_rms_epsilon": 1e-6,
         "qwen3.rope.freq_base": 1e6,
         "tokenizer.ggml.model": "gpt2",

@@ -107,17 +107,20 @@ impl<'a> Baseline<'a> {
 
     /// candle reads quantised models only from a GGUF file, so the checkpoint is presented as one.
     pub fn quantised_qwen3(&self, config: &llm::Config) -> Result<Decoder> {
-        let table = [config.vocabulary, config.width];
-        let mut tensors =
-            vec![("token_embd".to_owned(), table), ("output".into(), table), ("output_norm".into(), [1, config.width])];
+        let table = [config.vocabulary, config.hidden_size];
+        let mut tensors = vec![
+            ("token_embd".to_owned(), table),
+            ("output".into(), table),
+            ("output_norm".into(), [1, config.hidden_size]),
+        ];
         let names = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
             .into_iter()
             .zip(config.shapes());
         let norms = [
-            ("attn_norm", config.width),
-            ("ffn_norm", config.width),
-            ("attn_q_norm", config.head_width),
-            ("attn_k_norm", config.head_width),
+            ("attn_norm", config.hidden_size),
+            ("ffn_norm", config.hidden_size),
+            ("attn_q_norm", config.head_dim),
+            ("attn_k_norm", config.head_dim),
         ];
         for (name, shape) in names.chain(norms.map(|(name, width)| (name, [1, width]))) {
             tensors.extend((0..config.layers).map(|layer| (format!("blk.{layer}.{name}"), shape)));
@@ -137,9 +140,9 @@ impl<'a> Baseline<'a> {
         let sizes = [
             ("attention.head_count", config.heads),
             ("attention.head_count_kv", config.kv_heads),
-            ("attention.key_length", config.head_width),
+            ("attention.key_length", config.head_dim),
             ("block_count", config.layers),
-            ("embedding_length", config.width),
+            ("embedding_length", config.hidden_size),
             ("context_length", config.context),
         ];
         let metadata = sizes.map(|(key, size)| (key, Value::U32(size as u32))).into_iter();

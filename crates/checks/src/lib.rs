@@ -38,10 +38,10 @@ fn seeded_adapter(seed: u64, rank: usize, model: &llm::Config, device: &Device) 
 
 /// A narrow Qwen3 whose vocabulary ends partway through a block of the fused matmul, and through a word of a token
 /// mask.
-fn tiny_llm(heads: usize, kv_heads: usize, head_width: usize, layers: usize) -> Result<llm::Config> {
+fn tiny_llm(heads: usize, kv_heads: usize, head_dim: usize, layers: usize) -> Result<llm::Config> {
     llm::Config::from_json(&serde_json::json!({
         "model_type": "qwen3", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": layers,
-        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_width, "vocab_size": 1100,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "vocab_size": 1100,
         "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
     }))
 }

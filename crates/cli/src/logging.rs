@@ -36,11 +36,12 @@ enum Format {
 
 /// Only vivad's own lines are logged, because a library's could quote a request. So could a panic's message.
 pub fn start(serving: Option<&Options>) {
-    let (format, level) = serving.map_or((Format::Text, Level::WARN), |own| (own.log_format, own.log_level));
+    let (format, level) =
+        serving.map_or((Format::Text, Level::WARN), |event_fields| (event_fields.log_format, event_fields.log_level));
     let layer = tracing_subscriber::fmt::layer().with_writer(stderr);
     let terminal = stderr().is_terminal();
     let layer = if format == Format::Json || (format == Format::Auto && !terminal) {
-        layer.fmt_fields(JsonFields::new()).event_format(Flat).boxed()
+        layer.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed()
     } else {
         layer.with_ansi(terminal).with_target(false).boxed()
     };
@@ -53,19 +54,19 @@ pub fn start(serving: Option<&Options>) {
 }
 
 /// One object a line, with a call's fields beside the event's own.
-struct Flat;
+struct FlatJson;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
     fn format_event(&self, context: &FmtContext<S, JsonFields>, mut out: Writer, event: &Event) -> fmt::Result {
         let mut line = Map::new();
-        let mut own = String::new();
+        let mut event_fields = String::new();
         line.insert("time".into(), jiff::Timestamp::now().to_string().into());
         line.insert("level".into(), event.metadata().level().as_str().into());
-        context.format_fields(Writer::new(&mut own), event)?;
+        context.format_fields(Writer::new(&mut event_fields), event)?;
         let spans = context.event_scope().into_iter().flatten();
         let spans =
             spans.filter_map(|span| Some(span.extensions().get::<FormattedFields<JsonFields>>()?.fields.clone()));
-        for fields in [own].into_iter().chain(spans) {
+        for fields in [event_fields].into_iter().chain(spans) {
             line.extend(serde_json::from_str::<Map<_, _>>(&fields).map_err(|_| fmt::Error)?);
         }
         writeln!(out, "{}", Value::from(line))

@@ -74,7 +74,7 @@ pub struct Embedder {
     tokenizer: SentenceTokenizer,
     always_normalizes: bool,
     vocabulary: usize,
-    width: usize,
+    pub hidden_size: usize,
     max_texts: usize,
     max_passages: usize,
     inbox: Inbox,
@@ -97,7 +97,7 @@ impl Embedder {
             tokenizer: SentenceTokenizer::new(files.json("tokenizer.json")?, max_tokens, own["do_lower_case"] == true)?,
             always_normalizes: Modules::read(files)?.normalizes,
             vocabulary: model.vocab_size,
-            width: model.stack.width,
+            hidden_size: model.stack.hidden_size,
             max_texts: config.limits.texts,
             max_passages: config.limits.passages,
             inbox,
@@ -121,7 +121,7 @@ impl Embedder {
             prepare_cancellable(move |cancelled| this.cut(&texts, overflow, cancelled)).await?;
         // Each f32 vector is held twice: as computed, and in the encoded reply.
         let vectors = embeddings.len() + if overflow == Overflow::Split { windows.len() } else { 0 };
-        held.grow_to((8 * vectors * self.width + 4 * windows.len() * self.tokenizer.max_tokens()) as u64)?;
+        held.grow_to((8 * vectors * self.hidden_size + 4 * windows.len() * self.tokenizer.max_tokens()) as u64)?;
         for group in windows.chunks(GROUP) {
             let (jobs, results): (Vec<_>, Vec<_>) = (group.iter())
                 .map(|(_, window)| {
@@ -134,9 +134,9 @@ impl Embedder {
                 .unzip();
             self.inbox.submit(jobs).await?;
             for ((text, window), pending) in group.iter().zip(results) {
-                let (vector, worked) = pending.wait().await?;
+                let (vector, compute_span) = pending.wait().await?;
                 let embedding = &mut embeddings[*text];
-                timing.add(worked);
+                timing.add(compute_span);
                 let share = window.tokens.len() as f32 / embedding.tokens as f32;
                 embedding.values.resize(vector.len(), 0.0);
                 embedding.values.iter_mut().zip(&vector).for_each(|(mean, value)| *mean += share * value);

@@ -40,7 +40,7 @@ pub struct Engine {
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
     /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
-    pub leaving: CancellationToken,
+    pub draining: CancellationToken,
     pub host_memory: MemoryBudget,
     permits: [Arc<Semaphore>; 4],
     gpu_free_at_start: u64,
@@ -96,7 +96,7 @@ impl Engine {
             embedding: OnceLock::new(),
             llm: OnceLock::new(),
             reload_error: Mutex::default(),
-            leaving: stopping.child_token(),
+            draining: stopping.child_token(),
             stopping,
             host_memory: MemoryBudget::default(),
         }))
@@ -111,7 +111,7 @@ impl Engine {
         let mut roles = self.config.roles().filter(|&own| role.is_none_or(|role| role == own));
         let Roles { loaded, failing } = &*self.shared.health.roles.borrow();
         roles.all(|role| loaded.contains(&role) && !failing.contains(&role))
-            && !(self.leaving.is_cancelled() || self.fault().is_cancelled())
+            && !(self.draining.is_cancelled() || self.fault().is_cancelled())
     }
 
     /// Cancelled if the device fails. Only a new process can use it again.
@@ -168,6 +168,11 @@ impl Engine {
         let _permit = self.permit(Role::Vision)?;
         let _reservation = self.host_memory.reserve(vision.result_bytes(crops.len()))?;
         vision.extract(crops).await
+    }
+
+    /// The number of values in a vector.
+    pub fn embedding_size(&self) -> Result<usize> {
+        Ok(self.front(Role::Embedding, &self.embedding)?.hidden_size)
     }
 
     pub async fn embed(

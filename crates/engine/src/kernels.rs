@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use std::{fmt, path::PathBuf, process::Stdio, time::Duration};
 use tokio::{io::AsyncReadExt, process::Command};
 use vivad_models::{llm, sentence, vit, whisper};
-use vivad_ops::{Card, Device, KernelPath, KvType};
+use vivad_ops::{Device, DeviceProperties, KernelPath, KvType};
 
 /// The trial's time limit. A first run on a card newer than a T4 also waits for the driver to compile every kernel.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -111,7 +111,7 @@ fn trial_request(spec: &ModelSpec) -> Result<Result<TrialRequest, &'static str>>
             (request, misaligned(&model.matmul_depths()))
         }
         Architecture::Embedding(model, _) => {
-            (TrialRequest::Embedding { model: model.clone(), is_w8a8 }, misaligned(&[model.stack.inner]))
+            (TrialRequest::Embedding { model: model.clone(), is_w8a8 }, misaligned(&[model.stack.intermediate_size]))
         }
         Architecture::Llm(model) => {
             let request = TrialRequest::Llm { model: model.clone(), int8_kv: spec.llm_options.kv_type == KvType::Int8 };
@@ -122,7 +122,7 @@ fn trial_request(spec: &ModelSpec) -> Result<Result<TrialRequest, &'static str>>
     Ok(obstacle.map_or(Ok(request), Err))
 }
 
-async fn trials(role: Role, request: &str, card: &Card) -> Result<Vec<Trial>> {
+async fn trials(role: Role, request: &str, card: &DeviceProperties) -> Result<Vec<Trial>> {
     let parse = |lines: &str| lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<_>>();
     let program = std::env::current_exe()?;
     let build = program.metadata().and_then(|file| Ok((file.len(), file.modified()?)))?;

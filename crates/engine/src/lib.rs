@@ -42,7 +42,7 @@ pub use preparation::prepare;
 pub use role::{Done, Provenance, Role, Timing};
 pub use speech::{Rejected, Segment, Speaker, SpeechOptions, Transcript, Upload, Word, compression_ratio};
 pub use startup::{open_device, pull};
-pub use vision::{Crop, Extracted, Reading, Seen, Summary};
+pub use vision::{Crop, CropFeatures, CropResult, Extracted, Summary};
 pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};
 pub use vivad_models::vit::Features;
 pub use vivad_scheduler::{Costs, Priority, simulation};

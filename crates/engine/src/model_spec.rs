@@ -179,7 +179,7 @@ impl ModelSpec {
             (Role::Llm, _) => Arithmetic::Float,
             _ if self.quantization == Quantization::W8a8 && has_w8a8 => Arithmetic::W8a8,
             (_, Precision::F32) => Arithmetic::Float,
-            (_, Precision::Auto) => Arithmetic::Rounded,
+            (_, Precision::Auto) => Arithmetic::Int16,
             (_, Precision::Int8) => Arithmetic::Int8,
         }
     }

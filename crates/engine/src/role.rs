@@ -45,17 +45,17 @@ pub struct Provenance {
 #[derive(Clone, Debug)]
 pub struct Timing {
     arrived: Instant,
-    worked: Option<Range<Instant>>,
+    compute_span: Option<Range<Instant>>,
 }
 
 impl Timing {
     pub(crate) fn start() -> Self {
-        Self { arrived: Instant::now(), worked: None }
+        Self { arrived: Instant::now(), compute_span: None }
     }
 
     pub(crate) fn add(&mut self, span: Range<Instant>) {
-        let so_far = self.worked.take().unwrap_or(span.clone());
-        self.worked = Some(so_far.start.min(span.start)..so_far.end.max(span.end));
+        let so_far = self.compute_span.take().unwrap_or(span.clone());
+        self.compute_span = Some(so_far.start.min(span.start)..so_far.end.max(span.end));
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -63,15 +63,19 @@ impl Timing {
     }
 
     pub(crate) fn started(&self) -> Option<Instant> {
-        self.worked.as_ref().map(|worked| worked.start)
+        self.compute_span.as_ref().map(|compute_span| compute_span.start)
     }
 
     pub fn queue_ms(&self) -> f32 {
-        self.worked.as_ref().map_or(0.0, |worked| (worked.start - self.arrived).as_secs_f32() * 1000.0)
+        self.compute_span
+            .as_ref()
+            .map_or(0.0, |compute_span| (compute_span.start - self.arrived).as_secs_f32() * 1000.0)
     }
 
     pub fn compute_ms(&self) -> f32 {
-        self.worked.as_ref().map_or(0.0, |worked| (worked.end - worked.start).as_secs_f32() * 1000.0)
+        self.compute_span
+            .as_ref()
+            .map_or(0.0, |compute_span| (compute_span.end - compute_span.start).as_secs_f32() * 1000.0)
     }
 }
 

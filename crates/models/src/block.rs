@@ -4,15 +4,13 @@ use crate::Loader;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
-use vivad_ops::{HEAD_WIDTHS, Linear, Norm, Spans, Target, self_attention};
+use vivad_ops::{HEAD_DIMS, Linear, Norm, Spans, Target, self_attention};
 
 /// The sizes of a stack of blocks, under the names that BERT's and ViT's configs use.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Stack {
-    #[serde(rename = "hidden_size")]
-    pub width: usize,
-    #[serde(rename = "intermediate_size")]
-    pub inner: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     #[serde(rename = "num_attention_heads")]
     pub heads: usize,
     #[serde(rename = "num_hidden_layers")]
@@ -26,7 +24,7 @@ pub struct Stack {
 impl Stack {
     /// The peak bytes of activations for one token.
     pub fn token_bytes(&self, target: Target) -> usize {
-        (8 * self.width + 2 * self.inner) * target.dtype().size_in_bytes()
+        (8 * self.hidden_size + 2 * self.intermediate_size) * target.dtype().size_in_bytes()
     }
 }
 
@@ -74,22 +72,23 @@ impl Sublayer {
 
 impl Block {
     pub fn load_all(loader: &Loader, prefix: &str, names: &Names, stack: &Stack) -> Result<Vec<Self>> {
-        let Stack { width, inner, heads, epsilon, .. } = *stack;
+        let Stack { hidden_size, intermediate_size, heads, epsilon, .. } = *stack;
         ensure!(stack.activation == "gelu", "the activation `{}` is not supported, only `gelu`", stack.activation);
         ensure!(
-            HEAD_WIDTHS.iter().any(|head| head * heads == width),
-            "{heads} attention heads over {width} values are not supported; a head must have one of {HEAD_WIDTHS:?}"
+            HEAD_DIMS.iter().any(|head| head * heads == hidden_size),
+            "{heads} attention heads over {hidden_size} values are not supported; a head must have one of {HEAD_DIMS:?}"
         );
         let load = |layer| {
             let name = |part: &str| format!("{prefix}.{layer}.{part}");
             let [query, key, value] = names.qkv.map(name);
             // A key's bias moves all of a query's scores alike, which softmax undoes. Whisper stores none.
-            let bias = [loader.bias(&query, width)?, vec![0.0; width], loader.bias(&value, width)?].concat();
-            let norm = |part| loader.layer_norm(&name(part), width, epsilon);
-            let qkv = loader.joined_linear(&[query, key, value], [width, width], Some(bias), Ok)?;
-            let output = loader.linear(&name(names.output), [width, width])?;
-            let up = loader.linear(&name(names.up), [inner, width])?;
-            let down = loader.linear(&name(names.down), [width, inner])?;
+            let bias =
+                [loader.bias(&query, hidden_size)?, vec![0.0; hidden_size], loader.bias(&value, hidden_size)?].concat();
+            let norm = |part| loader.layer_norm(&name(part), hidden_size, epsilon);
+            let qkv = loader.joined_linear(&[query, key, value], [hidden_size, hidden_size], Some(bias), Ok)?;
+            let output = loader.linear(&name(names.output), [hidden_size, hidden_size])?;
+            let up = loader.linear(&name(names.up), [intermediate_size, hidden_size])?;
+            let down = loader.linear(&name(names.down), [hidden_size, intermediate_size])?;
             Ok(Self {
                 attention: Sublayer::new(qkv, output, norm(names.attention_norm)?, names.is_pre_norm)?,
                 mlp: Sublayer::new(up, down, norm(names.mlp_norm)?, names.is_pre_norm)?,

@@ -78,15 +78,16 @@ impl SentenceEncoder {
         let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
         ensure!(positions == "absolute", "`{positions}` positions are not supported, only `absolute`");
         let prefix = loader.prefix(&["", "bert.", "roberta."], "embeddings.word_embeddings.weight");
-        let width = config.stack.width;
-        let table = |name, rows| loader.table(&format!("{prefix}embeddings.{name}_embeddings.weight"), [rows, width]);
+        let hidden_size = config.stack.hidden_size;
+        let table =
+            |name, rows| loader.table(&format!("{prefix}embeddings.{name}_embeddings.weight"), [rows, hidden_size]);
         Ok(Self {
             config: config.clone(),
             pooling,
             words: table("word", config.vocab_size)?,
             positions: table("position", config.max_position_embeddings)?,
             types: table("token_type", config.type_vocab_size)?,
-            norm: loader.layer_norm(&format!("{prefix}embeddings.LayerNorm"), width, config.stack.epsilon)?,
+            norm: loader.layer_norm(&format!("{prefix}embeddings.LayerNorm"), hidden_size, config.stack.epsilon)?,
             blocks: Block::load_all(loader, &format!("{prefix}encoder.layer"), &NAMES, &config.stack)?,
             device: loader.device().clone(),
         })
@@ -100,7 +101,7 @@ impl SentenceEncoder {
         let mut values = self.words.gather(tokens.clone())?;
         add(&mut values, self.types.gather(tokens.map(|_| 0))?);
         add(&mut values, self.positions.gather(lengths.clone().flat_map(|length| first..first + length))?);
-        let x = self.norm.forward(&self.device.matrix(values, self.config.stack.width)?)?;
+        let x = self.norm.forward(&self.device.matrix(values, self.config.stack.hidden_size)?)?;
         let x = Block::encode(&self.blocks, x, &Spans::packed(lengths.clone(), &self.device)?)?.to_dtype(DType::F32)?;
         let pool = |(start, length)| match self.pooling {
             Pooling::Mean => x.narrow(0, start, length)?.mean(0),

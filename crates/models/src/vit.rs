@@ -52,7 +52,7 @@ impl Config {
 
     /// The input widths of the matmuls whose width is not already a multiple of an attention head's.
     pub fn matmul_depths(&self) -> [usize; 2] {
-        [self.patch_values(), self.stack.inner]
+        [self.patch_values(), self.stack.intermediate_size]
     }
 
     pub fn label_count(&self) -> usize {
@@ -99,23 +99,23 @@ pub struct Vit {
 impl Vit {
     pub fn load(config: &Config, loader: &Loader) -> Result<Self> {
         let prefix = loader.prefix(&["vit.", ""], "layernorm.weight");
-        let width = config.stack.width;
+        let hidden_size = config.stack.hidden_size;
         let projection = format!("{prefix}embeddings.patch_embeddings.projection");
         let mut positions =
-            loader.values(&format!("{prefix}embeddings.position_embeddings"), [config.tokens(), width])?;
-        let class = loader.values(&format!("{prefix}embeddings.cls_token"), [1, width])?;
-        for ((position, class), bias) in positions.iter_mut().zip(class).zip(loader.bias(&projection, width)?) {
+            loader.values(&format!("{prefix}embeddings.position_embeddings"), [config.tokens(), hidden_size])?;
+        let class = loader.values(&format!("{prefix}embeddings.cls_token"), [1, hidden_size])?;
+        for ((position, class), bias) in positions.iter_mut().zip(class).zip(loader.bias(&projection, hidden_size)?) {
             *position += class - bias;
         }
         let labels = config.label_count();
         let device = loader.device();
         let mut this = Self {
             config: config.clone(),
-            patches: loader.linear(&projection, [width, config.patch_values()])?,
-            positions: loader.matrix(positions, width)?,
+            patches: loader.linear(&projection, [hidden_size, config.patch_values()])?,
+            positions: loader.matrix(positions, hidden_size)?,
             blocks: Block::load_all(loader, &format!("{prefix}encoder.layer"), &NAMES, &config.stack)?,
-            norm: loader.layer_norm(&format!("{prefix}layernorm"), width, config.stack.epsilon)?,
-            classifier: (labels > 0).then(|| loader.linear("classifier", [labels, width])).transpose()?,
+            norm: loader.layer_norm(&format!("{prefix}layernorm"), hidden_size, config.stack.epsilon)?,
+            classifier: (labels > 0).then(|| loader.linear("classifier", [labels, hidden_size])).transpose()?,
             graphs: None,
             device: device.clone(),
         };
@@ -143,12 +143,13 @@ impl Vit {
             }
         };
         let labels = self.config.label_count();
-        let features = outputs[0].chunks(self.config.stack.width).enumerate().map(|(image, embedding)| Features {
-            embedding: embedding.into(),
-            probabilities: softmax(
-                outputs.get(1).map_or(Vec::new(), |logits| logits[image * labels..][..labels].into()),
-            ),
-        });
+        let features =
+            outputs[0].chunks(self.config.stack.hidden_size).enumerate().map(|(image, embedding)| Features {
+                embedding: embedding.into(),
+                probabilities: softmax(
+                    outputs.get(1).map_or(Vec::new(), |logits| logits[image * labels..][..labels].into()),
+                ),
+            });
         Ok(features.collect())
     }
 

@@ -7,21 +7,22 @@
 // tokens. Its result is the argmax token and that log-probability.
 BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, const uint32_t* requests,
                int vocabulary) {
-    constexpr float NEGLIGIBLE = 16.0f;
+    constexpr float SOFTMAX_CUTOFF = 16.0f;
     logits += size_t(blockIdx.x) * vocabulary;
     const uint32_t* request = requests + blockIdx.x * (1 + (vocabulary + 31) / 32);
     const auto allowed_logit = [&](int token) {
         return request[1 + token / 32] >> token % 32 & 1 ? float(logits[token]) : -INFINITY;
     };
 
-    float peak = -INFINITY;
+    float max_logit = -INFINITY;
+    // Zero times an infinity or a NaN is NaN, so this sum stays zero only if every logit is finite.
     float zero_if_finite = 0.0f;
 #pragma unroll 8
     for (int token = threadIdx.x; token < vocabulary; token += SAMPLER_THREADS) {
-        peak = fmaxf(peak, allowed_logit(token));
+        max_logit = fmaxf(max_logit, allowed_logit(token));
         zero_if_finite += 0.0f * float(logits[token]);
     }
-    peak = block_reduce<Max, SAMPLER_THREADS>(peak);
+    max_logit = block_reduce<Max, SAMPLER_THREADS>(max_logit);
     zero_if_finite = block_reduce<Sum, SAMPLER_THREADS>(zero_if_finite);
 
     float total = 0.0f;
@@ -30,13 +31,13 @@ BOUNDED_KERNEL(greedy, SAMPLER_THREADS, 1, uint2* results, const half* logits, c
 #pragma unroll 8
     for (int token = threadIdx.x; token < vocabulary; token += SAMPLER_THREADS) {
         const float logit = allowed_logit(token);
-        if (logit > peak - NEGLIGIBLE) total += expf(logit - peak);
-        if (logit == peak) negated_best = fmaxf(negated_best, -float(token));
+        if (logit > max_logit - SOFTMAX_CUTOFF) total += expf(logit - max_logit);
+        if (logit == max_logit) negated_best = fmaxf(negated_best, -float(token));
     }
     total = block_reduce<Sum, SAMPLER_THREADS>(total);
     const uint32_t best = uint32_t(-block_reduce<Max, SAMPLER_THREADS>(negated_best));
     if (threadIdx.x > 0) return;
-    const float probed = request[0] < uint32_t(vocabulary) ? float(logits[request[0]]) : peak;
-    const bool has_token = zero_if_finite == 0.0f && peak > -INFINITY;
-    results[blockIdx.x] = {has_token ? best : NO_TOKEN, __float_as_uint(probed - peak - logf(total))};
+    const float probed = request[0] < uint32_t(vocabulary) ? float(logits[request[0]]) : max_logit;
+    const bool has_token = zero_if_finite == 0.0f && max_logit > -INFINITY;
+    results[blockIdx.x] = {has_token ? best : NO_TOKEN, __float_as_uint(probed - max_logit - logf(total))};
 }

@@ -36,9 +36,9 @@ NORM(norm_f32, float)
 template <typename T>
 __device__ void scale_row(T* output, float* scales, const float* input, int width) {
     const size_t first = size_t(blockIdx.x) * width;
-    float peak = 0.0f;
-    for (int i = threadIdx.x; i < width; i += ROW_THREADS) peak = fmaxf(peak, fabsf(input[first + i]));
-    const float scale = exp2f(ceilf(log2f(fmaxf(block_reduce<Max, ROW_THREADS>(peak) / 8.0f, 1.0f))));
+    float max_abs = 0.0f;
+    for (int i = threadIdx.x; i < width; i += ROW_THREADS) max_abs = fmaxf(max_abs, fabsf(input[first + i]));
+    const float scale = exp2f(ceilf(log2f(fmaxf(block_reduce<Max, ROW_THREADS>(max_abs) / 8.0f, 1.0f))));
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) output[first + i] = T(input[first + i] / scale);
     if (threadIdx.x == 0) scales[blockIdx.x] = scale;
 }

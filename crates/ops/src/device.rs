@@ -1,6 +1,6 @@
 //! Where operations run.
 
-use crate::{Card, GpuCounts, cpu, gpu::Gpu};
+use crate::{DeviceProperties, GpuCounts, cpu, gpu::Gpu};
 use candle_core::{DType, Result, Tensor};
 use std::{path::Path, sync::Arc};
 
@@ -77,7 +77,7 @@ impl Device {
         self.gpu.as_ref().map_or_else(cpu::name, |gpu| format!("cuda ({})", gpu.card.name))
     }
 
-    pub fn card(&self) -> Option<&Card> {
+    pub fn card(&self) -> Option<&DeviceProperties> {
         self.gpu.as_ref().map(|gpu| &gpu.card)
     }
 

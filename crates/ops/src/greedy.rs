@@ -4,7 +4,7 @@ use crate::{Device, KernelPath};
 use candle_core::{DType, Result, Tensor, bail};
 
 /// A logit this far below the best adds nothing to the softmax's sum.
-const NEGLIGIBLE: f32 = 16.0;
+const SOFTMAX_CUTOFF: f32 = 16.0;
 const NO_TOKEN: u32 = u32::MAX;
 
 /// The sampling parameters for one row of logits.
@@ -44,11 +44,12 @@ impl GreedyRow<'_> {
         let is_finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
         let probed = self.probe.and_then(|token| logits.get(token as usize).copied());
         self.suppress(&mut logits);
-        let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let counted = logits.iter().filter(|&&logit| logit > peak - NEGLIGIBLE);
-        let total: f32 = counted.map(|logit| (logit - peak).exp()).sum();
-        let token = logits.iter().position(|&logit| logit == peak).filter(|_| is_finite && peak.is_finite())?;
-        Some(Greedy { token: token as u32, logprob: probed.unwrap_or(peak) - peak - total.ln() })
+        let max_logit = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let counted = logits.iter().filter(|&&logit| logit > max_logit - SOFTMAX_CUTOFF);
+        let total: f32 = counted.map(|logit| (logit - max_logit).exp()).sum();
+        let token =
+            logits.iter().position(|&logit| logit == max_logit).filter(|_| is_finite && max_logit.is_finite())?;
+        Some(Greedy { token: token as u32, logprob: probed.unwrap_or(max_logit) - max_logit - total.ln() })
     }
 }
 

@@ -40,8 +40,8 @@ pub(crate) enum Store {
 }
 
 impl KvCache {
-    pub fn new(rows: usize, heads: usize, head_width: usize, kv_type: KvType, device: &Device) -> Result<Self> {
-        let half = heads * rows * head_width;
+    pub fn new(rows: usize, heads: usize, head_dim: usize, kv_type: KvType, device: &Device) -> Result<Self> {
+        let half = heads * rows * head_dim;
         let count = 2 * half;
         let zeros = |count, dtype| Tensor::zeros(count, dtype, device.candle());
         let store = match (device.target(), kv_type) {
@@ -56,11 +56,11 @@ impl KvCache {
         };
         let layout = KvLayout {
             heads,
-            head_width,
+            head_dim,
             first_key: 0,
             first_value: half,
-            head_stride: rows * head_width,
-            row_stride: head_width,
+            head_stride: rows * head_dim,
+            row_stride: head_dim,
         };
         Ok(Self { layout, rows, store })
     }
@@ -77,7 +77,7 @@ impl KvCache {
     pub fn append(&mut self, keys: &Tensor, values: &Tensor, spans: &Spans) -> Result<()> {
         let layout = self.layout;
         layout.check(keys, spans, self.rows)?;
-        if keys.dim(1)? != layout.heads * layout.head_width
+        if keys.dim(1)? != layout.heads * layout.head_dim
             || (keys.shape(), keys.stride(), keys.dtype()) != (values.shape(), values.stride(), values.dtype())
         {
             bail!("keys of {:?} and values of {:?} do not fit the cache", keys.shape(), values.shape());
@@ -106,7 +106,7 @@ impl KvCache {
             bail!("the cache has no head {head} with {} rows", first + count);
         }
         let start = self.layout.offset(head, first);
-        let width = self.layout.head_width;
+        let width = self.layout.head_dim;
         match &self.store {
             Store::Host(store) => {
                 Tensor::from_slice(&store[start..][..count * width], (count, width), &candle_core::Device::Cpu)
@@ -137,8 +137,8 @@ impl KvCache {
     /// The Hadamard transform of each head of `x` (f32) for an int8 cache, and otherwise `x` itself.
     fn rotate(&self, x: &Tensor, device: &Device) -> Result<Tensor> {
         match (&self.store, &device.gpu) {
-            (Store::HostInt8 { .. }, None) => cpu::hadamard(&x.contiguous()?, self.layout.head_width),
-            (Store::Gpu { scales: Some(_), .. }, Some(gpu)) => gpu.hadamard(x, self.layout.head_width),
+            (Store::HostInt8 { .. }, None) => cpu::hadamard(&x.contiguous()?, self.layout.head_dim),
+            (Store::Gpu { scales: Some(_), .. }, Some(gpu)) => gpu.hadamard(x, self.layout.head_dim),
             _ => Ok(x.clone()),
         }
     }

@@ -25,11 +25,11 @@ mod threads;
 mod w8a8;
 mod weight;
 
-pub use attention::{HEAD_WIDTHS, self_attention};
+pub use attention::{HEAD_DIMS, self_attention};
 pub use candle_core::quantized::GgmlDType as WeightType;
 pub use device::{Device, KernelPath, Target};
 pub use gpu::{
-    Card, GpuCounts, PTX,
+    DeviceProperties, GpuCounts, PTX,
     fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape},
 };
 pub use graphs::{DecoderGraphs, DecoderShape, EncoderGraphs};

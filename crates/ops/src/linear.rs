@@ -21,10 +21,10 @@ pub enum Arithmetic {
     /// The device's own floating-point type: f32 on a CPU and f16 on a GPU.
     Float,
     /// Lets a CPU run dense matmuls in int16 where that is faster. The error is about that of a GPU's f16.
-    Rounded,
+    Int16,
     /// A CPU quantises dense weights and their activations to int8. A GPU stays in f16.
     Int8,
-    /// [`w8a8`] on a GPU's fused path. A CPU simulates it by fake quantisation, at the speed of `Rounded`.
+    /// [`w8a8`] on a GPU's fused path. A CPU simulates it by fake quantisation, at the speed of `Int16`.
     W8a8,
 }
 
@@ -33,7 +33,7 @@ impl Arithmetic {
         match self {
             _ if dtype.block_size() > 1 => None,
             Self::Float => None,
-            Self::Rounded | Self::W8a8 => cpu::has_only_avx2().then_some(Bits::Sixteen),
+            Self::Int16 | Self::W8a8 => cpu::has_only_avx2().then_some(Bits::Sixteen),
             Self::Int8 => Some(Bits::Eight),
         }
     }

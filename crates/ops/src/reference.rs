@@ -28,16 +28,16 @@ pub fn rope(x: &Tensor, angles: &Tensor) -> Result<Tensor> {
     Tensor::cat(&[first, second], 2)
 }
 
-/// One sequence. Each input is [tokens, heads * head_width], and the queries are the last tokens.
-pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, head_width: usize, causal: bool) -> Result<Tensor> {
+/// One sequence. Each input is [tokens, heads * head_dim], and the queries are the last tokens.
+pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, head_dim: usize, causal: bool) -> Result<Tensor> {
     let (new, width) = queries.dims2()?;
     let (all, kv_width) = keys.dims2()?;
     let hidden = |i: usize| if causal && i % all + new > all + i / all { f32::NEG_INFINITY } else { 0.0 };
     let mask = Tensor::from_iter((0..new * all).map(hidden), queries.device())?.reshape((new, all))?;
-    let head_of = |x: &Tensor, head: usize| x.narrow(1, head * head_width, head_width)?.contiguous();
-    let heads = (0..width / head_width).map(|head| {
+    let head_of = |x: &Tensor, head: usize| x.narrow(1, head * head_dim, head_dim)?.contiguous();
+    let heads = (0..width / head_dim).map(|head| {
         let shared = head / (width / kv_width);
-        let scores = (head_of(queries, head)?.matmul(&head_of(keys, shared)?.t()?)? / (head_width as f64).sqrt())?;
+        let scores = (head_of(queries, head)?.matmul(&head_of(keys, shared)?.t()?)? / (head_dim as f64).sqrt())?;
         let scores = (scores + &mask)?;
         let weights = scores.broadcast_sub(&scores.max_keepdim(1)?)?.exp()?;
         weights.broadcast_div(&weights.sum_keepdim(1)?)?.matmul(&head_of(values, shared)?)

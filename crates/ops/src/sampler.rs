@@ -58,12 +58,14 @@ impl<'a> SamplerRow<'a> {
             return best(self.top_k(logits, 1), |candidate| candidate.logit);
         }
         let mut candidates = self.top_k(logits, if self.top_k == 0 { usize::MAX } else { self.top_k as usize });
-        let peak = candidates.iter().map(|candidate| candidate.logit).reduce(f32::max)?;
+        let max_logit = candidates.iter().map(|candidate| candidate.logit).reduce(f32::max)?;
         if self.top_p < 1.0 {
-            let threshold = self.top_p_threshold(&candidates, peak);
+            let threshold = self.top_p_threshold(&candidates, max_logit);
             candidates.retain(|candidate| candidate.logit >= threshold);
         }
-        best(candidates, |candidate| (candidate.logit - peak) / self.temperature + self.gumbel_noise(candidate.token))
+        best(candidates, |candidate| {
+            (candidate.logit - max_logit) / self.temperature + self.gumbel_noise(candidate.token)
+        })
     }
 
     fn penalize<'b>(&self, logits: &'b [f32]) -> Cow<'b, [f32]> {
@@ -100,8 +102,8 @@ impl<'a> SamplerRow<'a> {
     }
 
     /// The lowest logit of the likeliest tokens that together reach `top_p`.
-    fn top_p_threshold(&self, candidates: &[Candidate], peak: f32) -> f32 {
-        let weight = |logit: f32| f64::from(((logit - peak) / self.temperature).exp());
+    fn top_p_threshold(&self, candidates: &[Candidate], max_logit: f32) -> f32 {
+        let weight = |logit: f32| f64::from(((logit - max_logit) / self.temperature).exp());
         let total: f64 = candidates.iter().map(|candidate| weight(candidate.logit)).sum();
         // All tokens below this weight together fall outside the nucleus, so they need no sorting.
         let negligible = (total * f64::from(1.0 - self.top_p) / candidates.len() as f64).min(1.0);
@@ -113,7 +115,7 @@ impl<'a> SamplerRow<'a> {
             missing -= weight(logit);
             missing <= 0.0
         });
-        reaching.or(logits.last()).copied().unwrap_or(peak)
+        reaching.or(logits.last()).copied().unwrap_or(max_logit)
     }
 
     fn gumbel_noise(&self, token: u32) -> f32 {

@@ -129,7 +129,7 @@ async fn read_tls(config: &Config) -> Result<Option<(Pem, RustlsConfig)>> {
 /// Lingers with health off, and then stops. Returns when the time to drain is up.
 async fn leave(engine: &Engine, guard: &Guard) {
     let [linger, drain] = [engine.config.server.linger_seconds, engine.config.server.drain_seconds];
-    engine.leaving.cancelled().await;
+    engine.draining.cancelled().await;
     let idle = async {
         sleep(MIN_LINGER).await;
         while !guard.is_idle() {

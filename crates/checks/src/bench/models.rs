@@ -131,7 +131,8 @@ fn language(model: llm::Llm, config: &llm::Config, baseline: &Baseline, device: 
     })?;
     drop((model, cache));
     let quantised =
-        baseline.checkpoint.dtype("model.embed_tokens.weight", [config.vocabulary, config.width])?.block_size() > 1;
+        baseline.checkpoint.dtype("model.embed_tokens.weight", [config.vocabulary, config.hidden_size])?.block_size()
+            > 1;
     let mut theirs = if quantised { baseline.quantised_qwen3(config) } else { baseline.dense_llm() }?;
     let their_s = time(&mut |tokens, past| flat(&theirs(tokens, past)?).map(drop))?;
     Ok(vec![

@@ -2,7 +2,7 @@
 
 use super::{
     Comparison, Doctor,
-    operations::{compare, host, layer, on},
+    operations::{compare, layer, random_tensor, to_device},
 };
 use crate::flat;
 use anyhow::{Context, Result};
@@ -65,14 +65,14 @@ fn after_norm(device: &Device, Shape { rows, inputs, outputs }: Shape, arithmeti
     let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
     // The rows differ in their mean and their deviation, and one channel is an outlier, as in Whisper.
     let outlier = Tensor::from_iter((0..inputs).map(|input| if input == 77 { 40f32 } else { 0.0 }), &Cpu)?;
-    let x = host(3, [rows, inputs], 3.0)?.broadcast_mul(&(host(4, [rows, 1], 1.0)? + 2.0)?)?;
-    let x = in_f16(&x.broadcast_add(&host(5, [rows, 1], 5.0)?)?.broadcast_add(&outlier)?)?;
-    let scale = host(6, [1, inputs], 2.0)?;
-    let shift = host(7, [1, inputs], 1.0)?;
+    let x = random_tensor(3, [rows, inputs], 3.0)?.broadcast_mul(&(random_tensor(4, [rows, 1], 1.0)? + 2.0)?)?;
+    let x = in_f16(&x.broadcast_add(&random_tensor(5, [rows, 1], 5.0)?)?.broadcast_add(&outlier)?)?;
+    let scale = random_tensor(6, [1, inputs], 2.0)?;
+    let shift = random_tensor(7, [1, inputs], 1.0)?;
     let linear = linear.after_norm(Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?)?;
     let normed = reference::layer_norm(&x, &scale, &shift, 1e-5)?;
     compare(
-        &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
+        &linear.forward_gelu(&to_device(device, &x, device.dtype())?)?,
         &expected(&normed, &weight, &bias, arithmetic)?.gelu_erf()?,
     )
 }
@@ -83,9 +83,10 @@ fn with_residual(
     arithmetic: Arithmetic,
 ) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, WeightType::F16, [outputs, inputs], arithmetic)?;
-    let x = in_f16(&host(3, [rows, inputs], 3.0)?)?;
-    let residual = host(4, [rows, outputs], 1.0)?;
-    let got = linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
+    let x = in_f16(&random_tensor(3, [rows, inputs], 3.0)?)?;
+    let residual = random_tensor(4, [rows, outputs], 1.0)?;
+    let got =
+        linear.forward_add(&to_device(device, &x, device.dtype())?, &to_device(device, &residual, device.dtype())?)?;
     compare(&got, &(expected(&x, &weight, &bias, arithmetic)? + residual)?)
 }
 
@@ -98,7 +99,7 @@ fn sampler(device: &Device) -> Result<Comparison> {
         GreedyRow { allowed: Some(&allowed), probe: None },
         GreedyRow { allowed: Some(&allowed), probe: Some(9) },
     ];
-    let logits = on(device, &host(1, [rows.len(), VOCABULARY], 4.0)?, device.dtype())?;
+    let logits = to_device(device, &random_tensor(1, [rows.len(), VOCABULARY], 4.0)?, device.dtype())?;
     let mut got = Vec::new();
     for sampled in greedy(&logits, &rows, device)? {
         got.extend(sampled.map(|one| [one.token as f32, one.logprob]).context("it took the logits for NaN")?);

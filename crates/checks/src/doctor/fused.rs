@@ -15,9 +15,9 @@ pub(super) fn run(doctor: &mut Doctor) {
     // An int8 KV cache needs a wider tolerance, because a value may round up on one device and down on the other.
     for (kv_type, cache, tolerance) in [(KvType::Float, "f16", 6e-3), (KvType::Int8, "int8", 2e-2)] {
         // Three query heads for each KV head leave a row of every attention tile unused.
-        for (heads, kv_heads, head_width) in [(4, 1, 128), (12, 4, 64)] {
-            doctor.check(format!("fused step, heads of {head_width}, {cache} cache"), tolerance, |device| {
-                let config = tiny_llm(heads, kv_heads, head_width, LAYERS)?;
+        for (heads, kv_heads, head_dim) in [(4, 1, 128), (12, 4, 64)] {
+            doctor.check(format!("fused step, heads of {head_dim}, {cache} cache"), tolerance, |device| {
+                let config = tiny_llm(heads, kv_heads, head_dim, LAYERS)?;
                 rows(
                     logits(&config, KernelPath::Fused, kv_type, device)?,
                     logits(&config, KernelPath::Plain, kv_type, &Device::cpu())?,

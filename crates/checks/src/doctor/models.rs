@@ -21,7 +21,7 @@ fn tolerance(role: Role, rounding: f64) -> f64 {
 
 pub(super) fn run(doctor: &mut Doctor) {
     for role in Role::ALL {
-        doctor.check(format!("{role} model"), tolerance(role, doctor.rounding(Arithmetic::Rounded)), |device| {
+        doctor.check(format!("{role} model"), tolerance(role, doctor.rounding(Arithmetic::Int16)), |device| {
             against_baseline(role, KernelPath::Plain, Quantization::None, device)
         });
     }
@@ -35,7 +35,7 @@ pub(super) fn run_fused(doctor: &mut Doctor) {
         for (name, kernels) in Vec::from_iter(paths.into_iter().filter(|path| has_path(path.1))) {
             doctor.check(
                 format!("{role} model, {name}"),
-                tolerance(role, doctor.rounding(Arithmetic::Rounded)),
+                tolerance(role, doctor.rounding(Arithmetic::Int16)),
                 |device| against_baseline(role, kernels, Quantization::None, device),
             );
         }

@@ -5,8 +5,8 @@ use crate::{factors, flat, noise};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{
-    Arithmetic::{self, Float, Int8, Rounded},
-    BLOCK_TOKENS, Device, HEAD_WIDTHS, Keys, KvCache, KvType, Linear, Lora, LoraBatch, Norm, Rope, Spans, Weight,
+    Arithmetic::{self, Float, Int8, Int16},
+    BLOCK_TOKENS, Device, HEAD_DIMS, Keys, KvCache, KvType, Linear, Lora, LoraBatch, Norm, Rope, Spans, Weight,
     WeightType, reference, self_attention, swiglu,
 };
 
@@ -31,21 +31,23 @@ pub(super) fn run(doctor: &mut Doctor) {
             doctor.check(format!("product, {dtype:?}, with GELU"), rounding, |device| {
                 encoder_matmul(device, dtype, Float)
             });
-            doctor.check(format!("product, {dtype:?}, with a residual"), doctor.rounding(Rounded), |device| {
-                let (linear, weight, bias) = layer(device, dtype, [83, 600], Rounded)?;
-                let x = host(3, [21, 600], 3.0)?;
-                let residual = host(4, [21, 83], 3.0)?;
-                let got =
-                    linear.forward_add(&on(device, &x, device.dtype())?, &on(device, &residual, device.dtype())?)?;
+            doctor.check(format!("product, {dtype:?}, with a residual"), doctor.rounding(Int16), |device| {
+                let (linear, weight, bias) = layer(device, dtype, [83, 600], Int16)?;
+                let x = random_tensor(3, [21, 600], 3.0)?;
+                let residual = random_tensor(4, [21, 83], 3.0)?;
+                let got = linear.forward_add(
+                    &to_device(device, &x, device.dtype())?,
+                    &to_device(device, &residual, device.dtype())?,
+                )?;
                 compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
             });
             let name = format!("product, {dtype:?}, as in an encoder");
-            let tolerance = doctor.rounding(Rounded);
-            doctor.check(name, tolerance, |device| encoder_matmul(device, dtype, Rounded));
+            let tolerance = doctor.rounding(Int16);
+            doctor.check(name, tolerance, |device| encoder_matmul(device, dtype, Int16));
         }
     }
     doctor.check("product in int8", doctor.rounding(Int8), |device| encoder_matmul(device, F32, Int8));
-    for (name, arithmetic, first) in [("", Rounded, 2.0), (" in int8", Int8, -2.0)] {
+    for (name, arithmetic, first) in [("", Int16, 2.0), (" in int8", Int8, -2.0)] {
         doctor.check(
             format!("product{name} of equal rows, whose sum is the largest"),
             doctor.rounding(arithmetic),
@@ -62,30 +64,30 @@ pub(super) fn run(doctor: &mut Doctor) {
     doctor.check("layer norm", rounding, |device| norm(device, true));
     doctor.check("RMS norm", rounding, |device| norm(device, false));
     doctor.check("SwiGLU", rounding, |device| {
-        let gate = host(1, [7, 300], 9.0)?;
-        let up = host(2, [7, 300], 1e5)?;
+        let gate = random_tensor(1, [7, 300], 9.0)?;
+        let up = random_tensor(2, [7, 300], 1e5)?;
         compare(
-            &swiglu(&on(device, &gate, DType::F32)?, &on(device, &up, DType::F32)?, device)?,
+            &swiglu(&to_device(device, &gate, DType::F32)?, &to_device(device, &up, DType::F32)?, device)?,
             &reference::swiglu(&gate, &up)?,
         )
     });
     doctor.check("mixed adapters", rounding, adapters);
-    for width in HEAD_WIDTHS {
+    for width in HEAD_DIMS {
         doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rope(device, width));
         doctor.check(format!("packed attention, heads of {width}"), rounding, |device| packed_attention(device, width));
         for (name, batch) in [
-            ("prefill", &[Paged::new(0, 70), Paged::new(37, 21), Paged::new(5, 1)][..]),
-            ("decode", &[Paged::new(700, 1), Paged::new(0, 1), Paged::new(63, 1)]),
-            ("split keys", &[Paged::new(62, 4), Paged::new(600, 30), Paged::new(255, 2)]),
+            ("prefill", &[PagedSequence::new(0, 70), PagedSequence::new(37, 21), PagedSequence::new(5, 1)][..]),
+            ("decode", &[PagedSequence::new(700, 1), PagedSequence::new(0, 1), PagedSequence::new(63, 1)]),
+            ("split keys", &[PagedSequence::new(62, 4), PagedSequence::new(600, 30), PagedSequence::new(255, 2)]),
             (
                 "shared prefixes",
                 &[
-                    Paged::new(300, 1),
-                    Paged::new(272, 1).sharing(17),
-                    Paged::new(9, 2),
-                    Paged::new(1100, 1),
-                    Paged::new(1056, 25).sharing(66),
-                    Paged::new(1080, 3).sharing(67),
+                    PagedSequence::new(300, 1),
+                    PagedSequence::new(272, 1).sharing(17),
+                    PagedSequence::new(9, 2),
+                    PagedSequence::new(1100, 1),
+                    PagedSequence::new(1056, 25).sharing(66),
+                    PagedSequence::new(1080, 3).sharing(67),
                 ],
             ),
         ] {
@@ -101,11 +103,11 @@ pub(super) fn run(doctor: &mut Doctor) {
     }
 }
 
-pub(super) fn host(seed: u64, shape: [usize; 2], spread: f32) -> Result<Tensor> {
+pub(super) fn random_tensor(seed: u64, shape: [usize; 2], spread: f32) -> Result<Tensor> {
     Ok(Tensor::from_vec(noise(seed, shape, spread)?, &shape, &Cpu)?)
 }
 
-pub(super) fn on(device: &Device, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+pub(super) fn to_device(device: &Device, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(tensor.to_dtype(dtype)?.to_device(device.candle())?)
 }
 
@@ -121,39 +123,42 @@ pub(super) fn layer(
     arithmetic: Arithmetic,
 ) -> Result<(Linear, Tensor, Tensor)> {
     let weight = Weight::seeded(1, dtype, shape, 0.0, 0.1)?;
-    let bias = host(2, [1, shape[0]], 1.0)?;
+    let bias = random_tensor(2, [1, shape[0]], 1.0)?;
     Ok((Linear::new(&weight, Some(flat(&bias)?), arithmetic, device)?, weight.to_tensor(DType::F32, &Cpu)?, bias))
 }
 
 fn matmul(device: &Device, dtype: WeightType, rows: usize, spread: f32) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, dtype, [83, 768], Float)?;
-    let x = host(3, [rows, 768], spread)?;
-    let residual = host(4, [rows, 83], spread)?;
-    let got = linear.forward_add(&on(device, &x, DType::F32)?, &on(device, &residual, DType::F32)?)?;
+    let x = random_tensor(3, [rows, 768], spread)?;
+    let residual = random_tensor(4, [rows, 83], spread)?;
+    let got = linear.forward_add(&to_device(device, &x, DType::F32)?, &to_device(device, &residual, DType::F32)?)?;
     compare(&got, &(reference::linear(&x, &weight, &bias)? + residual)?)
 }
 
 fn encoder_matmul(device: &Device, dtype: WeightType, arithmetic: Arithmetic) -> Result<Comparison> {
     let (linear, weight, bias) = layer(device, dtype, [601, 600], arithmetic)?;
-    let x = host(3, [201, 600], 3.0)?;
+    let x = random_tensor(3, [201, 600], 3.0)?;
     compare(
-        &linear.forward_gelu(&on(device, &x, device.dtype())?)?,
+        &linear.forward_gelu(&to_device(device, &x, device.dtype())?)?,
         &reference::linear(&x, &weight, &bias)?.gelu_erf()?,
     )
 }
 
 fn norm(device: &Device, centred: bool) -> Result<Comparison> {
-    let x = (host(1, [9, 300], 40.0)? + 25.0)?;
-    let scale = host(2, [1, 300], 2.0)?;
-    let shift = host(3, [1, 300], 1.0)?;
+    let x = (random_tensor(1, [9, 300], 40.0)? + 25.0)?;
+    let scale = random_tensor(2, [1, 300], 2.0)?;
+    let shift = random_tensor(3, [1, 300], 1.0)?;
     if centred {
-        let got =
-            Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?.forward(&on(device, &x, device.dtype())?)?;
+        let got = Norm::layer(&flat(&scale)?, &flat(&shift)?, 1e-5, device)?.forward(&to_device(
+            device,
+            &x,
+            device.dtype(),
+        )?)?;
         return compare(&got, &reference::layer_norm(&x, &scale, &shift, 1e-5)?);
     }
     let x = (x * 1e4)?;
     compare(
-        &Norm::rms(&flat(&scale)?, 1e-6, device)?.forward(&on(device, &x, DType::F32)?)?,
+        &Norm::rms(&flat(&scale)?, 1e-6, device)?.forward(&to_device(device, &x, DType::F32)?)?,
         &reference::rms_norm(&x, &scale, 1e-6)?,
     )
 }
@@ -162,37 +167,37 @@ fn rope(device: &Device, width: usize) -> Result<Comparison> {
     let frequencies: Vec<_> = (0..width / 2).map(|i| 1e6f32.powf(-2.0 * i as f32 / width as f32)).collect();
     let spans =
         Spans::causal([(3, Keys::Rows { first: 0, count: 3 }), (2, Keys::Rows { first: 3, count: 902 })], device)?;
-    let x = host(1, [5, 3 * width], 2.0)?;
-    let scale = host(2, [1, width], 2.0)?;
+    let x = random_tensor(1, [5, 3 * width], 2.0)?;
+    let scale = random_tensor(2, [1, width], 2.0)?;
     let got = Rope::new(&frequencies, &spans)?
-        .apply(&on(device, &x, DType::F32)?, Some(&Norm::rms(&flat(&scale)?, 1e-6, device)?))?;
+        .apply(&to_device(device, &x, DType::F32)?, Some(&Norm::rms(&flat(&scale)?, 1e-6, device)?))?;
     let positions = Tensor::new(&[0f32, 1.0, 2.0, 900.0, 901.0], &Cpu)?.reshape((5, 1, 1))?;
     let angles = positions.broadcast_mul(&Tensor::new(frequencies, &Cpu)?)?;
     compare(&got, &reference::rope(&reference::rms_norm(&x.reshape((5, 3, width))?, &scale, 1e-6)?, &angles)?)
 }
 
-fn packed_attention(device: &Device, head_width: usize) -> Result<Comparison> {
+fn packed_attention(device: &Device, head_dim: usize) -> Result<Comparison> {
     let lengths = [197, 1, 30];
-    let width = 2 * head_width;
-    let qkv = host(1, [228, 3 * width], 2.0)?;
-    let got = self_attention(&on(device, &qkv, device.dtype())?, &Spans::packed(lengths, device)?, 2)?;
+    let width = 2 * head_dim;
+    let qkv = random_tensor(1, [228, 3 * width], 2.0)?;
+    let got = self_attention(&to_device(device, &qkv, device.dtype())?, &Spans::packed(lengths, device)?, 2)?;
     let expected = [0, 197, 198].into_iter().zip(lengths).map(|(start, length)| {
         let part = |index| qkv.narrow(0, start, length)?.narrow(1, index * width, width)?.contiguous();
-        reference::attention(&part(0)?, &part(1)?, &part(2)?, head_width, false)
+        reference::attention(&part(0)?, &part(1)?, &part(2)?, head_dim, false)
     });
     compare(&got, &Tensor::cat(&expected.collect::<Result<Vec<_>, _>>()?, 0)?)
 }
 
 /// A sequence in a paged KV cache, whose blocks are out of order.
 #[derive(Clone, Copy)]
-struct Paged {
+struct PagedSequence {
     past: usize,
     new: usize,
     /// The blocks that it has in common with the sequence before it.
     shared: usize,
 }
 
-impl Paged {
+impl PagedSequence {
     fn new(past: usize, new: usize) -> Self {
         Self { past, new, shared: 0 }
     }
@@ -202,16 +207,16 @@ impl Paged {
     }
 }
 
-fn paged_attention(device: &Device, head_width: usize, kv_type: KvType, batch: &[Paged]) -> Result<Comparison> {
+fn paged_attention(device: &Device, head_dim: usize, kv_type: KvType, batch: &[PagedSequence]) -> Result<Comparison> {
     const BLOCKS: usize = 70;
-    let mut cache = KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_width, kv_type, device)?;
-    let width = 2 * head_width;
+    let mut cache = KvCache::new(batch.len() * BLOCKS * BLOCK_TOKENS, 2, head_dim, kv_type, device)?;
+    let width = 2 * head_dim;
     let mut queries = Vec::new();
     let mut expected = Vec::new();
     let mut tables = Vec::new();
     let mut table = Vec::new();
     let mut stored = [Vec::new(), Vec::new()];
-    for (index, &Paged { past, new, shared }) in batch.iter().enumerate() {
+    for (index, &PagedSequence { past, new, shared }) in batch.iter().enumerate() {
         let count = past + new;
         let seed = 10 * index as u64;
         let kept = shared * BLOCK_TOKENS;
@@ -220,27 +225,28 @@ fn paged_attention(device: &Device, head_width: usize, kv_type: KvType, batch: &
             rows.splice(kept * width.., noise(seed, [count - kept, width], 2.0)?);
         }
         let [keys, values] = stored.each_ref().map(|rows| Tensor::from_slice(rows, (count, width), &Cpu));
-        let own = host(seed + 3, [new, 3 * width], 2.0)?;
+        let own = random_tensor(seed + 3, [new, 3 * width], 2.0)?;
         let keys = keys?;
         let values = values?;
         let whole = Spans::causal([(count, Keys::Blocks { table: &table, count })], device)?;
-        cache.append(&on(device, &keys, DType::F32)?, &on(device, &values, DType::F32)?, &whole)?;
-        expected.push(reference::attention(&own, &keys, &values, head_width, true)?);
+        cache.append(&to_device(device, &keys, DType::F32)?, &to_device(device, &values, DType::F32)?, &whole)?;
+        expected.push(reference::attention(&own, &keys, &values, head_dim, true)?);
         queries.push(own);
         tables.push(table.clone());
     }
     let spans = batch
         .iter()
         .zip(&tables)
-        .map(|(&Paged { past, new, .. }, table)| (new, Keys::Blocks { table, count: past + new }));
-    let got = cache.attend(&on(device, &Tensor::cat(&queries, 0)?, DType::F32)?, &Spans::causal(spans, device)?)?;
+        .map(|(&PagedSequence { past, new, .. }, table)| (new, Keys::Blocks { table, count: past + new }));
+    let got =
+        cache.attend(&to_device(device, &Tensor::cat(&queries, 0)?, DType::F32)?, &Spans::causal(spans, device)?)?;
     compare(&got, &Tensor::cat(&expected, 0)?)
 }
 
 fn adapters(device: &Device) -> Result<Comparison> {
     let shape @ [outputs, inputs] = [150, 300];
-    let x = host(1, [5, inputs], 2.0)?;
-    let base = host(2, [5, outputs], 0.1)?;
+    let x = random_tensor(1, [5, inputs], 2.0)?;
+    let base = random_tensor(2, [5, outputs], 0.1)?;
     let adapter = |rank| -> Result<_> {
         Ok(Lora::new(vec![Some(factors(1, 2, shape)?), Some(factors(rank as u64, rank, shape)?)], device)?)
     };
@@ -248,7 +254,7 @@ fn adapters(device: &Device) -> Result<Comparison> {
     let high = adapter(16)?;
     let other = Lora::new(vec![Some(factors(1, 2, shape)?), None], device)?;
     let batch = LoraBatch::new([(2, Some(&low)), (1, None), (1, Some(&high)), (1, Some(&other))], device)?;
-    let got = batch.add(1, &on(device, &x, DType::F32)?, on(device, &base, DType::F32)?)?;
+    let got = batch.add(1, &to_device(device, &x, DType::F32)?, to_device(device, &base, DType::F32)?)?;
     let expected = [3, 3, 0, 16, 0].into_iter().enumerate().map(|(row, rank)| -> Result<_> {
         let x = x.narrow(0, row, 1)?;
         let base = base.narrow(0, row, 1)?;

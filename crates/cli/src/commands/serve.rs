@@ -55,7 +55,7 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
         let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         signalled().await;
         tracing::info!("stopping: open calls finish first, unless the signal comes again");
-        engine.leaving.cancel();
+        engine.draining.cancel();
         signalled().await;
         if engine.config.server.linger_seconds > 0 && !engine.stopping.is_cancelled() {
             tracing::info!("stopping: no more lingering");

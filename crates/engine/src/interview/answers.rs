@@ -3,7 +3,7 @@
 use super::{
     EndReason, Event, FrameTime, InterviewOptions, ResumePoint,
     audio::FilePlace,
-    frames::{Frames, Outlet},
+    frames::{FrameContext, Frames},
     rate_limiter::RateLimiter,
     reporter::{Ending, Item, send},
     spoken::Spoken,
@@ -43,7 +43,7 @@ pub struct OpenAnswer {
 }
 
 impl OpenAnswer {
-    fn new(index: u32, start: usize, outlet: &Outlet) -> Self {
+    fn new(index: u32, start: usize, frame_context: &FrameContext) -> Self {
         Self {
             index,
             unread_s: 0.0,
@@ -52,7 +52,7 @@ impl OpenAnswer {
             has_speech: false,
             has_segments: false,
             awaited: Arc::default(),
-            frames: Frames::new(outlet.clone(), index),
+            frames: Frames::new(frame_context.clone(), index),
         }
     }
 }
@@ -75,7 +75,7 @@ pub struct Answers {
     more_channels: Reservation,
     /// The position of the next sample in its file.
     file_place: FilePlace,
-    outlet: Outlet,
+    frame_context: FrameContext,
     queue: Sender<Item>,
 }
 
@@ -85,12 +85,12 @@ impl Answers {
         speech: Arc<Speech>,
         settings: Settings,
         options: &InterviewOptions,
-        outlet: Outlet,
+        frame_context: FrameContext,
         queue: Sender<Item>,
     ) -> Self {
         let start = options.resume.start_sample();
         Self {
-            open: OpenAnswer::new(options.resume.answer_index, start, &outlet),
+            open: OpenAnswer::new(options.resume.answer_index, start, &frame_context),
             end_silence: options.end_silence,
             rate_limiter: RateLimiter::new(),
             has_replies: false,
@@ -101,9 +101,9 @@ impl Answers {
             max_seconds: engine.config.limits.recording_seconds,
             segmenters: Segmenters::starting_at(start),
             tails: vec![Tail::default()],
-            more_channels: outlet.host_memory.empty_reservation(),
+            more_channels: frame_context.host_memory.empty_reservation(),
             file_place: FilePlace { offset: 0, samples: options.resume.skipped_samples() },
-            outlet,
+            frame_context,
             queue,
         }
     }
@@ -183,7 +183,7 @@ impl Answers {
     }
 
     async fn tell(&self, event: Event) -> Result<()> {
-        if self.voice_events { send(&self.outlet.events, self.open.index, event).await } else { Ok(()) }
+        if self.voice_events { send(&self.frame_context.events, self.open.index, event).await } else { Ok(()) }
     }
 
     async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
@@ -225,7 +225,7 @@ impl Answers {
         self.tell(Event::Ended { time_s: seconds(self.position()), reason, has_speech: self.open.has_speech }).await?;
         let tails = self.segmenters.finish();
         self.settle(tails).await?;
-        let next = OpenAnswer::new(self.open.index.wrapping_add(1), self.position(), &self.outlet);
+        let next = OpenAnswer::new(self.open.index.wrapping_add(1), self.position(), &self.frame_context);
         let resume = ResumePoint {
             answer_index: next.index,
             start_s: next.start as f64 / SAMPLE_RATE as f64,

@@ -1,7 +1,7 @@
 //! The frames of one answer. Unlike audio, they are dropped when they cannot be served in time, and counted.
 
 use super::{Event, Events, FrameTime};
-use crate::{Crop, Features, MemoryBudget, Seen, Summary, simulation::STALE_FRAME_MS, vision::Vision};
+use crate::{Crop, CropFeatures, Features, MemoryBudget, Summary, simulation::STALE_FRAME_MS, vision::Vision};
 use std::{
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -11,78 +11,78 @@ use tokio::{task::JoinSet, time::timeout};
 const IN_FLIGHT: usize = 8;
 
 #[derive(Clone)]
-pub struct Outlet {
+pub struct FrameContext {
     pub vision: Option<Arc<Vision>>,
     pub events: Events,
     pub host_memory: MemoryBudget,
     pub with_embeddings: bool,
 }
 
-enum Fate {
-    Read(Seen),
+enum Outcome {
+    Read(CropFeatures),
     Unreadable,
     Dropped,
 }
 
 pub struct Frames {
-    outlet: Outlet,
+    context: FrameContext,
     answer: u32,
-    running: JoinSet<Fate>,
+    running: JoinSet<Outcome>,
     summary: Summary,
     dropped: u32,
 }
 
 impl Frames {
-    pub fn new(outlet: Outlet, answer: u32) -> Self {
-        let summary = outlet.vision.as_ref().map(|vision| vision.empty_summary()).unwrap_or_default();
-        Self { outlet, answer, running: JoinSet::new(), summary, dropped: 0 }
+    pub fn new(context: FrameContext, answer: u32) -> Self {
+        let summary = context.vision.as_ref().map(|vision| vision.empty_summary()).unwrap_or_default();
+        Self { context, answer, running: JoinSet::new(), summary, dropped: 0 }
     }
 
     pub fn add(&mut self, crop: Crop, time: FrameTime, awaited: Arc<AtomicBool>) {
-        while let Some(fate) = self.running.try_join_next() {
-            self.count(fate.ok());
+        while let Some(outcome) = self.running.try_join_next() {
+            self.count(outcome.ok());
         }
-        let reservation = self.outlet.host_memory.reserve(crop.image.len());
+        let reservation = self.context.host_memory.reserve(crop.image.len());
         if self.running.len() >= IN_FLIGHT || reservation.is_err() {
             return self.count(None);
         }
-        let Outlet { vision, events, with_embeddings, .. } = self.outlet.clone();
+        let FrameContext { vision, events, with_embeddings, .. } = self.context.clone();
         let answer = self.answer;
         self.running.spawn(async move {
             let _reservation = reservation;
             let mut features = match vision {
                 None => Err("this server has no vision model".to_owned()),
                 Some(vision) => {
-                    match timeout(Duration::from_millis(STALE_FRAME_MS as u64), vision.read(vec![crop], Some(awaited)))
+                    match timeout(Duration::from_millis(STALE_FRAME_MS as u64), vision.infer(vec![crop], Some(awaited)))
                         .await
                     {
                         Ok(Ok(mut read)) => read.remove(0).0,
                         Ok(Err(error)) => Err(error.to_string()),
-                        Err(_) => return Fate::Dropped,
+                        Err(_) => return Outcome::Dropped,
                     }
                 }
             };
-            let fate = features.as_mut().map_or(Fate::Unreadable, |Seen { features, is_blank }| {
+            let outcome = features.as_mut().map_or(Outcome::Unreadable, |CropFeatures { features, is_blank }| {
                 features.embedding.truncate(if with_embeddings { usize::MAX } else { 0 });
                 let features = Features { embedding: Vec::new(), probabilities: features.probabilities.clone() };
-                Fate::Read(Seen { features, is_blank: *is_blank })
+                Outcome::Read(CropFeatures { features, is_blank: *is_blank })
             });
-            if events.try_send((answer, Event::Frame { time, features })).is_ok() { fate } else { Fate::Dropped }
+            if events.try_send((answer, Event::Frame { time, features })).is_ok() { outcome } else { Outcome::Dropped }
         });
     }
 
-    fn count(&mut self, fate: Option<Fate>) {
-        match fate {
-            Some(Fate::Read(seen)) => self.summary.add(&seen),
-            Some(Fate::Unreadable) => {}
-            Some(Fate::Dropped) | None => self.dropped = self.dropped.saturating_add(1),
+    fn count(&mut self, outcome: Option<Outcome>) {
+        match outcome {
+            Some(Outcome::Read(seen)) => self.summary.add(&seen),
+            Some(Outcome::Unreadable) => {}
+            Some(Outcome::Dropped) | None => self.dropped = self.dropped.saturating_add(1),
         }
     }
 
     /// Waits for the frames in flight. Returns their summary, and the number of dropped frames.
     pub async fn finish(mut self) -> (Summary, u32) {
-        while let Some(fate) = self.running.join_next().await {
-            self.count(fate.ok());
+        while let Some(outcome) = self.running.join_next().await {
+            self.count(outcome.ok());
         }
         (self.summary, self.dropped)
     }
@@ -101,13 +101,13 @@ mod tests {
         let (inbox, _jobs) = Inbox::stalled();
         let vision = Vision::new(&spec.files, model, &config, Provenance::default(), inbox).unwrap();
         let (events, received) = tokio::sync::mpsc::channel(100);
-        let outlet = Outlet {
+        let context = FrameContext {
             vision: Some(vision.into()),
             events,
             host_memory: MemoryBudget::default(),
             with_embeddings: false,
         };
-        let mut frames = Frames::new(outlet, 0);
+        let mut frames = Frames::new(context, 0);
         for _ in 0..IN_FLIGHT + 3 {
             let crop = Crop { image: include_bytes!("../../../cli/samples/face.jpg")[..].into(), region: None };
             frames.add(crop, FrameTime { time_s: 0.0, timestamp_s: 0.0 }, Arc::default());

@@ -22,12 +22,12 @@ use crate::{
     AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
     device::Shared,
     speech::{Settings, Speech},
-    vision::{Reading, Vision},
+    vision::{CropResult, Vision},
 };
 use answers::Answers;
 use audio::Audio;
 use bytes::Bytes;
-use frames::Outlet;
+use frames::FrameContext;
 use futures::Stream;
 use listener::Listener;
 use replies::Replies;
@@ -126,7 +126,7 @@ pub enum Event {
     Answer(Box<Answer>),
     Frame {
         time: FrameTime,
-        features: Reading,
+        features: CropResult,
     },
     Reply {
         id: u64,
@@ -231,14 +231,14 @@ impl Interview {
     pub async fn run(self, inputs: impl Stream<Item = Result<Input>> + Unpin, events: Events) -> Result<()> {
         let (queue, queued) = mpsc::channel(QUEUE);
         let Self { engine, speech, vision, options, settings, audio, permit } = self;
-        let outlet = Outlet {
+        let frame_context = FrameContext {
             vision,
             events: events.clone(),
             host_memory: engine.host_memory.live(),
             with_embeddings: options.frame_embeddings,
         };
         let listener = Listener {
-            answers: Answers::new(&engine, speech.clone(), settings, &options, outlet, queue),
+            answers: Answers::new(&engine, speech.clone(), settings, &options, frame_context, queue),
             replies: Replies::new(engine.clone(), events.clone()),
             mixing: options.speech.mixing(),
             engine,

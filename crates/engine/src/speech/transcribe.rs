@@ -29,7 +29,7 @@ pub struct Transcribed {
     pub rejected: Vec<Rejected>,
     /// The first decoding's tokens, which can be the draft for a longer piece of the same speech.
     pub tokens: Arc<[u32]>,
-    pub(super) worked: Range<Instant>,
+    pub(super) compute_span: Range<Instant>,
 }
 
 impl Speech {
@@ -50,12 +50,12 @@ impl Speech {
         depth: usize,
     ) -> BoxFuture<'a, Result<Transcribed>> {
         async move {
-            let (mut hypothesis, mut worked) = self.decode(&audio, settings, urgency).await?;
+            let (mut hypothesis, mut compute_span) = self.decode(&audio, settings, urgency).await?;
             let tokens = hypothesis.tokens[..].into();
             let mut verdict = self.judge(&hypothesis, &audio);
             if let Some(plain) = retry_settings(&hypothesis, verdict, &audio, settings) {
                 let (second, again) = self.decode(&audio, &plain, urgency).await?;
-                worked.end = again.end;
+                compute_span.end = again.end;
                 let second_verdict = self.judge(&second, &audio);
                 // The prompted text is kept only if it is a respelling of the text decoded without the prompt.
                 if verdict == Verdict::Spoken && judge::agree(&hypothesis.text(), &second.text()) {
@@ -68,7 +68,12 @@ impl Speech {
             // Doubtful text is dropped from a recovered gap, which may not be speech at all, and from provisional work.
             let least = if depth == 0 && !settings.is_provisional { Verdict::Doubtful } else { Verdict::Spoken };
             if verdict < least || hypothesis.text().is_empty() {
-                return Ok(Transcribed { segments: Vec::new(), rejected: vec![Rejected::new(&audio)], tokens, worked });
+                return Ok(Transcribed {
+                    segments: Vec::new(),
+                    rejected: vec![Rejected::new(&audio)],
+                    tokens,
+                    compute_span,
+                });
             }
 
             let mut segments = Vec::new();
@@ -80,7 +85,7 @@ impl Speech {
             for gap in if may_recover { coverage::gaps(&hypothesis, &audio) } else { Vec::new() } {
                 let Some(skipped) = audio.part(gap.samples.clone()) else { continue };
                 let recovered = self.transcribe_and_recover(Arc::new(skipped), settings, urgency, depth + 1).await?;
-                worked.end = recovered.worked.end;
+                compute_span.end = recovered.compute_span.end;
                 rejected.extend(recovered.rejected);
                 // The text is split around a rejected sound too, so that the sound adds to no speaking time or rate.
                 let rest = hypothesis.split_off(gap.tokens_before.saturating_sub(taken));
@@ -91,7 +96,7 @@ impl Speech {
                 start = gap.samples.end;
             }
             segments.extend(Segment::new(&hypothesis, &audio, start..audio.range().end, verdict));
-            Ok(Transcribed { segments, rejected, tokens, worked })
+            Ok(Transcribed { segments, rejected, tokens, compute_span })
         }
         .boxed()
     }
@@ -130,10 +135,10 @@ impl Speech {
         };
         let decoding = Box::new(Decoding::new(self.tokens.clone(), options, window_s, audio_s));
         self.inbox.submit(vec![Job { task: Task::Speech { input, decoding, reply }, priority, awaited }]).await?;
-        let (decoding, worked) = pending.wait().await?;
+        let (decoding, compute_span) = pending.wait().await?;
         let audio = audio.clone();
         let word_times = settings.word_times;
-        Ok((spawn_blocking(move || Hypothesis::new(*decoding, &audio, word_times)).await?, worked))
+        Ok((spawn_blocking(move || Hypothesis::new(*decoding, &audio, word_times)).await?, compute_span))
     }
 }
 

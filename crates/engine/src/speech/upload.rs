@@ -88,7 +88,7 @@ impl Upload {
         let mut rejected = Vec::new();
         let mut unsent = String::new();
         while let Some(heard) = transcription.try_next().await? {
-            timing.add(heard.worked);
+            timing.add(heard.compute_span);
             rejected.extend(heard.rejected);
             for segment in heard.segments {
                 unsent.extend([if segments.is_empty() { "" } else { " " }, &segment.text]);

@@ -18,7 +18,7 @@ fn matrices(config: &Config) -> impl Iterator<Item = (String, [usize; 2])> {
         let projections = PROJECTIONS.iter().zip(config.shapes());
         projections.map(move |(name, shape)| (format!("model.layers.{layer}.{name}.weight"), shape))
     };
-    let head = (format!("{}.weight", lm_head(config)), [config.vocabulary, config.width]);
+    let head = (format!("{}.weight", lm_head(config)), [config.vocabulary, config.hidden_size]);
     (0..config.layers).flat_map(layer).chain([head])
 }
 
@@ -36,7 +36,7 @@ impl Llm {
             let types = matrices(config).map(|(name, shape)| loader.dtype(&name, shape));
             check_quantized_matmul(types.collect::<Result<_>>()?, loader.device())?;
         }
-        let table = [config.vocabulary, config.width];
+        let table = [config.vocabulary, config.hidden_size];
         let embeddings = loader.table(&format!("{EMBEDDINGS}.weight"), table)?;
         let layers = (0..config.layers).map(|index| Layer::load(index, config, options.kernels, loader));
         let layers = layers.collect::<Result<_>>()?;
@@ -46,7 +46,7 @@ impl Llm {
             options,
             embeddings,
             layers,
-            norm: loader.rms_norm("model.norm", config.width, config.epsilon)?,
+            norm: loader.rms_norm("model.norm", config.hidden_size, config.epsilon)?,
             lm_head: Projection::new(vec![head], None, options.kernels, loader.device())?,
             device: loader.device().clone(),
         })
@@ -59,7 +59,7 @@ impl Layer {
         let part = |number: usize| {
             let is_query_or_key = number < 2;
             loader.projection_part(&name(PROJECTIONS[number]), config.shapes()[number], |part| {
-                Ok(if config.interleaved && is_query_or_key { deinterleave(part, config.head_width) } else { part })
+                Ok(if config.interleaved && is_query_or_key { deinterleave(part, config.head_dim) } else { part })
             })
         };
         let projection = |numbers: Range<usize>| -> Result<Projection> {
@@ -67,26 +67,26 @@ impl Layer {
             let parts = numbers.map(part).collect::<Result<_>>()?;
             Ok(Projection::new(parts, Some(first_lora), kernels, loader.device())?)
         };
-        let norm = |part, width| loader.rms_norm(&name(part), width, config.epsilon);
+        let norm = |part, size| loader.rms_norm(&name(part), size, config.epsilon);
         let qk_norm = || -> Result<QkNorm> {
-            let query = norm("self_attn.q_norm", config.head_width)?;
-            Ok(QkNorm { query, key: norm("self_attn.k_norm", config.head_width)? })
+            let query = norm("self_attn.q_norm", config.head_dim)?;
+            Ok(QkNorm { query, key: norm("self_attn.k_norm", config.head_dim)? })
         };
         Ok(Self {
             qkv: projection(0..3)?,
             output: projection(3..4)?,
             gate_up: projection(4..6)?,
             down: projection(6..7)?,
-            attention_norm: norm("input_layernorm", config.width)?,
-            mlp_norm: norm("post_attention_layernorm", config.width)?,
+            attention_norm: norm("input_layernorm", config.hidden_size)?,
+            mlp_norm: norm("post_attention_layernorm", config.hidden_size)?,
             qk_norm: config.head_norms.then(qk_norm).transpose()?,
         })
     }
 }
 
 /// Puts GGUF's query or key rows back into transformers' order, in which PEFT saves adapters.
-fn deinterleave(ProjectionPart { weight, bias }: ProjectionPart, head_width: usize) -> ProjectionPart {
-    let half = head_width / 2;
-    let rows = (0..weight.rows()).map(|row| row / head_width * head_width + 2 * (row % half) + row % head_width / half);
+fn deinterleave(ProjectionPart { weight, bias }: ProjectionPart, head_dim: usize) -> ProjectionPart {
+    let half = head_dim / 2;
+    let rows = (0..weight.rows()).map(|row| row / head_dim * head_dim + 2 * (row % half) + row % head_dim / half);
     ProjectionPart { bias: bias.map(|bias| rows.clone().map(|row| bias[row]).collect()), weight: weight.select(rows) }
 }

@@ -111,8 +111,8 @@ impl Llm {
     /// A model that was loaded for the fused kernels can run them with or without graphs.
     pub fn cache_for(&self, blocks: usize, kernels: KernelPath) -> Result<Cache> {
         let rows = blocks * BLOCK_TOKENS;
-        let Config { kv_heads, head_width, .. } = self.config;
-        let layer = |_| KvCache::new(rows, kv_heads, head_width, self.options.kv_type, &self.device);
+        let Config { kv_heads, head_dim, .. } = self.config;
+        let layer = |_| KvCache::new(rows, kv_heads, head_dim, self.options.kv_type, &self.device);
         let mut layers = self.layers.iter().map(layer).collect::<Result<Vec<_>, _>>()?;
         if kernels == KernelPath::Plain {
             return Ok(Cache { layers, fused: None });

@@ -52,8 +52,8 @@ pub struct Config {
 impl Config {
     fn encoder(&self) -> Stack {
         Stack {
-            width: self.d_model,
-            inner: self.encoder_ffn_dim,
+            hidden_size: self.d_model,
+            intermediate_size: self.encoder_ffn_dim,
             heads: self.encoder_attention_heads,
             layers: self.encoder_layers,
             epsilon: EPSILON,
@@ -62,10 +62,10 @@ impl Config {
     }
 
     fn decoder(&self) -> Stack {
-        let inner = self.decoder_ffn_dim;
+        let intermediate_size = self.decoder_ffn_dim;
         let heads = self.decoder_attention_heads;
         let layers = self.decoder_layers;
-        Stack { inner, heads, layers, ..self.encoder() }
+        Stack { intermediate_size, heads, layers, ..self.encoder() }
     }
 
     pub fn with_layers(&self, layers: usize) -> Self {
@@ -127,8 +127,8 @@ impl Whisper {
     }
 
     pub fn cache(&self, slots: usize) -> Result<Cache> {
-        let Stack { width, heads, layers, .. } = self.config.decoder();
-        let cache = |rows| KvCache::new(slots * rows, heads, width / heads, KvType::Float, &self.device);
+        let Stack { hidden_size, heads, layers, .. } = self.config.decoder();
+        let cache = |rows| KvCache::new(slots * rows, heads, hidden_size / heads, KvType::Float, &self.device);
         let layer = |_| {
             Ok(LayerCache {
                 audio: cache(self.config.max_source_positions)?,

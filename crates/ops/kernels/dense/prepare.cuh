@@ -71,7 +71,7 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
     const float mean = scale ? block_reduce<Sum, ROW_THREADS>(moments.x) / width : 0.0f;
     const float factor = rsqrtf(fmaxf(mean_square - mean * mean, 0.0f) + epsilon);
 
-    float peak = 0.0f;
+    float max_abs = 0.0f;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int chunk = pass * ROW_THREADS + threadIdx.x;
@@ -83,12 +83,12 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
         }
         rotate_group(values[pass]);
 #pragma unroll
-        for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values[pass][i]));
+        for (int i = 0; i < 8; i++) max_abs = fmaxf(max_abs, fabsf(values[pass][i]));
     }
-    peak = block_reduce<Max, ROW_THREADS>(peak);
-    if (threadIdx.x == 0) row_scales[blockIdx.x] = peak / 127.0f + 0.0f * mean_square;
+    max_abs = block_reduce<Max, ROW_THREADS>(max_abs);
+    if (threadIdx.x == 0) row_scales[blockIdx.x] = max_abs / 127.0f + 0.0f * mean_square;
 
-    const float to_steps = peak > 0.0f ? 127.0f / peak : 0.0f;
+    const float to_steps = max_abs > 0.0f ? 127.0f / max_abs : 0.0f;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         uint32_t words[2] = {};

@@ -1,5 +1,5 @@
-// LoRA for a step that mixes adapters: shrink is x · Aᵀ, and expand adds that times B to a matmul's partial sums. One
-// launch of each serves up to three projections of the same input. A and B are read once for a tile of 8 tokens.
+// LoRA for a step that mixes adapters: shrink is x · Aᵀ, and expand adds that times B to a matmul's partial sums.
+// One launch of each serves up to three projections of the same input. A and B are read once for a tile of 8 tokens.
 #pragma once
 #include "../integers.cuh"
 #include "step.cuh"
@@ -66,14 +66,14 @@ BOUNDED_KERNEL(lora_shrink, LORA_THREADS, 4, float* shrunk, const uint4* x, cons
     }
 }
 
-// The grid is [tiles, projections, columns / 256], and a thread takes two columns of a projection's output. `parts` has
-// the first column and the width of each projection within a token's `token_stride` partial sums.
+// The grid is [tiles, projections, columns / 256], and a thread takes two columns of a projection's output. `shards`
+// has the first column and the width of each projection within a token's `token_stride` partial sums.
 BOUNDED_KERNEL(lora_expand, LORA_THREADS, 4, float* sums, const float* shrunk, const float* x_scales,
-               const StepCounts* counts, const LoraTile* tiles, const uint2* parts, int first_projection, int inputs,
+               const StepCounts* counts, const LoraTile* tiles, const uint2* shards, int first_projection, int inputs,
                int token_stride, int max_rank) {
     static_assert(LORA_THREADS == RANK_TILE * TILE_TOKENS);
     __shared__ __align__(16) float middle[RANK_TILE][TILE_TOKENS];
-    const uint2 part = parts[blockIdx.y];
+    const uint2 part = shards[blockIdx.y];
     if (2 * blockIdx.z * LORA_THREADS >= part.y) return;
     const unsigned column = 2 * (blockIdx.z * LORA_THREADS + threadIdx.x);
     for (int i = blockIdx.x; i < counts->lora_tiles; i += gridDim.x) {

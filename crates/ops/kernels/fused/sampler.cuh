@@ -65,11 +65,11 @@ struct Candidates {
         return block_reduce<Sum, SAMPLER_THREADS>(sum);
     }
 
-    // The highest threshold from `lowest` to `peak` at which the candidates' weights still add up to `target`.
+    // The highest threshold from `lowest` to `max_logit` at which the candidates' weights still add up to `target`.
     template <typename Weight>
-    __device__ float bisect(float lowest, float peak, float target, Weight weight) const {
+    __device__ float bisect(float lowest, float max_logit, float target, Weight weight) const {
         uint32_t low = to_rank(lowest);
-        uint32_t high = to_rank(peak);
+        uint32_t high = to_rank(max_logit);
         while (low < high) {
             const uint32_t middle = high - (high - low) / 2;
             if (total(from_rank(middle), weight) >= target) {
@@ -137,30 +137,30 @@ BOUNDED_KERNEL(sample, SAMPLER_THREADS, 1, uint32_t* tokens, float* logits, uint
         if (score > best) best = score, best_place = place;
     };
     for_each_allowed(keep_best);
-    const float peak = block_reduce<Max, SAMPLER_THREADS>(finite ? best : INFINITY);
-    if (fabsf(peak) == INFINITY) {
+    const float max_logit = block_reduce<Max, SAMPLER_THREADS>(finite ? best : INFINITY);
+    if (fabsf(max_logit) == INFINITY) {
         if (threadIdx.x == 0) tokens[blockIdx.x] = NO_TOKEN;
         return;
     }
 
     if (row.temperature > 0.0f) {
-        const auto probability = [&](float logit) { return expf((logit - peak) / row.temperature); };
+        const auto probability = [&](float logit) { return expf((logit - max_logit) / row.temperature); };
         float threshold = row.top_k ? top_k_bound(best, row.top_k) : -INFINITY;
         for_each_allowed([&](int place, float logit) {
             if (logit < threshold) return;
             candidates.logits[candidates.count * SAMPLER_THREADS] = logit;
             candidates.places[candidates.count++ * SAMPLER_THREADS] = place;
         });
-        if (row.top_k) threshold = candidates.bisect(threshold, peak, row.top_k, [](float) { return 1.0f; });
+        if (row.top_k) threshold = candidates.bisect(threshold, max_logit, row.top_k, [](float) { return 1.0f; });
         if (row.top_p < 1.0f) {
-            threshold = candidates.bisect(threshold, peak, row.top_p * candidates.total(threshold, probability), probability);
+            threshold = candidates.bisect(threshold, max_logit, row.top_p * candidates.total(threshold, probability), probability);
         }
         best = -INFINITY;
         for (int i = 0; i < candidates.count; i++) {
             const float logit = candidates.logits[i * SAMPLER_THREADS];
             if (logit < threshold) continue;
             const int place = candidates.places[i * SAMPLER_THREADS];
-            keep_best(place, (logit - peak) / row.temperature + gumbel_noise(row, place * SAMPLER_THREADS + threadIdx.x));
+            keep_best(place, (logit - max_logit) / row.temperature + gumbel_noise(row, place * SAMPLER_THREADS + threadIdx.x));
         }
     }
     // Of equal scores, the lowest token wins. A float holds every token's number exactly.

@@ -32,7 +32,7 @@ pub fn attention(queries: &Tensor, kv: Kv, layout: KvLayout, spans: &Spans) -> R
     let (tokens, width) = queries.dims2()?;
     let stride = queries.stride()[0];
     let queries = Values::of(queries)?;
-    let group = width / layout.head_width / layout.heads;
+    let group = width / layout.head_dim / layout.heads;
     let tasks = |spans, most_keys| Task::all(kv, layout, spans, group, most_keys);
     let (shared, own) = match &spans.cascade {
         Some(passes) => (tasks(&passes.prefixes, SHARED_KEYS), tasks(&passes.suffixes, usize::MAX)),
@@ -144,7 +144,7 @@ impl<'a> Task<'a> {
     /// Each row's token and column.
     fn places(&self) -> impl Iterator<Item = (usize, usize)> {
         self.batch_rows()
-            .map(|row| (row / self.group, (self.head * self.group + row % self.group) * self.layout.head_width))
+            .map(|row| (row / self.group, (self.head * self.group + row % self.group) * self.layout.head_dim))
     }
 
     fn attend(&self, queries: &[f32], stride: usize) -> AttentionState {
@@ -152,7 +152,7 @@ impl<'a> Task<'a> {
             let scratch = bytemuck::cast_slice_mut(scratch);
             // SAFETY: `with_lanes!` selects only an instruction set that the processor has.
             unsafe {
-                with_lanes!(L, WIDE => match self.layout.head_width {
+                with_lanes!(L, WIDE => match self.layout.head_dim {
                     32 => self.run::<L, 32>(queries, stride, scratch),
                     64 => self.run::<L, 64>(queries, stride, scratch),
                     _ => self.run::<L, WIDEST_HEAD>(queries, stride, scratch),
@@ -163,7 +163,7 @@ impl<'a> Task<'a> {
 
     fn store(&self, AttentionState { mut sums, stride, softmaxes }: AttentionState, output: &Output) {
         for (((token, column), sums), softmax) in self.places().zip(sums.chunks_exact_mut(stride)).zip(softmaxes) {
-            let sums = &mut sums[..self.layout.head_width];
+            let sums = &mut sums[..self.layout.head_dim];
             for sum in &mut *sums {
                 *sum /= softmax.row_sum;
             }

@@ -231,7 +231,7 @@ impl Run<'_> {
                     for v in 0..WIDE {
                         let total = totals[r][v];
                         totals[r][v] =
-                            if EIGHT { total.add_fours(value, weights[v]) } else { total.add_twos(value, weights[v]) };
+                            if EIGHT { total.dot_u8_i8(value, weights[v]) } else { total.dot_i16(value, weights[v]) };
                     }
                 }
             }

@@ -63,7 +63,7 @@ pub fn append(
     spans: &Spans,
     mut store: impl FnMut(usize, &[f32]),
 ) -> Result<()> {
-    let width = layout.head_width;
+    let width = layout.head_dim;
     for (source, first) in [(keys, layout.first_key), (values, layout.first_value)] {
         let stride = source.stride()[0];
         let source = Values::of(source)?;
@@ -79,8 +79,8 @@ pub fn append(
 pub fn quantize(head: &[f32], values: &mut [i8], scales: &mut [f16]) {
     for ((group, values), scale) in head.chunks(SCALE_GROUP).zip(values.chunks_mut(SCALE_GROUP)).zip(scales) {
         // A NaN goes into the scale, so that it shows in the logits.
-        let peak = group.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
-        *scale = f16::from_f32(peak / 127.0);
+        let max_abs = group.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
+        *scale = f16::from_f32(max_abs / 127.0);
         let step = scale.to_f32();
         for (stored, value) in values.iter_mut().zip(group) {
             *stored = (value / step).round_ties_even().clamp(-127.0, 127.0) as i8;

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 #[inline(always)]
 pub fn fma<L: Lanes>(a: f32, b: f32, c: f32) -> f32 {
-    if L::FUSED { a.mul_add(b, c) } else { a * b + c }
+    if L::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
 }
 
 /// Within 2e-7 of eˣ, relatively. It gives exactly 0 far below zero, so that no denormal slows the matmul that follows.

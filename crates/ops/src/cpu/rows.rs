@@ -93,8 +93,8 @@ pub fn rope(x: &Tensor, angles: &Tensor, norm: Option<&Norm>) -> Result<Tensor> 
 }
 
 /// The orthonormal Walsh-Hadamard transform of each head.
-pub fn hadamard(x: &Tensor, head_width: usize) -> Result<Tensor> {
-    let factor = (head_width as f32).sqrt().recip();
+pub fn hadamard(x: &Tensor, head_dim: usize) -> Result<Tensor> {
+    let factor = (head_dim as f32).sqrt().recip();
     map_rows(
         x,
         #[inline(always)]
@@ -102,7 +102,7 @@ pub fn hadamard(x: &Tensor, head_width: usize) -> Result<Tensor> {
             for (output, input) in output.iter_mut().zip(input) {
                 *output = input * factor;
             }
-            for distance in (0..head_width.ilog2()).map(|stage| 1 << stage) {
+            for distance in (0..head_dim.ilog2()).map(|stage| 1 << stage) {
                 for pairs in output.chunks_exact_mut(2 * distance) {
                     let (low, high) = pairs.split_at_mut(distance);
                     for (a, b) in low.iter_mut().zip(high) {

@@ -58,25 +58,25 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     }
 }
 
-/// Like [`vectorised`], and binds `$lanes` to the processor's [`Lanes`] type. `$wide` is the number of accumulator
+/// Like [`vectorised`], and binds `$lanes` to the processor's [`Lanes`] type. `$accumulators` is the number of
 /// vectors for each row of a tile that fit in its registers.
 macro_rules! with_lanes {
-    ($lanes:ident, $wide:ident => $work:expr) => {
+    ($lanes:ident, $accumulators:ident => $work:expr) => {
         match $crate::cpu::simd::isa() {
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Isa::Avx512 => with_lanes!(@ x86::with_avx512, x86::Avx512, 4, $lanes, $wide, $work),
+            $crate::cpu::simd::Isa::Avx512 => with_lanes!(@ x86::with_avx512, x86::Avx512, 4, $lanes, $accumulators, $work),
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Isa::Avx2 => with_lanes!(@ x86::with_avx2, x86::Avx2, 1, $lanes, $wide, $work),
-            $crate::cpu::simd::Isa::Portable => with_lanes!(@ portably, Portable, 1, $lanes, $wide, $work),
+            $crate::cpu::simd::Isa::Avx2 => with_lanes!(@ x86::with_avx2, x86::Avx2, 1, $lanes, $accumulators, $work),
+            $crate::cpu::simd::Isa::Portable => with_lanes!(@ portably, Portable, 1, $lanes, $accumulators, $work),
         }
     };
-    (@ $($run:ident)::+, $($type:ident)::+, $count:literal, $lanes:ident, $wide:ident, $work:expr) => {
+    (@ $($run:ident)::+, $($type:ident)::+, $count:literal, $lanes:ident, $accumulators:ident, $work:expr) => {
         $crate::cpu::simd::$($run)::+(
             #[inline(always)]
             || {
                 type $lanes = $crate::cpu::simd::$($type)::+;
                 #[allow(dead_code)]
-                const $wide: usize = $count;
+                const $accumulators: usize = $count;
                 $work
             },
         )
@@ -99,7 +99,7 @@ pub fn has_only_avx2() -> bool {
 /// Every method needs its instruction set to be present, and a pointer to 16 valid elements.
 pub trait Lanes: Copy {
     /// Whether `f32::mul_add` is an instruction here, and not a library call.
-    const FUSED: bool;
+    const HAS_FMA: bool;
 
     /// Prefetches a cache line. The address need not be valid.
     #[inline(always)]
@@ -121,11 +121,11 @@ pub trait Lanes: Copy {
     unsafe fn load_i8(from: *const i8) -> Self;
     /// The high or the low four bits of each byte.
     unsafe fn load_nibbles(from: *const u8, high: bool) -> Self;
-    /// Adds two products of i16 pairs to each lane's i32 sum. This method, `add_fours` and `to_floats` treat each
+    /// Adds two products of i16 pairs to each lane's i32 sum. This method, `dot_u8_i8` and `to_floats` treat each
     /// lane's bits as integers.
-    unsafe fn add_twos(self, a: Self, b: Self) -> Self;
+    unsafe fn dot_i16(self, a: Self, b: Self) -> Self;
     /// Adds four products of u8 and i8 to each lane's i32 sum. The sum of each two adjacent products must fit an i16.
-    unsafe fn add_fours(self, unsigned: Self, signed: Self) -> Self;
+    unsafe fn dot_u8_i8(self, unsigned: Self, signed: Self) -> Self;
     unsafe fn to_floats(self) -> Self;
 }
 
@@ -133,7 +133,7 @@ pub trait Lanes: Copy {
 macro_rules! lanes {
     ($type:ty, $fused:expr, { $(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)* }) => {
         impl Lanes for $type {
-            const FUSED: bool = $fused;
+            const HAS_FMA: bool = $fused;
             $(
                 #[inline(always)]
                 #[allow(unused_unsafe)]
@@ -156,10 +156,10 @@ fn add_products<A: Pod + Into<i32>, B: Pod + Into<i32>>(sums: Portable, a: Porta
 }
 
 lanes!(Portable, cfg!(target_arch = "aarch64"), {
-    fn add_twos(self, a: Self, b: Self) -> Self {
+    fn dot_i16(self, a: Self, b: Self) -> Self {
         add_products::<i16, i16>(self, a, b)
     }
-    fn add_fours(self, unsigned: Self, signed: Self) -> Self {
+    fn dot_u8_i8(self, unsigned: Self, signed: Self) -> Self {
         add_products::<u8, i8>(self, unsigned, signed)
     }
     fn to_floats(self) -> Self {
@@ -213,15 +213,15 @@ pub mod x86 {
     }
 
     lanes!(Avx512, true, {
-        fn add_twos(self, a: Self, b: Self) -> Self {
+        fn dot_i16(self, a: Self, b: Self) -> Self {
             _mm512_castsi512_ps(_mm512_add_epi32(
                 _mm512_castps_si512(self),
                 _mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)),
             ))
         }
-        fn add_fours(self, unsigned: Self, signed: Self) -> Self {
+        fn dot_u8_i8(self, unsigned: Self, signed: Self) -> Self {
             let twos = _mm512_maddubs_epi16(_mm512_castps_si512(unsigned), _mm512_castps_si512(signed));
-            self.add_twos(_mm512_castsi512_ps(twos), _mm512_castsi512_ps(_mm512_set1_epi16(1)))
+            self.dot_i16(_mm512_castsi512_ps(twos), _mm512_castsi512_ps(_mm512_set1_epi16(1)))
         }
         fn to_floats(self) -> Self {
             _mm512_cvtepi32_ps(_mm512_castps_si512(self))
@@ -278,12 +278,12 @@ pub mod x86 {
     }
 
     lanes!(Avx2, true, {
-        fn add_twos(self, a: Self, b: Self) -> Self {
+        fn dot_i16(self, a: Self, b: Self) -> Self {
             halves!(i => _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self[i]), _mm256_madd_epi16(_mm256_castps_si256(a[i]), _mm256_castps_si256(b[i])))))
         }
-        fn add_fours(self, unsigned: Self, signed: Self) -> Self {
+        fn dot_u8_i8(self, unsigned: Self, signed: Self) -> Self {
             let twos = halves!(i => _mm256_castsi256_ps(_mm256_maddubs_epi16(_mm256_castps_si256(unsigned[i]), _mm256_castps_si256(signed[i]))));
-            self.add_twos(twos, [_mm256_castsi256_ps(_mm256_set1_epi16(1)); 2])
+            self.dot_i16(twos, [_mm256_castsi256_ps(_mm256_set1_epi16(1)); 2])
         }
         fn to_floats(self) -> Self {
             halves!(i => _mm256_cvtepi32_ps(_mm256_castps_si256(self[i])))

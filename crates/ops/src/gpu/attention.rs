@@ -28,7 +28,7 @@ impl Gpu {
         spans: &Spans,
     ) -> Result<Tensor> {
         let dtype = queries.dtype();
-        let group = queries.dim(1)? / layout.head_width / layout.heads;
+        let group = queries.dim(1)? / layout.head_dim / layout.heads;
         let passes = spans.cascade.as_ref().map_or(vec![spans], |passes| vec![&passes.prefixes, &passes.suffixes]);
         let row_blocks = |span: &Span| (span.queries * group).div_ceil(BLOCK_ROWS);
         let splits = |pass: &Spans| {
@@ -38,7 +38,7 @@ impl Gpu {
         };
         let mut first_split = 0;
         let total_splits = passes.iter().copied().map(splits).sum::<usize>();
-        let width = layout.head_width;
+        let width = layout.head_dim;
         let heads = spans.tokens() * layout.heads * group;
         let kind = match scales {
             Some(_) => "int8",
@@ -102,7 +102,7 @@ impl Gpu {
             Pointer(spans.uploaded.as_ref().context("the batch is not on the GPU")?, U32),
             Int(spans.spans.len()),
             Int(keys.stride()[0]),
-            Int(layout.head_width),
+            Int(layout.head_dim),
             Int(layout.first_value),
             Int(layout.head_stride),
         ];

@@ -1,6 +1,6 @@
 //! Kernels on a real card.
 
-use super::{Card, Gpu, Launch, Replay, Runtime};
+use super::{DeviceProperties, Gpu, Launch, Replay, Runtime};
 use candle_core::{
     Context, CudaDevice, Device, Result, Storage, Tensor, bail,
     cuda::{
@@ -25,13 +25,13 @@ struct Driver {
 }
 
 /// A graph, and the stream that it is replayed on, which is not the one that captured it.
-struct Instance {
+struct GraphExec {
     graph: CudaGraph,
     stream: Arc<CudaStream>,
 }
 
 // SAFETY: a graph must not be used by two threads at once, and may move between them.
-unsafe impl Send for Instance {}
+unsafe impl Send for GraphExec {}
 
 impl Gpu {
     pub fn open() -> Result<Self> {
@@ -50,7 +50,7 @@ impl Gpu {
         }
         let multiprocessors =
             context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
-        let card = Card {
+        let card = DeviceProperties {
             name,
             multiprocessors: multiprocessors as usize,
             driver_version: driver_version()?,
@@ -146,7 +146,7 @@ impl Runtime for Driver {
         // SAFETY: both handles are valid. The upload takes the graph's memory now, while the memory plan can still
         // count it.
         unsafe { result::graph::upload(graph.cu_graph_exec(), self.stream.cu_stream()) }.w()?;
-        Ok(Box::new(Instance { graph, stream: self.stream.clone() }))
+        Ok(Box::new(GraphExec { graph, stream: self.stream.clone() }))
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
@@ -190,7 +190,7 @@ impl Runtime for Driver {
     }
 }
 
-impl Replay for Instance {
+impl Replay for GraphExec {
     unsafe fn replay(&self) -> Result<()> {
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: both handles are valid, and the rest is the caller's promise.

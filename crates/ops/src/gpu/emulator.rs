@@ -1,6 +1,6 @@
 //! Kernels compiled for the CPU, over tensors in host memory.
 
-use super::{Card, Gpu, Launch, Replay, Runtime};
+use super::{DeviceProperties, Gpu, Launch, Replay, Runtime};
 use candle_core::{CpuStorage, Device, Error, Result, Storage, Tensor, bail};
 use libloading::Library;
 use std::{path::Path, sync::Arc};
@@ -23,7 +23,7 @@ impl Gpu {
     pub fn emulate(library: &Path) -> Result<Self> {
         // SAFETY: the library is our own emulator, which does nothing as it loads.
         let library = unsafe { Library::new(library) }.map_err(Error::wrap)?;
-        let card = Card {
+        let card = DeviceProperties {
             name: "emulated".into(),
             multiprocessors: MULTIPROCESSORS,
             driver_version: String::new(),

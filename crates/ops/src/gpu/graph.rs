@@ -92,8 +92,8 @@ pub(super) fn record_in_capture(launch: Launch) -> Option<Launch> {
 impl Gpu {
     /// Captures the kernels that `work` launches as a graph, without running them.
     pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (capture, worked) = Capture::default().record(work);
-        worked.and_then(|()| self.instantiate(capture))
+        let (capture, recorded) = Capture::default().record(work);
+        recorded.and_then(|()| self.instantiate(capture))
     }
 
     pub(super) fn instantiate(&self, Capture { launches, tensors, .. }: Capture) -> Result<Graph> {

@@ -34,13 +34,13 @@ pub const PTX: Option<&str> = None;
 
 pub(crate) struct Gpu {
     pub device: candle_core::Device,
-    pub card: Card,
+    pub card: DeviceProperties,
     runtime: Box<dyn Runtime>,
     counts: Mutex<GpuCounts>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Card {
+pub struct DeviceProperties {
     pub name: String,
     pub multiprocessors: usize,
     pub driver_version: String,

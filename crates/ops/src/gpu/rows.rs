@@ -72,13 +72,13 @@ impl Gpu {
     }
 
     /// The Hadamard transform of each head. `x` may have a row stride larger than its width.
-    pub fn hadamard(&self, x: &Tensor, head_width: usize) -> Result<Tensor> {
+    pub fn hadamard(&self, x: &Tensor, head_dim: usize) -> Result<Tensor> {
         let (tokens, width) = x.dims2()?;
         // SAFETY: a warp for each head of each token writes that head.
         unsafe {
             let output = self.output(x.shape(), F32)?;
             let arguments = [Pointer(&output, F32), Pointer(x, F32), Int(x.stride()[0])];
-            self.launch(&format!("hadamard_{head_width}"), [tokens, width / head_width, 1], 32, &arguments)?;
+            self.launch(&format!("hadamard_{head_dim}"), [tokens, width / head_dim, 1], 32, &arguments)?;
             Ok(output)
         }
     }

@@ -15,14 +15,14 @@ pub async fn report(engine: &Engine, health: &HealthReporter) {
 }
 
 /// Returns once the server stops.
-pub async fn follow(engine: &Engine, mut health: HealthReporter) {
+pub async fn watch_readiness(engine: &Engine, mut health: HealthReporter) {
     let mut readiness = engine.readiness();
     let mut over = false;
     while !over {
         report(engine, &health).await;
         over = tokio::select! {
             _ = readiness.changed() => false,
-            () = engine.leaving.cancelled() => true,
+            () = engine.draining.cancelled() => true,
             () = engine.fault().cancelled() => true,
         };
     }

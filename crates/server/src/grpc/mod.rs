@@ -73,7 +73,7 @@ pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard
     }
     let incoming = connections::incoming(listener, engine.stopping.clone());
     let serving = server.add_routes(guarded.into()).serve_with_incoming_shutdown(incoming, engine.stopping.cancelled());
-    tokio::try_join!(serving, health::follow(engine, health).map(Ok))?;
+    tokio::try_join!(serving, health::watch_readiness(engine, health).map(Ok))?;
     Ok(())
 }
 
@@ -84,7 +84,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
         && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
     let call = guard.open(known.then_some(path), &request);
     let replied = CancellationToken::new();
-    let request = request.map(|body| unread::outlast(body, replied.clone()));
+    let request = request.map(|body| unread::drain_on_drop(body, replied.clone()));
     let replied = replied.drop_guard();
     // The timeout fires just ahead of tonic's own, which would answer CANCELLED instead of DEADLINE_EXCEEDED.
     let deadline = replies::deadline(request.headers()).map(|time| time.saturating_sub(Duration::from_millis(2)));

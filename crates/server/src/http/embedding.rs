@@ -13,7 +13,7 @@ pub struct Vectors {
 }
 
 /// Embeds the request's `input`. It consumes the remaining fields, and refuses unsupported ones.
-pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, ignored: &str) -> Result<Vectors> {
+pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, ignored_fields: &str) -> Result<Vectors> {
     if fields.peek("input").is_null() {
         return Err(fields.refuse("input", "is missing"));
     }
@@ -24,13 +24,13 @@ pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, igno
     }
     let texts = fields.strings("input")?;
     let dimensions = fields.optional::<NonZeroUsize>("dimensions")?;
-    fields.finish(ignored, &Value::Null)?;
-    let done = engine.embed(texts, true, overflow, Priority::Normal).await?;
-    if let Some((width, asked)) = done.value.first().map(|one| one.values.len()).zip(dimensions)
-        && width != asked.get()
-    {
-        return Err(Failure::of_field("dimensions".into(), &format!("is not supported, except as {width}")));
+    fields.finish(ignored_fields, &Value::Null)?;
+    let size = engine.embedding_size()?;
+    if dimensions.is_some_and(|asked| asked.get() != size) {
+        return Err(Failure::of_field("dimensions".into(), &format!("is not supported, except as {size}")));
     }
+    let normalize = true;
+    let done = engine.embed(texts, normalize, overflow, Priority::Normal).await?;
     let tokens = done.value.iter().map(|one| one.tokens).sum();
     let truncated = done.value.iter().map(|one| one.truncated).collect();
     Ok(Vectors {

@@ -10,20 +10,20 @@ use std::{collections::HashMap, sync::Arc};
 /// position in a long text.
 const KEY_BYTES: [usize; 2] = [8, 3];
 /// Only this many of a key's latest positions are compared.
-const MAX_PLACES: usize = 48;
+const MAX_CANDIDATES: usize = 48;
 /// Matches are measured up to this many bytes, because a longer one makes a draft token no likelier.
 pub const LONGEST_MATCH: usize = 32;
 
 pub struct Lookup {
     vocabulary: Arc<Vocabulary>,
     bytes: Vec<u8>,
-    places: Vec<Place>,
+    places: Vec<Position>,
     /// For each length of key, the latest place with each key.
     latest: [HashMap<u64, u32>; 2],
 }
 
 /// The start of a token.
-struct Place {
+struct Position {
     token: u32,
     offset: u32,
     /// The place before it with the same key, for each length of key.
@@ -49,7 +49,7 @@ impl Lookup {
         for &token in tokens {
             let place = self.places.len() as u32;
             let earlier = std::array::from_fn(|i| self.latest[i].insert(key(&self.bytes, KEY_BYTES[i])?, place));
-            self.places.push(Place { token, offset: self.bytes.len() as u32, earlier });
+            self.places.push(Position { token, offset: self.bytes.len() as u32, earlier });
             self.bytes.extend(self.vocabulary.bytes(token));
         }
     }
@@ -66,7 +66,7 @@ impl Lookup {
         (0..KEY_BYTES.len()).find_map(|i| {
             let latest = self.latest[i].get(&key(&context, KEY_BYTES[i])?).copied();
             let places = std::iter::successors(latest, |&place| self.places[place as usize].earlier[i]);
-            let places = places.take(MAX_PLACES).map(|place| &self.places[place as usize]);
+            let places = places.take(MAX_CANDIDATES).map(|place| &self.places[place as usize]);
             let matches = places.filter(|place| allows(place.token)).map(|place| {
                 let pairs = self.bytes[..place.offset as usize].iter().rev().zip(context.iter().rev());
                 Match {

@@ -57,7 +57,7 @@ impl ImageEncoder for Vit {
             ensure!(fits, "`{name}` has the shape {shape}, and config.json implies rows of {width}");
             Ok(values.chunks(values.len() / count).map(|image| image[..width].to_vec()).collect())
         };
-        let both = rows(&self.states, self.config.stack.width)?.into_iter().zip(rows(&self.logits, labels)?);
+        let both = rows(&self.states, self.config.stack.hidden_size)?.into_iter().zip(rows(&self.logits, labels)?);
         Ok(both.map(|(embedding, logits)| Features { embedding, probabilities: softmax(logits) }).collect())
     }
 }

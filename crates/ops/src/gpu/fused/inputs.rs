@@ -97,8 +97,8 @@ impl Sections {
             sampler_rows: section(bucket.logit_rows * size_of::<DeviceSamplerRow>()),
             lora_tiles: section(bucket.tokens * size_of::<LoraTile>()),
             attention_tiles: section((2 * bucket.tokens + shape.split_tiles()) * size_of::<AttentionTile>()),
-            angles: section(bucket.tokens * shape.head_width * size_of::<f32>()),
-            residual: section(bucket.tokens * shape.width * size_of::<f32>()),
+            angles: section(bucket.tokens * shape.head_dim * size_of::<f32>()),
+            residual: section(bucket.tokens * shape.hidden_size * size_of::<f32>()),
             variable: section(0),
         }
     }
@@ -131,8 +131,8 @@ impl<'a> Writer<'a> {
         let spans = batch.spans(&Device::cpu())?;
         let sections = self.sections;
         if spans.key_rows > cache_rows
-            || batch.embeddings.len() != spans.tokens() * self.shape.width
-            || 2 * batch.rope_frequencies.len() != self.shape.head_width
+            || batch.embeddings.len() != spans.tokens() * self.shape.hidden_size
+            || 2 * batch.rope_frequencies.len() != self.shape.head_dim
             || samplers.len() != batch.logit_rows.len()
         {
             bail!("a batch does not fit its model, its cache or its samplers");

@@ -38,8 +38,8 @@ pub struct Activations {
 
 /// A handle to the step's sums buffer, which currently holds a projection's split-K partial sums.
 pub struct PartialSums {
-    parts: Tensor,
-    part_rows: Vec<usize>,
+    shards: Tensor,
+    output_sizes: Vec<usize>,
     width: usize,
     splits: usize,
 }
@@ -92,7 +92,7 @@ impl<'a> FusedOps<'a> {
     }
 
     fn add_rms_norm(&mut self, norm: &Norm, rows: Rows) -> Result<Activations> {
-        let width = self.step.shape.width;
+        let width = self.step.shape.hidden_size;
         if norm.scale.elem_count() != width || norm.shift.is_some() {
             bail!("the fused step takes an RMS norm of {width} values");
         }
@@ -154,12 +154,12 @@ impl<'a> FusedOps<'a> {
         unsafe { self.step.gpu.launch(&format!("quantized_matmul_{block}"), grid, THREADS, &arguments) }
     }
 
-    fn lora(&self, matrix: &PackedMatrix, first: usize, splits: usize) -> Result<()> {
+    fn lora(&self, matrix: &PackedMatrix, first_projection: usize, splits: usize) -> Result<()> {
         let shape = &self.step.shape;
-        let parts = matrix.part_rows.len();
-        let own = matrix.part_rows.iter().map(|&rows| [rows, matrix.columns]);
-        if !own.eq(shape.lora_shapes.iter().copied().skip(first).take(parts)) {
-            bail!("adapters have no projection {first} of this shape");
+        let projections = matrix.output_sizes.len();
+        let own = matrix.output_sizes.iter().map(|&rows| [rows, matrix.columns]);
+        if !own.eq(shape.lora_shapes.iter().copied().skip(first_projection).take(projections)) {
+            bail!("adapters have no projection {first_projection} of this shape");
         }
         let shrunk = Pointer(&self.step.buffers.lora_shrunk, F32);
         let tiles = self.input(self.sections.lora_tiles);
@@ -170,7 +170,7 @@ impl<'a> FusedOps<'a> {
             self.activations(),
             self.counts(),
             tiles,
-            Int(first),
+            Int(first_projection),
             Int(matrix.columns),
             Int(shape.max_lora_rank),
         ];
@@ -180,19 +180,19 @@ impl<'a> FusedOps<'a> {
             self.activation_scales(),
             self.counts(),
             tiles,
-            Pointer(&matrix.parts, U32),
-            Int(first),
+            Pointer(&matrix.shards, U32),
+            Int(first_projection),
             Int(matrix.columns),
             Int(splits * matrix.rows),
             Int(shape.max_lora_rank),
         ];
-        let widest = matrix.part_rows.iter().max().unwrap_or(&1);
+        let widest = matrix.output_sizes.iter().max().unwrap_or(&1);
         // SAFETY: each step's adapters are checked against `lora_shapes`, which this matrix has too.
         unsafe {
-            self.step.gpu.launch("lora_shrink", [blocks, parts, LORA_SPLITS / WARPS], THREADS, &shrink)?;
+            self.step.gpu.launch("lora_shrink", [blocks, projections, LORA_SPLITS / WARPS], THREADS, &shrink)?;
             self.step.gpu.launch(
                 "lora_expand",
-                [blocks, parts, widest.div_ceil(2 * THREADS as usize)],
+                [blocks, projections, widest.div_ceil(2 * THREADS as usize)],
                 THREADS,
                 &expand,
             )
@@ -215,13 +215,18 @@ impl LlmOps for FusedOps<'_> {
         if let Some(first) = projection.first_lora.filter(|_| self.bucket.has_lora) {
             self.lora(matrix, first, splits)?;
         }
-        Ok(PartialSums { parts: matrix.parts.clone(), part_rows: matrix.part_rows.clone(), width: matrix.rows, splits })
+        Ok(PartialSums {
+            shards: matrix.shards.clone(),
+            output_sizes: matrix.output_sizes.clone(),
+            width: matrix.rows,
+            splits,
+        })
     }
 
     fn project_onto_residual(&mut self, x: Activations, projection: &Projection) -> Result<()> {
         let sums = self.project(x, projection)?;
-        if sums.part_rows != [self.step.shape.width] || sums.width != self.step.shape.width {
-            bail!("outputs of {:?} do not fit the residual stream", sums.part_rows);
+        if sums.output_sizes != [self.step.shape.hidden_size] || sums.width != self.step.shape.hidden_size {
+            bail!("outputs of {:?} do not fit the residual stream", sums.output_sizes);
         }
         self.pending_splits = sums.splits;
         Ok(())
@@ -229,10 +234,10 @@ impl LlmOps for FusedOps<'_> {
 
     fn attention(&mut self, qkv: PartialSums, norm: Option<&QkNorm>, cache: &mut KvCache) -> Result<Activations> {
         let FusedStep { shape, buffers, gpu, cache_rows, .. } = self.step;
-        let width = shape.head_width;
+        let width = shape.head_dim;
         let Store::Gpu { values, scales } = &cache.store else { bail!("the cache is not on the GPU") };
-        if qkv.part_rows != [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * width)
-            || (cache.layout.heads, cache.layout.head_width, cache.rows) != (shape.kv_heads, width, *cache_rows)
+        if qkv.output_sizes != [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * width)
+            || (cache.layout.heads, cache.layout.head_dim, cache.rows) != (shape.kv_heads, width, *cache_rows)
             || norm.is_some_and(|norm| [&norm.query, &norm.key].iter().any(|norm| norm.scale.elem_count() != width))
         {
             bail!("a layer's attention does not fit the fused step");
@@ -249,7 +254,7 @@ impl LlmOps for FusedOps<'_> {
             self.sums(),
             self.counts(),
             tokens,
-            Pointer(&qkv.parts, U32),
+            Pointer(&qkv.shards, U32),
             self.input(self.sections.angles),
             Optional(norm.map(|norm| &norm.query.scale), F32),
             Optional(norm.map(|norm| &norm.key.scale), F32),
@@ -298,16 +303,16 @@ impl LlmOps for FusedOps<'_> {
     }
 
     fn silu_and_mul(&mut self, gate_up: PartialSums) -> Result<Activations> {
-        let width = self.step.shape.inner;
-        if gate_up.part_rows != [width; 2] || !width.is_multiple_of(TILE_COLUMNS) {
-            bail!("outputs of {:?} do not fit the fused step's SwiGLU", gate_up.part_rows);
+        let width = self.step.shape.intermediate_size;
+        if gate_up.output_sizes != [width; 2] || !width.is_multiple_of(TILE_COLUMNS) {
+            bail!("outputs of {:?} do not fit the fused step's SwiGLU", gate_up.output_sizes);
         }
         let arguments = [
             self.activations(),
             self.activation_scales(),
             self.sums(),
             self.counts(),
-            Pointer(&gate_up.parts, U32),
+            Pointer(&gate_up.shards, U32),
             Int(gate_up.width),
             Int(gate_up.splits),
         ];
@@ -319,15 +324,15 @@ impl LlmOps for FusedOps<'_> {
     fn lm_head(&mut self, norm: &Norm, head: &Projection) -> Result<()> {
         let FusedStep { shape, buffers, gpu, .. } = self.step;
         let head = packed(head)?;
-        if head.part_rows != [shape.vocabulary] {
-            bail!("outputs of {:?} are not the vocabulary", head.part_rows);
+        if head.output_sizes != [shape.vocabulary] {
+            bail!("outputs of {:?} are not the vocabulary", head.output_sizes);
         }
         let x = self.add_rms_norm(norm, Rows::Logits)?;
         self.matmul(&x, head, Rows::Logits, 1)?;
         let arguments = [
             Pointer(&buffers.sampled.on_device, U32),
             self.sums(),
-            Pointer(&buffers.sampler_places, F16),
+            Pointer(&buffers.candidate_indices, F16),
             self.counts(),
             self.input(self.sections.sampler_rows),
             Int(shape.vocabulary),

@@ -20,8 +20,8 @@ pub(crate) struct PackedMatrix {
     pub(super) tiles: Tensor,
     pub(super) bias: Option<Tensor>,
     /// For kernels: the first row and the number of rows of each matrix, in the order in which they were given.
-    pub(super) parts: Tensor,
-    pub(super) part_rows: Vec<usize>,
+    pub(super) shards: Tensor,
+    pub(super) output_sizes: Vec<usize>,
     pub(super) q4_blocks: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
@@ -46,7 +46,7 @@ impl PackedMatrix {
         order.sort_by_key(|(_, part)| !is_q4(part));
 
         let tiles = gpu.zeros(parts.iter().map(bytes).sum(), U8)?;
-        let mut places = vec![[0; 2]; parts.len()];
+        let mut shards = vec![[0; 2]; parts.len()];
         let mut bias = vec![0.0; rows];
         let mut first_row = 0;
         let mut first_byte = 0;
@@ -61,7 +61,7 @@ impl PackedMatrix {
             if let Some(own) = &part.bias {
                 bias[first_row..][..own.len()].copy_from_slice(own);
             }
-            places[index] = [first_row as u32, part.weight.rows() as u32];
+            shards[index] = [first_row as u32, part.weight.rows() as u32];
             first_row += padded_rows(part);
             first_byte += bytes(part);
         }
@@ -69,8 +69,8 @@ impl PackedMatrix {
         Ok(Self {
             tiles,
             bias: has_bias.then(|| Tensor::new(bias, &gpu.device)).transpose()?,
-            parts: Tensor::new(places.as_flattened(), &gpu.device)?,
-            part_rows: parts.iter().map(|part| part.weight.rows()).collect(),
+            shards: Tensor::new(shards.as_flattened(), &gpu.device)?,
+            output_sizes: parts.iter().map(|part| part.weight.rows()).collect(),
             q4_blocks: parts.iter().filter(|part| is_q4(part)).map(padded_rows).sum::<usize>() / BLOCK_ROWS,
             rows,
             columns,

@@ -45,7 +45,7 @@ struct Buffers {
     queries: Tensor,
     attention_states: Tensor,
     lora_shrunk: Tensor,
-    sampler_places: Tensor,
+    candidate_indices: Tensor,
 }
 
 impl FusedStep {
@@ -66,7 +66,7 @@ impl FusedStep {
             attention_states: gpu.zeros(sizes.attention_states, F32)?,
             lora_shrunk: gpu.zeros(sizes.lora_shrunk, F32)?,
             // The sampler reads this buffer as u16 indices. F16 only gives it the right element size.
-            sampler_places: gpu.zeros(sizes.sampler_places, F16)?,
+            candidate_indices: gpu.zeros(sizes.candidate_indices, F16)?,
         };
         Ok(Self { shape, cache_rows, buffers, graphs: HashMap::new(), gpu })
     }

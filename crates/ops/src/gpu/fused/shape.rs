@@ -19,11 +19,11 @@ const LORA_PROJECTIONS: usize = 3;
 
 #[derive(Clone, Debug)]
 pub struct StepShape {
-    pub width: usize,
-    pub inner: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_width: usize,
+    pub head_dim: usize,
     pub vocabulary: usize,
     pub context: usize,
     pub max_tokens: usize,
@@ -40,7 +40,7 @@ pub(super) struct BufferSizes {
     pub queries: usize,
     pub attention_states: usize,
     pub lora_shrunk: usize,
-    pub sampler_places: usize,
+    pub candidate_indices: usize,
 }
 
 /// What a step's launches depend on. All else is read from the device.
@@ -69,7 +69,7 @@ pub(super) fn block_tokens(tokens: usize) -> usize {
 impl StepShape {
     /// Why the fused kernels cannot run a model of this shape.
     pub fn obstacle(&self) -> Option<&'static str> {
-        if ![64, 128].contains(&self.head_width) {
+        if ![64, 128].contains(&self.head_dim) {
             return Some("the fused step takes attention heads of 64 or 128 values");
         }
         if !self.heads.is_multiple_of(self.kv_heads) || self.group() > TILE_QUERY_ROWS {
@@ -102,26 +102,26 @@ impl StepShape {
     pub(super) fn buffer_sizes(&self) -> BufferSizes {
         let tokens = self.largest_bucket().tokens;
         let padded = |rows: usize| rows.next_multiple_of(BLOCK_ROWS);
-        let queries = self.heads * self.head_width;
-        let qkv = padded(queries) + 2 * padded(self.kv_heads * self.head_width);
+        let queries = self.heads * self.head_dim;
+        let qkv = padded(queries) + 2 * padded(self.kv_heads * self.head_dim);
         let logits = MAX_LOGIT_ROWS * padded(self.vocabulary);
         // A token has one attention state for its shared prefix and one for its own keys. Each extra split-KV tile adds
         // a state for each of its tokens.
         let states = 2 * tokens + self.split_tiles() * self.tile_tokens();
         BufferSizes {
-            activations: tokens * self.width.max(self.inner).max(queries),
-            sums: logits.max(tokens * qkv.max(2 * padded(self.inner)).max(padded(self.width))),
+            activations: tokens * self.hidden_size.max(self.intermediate_size).max(queries),
+            sums: logits.max(tokens * qkv.max(2 * padded(self.intermediate_size)).max(padded(self.hidden_size))),
             queries: tokens * queries,
-            attention_states: states * self.heads * (self.head_width + 4),
+            attention_states: states * self.heads * (self.head_dim + 4),
             lora_shrunk: tokens * LORA_PROJECTIONS * LORA_SPLITS * self.max_lora_rank.max(1),
-            sampler_places: logits,
+            candidate_indices: logits,
         }
     }
 
     /// The device memory of a [`super::FusedStep`], not counting its graphs.
     pub fn device_bytes(&self) -> usize {
         let sizes = self.buffer_sizes();
-        2 * (sizes.activations + sizes.queries + sizes.sampler_places)
+        2 * (sizes.activations + sizes.queries + sizes.candidate_indices)
             + 4 * (sizes.sums + sizes.attention_states + sizes.lora_shrunk + super::inputs::capacity(self))
     }
 }

@@ -1,4 +1,4 @@
-use vivad_engine::{Crop, Features, Reading, Region, Seen, Summary};
+use vivad_engine::{Crop, CropFeatures, CropResult, Features, Region, Summary};
 use vivad_proto as proto;
 
 pub fn crop(crop: proto::Crop) -> Crop {
@@ -8,9 +8,9 @@ pub fn crop(crop: proto::Crop) -> Crop {
     }
 }
 
-pub fn features(reading: Reading) -> proto::Features {
+pub fn features(reading: CropResult) -> proto::Features {
     match reading {
-        Ok(Seen { features: Features { embedding, probabilities }, is_blank }) => {
+        Ok(CropFeatures { features: Features { embedding, probabilities }, is_blank }) => {
             proto::Features { embedding, probabilities, error: String::new(), blank: is_blank }
         }
         Err(error) => proto::Features { error, ..Default::default() },
