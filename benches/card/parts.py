@@ -135,6 +135,8 @@ def step(job: Job) -> None:
 
 
 def kernels(job: Job) -> None:
+    if not shutil.which("ptxas"):
+        raise Skipped("ptxas is not on PATH")
     bench_llm(job, "kernels")
 
 
