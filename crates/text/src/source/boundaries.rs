@@ -11,6 +11,14 @@ static PIECE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"{word}|\S(?:[\p{{M}}\p{{Emoji_Modifier}}]|\u{{200d}}\S)*")).expect("the pattern is valid")
 });
 
+/// A Latin name with a point or hyphen in it. Between two whole words, as in `Python-based`, a hyphen still separates.
+static JOINED_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    let version = "[.][0-9]+|-[0-9]+[A-Za-z]*";
+    let suffix = r"[.](?:[a-z]{2,3}|NET)\b|-[A-Z]\b";
+    let initial = r"\b[A-Z]-[A-Z][A-Za-z]*";
+    Regex::new(&format!("(?-u){initial}|[A-Za-z][A-Za-z0-9]*(?:{version}|{suffix})+")).expect("the pattern is valid")
+});
+
 /// Whether a quote may start or end at a position. There is one for each byte of the text, and one for its end.
 #[derive(Clone, Copy, Default)]
 pub struct Boundary {
@@ -28,6 +36,13 @@ pub fn find(text: &str, numerals: &[Numeral]) -> Vec<Boundary> {
         boundaries[piece.end()].may_end = true;
         for length in korean::stem_lengths(piece.as_str()) {
             boundaries[piece.start() + length].may_end = true;
+        }
+    }
+    for name in JOINED_NAME.find_iter(text) {
+        // `Java-3년` and `Sep.2019` are a word and a number.
+        let next_numeral = numerals.partition_point(|numeral| numeral.bytes.start < name.start());
+        if numerals.get(next_numeral).is_none_or(|numeral| numeral.bytes.start >= name.end()) {
+            boundaries[name.start() + 1..name.end()].fill(Boundary::default());
         }
     }
     // No quote starts or ends inside a numeral. Negative readings are skipped, because their hyphen may be a bullet.

@@ -123,6 +123,22 @@ mod tests {
     fn digits_in_a_name_are_no_numeral() {
         assert_eq!(numbers("AWS S3, EC2, B2B, GPT-4, Qwen3-8B, v2.1.0, x86_64, H100을"), [0.0; 0]);
         assert_eq!(numbers("TOEIC900점, USD3000, 10GB, Python 3년, 3-5년"), [900.0, 3000.0, 10.0, 3.0, 3.0, 5.0]);
+        assert_eq!(numbers("AWS S3 위에, EC2위에서, Vue3 위의, GPT-4급, A100급, Python3 년도별"), [0.0; 0]);
+        assert_eq!(numbers("HSK6급, Kaggle1위, Java-3년"), [6.0, 1.0, 3.0]);
+    }
+
+    #[test]
+    fn a_point_or_hyphen_in_a_name_ends_no_quote() {
+        check_quotes(
+            "Node.js와 GPT-4를 Objective-C, T-SQL, ASP.NET으로 Qwen2.5-7B",
+            &["Node.js", "GPT-4", "GPT-4를", "Objective-C", "T-SQL", "ASP.NET", "Qwen2.5-7B"],
+            &["Node", "js", "GPT", "4", "Objective", "C", "SQL", "NET", "Qwen2.5", "7B"],
+        );
+        check_quotes(
+            "Python-based, Java-Spring, Kotlin-3년, Sep.2019, done.Then",
+            &["Python", "Java", "Spring", "Kotlin", "3년", "2019", "done", "Then"],
+            &[],
+        );
     }
 
     #[test]

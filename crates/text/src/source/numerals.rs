@@ -63,10 +63,17 @@ pub fn find(text: &str) -> Vec<Numeral> {
     numerals
 }
 
+/// Whether digits belong to the Latin name before them. An attached counter makes them a number, as in `TOEIC900점`.
 fn is_in_a_name(before: &str, after: &str) -> bool {
-    before.strip_suffix(['-', '_']).unwrap_or(before).ends_with(|c: char| c.is_ascii_alphabetic())
+    let follows_a_letter =
+        before.strip_suffix(['-', '_']).unwrap_or(before).ends_with(|c: char| c.is_ascii_alphabetic());
+    // 급 and 위 also mean "class" and "on top of", as in `GPT-4급` and `S3위에`, so they count only after a word such as
+    // `HSK`.
+    let follows_a_word = before.bytes().rev().take(3).filter(u8::is_ascii_alphabetic).count() == 3;
+    let is_counted = has_counter(after, &["년 개월 점 명 원 %"]) || (follows_a_word && has_counter(after, &["급 위"]));
+    follows_a_letter
         && !CURRENCY_CODES.iter().any(|code| before.ends_with(code))
-        && !has_counter(after, &["년 개월 점 명 원 % 급 위"])
+        && (after.starts_with(' ') || !is_counted)
 }
 
 /// `None` for digits that are not one numeral, such as a date.
