@@ -1,7 +1,8 @@
 //! Replies inside an interview, prompts that the config caches, and streams that resume.
 
-use crate::{fixtures::*, harness::*, interviews::*};
+use crate::{fixtures::*, harness::*, interviews::*, vision::crop};
 use serde_json::json;
+use std::{sync::Arc, time::Duration};
 use tonic::Code;
 use vivad_proto::{
     stream_interview_request::{self as sent, Event as In, Start},
@@ -68,6 +69,40 @@ async fn a_reply_is_what_generate_gives_and_its_prompt_was_read_while_the_person
     assert_eq!(done.usage.unwrap().prompt_tokens, plain.usage.unwrap().prompt_tokens);
     assert!(done.usage.unwrap().cached_tokens > with_text("").await.usage.unwrap().prompt_tokens);
     assert!(transcript.segments.len() > 1 && transcript.segments.iter().all(|segment| segment.words.is_empty()));
+}
+
+#[tokio::test]
+async fn a_whole_turn_is_served_while_every_preparation_thread_is_taken() {
+    let server = Server::tiny(|_| ()).await;
+    let gate = Arc::new(tokio::sync::RwLock::new(()));
+    let closed = gate.write().await;
+    let taken = Arc::new(tokio::sync::Semaphore::new(0));
+    let threads = 2 * std::thread::available_parallelism().unwrap().get();
+    for _ in 0..threads {
+        let gate = gate.clone();
+        let taken = taken.clone();
+        tokio::spawn(vivad_engine::prepare(move || {
+            taken.add_permits(1);
+            drop(gate.blocking_read());
+            Ok(())
+        }));
+    }
+    taken.acquire_many(threads as u32).await.unwrap().forget();
+
+    let turn = async {
+        let mut open = Open::new(&server, start()).await.unwrap();
+        let request = GenerateRequest { messages: vec![message("user", &"이력서 a".repeat(30))], ..endless(20) };
+        open.send(reply(request, "")).await;
+        llm_is_idle_after(&server, 0).await;
+        let frame = In::Frame(sent::Frame { crop: Some(crop("grey.jpg")), ..Default::default() });
+        open.send([vec![frame], pieces(&phrase(), 1 << 20), end("")].concat()).await;
+        (open.answer().await, next_reply(&mut open).await.1)
+    };
+    let ended = tokio::time::timeout(Duration::from_secs(120), turn).await;
+    drop(closed);
+    let (answer, Said::Done(done)) = ended.expect("the turn waited for a preparation thread") else { panic!() };
+    assert_eq!((answer.features.unwrap().count, done.usage.unwrap().completion_tokens), (1, 20));
+    assert!(!answer.transcript.unwrap().text.is_empty() && done.usage.unwrap().cached_tokens > 0);
 }
 
 #[tokio::test]

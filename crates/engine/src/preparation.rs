@@ -1,12 +1,12 @@
 //! The threads for CPU work whose size a caller chooses, such as decoding a file or compiling a schema.
 //!
 //! They are few, which bounds their memory, and have a low priority, so that the device and live interviews take the
-//! cores from them. Live audio and frames never queue here.
+//! cores from them. Live audio, frames and replies never queue here.
 
 use crate::{Error, Result};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::sync::LazyLock;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
@@ -28,6 +28,14 @@ pub(crate) fn cores() -> usize {
 /// Runs `work` on a preparation thread. If the future is dropped while it waits for a thread, it never starts.
 pub async fn prepare<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     prepare_cancellable(|_| work()).await
+}
+
+/// Runs `work` at once if a live interview waits for it, and otherwise on a preparation thread.
+pub(crate) async fn prepare_unless_live<T: Send + 'static>(
+    is_live: bool,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if is_live { spawn_blocking(work).await? } else { prepare(work).await }
 }
 
 /// Runs long `work` on a preparation thread. Dropping the future cancels the token, which `work` polls to stop early.

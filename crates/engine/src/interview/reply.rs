@@ -154,9 +154,8 @@ impl Reply {
                 // Errors are ignored here, because the generation itself meets them later and reports them.
                 if let Ok(adapter) = llm.adapters.choose(request.request.adapter.as_deref()) {
                     let treatment = Treatment { priority: Priority::Spare, lease: Some(self.lease.clone()) };
-                    llm.prefill(request.with_text(&so_far.text()), adapter.map(|(_, adapter)| adapter), treatment)
-                        .await
-                        .ok();
+                    let adapter = adapter.map(|(_, adapter)| adapter);
+                    llm.prefill(request.with_text(&so_far.text()), adapter, treatment, self.is_live).await.ok();
                 }
                 std::future::pending().await
             };

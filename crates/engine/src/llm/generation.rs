@@ -6,6 +6,7 @@ use crate::{
     Constraint, Done, Error, Message, Piece, Priority, Provenance, Reservation, Result, Rules, Sampling, Timing,
     config::Limits,
     device::{GenerationJob, Inbox, Job, Lease, Sampled, Shared, Task, step_failed},
+    preparation::prepare_unless_live,
     prepare,
 };
 use sha2::{Digest, Sha256};
@@ -24,7 +25,7 @@ use vivad_text::{Chat, Guidance, Guide, Outcome, Reply, ReplyOptions, SamplingPa
 const DEFAULT_MAX_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
 /// If a grammar's last token masks took longer than this, the next are computed on the low-priority preparation
-/// threads, where they yield to live work.
+/// threads, where they yield to live work. A live reply's never are.
 const SLOW_GUIDANCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
@@ -169,7 +170,7 @@ impl Llm {
                 _permit: place,
             })
         };
-        if is_live { spawn_blocking(build).await? } else { prepare(build).await }
+        prepare_unless_live(is_live, build).await
     }
 
     pub async fn count_tokens(self: Arc<Self>, request: GenerateRequest) -> Result<usize> {
@@ -212,7 +213,9 @@ impl Generation {
             };
             let guidance;
             (guidance, guide, guidance_time) = match has_grammar {
-                true if guidance_time > SLOW_GUIDANCE => prepare(move || Ok(next())).await?,
+                true if guidance_time > SLOW_GUIDANCE && priority != Priority::Awaited => {
+                    prepare(move || Ok(next())).await?
+                }
                 true => spawn_blocking(next).await?,
                 false => next(),
             };

@@ -2,8 +2,8 @@
 
 use super::{Adapter, GenerateRequest, Llm, Treatment, adapters::Set, generation::Link};
 use crate::{
-    Config, Message, Priority, Result, Rules, Sampling, Tool, config::CachedPrompt, device::Lease, parse_json, prepare,
-    read_text,
+    Config, Message, Priority, Result, Rules, Sampling, Tool, config::CachedPrompt, device::Lease, parse_json,
+    preparation::prepare_unless_live, read_text,
 };
 use anyhow::Context;
 use serde_json::Value;
@@ -18,11 +18,12 @@ impl Llm {
         request: GenerateRequest,
         adapter: Option<Arc<Adapter>>,
         treatment: Treatment,
+        is_live: bool,
     ) -> Result<()> {
         let salt = request.salt(adapter.as_deref())?;
         let this = self.clone();
-        let mut prompt =
-            prepare(move || Ok(this.language.template.unfinished_prompt(request.chat(), this.context)?)).await?;
+        let tokenize = move || Ok(this.language.template.unfinished_prompt(request.chat(), this.context)?);
+        let mut prompt = prepare_unless_live(is_live, tokenize).await?;
         // The last token may yet merge with what follows it, so it stands in a block of its own, which is never cached.
         let whole_blocks = (prompt.len() - 1) / BLOCK_TOKENS;
         if whole_blocks > 0 {
@@ -46,8 +47,8 @@ impl Llm {
             let lease = Lease::new();
             let caching = async {
                 let adapter = set.choose(prompt.adapter.as_deref())?.map(|(_, adapter)| adapter);
-                self.prefill(prompt, adapter, Treatment { priority: Priority::Normal, lease: Some(lease.clone()) })
-                    .await
+                let treatment = Treatment { priority: Priority::Normal, lease: Some(lease.clone()) };
+                self.prefill(prompt, adapter, treatment, false).await
             };
             caching.await.with_context(|| format!("`llm.prompts[{index}]`"))?;
             leases.push(lease);

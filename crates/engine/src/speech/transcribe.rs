@@ -9,7 +9,7 @@ use crate::{
     Priority, Result,
     config::Window,
     device::{Job, Pending, Task},
-    prepare,
+    preparation::prepare_unless_live,
     whisper::{Decoding, DecodingOptions},
 };
 use futures::{FutureExt, future::BoxFuture};
@@ -119,10 +119,7 @@ impl Speech {
             Some(mel) => mel.compute(&samples.samples, window_s * SAMPLE_RATE / FRAME_SAMPLES),
             None => samples.samples.clone(),
         };
-        let input = match urgency.priority {
-            Priority::Normal => prepare(move || Ok(features())).await?,
-            _ => spawn_blocking(features).await?,
-        };
+        let input = prepare_unless_live(urgency.priority != Priority::Normal, move || Ok(features())).await?;
         let (reply, pending) = Pending::new();
         let Urgency { priority, awaited, draft } = urgency.clone();
         let audio_s = media::seconds(audio.samples.len());

@@ -8,6 +8,7 @@ pub use summary::Summary;
 use crate::{
     Config, Done, Error, Features, Files, Priority, Provenance, Region, Result, Timing,
     device::{Inbox, Job, Pending, Task},
+    preparation::prepare_unless_live,
     prepare,
 };
 use bytes::Bytes;
@@ -126,8 +127,7 @@ impl Vision {
     async fn pixels(&self, crop: Crop, is_live: bool) -> Result<Result<Picture, PictureError>> {
         let preprocessor = self.preprocessor.clone();
         let image = crop.image.clone();
-        let measure = move || preprocessor.megapixels(&image);
-        let megapixels = if is_live { spawn_blocking(measure).await? } else { prepare(move || Ok(measure())).await? };
+        let megapixels = prepare_unless_live(is_live, move || Ok(preprocessor.megapixels(&image))).await?;
         let preprocessor = self.preprocessor.clone();
         let decode = move || preprocessor.picture(&crop.image, crop.region);
         // Face crops round down to no permit, so they never wait behind a larger image.
