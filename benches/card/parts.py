@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,10 @@ from quotes import replies
 from report import Figure
 
 INTERVIEWS = 32
+TURNS = 6
+TURN_S = 40
+# The start-up, and the turn over which the interviews' starts are spread.
+LIVE_OVERHEAD_S = 70
 # The wait from the end of an answer to its reply that `vivad plan` sizes a card for.
 FIRST_TOKEN_P95_MS = 1000
 START_S = 10
@@ -65,7 +70,10 @@ def doctor(job: Job) -> None:
 
 
 def live(job: Job) -> None:
-    output = job.bench("--profile", "t4", "--synthetic", "--only", "live", "--interviews", str(INTERVIEWS))
+    answers = max(2, min(TURNS, int(job.deadline - time.monotonic() - LIVE_OVERHEAD_S) // TURN_S))
+    job.result.notes.append(f"- Each interview plays {answers} of the scenario's {TURNS} turns.")
+    load = ["--interviews", str(INTERVIEWS), "--answers", str(answers)]
+    output = job.bench("--profile", "t4", "--synthetic", "--only", "live", *load)
     played = output["live"]
     turns = played["turns"]
     job.result.figures += [

@@ -23,7 +23,7 @@ use vivad_engine::{
     config::{DeviceKind, ModelEngine},
     open_device,
     simulation::{
-        LISTENING_S, Scenario,
+        LISTENING_S, Scenario, TURNS,
         turns::{Prompts, TurnReport},
     },
 };
@@ -53,6 +53,9 @@ pub struct Arguments {
     /// Interviews in the live measurement
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=512))]
     interviews: u16,
+    /// Answers of 30 s in each of them
+    #[arg(long, default_value_t = TURNS as u16, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    answers: u16,
     /// Generations beside them and their replies
     #[arg(long, default_value_t = 0)]
     generations: u8,
@@ -244,7 +247,7 @@ async fn serve(
             live::to_pcm(Bytes::from_static(SAMPLE_AUDIO))?.iter().cycle().take(30 * 32_000).copied().collect();
         let listening = config.llm.as_ref().map(|_| Duration::from_secs_f64(LISTENING_S));
         let image = Some(Bytes::from_static(SAMPLE_IMAGE));
-        let script = Script { pcm: answer, image, language: "ko".into(), answers: 2, listening };
+        let script = Script { pcm: answer, image, language: "ko".into(), answers: arguments.answers.into(), listening };
         script.load(client, arguments.interviews.into(), arguments.generations.into(), drop).await.map(Some)
     };
     let watching = async {
