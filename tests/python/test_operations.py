@@ -11,6 +11,8 @@ import pytest
 from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIT, VIVAD, WHISPER_TINY, until
 from routes import INFERENCE, rpc
 
+LATENCIES = ["time_to_first_token", "generation"]
+
 
 def long_chat(tokens, **more):
     """It runs for exactly this many tokens."""
@@ -122,6 +124,10 @@ def test_calls_are_logged_and_counted_on_both_protocols(tiny):
         assert grown[f"vivad_{count}_total"] == first[count] + second[count] + third[count]
     assert grown['vivad_requests_total{route="/api/generate",status="200"}'] == 2
     assert grown['vivad_queue_seconds_count{role="llm"}'] == 3
+    for adapter, calls in [("other", 2), ("chat", 1), ("base", 0)]:
+        first_token, whole = (f'vivad_{name}_seconds_%s{{adapter="{adapter}"}}' for name in LATENCIES)
+        assert grown[first_token % "count"] == grown[whole % "count"] == calls
+        assert (0 < grown[first_token % "sum"] < grown[whole % "sum"]) == bool(calls)
     assert grown['vivad_batch_size_count{role="llm"}'] >= 3 and grown['vivad_compute_seconds_sum{role="llm"}'] > 0
     assert 0 < after["vivad_memory_used_bytes"] < after["vivad_memory_budget_bytes"]
 

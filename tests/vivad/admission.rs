@@ -5,7 +5,7 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 use vivad_proto::stream_interview_request::Event;
 
-const MOST: usize = 150;
+const MOST: usize = 400;
 
 /// Opens interviews, each of which sends `events` and ends an empty answer, until one is refused.
 async fn fill(server: &Server, events: Vec<Event>) -> (Vec<Open>, Status) {
@@ -25,8 +25,8 @@ async fn fill(server: &Server, events: Vec<Event>) -> (Vec<Open>, Status) {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn measured_costs_bound_admission_and_replies_count_too() {
-    let speech = "[speech]\nmodel = 'openai/whisper-small'";
-    let server = Server::start(&format!("server.max_interviews = {MOST}\n{speech}\n{SMOLLM2}")).await;
+    // With so small a speech model, an interview's replies cost several times its speech.
+    let server = Server::start(&format!("server.max_interviews = {MOST}\n{WHISPER_TINY}\n{SMOLLM2}")).await;
     let mut counts = Vec::new();
     for (events, work) in [(Vec::new(), "the speech of"), (reply(ask("Hello", 4), ""), "the speech and replies of")] {
         until(async || server.status().await.open_interviews == 0).await;
@@ -36,5 +36,5 @@ async fn measured_costs_bound_admission_and_replies_count_too() {
         assert_eq!(server.status().await.open_interviews as usize, admitted.len());
         counts.push(admitted.len());
     }
-    assert!(0 < counts[1] && counts[1] <= counts[0] && counts[0] < MOST, "{counts:?}");
+    assert!(0 < counts[1] && counts[1] < counts[0] && counts[0] < MOST, "{counts:?}");
 }

@@ -30,6 +30,19 @@ async fn each_client_command_prints_its_reply() {
     let played =
         json(&[&"interview", &audio, &"--streams=3", &"--answers=2", &"--generations=1", &"--listen-seconds=1", &at]);
     assert_eq!((played["answers"].as_array().unwrap().len(), played["refused"].as_u64()), (6, Some(0)));
+    let turns = &played["turns"];
+    assert_eq!([&turns["replies"], &played["replies_failed"]], [6, 0]);
+    let [transcript, token, sentence] =
+        [&played["wait_p50_ms"], &turns["first_token_p50_ms"], &turns["first_sentence_p50_ms"]].map(Value::as_f64);
+    assert!(transcript.is_some() && transcript < token && token <= sentence, "{played}");
+}
+
+#[test]
+fn plan_says_how_many_interviews_fit_with_replies_and_with_heavy_prompts() {
+    let simulated = &json(&[&"plan", &"--profile=t4"])["simulation"];
+    let [speech, turns, heavy] =
+        [simulated, &simulated["turns"], &simulated["heavy_turns"]].map(|case| case["most_interviews"].as_u64());
+    assert!(speech > turns && turns >= Some(32) && turns > heavy && heavy > Some(0), "{simulated}");
 }
 
 #[test]

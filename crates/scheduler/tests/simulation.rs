@@ -33,6 +33,19 @@ fn frames_wait_for_each_other_only_where_a_batch_is_cheaper() {
 }
 
 #[test]
+fn replies_lower_the_capacity_and_a_t4_still_admits_32() {
+    let [none, half, all] = [0.0, 0.5, 1.0].map(|replying| Costs::T4_ESTIMATE.interview_capacity(replying));
+    assert!(none > half && half > all && all >= 32, "{none}, {half} and {all}");
+}
+
+#[test]
+fn speech_is_drafted_only_while_the_card_has_time() {
+    let [few, many] = [4, 32].map(|count| Scenario { seconds: 300.0, ..t4(count) }.with_turns(Prompts::Usual).run());
+    assert!(few.speech_drafts > few.speech_drafts_due / 2, "{few:?}");
+    assert!(many.speech_drafts_due > 0 && many.speech_drafts == 0, "{many:?}");
+}
+
+#[test]
 fn at_the_most_that_admission_allows_every_answer_is_still_delivered() {
     let report = t4(Costs::T4_ESTIMATE.interview_capacity(0.0)).run();
     println!("{report:?}");
