@@ -85,7 +85,8 @@ pub struct Compiler {
     tokens: Arc<matcher::Tokens>,
     factory: ParserFactory,
     limits: GrammarLimits,
-    /// An LRU cache of compiled grammars, keyed by SHA-256. The most recently used is last.
+    /// An LRU cache of compiled grammars, keyed by SHA-256. The most recently used is last. It has few entries,
+    /// so a scan finds one as quickly as an index would.
     cache: Mutex<VecDeque<([u8; 32], Parser)>>,
 }
 
