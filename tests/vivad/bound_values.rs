@@ -188,3 +188,32 @@ async fn a_source_that_offers_nothing_gives_null_or_a_refusal() {
         );
     }
 }
+
+/// Each number and string in the value.
+fn leaves(value: &Value) -> Vec<&Value> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(leaves).collect(),
+        Value::Object(fields) => fields.values().flat_map(leaves).collect(),
+        Value::Number(_) | Value::String(_) => vec![value],
+        Value::Null | Value::Bool(_) => Vec::new(),
+    }
+}
+
+#[tokio::test]
+async fn every_value_that_the_shipped_cases_expect_is_offered_by_their_sources() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    for line in include_str!("../../evals/resumes.jsonl").lines() {
+        let case: Value = serde_json::from_str(line).unwrap();
+        let sources = case["input"]["sources"].as_object().unwrap().values().map(|text| text.as_str().unwrap());
+        let source = sources.collect::<Vec<_>>().join("\n");
+        for value in leaves(&case["expect"]["fields"]) {
+            let schema = match value {
+                Value::String(_) => json!({"type": "string", "enum": [value], "x-quote-from": "all"}),
+                _ => json!({"type": "number", "minimum": value, "maximum": value, "x-number-from": "all"}),
+            };
+            let reply = server.generate(bound(&schema, &[("all", &source)], 1)).await;
+            let text = reply.unwrap_or_else(|refusal| panic!("{}: {value}: {refusal}", case["id"])).text;
+            assert_eq!(&serde_json::from_str::<Value>(&text).unwrap(), value);
+        }
+    }
+}

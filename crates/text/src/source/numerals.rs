@@ -35,6 +35,7 @@ static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9
 /// What follows the first letters of a name such as `S3`, `GPT-4` or `Qwen2.5-7B`.
 static REST_OF_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9]+(?:[.][0-9]+)*(?:[-_]?[A-Za-z]+|[-_][0-9]+)*"));
 
+#[derive(Clone)]
 pub struct Numeral {
     pub value: f64,
     pub bytes: Range<usize>,
@@ -105,13 +106,22 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     }
     // After 제, as in `제3조` (Article 3), 조 is not the unit for a trillion.
     let amount = if before.ends_with('제') { None } else { read_amount(text, bytes.start) };
-    numerals.extend(amount.or(whole).map(|first| with_units_of_its_range(text, first)));
+    let amount = amount.or(whole.clone()).map(|first| with_units_of_its_range(text, first));
+    // Salaries and sales are often asked for in their unit, so `5,500만` is also 5500.
+    let in_its_unit = whole.filter(|whole| {
+        whole.value != 0.0
+            && amount
+                .as_ref()
+                .is_some_and(|amount| [1e4, 1e8, 1e12].map(|unit| (whole.value * unit).round()).contains(&amount.value))
+    });
+    numerals.extend(amount.into_iter().chain(in_its_unit));
     // A hyphen is a minus sign only at the start of a word, and even there it may be a bullet.
     if let Some(unsigned) = before.strip_suffix(['-', '−'])
         && unsigned.chars().next_back().is_none_or(|c| c.is_whitespace() || c == '(')
-        && let Some(numeral) = numerals.first().filter(|numeral| numeral.value != 0.0)
     {
-        numerals.push(Numeral { value: -numeral.value, bytes: unsigned.len()..numeral.bytes.end });
+        let negated = |numeral: &Numeral| Numeral { value: -numeral.value, bytes: unsigned.len()..numeral.bytes.end };
+        let negatives: Vec<_> = numerals.iter().filter(|numeral| numeral.value != 0.0).map(negated).collect();
+        numerals.extend(negatives);
     }
     numerals
 }
