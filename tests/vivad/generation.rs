@@ -183,6 +183,16 @@ async fn calls_that_outgrow_the_cache_together_are_preempted_and_write_what_they
 }
 
 #[tokio::test]
+async fn forced_tokens_are_not_counted_as_cached_prompt_tokens() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let key = "a long key ".repeat(20);
+    let schema = serde_json::json!({"type": "object", "required": [key], "properties": {&key: {"type": "boolean"}}});
+    server.generate(with_schema(&schema, ask("?", 500))).await.unwrap();
+    let again = server.generate(with_schema(&schema, ask("?", 500))).await.unwrap().usage.unwrap();
+    assert_eq!(again.cached_tokens, again.prompt_tokens);
+}
+
+#[tokio::test]
 async fn only_calls_with_the_same_salt_share_cached_tokens() {
     let server = Server::start(&table("llm", "qwen3")).await;
     let mut hits = Vec::new();

@@ -235,7 +235,8 @@ impl Generation {
             shared.metrics.accepted_draft_tokens.inc_by(sampled.accepted_tokens as u64);
             tokens = sampled.tokens;
             row_cost = sampled.draft_row_cost;
-            cached_tokens = sampled.cached_tokens;
+            // Tokens that the grammar forces at the start can be cached too, and are not the prompt's.
+            cached_tokens = sampled.cached_tokens.min(prompt_tokens);
             steps += 1;
         }
         drop(link);
