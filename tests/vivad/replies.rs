@@ -5,6 +5,7 @@ use serde_json::json;
 use std::{sync::Arc, time::Duration};
 use tonic::Code;
 use vivad_proto::{
+    generate_request::Constraint,
     stream_interview_request::{self as sent, Event as In, Start},
     stream_interview_response::{
         Event as Out,
@@ -120,6 +121,11 @@ async fn each_reply_ends_once_and_none_ends_the_interview() {
             "`answer`",
         ),
         (ask(&"가 ".repeat(100_000), 9), Code::InvalidArgument, "too long"),
+        (
+            GenerateRequest { constraint: Some(Constraint::Regex("(".into())), ..ask("", 9) },
+            Code::InvalidArgument,
+            "unclosed group",
+        ),
         (bound("string"), Code::InvalidArgument, "needs the type"),
     ] {
         open.send(reply(request, "")).await;

@@ -253,8 +253,8 @@ impl Compiler {
         });
         grammar.matcher = Some(match parser {
             Ok(parser) => Matcher::new(parser, quotes.collect(), self.tokens.clone()),
-            // llguidance's error could quote a source, so it is not passed on.
-            Err(_) if !sources.is_empty() => {
+            // Only a schema puts a source into the grammar. llguidance's error could quote it, so it is not passed on.
+            Err(_) if !sources.is_empty() && (grammar.answer.is_some() || !grammar.tools.is_empty()) => {
                 refuse!("the constraint cannot be compiled, or nothing in the sources satisfies it")
             }
             Err(reason) => refuse!("the constraint cannot be compiled: {reason}"),
