@@ -43,6 +43,12 @@ fn plan_says_how_many_interviews_fit_with_replies_and_with_heavy_prompts() {
     let [speech, turns, heavy] =
         [simulated, &simulated["turns"], &simulated["heavy_turns"]].map(|case| case["most_interviews"].as_u64());
     assert!(speech > turns && turns >= Some(32) && turns > heavy && heavy > Some(0), "{simulated}");
+
+    let folder = TempDir::new().unwrap();
+    let config = folder.path().join("models.toml");
+    std::fs::write(&config, include_str!("../../models.toml").replace("context = 32768", "context = 8192")).unwrap();
+    let short = &json(&[&"plan", &"--config", &config])["simulation"];
+    assert_eq!([turns, Some(0)], ["turns", "heavy_turns"].map(|case| short[case]["most_interviews"].as_u64()));
 }
 
 #[test]

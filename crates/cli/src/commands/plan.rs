@@ -65,6 +65,7 @@ pub async fn run(config: Config, costs: Option<PathBuf>, output: Output) -> Resu
         let simulation = costs.zip(config.speech.as_ref()).map(|((origin, costs), speech)| {
             let interviews = config.server.max_interviews.min(MAX_INTERVIEWS);
             let scenario = Scenario {
+                context: plan.context,
                 fitted: speech.window == Window::Fitted,
                 ..Scenario::new(costs, plan.kv_blocks(), interviews)
             };
@@ -137,14 +138,25 @@ fn capacity(simulated: Option<&Simulated>) -> String {
         cases.into_iter().filter_map(|(turns, title)| Some(format!("\n\n{title}:\n{}", describe(turns.as_ref()?))));
     format!(
         "\nSimulated beside 4 generations, with step costs {costs}:\n\
-         {} interviews wait {:.0} ms for a transcript (p95 {:.0} ms), and leave {:.0} LLM tokens/s.\n\
+         {}{} interviews wait {:.0} ms for a transcript (p95 {:.0} ms), and leave {:.0} LLM tokens/s.\n\
          Up to {most_interviews} keep p95 within {GOAL_MS} ms.",
-        configured.admitted, configured.wait_p50_ms, configured.wait_p95_ms, configured.llm_tokens_per_second
+        refused(configured),
+        configured.admitted,
+        configured.wait_p50_ms,
+        configured.wait_p95_ms,
+        configured.llm_tokens_per_second
     ) + &cases.collect::<String>()
 }
 
+fn refused(Report { admitted, refused, .. }: &Report) -> String {
+    match refused {
+        0 => String::new(),
+        _ => format!("Admission refuses {refused} of the {} in `server.max_interviews`.\n", admitted + refused),
+    }
+}
+
 fn describe(Turns { most_interviews, configured }: &Turns) -> String {
-    let Some(turns) = &configured.turns else { return "The KV cache cannot hold one such conversation.".into() };
+    let Some(turns) = &configured.turns else { return "One such conversation is longer than a call may be.".into() };
     // A reply that the simulation never finishes has a rate of zero, and its waits only measure the simulation's length.
     let waits = if turns.rate_p5 == 0.0 {
         format!("{} interviews are too many: the replies fall ever further behind.", configured.admitted)
@@ -159,7 +171,8 @@ fn describe(Turns { most_interviews, configured }: &Turns) -> String {
             configured.speech_drafts_due
         )
     };
+    let refused = refused(configured);
     format!(
-        "{waits}\nUp to {most_interviews} keep the first token's p95 within {FIRST_TOKEN_GOAL_MS} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s."
+        "{refused}{waits}\nUp to {most_interviews} keep the first token's p95 within {FIRST_TOKEN_GOAL_MS} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s."
     )
 }

@@ -27,6 +27,8 @@ const REPLY_TOKENS: usize = 200;
 pub struct Scenario {
     pub costs: Costs,
     pub kv_blocks: usize,
+    /// The most tokens that one call may use.
+    pub context: usize,
     pub fitted: bool,
     pub interviews: usize,
     pub max_interviews: usize,
@@ -101,6 +103,7 @@ impl Scenario {
         Self {
             costs,
             kv_blocks,
+            context: usize::MAX,
             fitted: false,
             interviews,
             max_interviews,
@@ -128,9 +131,10 @@ impl Scenario {
     pub fn run(self) -> Report {
         let admitted = self.interviews.min(self.max_interviews).min(self.capacity());
         let mut scheduler = Scheduler::new(self.costs, self.kv_blocks);
+        let context = self.context.min(self.kv_blocks * BLOCK_TOKENS);
         let mut run = Run {
             scenario: self,
-            turns: self.turns.and_then(|prompts| Turns::new(prompts, admitted, self.kv_blocks, &mut scheduler)),
+            turns: self.turns.and_then(|prompts| Turns::new(prompts, admitted, context, &mut scheduler)),
             now: 0.0,
             scheduler,
             jobs: BTreeMap::new(),

@@ -3,7 +3,7 @@
 //! Replies are free text, so the simulation assumes no gain from speculative decoding.
 
 use super::{TURNS, percentile};
-use crate::{BLOCK_TOKENS, JobId, Priority, Scheduler, TOKENS_PER_SECOND};
+use crate::{JobId, Priority, Scheduler, TOKENS_PER_SECOND};
 use serde::Serialize;
 use std::collections::HashMap;
 
@@ -117,8 +117,8 @@ pub(super) struct Turns {
 
 impl Turns {
     /// The run starts with the shared prompts cached, as those that a config names are, and with the interviews spread
-    /// evenly over their turns. `None` if a conversation cannot fit.
-    pub fn new(prompts: Prompts, interviews: usize, kv_blocks: usize, scheduler: &mut Scheduler) -> Option<Self> {
+    /// evenly over their turns. `None` if a conversation can outgrow `context`.
+    pub fn new(prompts: Prompts, interviews: usize, context: usize, scheduler: &mut Scheduler) -> Option<Self> {
         let conversations = (0..interviews).map(|_| Conversation::default()).collect();
         let mut this = Self {
             prompts,
@@ -129,7 +129,7 @@ impl Turns {
             next_id: 1 << 31,
         };
         let turn_tokens = |seconds: f64| (seconds * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS;
-        if this.shared_tokens().len() + OWN_TOKENS + TURNS * turn_tokens(45.0) > kv_blocks * BLOCK_TOKENS {
+        if this.shared_tokens().len() + OWN_TOKENS + TURNS * turn_tokens(45.0) > context {
             return None;
         }
         for interview in 0..HEAVY_ADAPTERS {
