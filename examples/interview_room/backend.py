@@ -108,7 +108,7 @@ class Backend:
 
     async def connect(self, request: web.Request) -> web.WebSocketResponse:
         # Browsers let any site open a WebSocket to any host.
-        if request.headers.get("Origin") != self.origin:
+        if request.headers.get("Origin") not in (self.origin, self.origin.replace("//127.0.0.1:", "//localhost:")):
             raise web.HTTPForbidden(text="This socket is only for the room's own pages.")
         socket = web.WebSocketResponse(heartbeat=30, compress=False)
         await socket.prepare(request)

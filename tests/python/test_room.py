@@ -412,6 +412,7 @@ def test_each_view_needs_its_own_key_and_the_rooms_own_origin(site):
             return connection.getresponse().status
 
     assert [handshake(origin) for origin in (site.url, "http://other.test", "null", None)] == [101, 403, 403, 403]
+    assert handshake(site.url.replace("127.0.0.1", "localhost")) == 101
 
 
 def test_a_question_that_recites_the_instructions_is_recognised():
