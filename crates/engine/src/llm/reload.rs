@@ -66,7 +66,7 @@ impl Engine {
             anyhow::Ok(llm.adapters.list())
         };
         let applied = applied.await;
-        let applied = applied.map_err(|error| format!("the adapters stay as they were: {error:#}"));
+        let applied = applied.map_err(|error| format!("the adapters and cached prompts stay as they were: {error:#}"));
         let error = applied.as_ref().err().cloned();
         let last_error =
             std::mem::replace(&mut *self.reload_error.lock().unwrap_or_else(PoisonError::into_inner), error);
