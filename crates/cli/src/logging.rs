@@ -37,7 +37,7 @@ enum Format {
 /// Only vivad's own lines are logged, because a library's could quote a request. So could a panic's message.
 pub fn start(serving: Option<&Options>) {
     let (format, level) =
-        serving.map_or((Format::Text, Level::WARN), |event_fields| (event_fields.log_format, event_fields.log_level));
+        serving.map_or((Format::Text, Level::WARN), |options| (options.log_format, options.log_level));
     let layer = tracing_subscriber::fmt::layer().with_writer(stderr);
     let terminal = stderr().is_terminal();
     let layer = if format == Format::Json || (format == Format::Auto && !terminal) {

@@ -274,15 +274,15 @@ impl<'a> Task<'a> {
     #[inline(always)]
     fn mix_directly<const WIDTH: usize>(weights: &[f32], tile: KvTile, sums: &mut [f32]) {
         for (sums, weights) in sums.chunks_exact_mut(WIDTH.max(PANEL)).zip(weights.chunks(TILE_KEYS)) {
-            let mut state = [0.0; WIDTH];
+            let mut tile_sums = [0.0; WIDTH];
             for (weight, &offset) in weights.iter().zip(tile.offsets) {
                 let value = &tile.values[offset..][..WIDTH];
                 for i in 0..WIDTH {
-                    state[i] += weight * value[i];
+                    tile_sums[i] += weight * value[i];
                 }
             }
-            for (sum, state) in sums.iter_mut().zip(state) {
-                *sum += state;
+            for (sum, tile_sum) in sums.iter_mut().zip(tile_sums) {
+                *sum += tile_sum;
             }
         }
     }
