@@ -39,6 +39,12 @@ def salt():
     return uuid.uuid4().hex
 
 
+def long_chat(tokens, **more):
+    """It runs for exactly this many tokens."""
+    schema = {"type": "string", "minLength": 100_000}
+    return {"model": "base", "prompt": "Go on.", "format": schema, "options": {"num_predict": tokens}} | more
+
+
 class Server:
     """`vivad serve` on free loopback ports, with every role ready."""
 

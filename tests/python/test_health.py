@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from conftest import FIXTURES, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, until
+from conftest import FIXTURES, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, long_chat, until
 
 
 def generate(server, prompt, tokens):
-    schema = {"type": "string", "minLength": 100_000}
-    body = {"model": "base", "prompt": prompt, "format": schema, "stream": False, "options": {"num_predict": tokens}}
+    body = long_chat(tokens, prompt=prompt, stream=False)
     return httpx.post(f"{server.http}/api/generate", json=body, timeout=600)
 
 

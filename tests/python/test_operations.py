@@ -8,16 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import httpx
 import pytest
-from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIT, VIVAD, WHISPER_TINY, until
+from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIT, VIVAD, WHISPER_TINY, long_chat, until
 from routes import INFERENCE, rpc
 
 LATENCIES = ["time_to_first_token", "generation"]
-
-
-def long_chat(tokens, **more):
-    """It runs for exactly this many tokens."""
-    schema = {"type": "string", "minLength": 100_000}
-    return {"model": "base", "prompt": "Go on.", "format": schema, "options": {"num_predict": tokens}} | more
 
 
 def send(server, head, body=b""):
