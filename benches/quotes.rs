@@ -2,32 +2,15 @@
 //!
 //! Each text is repeated or cut to 20 kB and to 256 KiB. Tokens are drawn at random from each mask.
 
+mod qwen;
+
 use anyhow::{Context, Result};
 use rand::{SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 use std::{path::Path, sync::Arc, time::Instant};
-use vivad_models::Gguf;
-use vivad_text::{
-    Compiler, Constraint, GgufVocabulary, GrammarLimits, Guide, Reply, ReplyOptions, Rules, Sampling, SamplingParams,
-    read_text,
-};
+use vivad_text::{Compiler, Constraint, Guide, Reply, ReplyOptions, Rules, Sampling, SamplingParams, read_text};
 
 const REPLIES: usize = 9;
-
-fn compiler(path: &str) -> Result<Arc<Compiler>> {
-    let file = Gguf::open(Path::new(path))?;
-    let vocabulary = GgufVocabulary {
-        model: file.required("tokenizer.ggml.model")?,
-        pre: file.optional("tokenizer.ggml.pre")?,
-        tokens: file.required("tokenizer.ggml.tokens")?,
-        token_type: file.required("tokenizer.ggml.token_type")?,
-        merges: file.required("tokenizer.ggml.merges")?,
-        scores: Vec::new(),
-    };
-    let limits = GrammarLimits { schema_bytes: 1 << 20, schema_depth: 64, source_bytes: 1 << 20 };
-    let ends = vec![file.required("tokenizer.ggml.eos_token_id")?];
-    Ok(Arc::new(Compiler::new(Arc::new(vocabulary.build()?), ends, limits)?))
-}
 
 /// Milliseconds: of each preparation, and of each mask. Both are sorted.
 fn measure(compiler: &Arc<Compiler>, source: &str, min: usize, max: usize) -> Result<[Vec<f64>; 2]> {
@@ -64,7 +47,7 @@ fn measure(compiler: &Arc<Compiler>, source: &str, min: usize, max: usize) -> Re
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
-    let compiler = compiler(&arguments.next().context("name a GGUF file, and then texts")?)?;
+    let (_, compiler) = qwen::read(Path::new(&arguments.next().context("name a GGUF file, and then texts")?))?;
     for path in arguments {
         let text = read_text(Path::new(&path))?;
         for bytes in [20_000, 256 << 10] {

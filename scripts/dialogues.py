@@ -76,6 +76,37 @@ def dialogues(language: str, count: int, seed: int = 1) -> list[Case]:
     return cases
 
 
+def short_rows() -> list[tuple[str, Case]]:
+    """Each phrase of `short_turns.tsv`, with its dialogue's name. The texts are model-labelled."""
+    folder = data() / "audio"
+    with (folder / "short_turns.tsv").open(encoding="utf-8") as table:
+        rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+    cases = []
+    for index, row in enumerate(rows):
+        start, end = (int(float(row[edge]) * RATE) for edge in ["start_s", "end_s"])
+        audio = samples(folder / row["file"])[start:end]
+        cases.append((row["dialogue"], Case(f"phrase-{index}", "ko", (row["text"],), audio)))
+    return cases
+
+
+def phrases() -> list[Case]:
+    """Phrases of one to four seconds, in a seeded order."""
+    cases = [case for _, case in short_rows()]
+    random.Random(1).shuffle(cases)
+    return cases
+
+
+def short_turns() -> list[Case]:
+    """Quick exchanges: six phrases, with 0.3 s between them."""
+    rows = short_rows()
+    cases = []
+    for name in dict.fromkeys(dialogue for dialogue, _ in rows):
+        own = [case for dialogue, case in rows if dialogue == name]
+        audio = np.concatenate([part for case in own for part in (case.audio, silence(0.3))])
+        cases.append(Case(f"short-{name}", "ko", tuple(case.text for case in own), audio))
+    return cases
+
+
 def of_length(language: str, shortest_s: float, longest_s: float, count: int) -> list[Case]:
     """Single clips as they were recorded, and then dialogues where there are too few of those."""
     clips = [Case(clip.name, language, (clip.text,), clip.audio) for clip in read(f"{language}_more")]

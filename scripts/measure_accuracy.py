@@ -64,6 +64,16 @@ def measure_windows(server: Server, config: str, language: str, count: int) -> N
         measure_variant(f"{config}\nwindow = 'fitted'", f"in the window of {window_s} s", cases, full)
 
 
+def measure_reduced(server: Server, config: str, language: str, count: int) -> None:
+    """The window of 20 s, on recordings of every length that it takes. A quarter are an answer's last few words."""
+    cases = dialogues.phrases()[: count // 4]
+    for shortest_s, longest_s in [(0, 9), (9, 14), (14, 19)]:
+        cases += dialogues.of_length(language, shortest_s, longest_s, count // 4)
+    full = [text(transcribe(server, case)) for case in cases]
+    print(f"{len(cases)} recordings in the full window: {summary(cases, full)}")
+    measure_variant(f"{config}\nwindow = 'reduced'", "in the window of 20 s", cases, full)
+
+
 def measure_keywords(server: Server, cases: Sequence[Case], plain: Sequence[str]) -> None:
     """A rare word has three letters or more, and is in one clip alone."""
     clips = dialogues.read(f"{cases[0].language}_more")
@@ -104,9 +114,11 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="a line for [speech], such as precision='int8'")
     parser.add_argument("--language", choices=["ko", "en"], default="ko")
     parser.add_argument("--dialogues", type=int, default=60)
+    parser.add_argument("--short-turns", action="store_true", help="take the quick exchanges, and not the dialogues")
     parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
     parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")
     parser.add_argument("--fitted", type=int, default=0, metavar="CLIPS", help="so many for each size of window")
+    parser.add_argument("--reduced", type=int, default=0, metavar="CLIPS", help="so many in the window of 20 s")
     parser.add_argument("--faster-whisper", action="store_true")
     parser.add_argument("--keywords", type=int, default=0, metavar="DIALOGUES")
     parser.add_argument("--sounds", action="store_true")
@@ -114,7 +126,10 @@ def main() -> None:
 
     table = f"[speech]\nmodel = '{arguments.model}'"
     config = "\n".join([table, *arguments.set])
-    cases = dialogues.dialogues(arguments.language, arguments.dialogues)
+    if arguments.short_turns:
+        cases = dialogues.short_turns()
+    else:
+        cases = dialogues.dialogues(arguments.language, arguments.dialogues)
     with ExitStack() as servers:
         server = servers.enter_context(serve(config))
         if arguments.baseline:
@@ -127,6 +142,8 @@ def main() -> None:
             measure_keywords(server, cases[: arguments.keywords], ours[: arguments.keywords])
         if arguments.fitted:
             measure_windows(server, config, arguments.language, arguments.fitted)
+        if arguments.reduced:
+            measure_reduced(server, config, arguments.language, arguments.reduced)
         if arguments.sounds:
             measure_sounds(server, arguments.language)
     for line in arguments.beside:

@@ -2,7 +2,11 @@
 
 import os
 import re
+import shutil
+import statistics
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +14,7 @@ from children import Failed, start
 
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "vivad-card"
 SLICES = [4, 8]
+BUSY_PERCENT = 50
 ENVIRONMENT = {
     # A card newer than a T4 compiles the PTX at its first run. This is the largest cache that the driver allows.
     "CUDA_CACHE_MAXSIZE": str(4 << 30),
@@ -51,9 +56,31 @@ class Place:
             raise Failed(f"the process was not confined to {self}")
 
 
-def find_card(logs: Path, deadline: float) -> DeviceProperties:
+def query(fields: str, *options: str) -> list[str]:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    command = ["nvidia-smi", f"--id={first}", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return ["nvidia-smi", f"--id={first}", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
+
+
+@contextmanager
+def watch_clock(log: Path, notes: list[str]) -> Iterator[None]:
+    """Adds a note on the clock while the card was busy. A T4 at its power cap may run at half of its boost clock."""
+    if not shutil.which("nvidia-smi"):
+        yield
+        return
+    with start(query("utilization.gpu,clocks.sm,power.draw", "--loop-ms=250"), {}, log) as child:
+        yield
+    samples = re.findall(r"^(\d+), (\d+), ([\d.]+)$", child.output(), re.MULTILINE)
+    busy = [(int(clock), float(watts)) for use, clock, watts in samples if int(use) >= BUSY_PERCENT]
+    if busy:
+        clocks, watts = zip(*busy, strict=True)
+        notes.append(
+            f"- While busy, the clock was {statistics.median(clocks):.0f} MHz (median; {min(clocks)} to {max(clocks)}),"
+            f" at {statistics.median(watts):.0f} W."
+        )
+
+
+def find_card(logs: Path, deadline: float) -> DeviceProperties:
+    command = query("name,driver_version")
     with start(command, {}, logs / "nvidia-smi") as child:
         child.wait(deadline)
     name, _, driver = child.output().strip().rpartition(", ")

@@ -16,7 +16,7 @@ from job import HERE, Job, Skipped
 from quotes import replies
 from report import Figure
 
-INTERVIEWS = 32
+INTERVIEWS = 40
 TURNS = 6
 TURN_S = 40
 # The start-up, and the turn over which the interviews' starts are spread.
@@ -56,7 +56,7 @@ def named(figures: dict[str, Figure], name: str) -> Figure:
 
 
 def doctor(job: Job) -> None:
-    with job.start("vivad", [job.paths.vivad, "doctor", "--device", "cuda", "--json"]) as child:
+    with job.start("vivad", [job.paths.vivad, "doctor", "--device", "cuda", "--profile", "t4", "--json"]) as child:
         try:
             child.wait(job.deadline)
         finally:
@@ -67,6 +67,11 @@ def doctor(job: Job) -> None:
             for check in failed:
                 detail = check["failure"] or f"an error of {check['error']}, where {check['tolerance']} is allowed"
                 job.result.notes.append(f"- {check['name']}: {detail}")
+
+
+def bandwidth(job: Job) -> None:
+    for one in job.bench("--profile", "t4", "--synthetic", "--only", "bandwidth")["figures"]:
+        job.result.figures.append(Figure(one["name"], one["value"], one["unit"]))
 
 
 def live(job: Job) -> None:
@@ -197,13 +202,14 @@ class Part:
 
 
 PARTS = [
-    Part(doctor, 45, sliced=False),
+    Part(doctor, 55, sliced=False),
+    Part(bandwidth, 5, repeated=True),
     Part(live, 130, repeated=True),
     Part(llm, 90, repeated=True),
     Part(replies, 35, repeated=True),
     Part(adapters, 15, repeated=True),
-    Part(encoders, 75, repeated=True),
-    Part(step, 10),
+    Part(encoders, 65, repeated=True),
+    Part(step, 5),
     Part(kernels, 5),
     Part(plain, 30),
     Part(trace, 20),

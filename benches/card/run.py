@@ -94,7 +94,9 @@ def run(parts: list[Part], paths: Paths, out: Path, seconds: float) -> Report:
     for turn in turns:
         # Deadlines add up from the start, so the time that one part leaves goes to the next.
         deadline = end if turn.first else deadline + turn.part.share * seconds_a_share
-        take(turn, Job(paths, turn.place, deadline, turn.result, report.results))
+        log = paths.logs / f"{turn.part.name}-{turn.place.multiprocessors or 'whole'}-clock"
+        with machine.watch_clock(log, turn.result.notes):
+            take(turn, Job(paths, turn.place, deadline, turn.result, report.results))
         report.write(out)
         print(f"{turn.part.name}, on {turn.place}: {turn.result.status}", file=sys.stderr)
     return report

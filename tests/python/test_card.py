@@ -32,6 +32,9 @@ if "doctor" in sys.argv:
 if "live" in sys.argv:
     Path("grandchild").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
     time.sleep(600)
+if "bandwidth" in sys.argv:
+    time.sleep(1)
+    sys.exit(print(json.dumps(dict(figures=[dict(name="memory: read bandwidth", value=251, unit="GB/s")]))))
 plain = "plain" in Path(sys.argv[sys.argv.index("--config") + 1]).read_text()
 alone = dict(unit="tokens/s", value=60 if plain else 120, against="", baseline=None)
 figures = [dict(alone, name=f"llm: {{name}}") for name in {SHAPES}]
@@ -40,6 +43,9 @@ if "adapters" in sys.argv:
     figures = [dict(step, name=f"llm: {{n}} sequences, 3 adapters", value=ms) for n, ms in [(8, 109), (32, 111)]]
 print(json.dumps(dict(figures=figures, llm_kernels="plain" if plain else "fused")))
 """
+
+# Utilisation, clock and power. The first sample is of an idle card.
+CLOCKS = "0, 1590, 12.0\n99, 780, 69.5\n100, 810, 70.1\n98, 900, 70.0"
 
 LLAMA = f"""
 for name in {SHAPES}:
@@ -56,7 +62,7 @@ void slice_stream(void) { fprintf(stderr, "slice: %s of 132 multiprocessors\n", 
 class FakeCard:
     def __init__(self, folder, name):
         self.folder = folder
-        self.program("nvidia-smi", f"print('{name}, 580.1')")
+        self.program("nvidia-smi", f"print({CLOCKS!r} if '--loop-ms=250' in sys.argv else '{name}, 580.1')")
         self.program("vivad", VIVAD)
         (folder / "model.gguf").touch()
 
@@ -153,6 +159,12 @@ def test_the_report_holds_the_ratios_and_just_the_missed_targets(t4):
     assert {figure["speedup"] for figure in plain["figures"]} == {0.5}
     assert "| 120 tokens/s | llama.cpp: 100 | 1.20× | at least 1.5×, **missed** |" in t4.markdown()
     assert "Driver: 580.1" in t4.markdown()
+
+
+def test_the_report_has_the_bandwidth_and_the_clock_under_load(t4):
+    assert t4.run("bandwidth") == 0
+    assert "| memory: read bandwidth | 251 GB/s |" in t4.markdown()
+    assert "the clock was 810 MHz (median; 780 to 900), at 70 W" in t4.markdown()
 
 
 def test_a_t4_is_not_sliced(t4):

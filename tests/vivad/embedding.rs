@@ -3,7 +3,7 @@ use tonic::Code;
 use unicode_normalization::UnicodeNormalization;
 use vivad_proto::{EmbedRequest, embed_request::Overflow};
 
-const MINILM: &str = "[embedding]\nmodel = 'sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2'";
+pub const MINILM: &str = "[embedding]\nmodel = 'sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2'";
 
 #[tokio::test]
 async fn a_roberta_in_ko_srobertas_layout_matches_sentence_transformers_in_a_batch_and_alone() {

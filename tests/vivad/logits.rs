@@ -9,7 +9,7 @@ use vivad_engine::{Architecture, Config, ModelSpec, Role};
 use vivad_models::{Checkpoint, Gguf, llm, softmax};
 use vivad_ops::{Device, KernelPath, Lora};
 
-struct Model {
+pub struct Model {
     llm: llm::Llm,
     config: llm::Config,
     cache: llm::Cache,
@@ -28,7 +28,7 @@ impl Model {
         Self::on(Device::cpu(), KernelPath::Plain, config, adapters)
     }
 
-    fn on(device: Device, kernels: KernelPath, config: &str, adapters: &'static str) -> Self {
+    pub fn on(device: Device, kernels: KernelPath, config: &str, adapters: &'static str) -> Self {
         let spec = spec(config);
         let Architecture::Llm(config) = &spec.architecture else { panic!() };
         let options = llm::Options { kernels, ..spec.llm_options };
@@ -44,7 +44,7 @@ impl Model {
     }
 
     /// One batch with a sequence for each adapter, computed `chunk` tokens at a time.
-    fn logits(&mut self, prompt: &[u32], adapters: &[&str], chunk: usize) -> Vec<Vec<f32>> {
+    pub fn logits(&mut self, prompt: &[u32], adapters: &[&str], chunk: usize) -> Vec<Vec<f32>> {
         let adapters: Vec<_> = adapters.iter().map(|name| self.adapter(name)).collect();
         let blocks: Vec<_> = (0..4).map(|index| [8 + index, index, 4 + index]).collect();
         let steps = prompt.chunks(chunk).enumerate().map(|(index, tokens)| {
@@ -87,25 +87,6 @@ fn tiny_models_and_their_adapters_match_transformers_and_peft() {
     for name in ["qwen3", "llama"] {
         Model::new(&table("llm", name), name).check(&expected(name), "dense", 2e-4);
         Model::new(&table("llm", &format!("{name}/model.gguf")), name).check(&expected(name), "gguf", 2e-4);
-    }
-}
-
-#[test]
-#[ignore = "needs a C++ compiler"]
-fn the_fused_step_matches_transformers_and_peft_on_a_real_gguf_file() {
-    let mut model =
-        Model::on(crate::emulator::device(), KernelPath::FusedGraphs, &table("llm", "qwen3/model.gguf"), "qwen3");
-    let expected = expected("qwen3");
-    let references = expected["gguf"].as_object().unwrap();
-    let names: Vec<_> = references.keys().map(String::as_str).collect();
-    for chunk in [45, 7] {
-        for (logits, name) in model.logits(&list(&expected["prompt"]), &names, chunk).iter().zip(&names) {
-            let reference = list(&references[*name]);
-            let off = furthest(logits, &reference);
-            // Its activations are f16.
-            assert!(off < 0.02, "`{name}`: {off}");
-            assert!(name.is_empty() || furthest(&reference, &list(&references[""])) > 0.1, "`{name}` does too little");
-        }
     }
 }
 

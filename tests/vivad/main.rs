@@ -13,7 +13,6 @@ mod damaged_audio;
 mod downloads;
 mod drafting;
 mod embedding;
-mod emulator;
 mod fixtures;
 mod generation;
 mod harness;
@@ -31,4 +30,6 @@ mod serving;
 mod speech;
 mod tools;
 mod transcripts;
+#[cfg(feature = "cuda")]
+mod virtual_t4;
 mod vision;

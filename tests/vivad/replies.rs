@@ -23,7 +23,7 @@ fn cancel(answer_index: Option<u32>) -> Vec<In> {
 }
 
 /// The next reply's streamed text, and its last event.
-async fn next_reply(open: &mut Open) -> (String, Said) {
+pub async fn next_reply(open: &mut Open) -> (String, Said) {
     let mut text = String::new();
     loop {
         match open.next().await {

@@ -19,7 +19,7 @@ pub const BLOCKS: usize = PREFIX_BLOCKS + SEQUENCES * OWN_BLOCKS;
 
 /// The new tokens of each sequence in each step. Every bucket comes up, some of them twice with other lengths and block
 /// tables, as a graph's replays do. The first two sequences have no adapter.
-const STEPS: [[usize; SEQUENCES]; 11] = [
+const STEPS: [[usize; SEQUENCES]; 12] = [
     [1, 0, 0, 0, 0, 0],
     [1, 5, 0, 0, 0, 0],
     [0, 1, 2, 1, 1, 1],
@@ -28,6 +28,7 @@ const STEPS: [[usize; SEQUENCES]; 11] = [
     [9, 14, 0, 0, 0, 0],
     [1, 1, 1, 1, 19, 1],
     [3, 3, 3, 18, 1, 2],
+    [2, 1, 1, 1, 1, 31],
     [1, 1, 35, 1, 1, 2],
     [11, 11, 11, 11, 9, 11],
     [1, 70, 1, 2, 1, 25],

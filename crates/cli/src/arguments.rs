@@ -1,7 +1,7 @@
 //! The command line.
 
 use crate::{
-    commands::{bench, clients, demo, eval, interview, serve},
+    commands::{bench, clients, demo, doctor, eval, interview, plan, serve},
     connection::Server,
 };
 use anyhow::{Result, bail};
@@ -40,19 +40,9 @@ pub enum Command {
         source: Source,
     },
     /// Print the memory plan, and how many interviews fit; needs no GPU and no weights
-    Plan {
-        #[command(flatten)]
-        source: Source,
-        /// Simulate with the step costs in this output of `vivad bench --json`
-        #[arg(long, value_name = "FILE")]
-        costs: Option<PathBuf>,
-    },
+    Plan(plan::Arguments),
     /// Check every fused operation and every model against its reference
-    Doctor {
-        /// auto, cpu or cuda
-        #[arg(long, default_value = "auto", value_parser = device_kind)]
-        device: DeviceKind,
-    },
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     Trial { request: String },
     /// Measure speed, beside stock candle-transformers

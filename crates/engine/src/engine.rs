@@ -8,6 +8,7 @@ use crate::{
     embedding::Embedder,
     llm::{Llm, Treatment},
     plan::CUDA_RUNTIME_BYTES,
+    simulation::Capacity,
     speech::Speech,
     vision::Vision,
 };
@@ -31,6 +32,8 @@ pub struct Engine {
     pub(crate) shared: Arc<Shared>,
     pub(crate) device_thread: Mutex<Option<(Inbox, JoinHandle<()>)>>,
     pub(crate) placed: OnceLock<Placed>,
+    /// `None` on a CPU, and until every model has been timed.
+    pub(crate) simulated_capacity: Mutex<Option<Capacity>>,
     pub(crate) speech: OnceLock<Arc<Speech>>,
     pub(crate) vision: OnceLock<Arc<Vision>>,
     pub(crate) embedding: OnceLock<Arc<Embedder>>,
@@ -91,6 +94,7 @@ impl Engine {
             shared: Arc::default(),
             device_thread: Mutex::default(),
             placed: OnceLock::new(),
+            simulated_capacity: Mutex::default(),
             speech: OnceLock::new(),
             vision: OnceLock::new(),
             embedding: OnceLock::new(),
@@ -253,8 +257,14 @@ impl Engine {
                 blocks => blocks * BLOCK_TOKENS,
             },
             reload_error: self.reload_error(),
-            warnings: self.llm.get().map(|llm| llm.adapters.warnings()).unwrap_or_default(),
+            warnings: self.warnings(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let choices = self.placed.get().into_iter().flat_map(|placed| &placed.kernels);
+        let fallbacks = choices.filter_map(|(role, choice)| choice.warning(*role));
+        fallbacks.chain(self.llm.get().into_iter().flat_map(|llm| llm.adapters.warnings())).collect()
     }
 
     /// On a GPU, the memory allocated since the CUDA context was created, plus an estimate for the context itself. On a

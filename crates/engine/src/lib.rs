@@ -2,6 +2,7 @@
 //!
 //! It depends on `vivad-scheduler`, `-models`, `-text`, `-media` and `-ops`, and knows no wire format.
 
+mod admission;
 pub mod config;
 mod device;
 mod embedding;
@@ -23,6 +24,7 @@ mod startup;
 mod vision;
 mod whisper;
 
+pub use admission::MAX_SIMULATED_INTERVIEWS;
 pub use config::{Config, Profile};
 pub use device::{Model, Roles};
 pub use embedding::{Embedded, Embedding, Overflow};
@@ -33,7 +35,7 @@ pub use interview::{
     Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions, ReplyEvent, ReplyRequest, ResumePoint,
     Skipped,
 };
-pub use kernels::{KernelChoice, Trial, TrialRequest, choose_kernels};
+pub use kernels::{KernelChoice, Part, PartChoice, Subject, TrialRequest, Verdict, choose_kernels};
 pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};
 pub use memory_budget::{BODY_COPIES, MemoryBudget, Reservation};
 pub use model_spec::{Architecture, ModelSpec};
@@ -45,7 +47,7 @@ pub use startup::{open_device, pull};
 pub use vision::{Crop, CropFeatures, CropResult, Extracted, Summary};
 pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};
 pub use vivad_models::vit::Features;
-pub use vivad_scheduler::{Costs, Priority, simulation};
+pub use vivad_scheduler::{Costs, Priority, T4, T4Settings, simulation};
 pub use vivad_text::{
     Citation, Constraint, Finish, JsonShape, Message, Piece, Rules, Sampling, Tool, ToolCall, ToolChoice, parse_json,
     read_text,

@@ -1,6 +1,6 @@
 //! What the engine counts for Prometheus. No label comes from a request.
 
-use crate::{Engine, Role, RoleStatus};
+use crate::{Engine, KernelChoice, Role, RoleStatus};
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -152,6 +152,16 @@ impl Engine {
         registry.register("queued", "Jobs that wait for their first step", by_role(|one| one.queued as i64));
         registry.register("ready", "1 once the role's model is loaded", by_role(|one| one.ready.into()));
         registry.register("healthy", "0 while the role keeps failing", by_role(|one| (!one.failing).into()));
+        let is_fallback = |one: &RoleStatus| one.kernels.as_ref().is_some_and(KernelChoice::is_fallback).into();
+        registry.register(
+            "kernel_fallback",
+            "1 if a trial turned the role's fastest kernels down",
+            by_role(is_fallback),
+        );
+        if self.speech.get().is_some() {
+            let capacity = ConstGauge::new(self.interview_capacity() as i64);
+            registry.register("interview_capacity", "The most interviews that admission lets in", capacity);
+        }
         let adapters = status
             .adapters
             .into_iter()

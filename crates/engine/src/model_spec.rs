@@ -1,8 +1,8 @@
 //! A role's model as its files describe it, before any weight is read.
 
 use crate::{
-    Config, Files, Progress, Provenance, Role,
-    config::{KvCache, ModelEngine, Precision, Quantization},
+    Config, Files, Part, Progress, Provenance, Role,
+    config::{Kernels, KvCache, ModelEngine, Precision, Quantization},
     device::Model,
     embedding,
     external_engine::{self, ExternalModel},
@@ -31,8 +31,8 @@ pub struct ModelSpec {
     pub architecture: Architecture,
     pub llm_options: llm::Options,
     pub quantization: Quantization,
-    /// The plain kernels, until [`crate::choose_kernels`] has tried the others.
-    kernels: KernelPath,
+    /// The paths of the encoder and of the decoder. A model that is only one of the two has its path twice.
+    kernels: [KernelPath; 2],
     weights: Weights,
     precision: Precision,
 }
@@ -148,7 +148,7 @@ impl ModelSpec {
                 architecture,
                 llm_options: llm_options(config),
                 quantization: runner.quantization,
-                kernels: KernelPath::Plain,
+                kernels: [KernelPath::Plain; 2],
                 weights,
                 precision: runner.precision,
             })
@@ -173,8 +173,8 @@ impl ModelSpec {
 
     /// The arithmetic of the model's matmuls. The LLM stays in floating point: a few of its activations are a thousand
     /// times the others, and fixed point would lose the small ones.
-    fn arithmetic(&self, target: Target) -> Arithmetic {
-        let has_w8a8 = target == Target::Cpu || self.kernels != KernelPath::Plain;
+    fn arithmetic(&self, target: Target, kernels: KernelPath) -> Arithmetic {
+        let has_w8a8 = target == Target::Cpu || kernels != KernelPath::Plain;
         match (self.role, self.precision) {
             (Role::Llm, _) => Arithmetic::Float,
             _ if self.quantization == Quantization::W8a8 && has_w8a8 => Arithmetic::W8a8,
@@ -184,13 +184,39 @@ impl ModelSpec {
         }
     }
 
-    pub fn set_kernels(&mut self, kernels: KernelPath) {
+    /// Sets the path of each [`crate::Part`]. Until then all are plain.
+    pub fn set_kernels(&mut self, paths: &[KernelPath]) {
+        let (Some(&first), Some(&last)) = (paths.first(), paths.last()) else { return };
         // The LLM's fused step is a path of its own, which leaves the device's matmuls alone.
-        *if self.role == Role::Llm { &mut self.llm_options.kernels } else { &mut self.kernels } = kernels;
+        match self.role {
+            Role::Llm => self.llm_options.kernels = first,
+            _ => self.kernels = [first, last],
+        }
     }
 
+    /// Sets the paths that the model takes on a GPU if none fails its trial.
+    pub(crate) fn expect_kernels(&mut self, allowed: Kernels) -> Result<()> {
+        let paths: Vec<_> = Part::of(self, allowed)?.iter().map(|part| part.paths[0]).collect();
+        self.set_kernels(&paths);
+        Ok(())
+    }
+
+    /// The loaders of the encoder and of the decoder.
+    fn loaders(&self, device: &Device) -> Result<[Loader<'_>; 2]> {
+        let checkpoint = self.checkpoint()?;
+        let loader = |path| Loader::new(checkpoint, self.arithmetic(device.target(), path), &device.with_kernels(path));
+        Ok(self.kernels.map(loader))
+    }
+
+    /// The loader of a model that has one part.
     pub fn loader(&self, device: &Device) -> Result<Loader<'_>> {
-        Ok(Loader::new(self.checkpoint()?, self.arithmetic(device.target()), &device.with_kernels(self.kernels)))
+        let [loader, _] = self.loaders(device)?;
+        Ok(loader)
+    }
+
+    pub fn whisper(&self, config: &whisper::Config, device: &Device) -> Result<whisper::Whisper> {
+        let [encoder, decoder] = self.loaders(device)?;
+        whisper::Whisper::load_apart(config, &encoder, &decoder)
     }
 
     pub fn gguf(&self) -> Option<&Gguf> {
@@ -205,7 +231,10 @@ impl ModelSpec {
             (Weights::External(external), _) => file_name(&external.path),
             (Weights::Gguf(gguf, name), _) => gguf.precision().unwrap_or(name).into(),
             (Weights::Plain(checkpoint), _) if is_seeded_q4(checkpoint) => "Q4_K_M".into(),
-            (Weights::Plain(_), _) => self.arithmetic(target).name(target).into(),
+            (Weights::Plain(_), _) => match self.kernels.map(|path| self.arithmetic(target, path).name(target)) {
+                [encoder, decoder] if encoder == decoder => encoder.into(),
+                [encoder, decoder] => format!("{encoder}+{decoder}"),
+            },
         };
         let model = self.files.name.clone();
         let revision = self.files.revision().into();
@@ -215,7 +244,7 @@ impl ModelSpec {
     pub fn load(&self, device: &Device) -> Result<Model> {
         match self.external() {
             Some(external) => external.load(&self.architecture, device).with_context(|| self.cannot_load()),
-            None => self.load_with(&self.loader(device)?),
+            None => self.load_with(&self.loaders(device)?),
         }
     }
 
@@ -223,9 +252,9 @@ impl ModelSpec {
         format!("[{}]: cannot load {}", self.role, self.files.name)
     }
 
-    fn load_with(&self, loader: &Loader) -> Result<Model> {
+    fn load_with(&self, [loader, decoder]: &[Loader; 2]) -> Result<Model> {
         let model = match &self.architecture {
-            Architecture::Speech(config) => whisper::Whisper::load(config, loader).map(Model::Speech),
+            Architecture::Speech(config) => whisper::Whisper::load_apart(config, loader, decoder).map(Model::Speech),
             Architecture::Vision(config) => vit::Vit::load(config, loader).map(|model| Model::Vision(Box::new(model))),
             Architecture::Embedding(config, pooling) => {
                 sentence::SentenceEncoder::load(config, *pooling, loader).map(|model| Model::Embedding(Box::new(model)))
@@ -240,9 +269,10 @@ impl ModelSpec {
         if let Some(external) = self.external() {
             return Ok(external.weight_bytes(target));
         }
-        let loader = Loader::measuring(self.checkpoint()?, self.arithmetic(target), target);
-        self.load_with(&loader)?;
-        Ok(loader.bytes())
+        let checkpoint = self.checkpoint()?;
+        let loaders = self.kernels.map(|path| Loader::measuring(checkpoint, self.arithmetic(target, path), target));
+        self.load_with(&loaders)?;
+        Ok(loaders.iter().map(Loader::bytes).sum())
     }
 
     /// The activations of the role's largest step.

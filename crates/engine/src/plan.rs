@@ -2,7 +2,7 @@
 
 use crate::{
     Architecture, BODY_COPIES, Config, ModelSpec, Profile, Role, Shapes,
-    config::{DeviceKind, Kernels, ModelEngine},
+    config::{DeviceKind, ModelEngine},
     interview::INTERVIEW_BYTES,
     vision::DECODING_BYTES_A_MEGAPIXEL,
 };
@@ -10,8 +10,7 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
-use vivad_models::llm;
-use vivad_ops::{Device, Target};
+use vivad_ops::{Device, KernelPath, Target};
 use vivad_scheduler::{BLOCK_TOKENS, KvDemand, SPEECH_SLOTS, plan_kv};
 
 /// The CUDA context, cuBLAS and the kernels. An estimate.
@@ -66,12 +65,14 @@ impl Plan {
                 ModelSpec::read(role, &Config { synthetic: Some(Shapes::Of(profile)), ..config.clone() }, None)
             })
         };
-        Self::new(config, &config.roles().map(read).collect::<Result<Vec<_>>>()?, device.as_ref())
+        let mut specs = config.roles().map(read).collect::<Result<Vec<_>>>()?;
+        expect_kernels(config, &mut specs, device.as_ref())?;
+        Self::new(config, &specs, device.as_ref())
     }
 
+    /// Each spec's weights are counted as its kernels hold them.
     pub(crate) fn new(config: &Config, specs: &[ModelSpec], device: Option<&Device>) -> Result<Self> {
-        let target = device
-            .map_or(if config.device.kind == DeviceKind::Cuda { Target::Cuda } else { Target::Cpu }, Device::target);
+        let target = target(config, device);
         let budget = budget(config, target, device)?;
         let mut parts = Vec::new();
         let mut demand = None;
@@ -100,8 +101,7 @@ impl Plan {
                     // The KV pool is smaller on a CPU, because a host has other uses for its memory and a GPU does not.
                     let most_contexts = if target == Target::Cpu { 8 } else { 64 };
                     let token_bytes = model.kv_token_bytes(options.kv_type, target) as u64;
-                    let may_be_fused = target == Target::Cuda && config.device.kernels == Kernels::Auto;
-                    if may_be_fused && llm::fused_obstacle(model, options, spec.checkpoint()?).is_none() {
+                    if options.kernels != KernelPath::Plain {
                         add("step buffers", model.step_shape(options).device_bytes());
                     }
                     demand =
@@ -157,6 +157,20 @@ impl Plan {
     pub fn bytes_of(&self, role: Role) -> u64 {
         self.parts.iter().filter(|part| part.role == Some(role)).map(|part| part.bytes).sum()
     }
+}
+
+fn target(config: &Config, device: Option<&Device>) -> Target {
+    device.map_or(if config.device.kind == DeviceKind::Cuda { Target::Cuda } else { Target::Cpu }, Device::target)
+}
+
+/// On a GPU, gives each spec the kernels that it takes if none fails its trial.
+pub(crate) fn expect_kernels(config: &Config, specs: &mut [ModelSpec], device: Option<&Device>) -> Result<()> {
+    if target(config, device) == Target::Cuda {
+        for spec in specs {
+            spec.expect_kernels(config.device.kernels)?;
+        }
+    }
+    Ok(())
 }
 
 /// The least host memory for open calls: the largest body, and what any call may hold beside its body. Open calls also

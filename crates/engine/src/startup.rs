@@ -7,6 +7,7 @@ use crate::{
     embedding::Embedder,
     engine::Placed,
     llm::{Llm, Saved, Set, read_prompts},
+    plan::expect_kernels,
     speech::Speech,
     vision::Vision,
     whisper::Tokens,
@@ -22,17 +23,17 @@ use vivad_media::LogMel;
 use vivad_ops::{BLOCK_TOKENS, Device, Target};
 
 pub fn open_device(kind: DeviceKind) -> Result<Device> {
-    // For tests: the CUDA kernels compiled for the host stand in for a card.
-    let emulator = std::env::var_os("VIVAD_EMULATOR").filter(|_| kind == DeviceKind::Cuda);
-    if let Some(library) = emulator {
-        return Ok(Device::emulated_cuda(library.as_ref())?);
-    }
     match kind {
         DeviceKind::Cpu => Ok(Device::cpu()),
         DeviceKind::Cuda => Device::cuda().map_err(|cause| {
             anyhow::anyhow!("no GPU can be used: {cause}\nOn a CPU, try `--profile small`, or set the device to `cpu`.")
         }),
-        DeviceKind::Auto => Ok(Device::cuda().unwrap_or_else(|_| Device::cpu())),
+        DeviceKind::Auto => Ok(Device::cuda().unwrap_or_else(|cause| {
+            if vivad_ops::PTX.is_some() {
+                tracing::warn!("running on the CPU, because no GPU can be used: {cause}");
+            }
+            Device::cpu()
+        })),
     }
 }
 
@@ -69,19 +70,22 @@ impl Engine {
     /// Downloads, plans the memory, and loads the models side by side. Each role serves once its steps have been timed.
     pub async fn load(self: &Arc<Self>) -> Result<()> {
         let start = Instant::now();
-        let specs = pull(&self.config, &self.progress).await?;
-        let this = self.clone();
-        let (plan, mut specs) =
-            spawn_blocking(move || (Plan::new(&this.config, &specs, Some(&this.device)), specs)).await?;
-        let plan = plan?;
-        self.host_memory.set_limit(plan.call_bytes);
+        let mut specs = pull(&self.config, &self.progress).await?;
+        expect_kernels(&self.config, &mut specs, Some(&self.device))?;
+        // The first plan refuses a config that cannot fit before any trial runs. The second counts the chosen kernels.
+        let (plan, mut specs) = self.plan_memory(specs).await?;
         let mut kernels = Vec::new();
         for spec in &mut specs {
             if let Some(choice) = choose_kernels(spec, &self.config, &self.device).await? {
-                tracing::info!("the {} kernels are {choice}", spec.role);
+                match choice.warning(spec.role) {
+                    Some(warning) => tracing::warn!("{warning}"),
+                    None => tracing::info!("the {} kernels are {choice}", spec.role),
+                }
                 kernels.push((spec.role, choice));
             }
         }
+        let (plan, specs) = if kernels.is_empty() { (plan, specs) } else { self.plan_memory(specs).await? };
+        self.host_memory.set_limit(plan.call_bytes);
         let provenances = specs.iter().map(|one| (one.role, one.provenance(self.device.target()))).collect();
         let plan = &self.placed.get_or_init(|| Placed { plan, provenances, kernels }).plan;
         let (inbox, thread) = Inbox::start(self.device.clone(), self.shared.clone())?;
@@ -98,6 +102,7 @@ impl Engine {
         let built = built?;
         self.device.trim_memory()?;
         // The LLM comes last, so its KV cache gets the memory that the other models' largest steps have left.
+        let last = self.config.roles().last();
         for (role, (front, model)) in built {
             let kv = if let Front::Llm { llm, .. } = &front { self.kv_budget(plan, llm) } else { KvBudget::default() };
             inbox.install(model, kv).await.with_context(|| format!("[{role}]: the model cannot run"))?;
@@ -110,19 +115,30 @@ impl Engine {
                     drop(self.llm.set(llm));
                 }
             };
+            if Some(role) == last {
+                self.simulate_capacity().await?;
+            }
             self.shared.health.roles.send_modify(|roles| roles.loaded.push(role));
             tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
         }
         Ok(())
     }
 
+    async fn plan_memory(self: &Arc<Self>, specs: Vec<ModelSpec>) -> Result<(Plan, Vec<ModelSpec>)> {
+        let this = self.clone();
+        spawn_blocking(move || Ok((Plan::new(&this.config, &specs, Some(&this.device))?, specs))).await?
+    }
+
     /// Runs the watchdog, once the models are loaded. It reports a hung step as a device fault, and triggers the
-    /// self-checks of failing roles.
+    /// self-checks of failing roles. Admission follows the costs meanwhile.
     pub async fn watch_device(&self) {
         let inbox =
             self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(inbox, _)| inbox.clone());
         if let Some(inbox) = inbox {
-            watchdog(&self.shared, &inbox, Duration::from_secs(1)).await;
+            tokio::select! {
+                () = watchdog(&self.shared, &inbox, Duration::from_secs(1)) => {}
+                () = self.follow_costs() => {}
+            }
         }
     }
 

@@ -46,10 +46,6 @@ impl<'a> Loader<'a> {
         self.checkpoint.has(name)
     }
 
-    pub(crate) fn dtype(&self, name: &str, shape: [usize; 2]) -> Result<WeightType> {
-        self.checkpoint.dtype(name, shape)
-    }
-
     /// The prefix under which `name` is stored, which depends on the class that saved the model.
     pub(crate) fn prefix(&self, prefixes: &[&'static str], name: &str) -> &'static str {
         prefixes.iter().find(|prefix| self.has(&format!("{prefix}{name}"))).unwrap_or(&prefixes[0])
@@ -118,7 +114,7 @@ impl<'a> Loader<'a> {
     ) -> Result<ProjectionPart> {
         let name = format!("{layer}.weight");
         let bias = self.has(&format!("{layer}.bias")).then(|| self.bias(layer, shape[0])).transpose()?;
-        self.count(Linear::footprint(self.dtype(&name, shape)?, shape, Arithmetic::Float, self.target));
+        self.count(Linear::footprint(self.checkpoint.dtype(&name, shape)?, shape, Arithmetic::Float, self.target));
         self.count(bias.as_ref().map_or(0, |bias| size_of_val(&bias[..])));
         if self.measuring {
             return Ok(ProjectionPart { weight: stand_in()?, bias: None });

@@ -3,12 +3,13 @@
 use crate::{
     Loader, add,
     block::{Block, Names, Stack},
-    packed, to_rows,
+    to_rows,
 };
 use anyhow::{Result, ensure};
-use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 use vivad_ops::{Device, Norm, Spans, Target, Weight};
+
+pub use vivad_ops::Pooling;
 
 const NAMES: Names = Names {
     qkv: ["attention.self.query", "attention.self.key", "attention.self.value"],
@@ -55,13 +56,6 @@ impl Config {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pooling {
-    Mean,
-    First,
-    Max,
-}
-
 pub struct SentenceEncoder {
     config: Config,
     pooling: Pooling,
@@ -102,12 +96,7 @@ impl SentenceEncoder {
         add(&mut values, self.types.gather(tokens.map(|_| 0))?);
         add(&mut values, self.positions.gather(lengths.clone().flat_map(|length| first..first + length))?);
         let x = self.norm.forward(&self.device.matrix(values, self.config.stack.hidden_size)?)?;
-        let x = Block::encode(&self.blocks, x, &Spans::packed(lengths.clone(), &self.device)?)?.to_dtype(DType::F32)?;
-        let pool = |(start, length)| match self.pooling {
-            Pooling::Mean => x.narrow(0, start, length)?.mean(0),
-            Pooling::Max => x.narrow(0, start, length)?.max(0),
-            Pooling::First => x.get(start),
-        };
-        to_rows(&Tensor::stack(&packed(lengths).map(pool).collect::<Result<Vec<_>, _>>()?, 0)?)
+        let spans = Spans::packed(lengths, &self.device)?;
+        to_rows(&self.pooling.apply(&Block::encode(&self.blocks, x, &spans)?, &spans)?)
     }
 }

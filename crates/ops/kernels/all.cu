@@ -1,4 +1,15 @@
 // Every kernel, as one module.
-#include "turing.cuh"
-
-#include "kernels.cuh"
+#include "attention.cuh"
+#include "bandwidth.cuh"
+#include "dense/prepare.cuh"
+#include "dense/skinny_matmul.cuh"
+#include "dense/tiled_matmul.cuh"
+#include "fused/paged_attention.cuh"
+#include "fused/prefill_attention.cuh"
+#include "fused/quantized_matmul.cuh"
+#include "fused/repack.cuh"
+#include "fused/rows.cuh"
+#include "fused/sampler.cuh"
+#include "greedy.cuh"
+#include "lora.cuh"
+#include "rows.cuh"

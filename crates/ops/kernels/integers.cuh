@@ -1,6 +1,7 @@
 // Converts small integers to f16 without a conversion instruction. Putting an integer n below 1024 in the mantissa of
 // the f16 value 1024 gives the f16 value 1024 + n.
 #pragma once
+#include "turing.cuh"
 
 constexpr uint32_t TWO_1024S = 0x64006400;
 
@@ -8,9 +9,6 @@ constexpr uint32_t TWO_1024S = 0x64006400;
 __device__ inline uint32_t bytes_to_halves(uint32_t bytes, int pair, uint32_t zero_point) {
     return sub_halves(__byte_perm(bytes, 0x64646464, pair ? 0x4342 : 0x4140), TWO_1024S + zero_point * 0x10001);
 }
-
-__device__ inline uint32_t both_low(uint32_t pair) { return __byte_perm(pair, 0, 0x1010); }
-__device__ inline uint32_t both_high(uint32_t pair) { return __byte_perm(pair, 0, 0x3232); }
 
 __device__ inline uint32_t word_of(const uint4& words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;

@@ -67,12 +67,13 @@ __device__ inline void store_head(void* cache, half* scales, size_t index, const
 }
 
 // Eight neighbouring values as they are stored. Loading is separate from converting, so that many loads can be in
-// flight.
+// flight. Their index comes in three parts, of which a loop hoists `start` and folds `column` into the instruction. `row`
+// and `column` are multiples of SCALE_GROUP.
 struct F16Values {
     uint4 halves;
 
-    __device__ static F16Values load(const void* cache, const half*, size_t index) {
-        return {*reinterpret_cast<const uint4*>(static_cast<const half*>(cache) + index)};
+    __device__ static F16Values load(const void* cache, const half*, size_t start, unsigned row, int column) {
+        return {*reinterpret_cast<const uint4*>(static_cast<const half*>(cache) + start + row + column)};
     }
 
     __device__ uint4 to_halves() const { return halves; }
@@ -82,9 +83,9 @@ struct Int8Values {
     uint2 bytes;
     uint32_t scale;
 
-    __device__ static Int8Values load(const void* cache, const half* scales, size_t index) {
-        return {*reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(cache) + index),
-                reinterpret_cast<const uint16_t*>(scales)[index / SCALE_GROUP]};
+    __device__ static Int8Values load(const void* cache, const half* scales, size_t start, unsigned row, int column) {
+        return {*reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(cache) + start + row + column),
+                (reinterpret_cast<const uint16_t*>(scales) + start / SCALE_GROUP + row / SCALE_GROUP)[column / SCALE_GROUP]};
     }
 
     __device__ uint4 to_halves() const {

@@ -1,5 +1,6 @@
 // Sums and maxima across a warp or a block. Every thread gets the result, and the order of the terms is fixed.
 #pragma once
+#include "turing.cuh"
 
 struct Sum {
     __device__ static float of(float a, float b) { return a + b; }

@@ -48,6 +48,16 @@ __device__ void scale_row(T* output, float* scales, const float* input, int widt
 SCALE_ROWS(scale_rows_f16, half)
 SCALE_ROWS(scale_rows_f32, float)
 
+// Rounds each 32 values to 8 bits, as candle's quantised matmuls are about to. They take a weight block's offset times
+// the sum of the values as given, and the rest from the rounded values. If the two differ, every output of the token
+// gets nearly the same error, which is larger than that of the rounding itself. The grid is [values / 128].
+KERNEL(round_blocks, float* output, const float* input, int count) {
+    const int i = blockIdx.x * ROW_THREADS + threadIdx.x;
+    if (i >= count) return;
+    const float step = warp_reduce<Max>(fabsf(input[i])) / 127.0f;
+    output[i] = step > 0.0f ? rintf(input[i] / step) * step : input[i];
+}
+
 // output = gelu(matmul * scale + bias) + residual, each part optional. A thread takes four columns.
 template <typename In, typename Out>
 __device__ void epilogue_row(Out* output, const In* matmul, const float* scales, const float* bias, const Out* residual,
@@ -82,6 +92,22 @@ EPILOGUE(epilogue_f32_f32, float, float)
 KERNEL(gather_rows, half* output, const half* input, const uint32_t* rows, int width) {
     input += size_t(rows[blockIdx.x]) * width;
     for (int i = threadIdx.x; i < width; i += ROW_THREADS) output[size_t(blockIdx.x) * width + i] = input[i];
+}
+
+// A thread reduces one column of one sequence's rows, which `batch` gives as `Spans::words` writes it. `pooling`
+// numbers the variants of `Pooling` in `src/pooling.rs`.
+KERNEL(pool_rows, float* output, const half* input, const int* batch, int width, int pooling) {
+    enum { MEAN, FIRST, MAX };
+    const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= width) return;
+    const int rows = pooling == FIRST ? 1 : batch[5 * blockIdx.x + 1];
+    input += size_t(batch[5 * blockIdx.x]) * width + column;
+    float result = input[0];
+    for (int row = 1; row < rows; row++) {
+        const float value = input[size_t(row) * width];
+        result = pooling == MEAN ? result + value : value > result || isnan(value) ? value : result;
+    }
+    output[size_t(blockIdx.x) * width + column] = pooling == MEAN ? result / rows : result;
 }
 
 KERNEL(swiglu, float* output, const float* gate, const float* up, int count) {

@@ -1,5 +1,4 @@
 // What the kernels need from the hardware beyond plain CUDA. Nothing here is newer than sm_75.
-// emulator.cpp defines the same names for the CPU.
 #pragma once
 #include <cuda_fp16.h>
 #include <stdint.h>
@@ -56,11 +55,11 @@ __device__ inline uint4 load_streaming(const uint4* from) {
     return value;
 }
 
-// (bits & mask) | set, as one instruction. The compiler emits two when `mask` and `set` are both constants.
-__device__ inline uint32_t and_or(uint32_t bits, uint32_t mask, uint32_t set) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
-    return result;
+// 2 to the power of x, as one instruction. `exp2f` takes three more to give results below 1e-38, and this gives 0.
+__device__ inline float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 // Arithmetic on two f16 values in one register, the first in its low bits.
@@ -69,6 +68,8 @@ __device__ inline uint32_t as_bits(half2 pair) { return *reinterpret_cast<const 
 __device__ inline uint32_t pack_halves(float low, float high) { return as_bits(__floats2half2_rn(low, high)); }
 __device__ inline float low_half(uint32_t pair) { return __low2float(as_half2(pair)); }
 __device__ inline float high_half(uint32_t pair) { return __high2float(as_half2(pair)); }
+__device__ inline uint32_t both_low(uint32_t pair) { return as_bits(__low2half2(as_half2(pair))); }
+__device__ inline uint32_t both_high(uint32_t pair) { return as_bits(__high2half2(as_half2(pair))); }
 __device__ inline uint32_t sub_halves(uint32_t a, uint32_t b) { return as_bits(__hsub2_rn(as_half2(a), as_half2(b))); }
 __device__ inline uint32_t mul_halves(uint32_t a, uint32_t b) { return as_bits(__hmul2_rn(as_half2(a), as_half2(b))); }
 __device__ inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {

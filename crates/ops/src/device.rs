@@ -2,7 +2,8 @@
 
 use crate::{DeviceProperties, GpuCounts, cpu, gpu::Gpu};
 use candle_core::{DType, Result, Tensor};
-use std::{path::Path, sync::Arc};
+use serde::{Deserialize, Serialize};
+use std::{fmt, sync::Arc};
 
 /// A kind of device. It is enough to size memory without opening one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,13 +23,23 @@ impl Target {
 }
 
 /// Which kernels run a model on a GPU.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub enum KernelPath {
     /// cuBLAS and candle's quantised matmuls, with sampling on the host. It is the only path on a CPU.
     #[default]
     Plain,
     Fused,
     FusedGraphs,
+}
+
+impl fmt::Display for KernelPath {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Plain => "plain",
+            Self::Fused => "fused",
+            Self::FusedGraphs => "fused, with CUDA graphs",
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -45,11 +56,6 @@ impl Device {
     /// Opens the first visible GPU.
     pub fn cuda() -> Result<Self> {
         Ok(Self { gpu: Some(Arc::new(Gpu::open()?)), ..Self::cpu() })
-    }
-
-    /// The CUDA path on the CPU, for tests. `library` is `kernels/emulator.cpp`, built as a shared library.
-    pub fn emulated_cuda(library: &Path) -> Result<Self> {
-        Ok(Self { gpu: Some(Arc::new(Gpu::emulate(library)?)), ..Self::cpu() })
     }
 
     /// A handle to this device, for a model whose dense matmuls, attention and greedy sampling take this path.
@@ -98,6 +104,11 @@ impl Device {
     /// Free and total bytes as the GPU's driver reports them.
     pub fn gpu_memory(&self) -> Option<(u64, u64)> {
         self.gpu.as_ref()?.memory()
+    }
+
+    /// Measures the bytes a second that a GPU reads from its memory. `None` on a CPU.
+    pub fn read_bandwidth(&self) -> Result<Option<f64>> {
+        self.gpu.as_ref().map(|gpu| gpu.read_bandwidth()).transpose()
     }
 
     /// Sends a matrix to the device, in the type of encoder activations.

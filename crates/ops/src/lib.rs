@@ -17,6 +17,7 @@ mod linear;
 mod llm;
 mod lora;
 mod norm;
+mod pooling;
 pub mod reference;
 mod rope;
 mod sampler;
@@ -30,15 +31,16 @@ pub use candle_core::quantized::GgmlDType as WeightType;
 pub use device::{Device, KernelPath, Target};
 pub use gpu::{
     DeviceProperties, GpuCounts, PTX,
-    fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape},
+    fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape, padded_tokens},
 };
 pub use graphs::{DecoderGraphs, DecoderShape, EncoderGraphs};
 pub use greedy::{Greedy, GreedyRow, greedy};
 pub use kv_cache::{KvCache, KvType};
-pub use linear::{Arithmetic, Linear, check_quantized_matmul, swiglu};
+pub use linear::{Arithmetic, Linear, swiglu};
 pub use llm::{EagerStep, LlmBatch, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
 pub use lora::{Lora, LoraBatch, LoraWeights};
 pub use norm::Norm;
+pub use pooling::Pooling;
 pub use rope::Rope;
 pub use sampler::{MAX_PENALTIES, Penalty, SamplerRow};
 pub use spans::{BLOCK_TOKENS, Keys, Spans};

@@ -6,7 +6,6 @@ use crate::{
     gpu, w8a8,
 };
 use candle_core::{Result, Tensor, bail};
-use std::collections::HashSet;
 
 /// The operation that is fused onto a matmul's result, after the bias and before the store.
 #[derive(Clone, Copy)]
@@ -100,8 +99,7 @@ impl Linear {
         Ok(self)
     }
 
-    /// The bytes that a matrix of this type and shape takes on the device. On a GPU, W8A8 counts as f16, because the
-    /// model falls back to f16 if the kernels' trial fails.
+    /// The bytes that a matrix of this type and shape takes on the device.
     pub fn footprint(
         dtype: WeightType,
         [outputs, inputs]: [usize; 2],
@@ -114,6 +112,7 @@ impl Linear {
                 None if arithmetic.is_w8a8(dtype, inputs) => cpu::packed_bytes(WeightType::F32, outputs, inputs),
                 None => cpu::packed_bytes(dtype, outputs, inputs),
             },
+            Target::Cuda if arithmetic.is_w8a8(dtype, inputs) => outputs * (inputs + size_of::<f32>()),
             Target::Cuda if dtype.block_size() == 1 => outputs * inputs * 2,
             Target::Cuda => Weight::stored_bytes(dtype, outputs.next_multiple_of(gpu::fused::BLOCK_ROWS) * inputs),
         }
@@ -147,33 +146,6 @@ impl Linear {
             Matmul::Fused(matmul) => matmul.apply(&x, epilogue),
         }
     }
-}
-
-/// Checks candle's quantised GPU kernels against the CPU's result. candle does not check their launches, so on a card
-/// that they were not built for they leave garbage and report nothing.
-pub fn check_quantized_matmul(types: HashSet<WeightType>, device: &Device) -> Result<()> {
-    const WIDTH: usize = 512;
-    for dtype in types.into_iter().filter(|dtype| dtype.block_size() > 1 && device.target() == Target::Cuda) {
-        let weight = Weight::seeded(1, dtype, [128, WIDTH], 0.0, 0.1)?;
-        // candle uses its matrix-vector kernel for up to 8 rows, and its matmul kernel for more.
-        for rows in [1, 33] {
-            let x = Weight::seeded(2, WeightType::F32, [rows, WIDTH], 0.0, 1.0)?;
-            let matmul = |device: &Device| {
-                let x = x.to_tensor(candle_core::DType::F32, device.candle())?;
-                Linear::new(&weight, None, Arithmetic::Float, device)?.forward(&x)?.to_device(&candle_core::Device::Cpu)
-            };
-            let expected = matmul(&Device::cpu())?;
-            let error = ((matmul(device)? - &expected)?.norm()? / expected.norm()?)?.to_scalar::<f32>()?;
-            if error.is_nan() || error > 0.05 {
-                bail!(
-                    "the {dtype:?} kernels give wrong results on {}; build vivad from its repository's root, where \
-                     `.cargo/config.toml` adds the PTX that this card needs",
-                    device.name()
-                );
-            }
-        }
-    }
-    Ok(())
 }
 
 /// `silu(gate) * up`, in f32.

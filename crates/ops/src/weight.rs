@@ -43,14 +43,24 @@ impl Weight {
         Self::new(dtype, matrix.dim(0)?, columns, bytes.into())
     }
 
-    /// Uniform values within `spread` of `mean`. Past a million values the rows repeat,
-    /// so that a full-size model is made in seconds.
+    /// Uniform values within `spread` of `mean`. A matrix of over a million values is put together from runs that are
+    /// drawn from its first million, so that a full-size model is made in seconds. Repeating whole rows would be no
+    /// quicker, and would add up errors that cancel in a real model.
     pub fn seeded(seed: u64, dtype: WeightType, [rows, columns]: [usize; 2], mean: f32, spread: f32) -> Result<Self> {
+        /// Every type's block size divides this.
+        const RUN: usize = 256;
         let mut random = SmallRng::seed_from_u64(seed);
-        let distinct = rows.min((1 << 20) / columns + 1);
-        let values = (0..distinct * columns).map(|_| mean + spread * random.random_range(-1.0..1.0f32));
-        let mut bytes = Self::from_values(values.collect(), columns, dtype)?.bytes.repeat(rows.div_ceil(distinct));
-        bytes.truncate(Self::stored_bytes(dtype, rows * columns));
+        let drawn_rows = rows.min((1 << 20) / columns + 1);
+        let values = (0..drawn_rows * columns).map(|_| mean + spread * random.random_range(-1.0..1.0f32));
+        let drawn = Self::from_values(values.collect(), columns, dtype)?.bytes;
+        let runs: Vec<_> = drawn.chunks_exact(Self::stored_bytes(dtype, RUN)).collect();
+        let length = Self::stored_bytes(dtype, rows * columns);
+        let mut bytes = Vec::with_capacity(length + Self::stored_bytes(dtype, RUN));
+        bytes.extend_from_slice(&drawn);
+        while bytes.len() < length {
+            bytes.extend_from_slice(runs[random.random_range(0..runs.len())]);
+        }
+        bytes.truncate(length);
         Self::new(dtype, rows, columns, bytes.into())
     }
 

@@ -1,6 +1,6 @@
 //! How long a step takes, and so how much goes into one.
 
-use crate::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND};
+use crate::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, T4, T4Settings, TOKENS_PER_SECOND};
 use serde::{Deserialize, Serialize};
 
 /// The share of the device that live interviews may take.
@@ -27,9 +27,11 @@ pub struct Load {
     pub logit_rows: f64,
     /// The tokens of KV cache that the LLM reads.
     pub context: f64,
+    /// The LLM's tokens that run on a LoRA adapter.
+    pub adapter_tokens: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Cost {
     pub fixed_ms: f64,
     pub unit_ms: f64,
@@ -62,27 +64,34 @@ pub struct Costs {
     /// The cost of a compute-bound LLM step, whose units are tokens. A step's matmuls take the longer of this and
     /// `decode`, and the attention terms of both are added.
     pub prefill: Cost,
+    /// What LoRA adds to a step that has any adapter. Its units are the tokens that run on one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub adapters: Cost,
+    /// Whether an LLM step computes [`padded_tokens`], as the fused step does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pads_tokens: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The tokens that the fused step computes for a step of `tokens`: as few equal blocks of up to 64 as hold them, each a
+/// multiple of 8. `vivad-ops` has the same rule.
+pub fn padded_tokens(tokens: usize) -> usize {
+    tokens.next_multiple_of(8 * tokens.div_ceil(64).max(1))
 }
 
 impl Costs {
-    /// The estimated bytes of KV cache that attention reads in a millisecond on a T4.
-    pub const T4_KV_BYTES_A_MS: f64 = 240e6;
+    pub const GPU_STEP_MS: f64 = 120.0;
 
-    /// The t4 profile on a T4, on the fused step. These costs were computed, not measured; `docs/performance.md` says
-    /// how.
-    pub const T4_ESTIMATE: Self = Self {
-        step_ms: 120.0,
-        speech_encode: Cost { fixed_ms: 0.0, unit_ms: 3.2, pair_ms: 0.0211 },
-        speech_decode: Cost { fixed_ms: 2.0, unit_ms: 0.2, pair_ms: 0.0 },
-        crops: Cost { fixed_ms: 1.7, unit_ms: 1.7, pair_ms: 0.0 },
-        texts: Cost { fixed_ms: 1.7, unit_ms: 0.009, pair_ms: 0.0 },
-        // 4.67 GB of weights at 250 GB/s, and 363 kernels that each idle the memory for 6 µs. A token of int8 cache
-        // has 78,336 bytes.
-        decode: Cost { fixed_ms: 21.0, unit_ms: 0.05, pair_ms: 78_336.0 / Self::T4_KV_BYTES_A_MS },
-        // A token is 13.9 GFLOP at a throttled 22 TFLOP/s, and dequantising adds an eighth. A query-key pair is 0.59
-        // MFLOP at 12 TFLOP/s.
-        prefill: Cost { fixed_ms: 7.0, unit_ms: 0.72, pair_ms: 0.000_049 },
-    };
+    /// The t4 profile on a typical T4.
+    pub const T4_ESTIMATE: Self = T4::TYPICAL.costs(T4Settings::PROFILE);
+
+    /// The tokens that the device computes for an LLM step of `tokens`.
+    pub fn computed_tokens(&self, tokens: usize) -> usize {
+        if self.pads_tokens { padded_tokens(tokens) } else { tokens }
+    }
 
     pub fn of(&self, work: Work, load: Load) -> f64 {
         match work {
@@ -91,7 +100,8 @@ impl Costs {
             Work::Crops => self.crops.of(load),
             Work::Texts => self.texts.of(load),
             Work::Llm => {
-                self.decode.line(load.logit_rows).max(self.prefill.line(load.units)) + self.llm_attention(load)
+                let tokens = self.computed_tokens(load.units as usize) as f64;
+                self.decode.line(load.logit_rows).max(self.prefill.line(tokens)) + self.beside_matmuls(load)
             }
         }
     }
@@ -99,23 +109,25 @@ impl Costs {
     /// The most that the load can add to an LLM step, whatever else is in it.
     pub(crate) fn most_added_by(&self, load: Load) -> f64 {
         let matmuls = (self.decode.unit_ms * load.logit_rows).max(self.prefill.unit_ms * load.units);
-        matmuls + self.llm_attention(load)
+        matmuls + self.beside_matmuls(load)
     }
 
-    fn llm_attention(&self, load: Load) -> f64 {
-        self.decode.pair_ms * load.context + self.prefill.pair_ms * load.pairs
+    /// An LLM step's attention and LoRA.
+    fn beside_matmuls(&self, load: Load) -> f64 {
+        let lora = if load.adapter_tokens > 0.0 { self.adapters.line(load.adapter_tokens) } else { 0.0 };
+        self.decode.pair_ms * load.context + self.prefill.pair_ms * load.pairs + lora
     }
 
     /// Corrects the costs from a measured step, to follow the device as it warms up or throttles. One odd step moves
     /// the estimate by 7% at most.
     pub(crate) fn observe(&mut self, work: Work, load: Load, milliseconds: f64) {
         let factor = (milliseconds / self.of(work, load).max(1e-6)).clamp(0.5, 2.0).powf(0.1);
-        let costs = match work {
-            Work::Encode => vec![&mut self.speech_encode],
-            Work::Decode => vec![&mut self.speech_decode],
-            Work::Crops => vec![&mut self.crops],
-            Work::Texts => vec![&mut self.texts],
-            Work::Llm => vec![&mut self.decode, &mut self.prefill],
+        let costs: &mut [&mut Cost] = match work {
+            Work::Encode => &mut [&mut self.speech_encode],
+            Work::Decode => &mut [&mut self.speech_decode],
+            Work::Crops => &mut [&mut self.crops],
+            Work::Texts => &mut [&mut self.texts],
+            Work::Llm => &mut [&mut self.decode, &mut self.prefill, &mut self.adapters],
         };
         for cost in costs {
             cost.fixed_ms *= factor;
@@ -126,8 +138,8 @@ impl Costs {
 
     /// The most interviews whose work the device can keep up with. `replying` is the share of them that ask for
     /// replies, each of which is assumed to cost as much as a turn in the simulation.
-    pub fn interview_capacity(&self, replying: f64) -> usize {
-        ((LIVE_SHARE / self.interview_load(replying)) as usize).max(1)
+    pub(crate) fn interviews_kept_up_with(&self, replying: f64) -> f64 {
+        LIVE_SHARE / self.interview_load(replying)
     }
 
     /// The most interviews for which draft transcripts are worth running. With more, drafts would be encoded and never
@@ -147,14 +159,14 @@ impl Costs {
     }
 
     /// The share of the device's time that one interview takes.
-    fn interview_load(&self, replying: f64) -> f64 {
+    pub fn interview_load(&self, replying: f64) -> f64 {
         const TURN_S: f64 = 40.0;
         const PROMPT_TOKENS: usize = 400;
         const REPLY_TOKENS: f64 = 60.0;
         const CONTEXT: usize = 3000;
         /// A busy device has about this many replies in a step.
         const BATCH: f64 = 8.0;
-        let step = Load { units: BATCH, logit_rows: BATCH, context: BATCH * CONTEXT as f64, pairs: 0.0 };
+        let step = Load { units: BATCH, logit_rows: BATCH, context: BATCH * CONTEXT as f64, ..Load::default() };
         let turn_ms = self.of(Work::Llm, Load::more_tokens(CONTEXT, PROMPT_TOKENS))
             + REPLY_TOKENS * self.of(Work::Llm, step) / BATCH;
         (self.transcription_ms(SEGMENT_S) / SEGMENT_S + replying * turn_ms / TURN_S) / 1000.0
@@ -200,6 +212,7 @@ impl std::ops::Add for Load {
             pairs: self.pairs + other.pairs,
             logit_rows: self.logit_rows + other.logit_rows,
             context: self.context + other.context,
+            adapter_tokens: self.adapter_tokens + other.adapter_tokens,
         }
     }
 }

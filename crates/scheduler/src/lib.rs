@@ -11,12 +11,14 @@ mod memory;
 mod shares;
 pub mod simulation;
 mod speech;
+mod t4;
 
 pub use blocks::{BLOCK_TOKENS, Salt};
-pub use costs::{Cost, Costs, Load, Work};
+pub use costs::{Cost, Costs, Load, Work, padded_tokens};
 pub use llm::{Chunk, Generation, LlmBatch};
 pub use memory::{KvDemand, KvPlan, Shortfall, plan_kv};
 pub use speech::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, SpeechSlot, TOKENS_PER_SECOND, fitted_window_s};
+pub use t4::{T4, T4Settings};
 
 use batches::Batches;
 use llm::Generations;
@@ -161,6 +163,11 @@ impl Scheduler {
     /// The prompt and all that follows it must fit the pool. Job ids must increase in order of arrival.
     pub fn add_generation(&mut self, job: JobId, priority: Priority, salt: Salt, prompt: Vec<u32>) {
         self.generations.add(job, Generation::new(priority, salt, prompt));
+    }
+
+    /// Says that a generation that was just added runs on a LoRA adapter, which makes its tokens cost more.
+    pub fn charge_adapter(&mut self, job: JobId) {
+        self.generations.charge_adapter(job);
     }
 
     /// Once the job is removed, its cached blocks are evicted last. That lasts until the lease's next job, or its end.

@@ -59,24 +59,23 @@ impl Speech {
         self.jobs.remove(&job);
     }
 
-    /// The slots that a job of this priority may take.
-    fn free_slots(&self, priority: Priority) -> Vec<usize> {
-        let mut free: Vec<_> = (0..SPEECH_SLOTS).collect();
-        let mut spare = 0;
-        for job in self.jobs.values().filter(|job| job.slot.is_some()) {
-            free.retain(|&slot| Some(slot) != job.slot);
-            spare += usize::from(!is_live(job.priority));
+    /// How many more slots jobs of this priority may take.
+    fn room(&self, priority: Priority) -> usize {
+        let holders = || self.jobs.values().filter(|job| job.slot.is_some());
+        let free = SPEECH_SLOTS - holders().count();
+        if is_live(priority) {
+            return free;
         }
-        if !is_live(priority) {
-            free.truncate(
-                if self.has_interviews { SPARE_SLOTS } else { SPEECH_SLOTS - SPARE_SLOTS }.saturating_sub(spare),
-            );
-        }
-        free
+        let allowed = if self.has_interviews { SPARE_SLOTS } else { SPEECH_SLOTS - SPARE_SLOTS };
+        free.min(allowed.saturating_sub(holders().filter(|job| !is_live(job.priority)).count()))
+    }
+
+    fn free_slot(&self) -> Option<usize> {
+        (0..SPEECH_SLOTS).find(|&slot| self.jobs.values().all(|job| job.slot != Some(slot)))
     }
 
     pub fn ready(&self) -> impl Iterator<Item = Priority> {
-        let [other, live] = [Priority::Normal, Priority::Live].map(|priority| !self.free_slots(priority).is_empty());
+        let [other, live] = [Priority::Normal, Priority::Live].map(|priority| self.room(priority) > 0);
         let ready = self
             .jobs
             .values()
@@ -98,15 +97,14 @@ impl Speech {
 
     /// Encoding comes first while there are slots, so that more jobs share each decode step.
     pub fn take(&mut self, priority: Priority, budget: &mut Budget) -> Batch {
-        let slots = self.free_slots(priority);
-        let most = if self.finishes_first() { 0 } else { MAX_WINDOWS };
-        let waiting = self.jobs.iter_mut().filter(|(_, job)| job.priority == priority && job.slot.is_none());
+        let most = if self.finishes_first() { 0 } else { MAX_WINDOWS.min(self.room(priority)) };
         let mut taken = Vec::new();
-        for ((&id, job), slot) in waiting.zip(slots).take(most) {
-            if !budget.offer(Load::window(job.window_s)) {
-                break;
-            }
-            job.slot = Some(slot);
+        while taken.len() < most
+            && let Some((&id, _)) = self.jobs.iter().find(|(_, job)| job.priority == priority && job.slot.is_none())
+            && let Some(slot) = self.free_slot()
+            && budget.offer(Load::window(self.jobs[&id].window_s))
+        {
+            self.jobs.entry(id).and_modify(|job| job.slot = Some(slot));
             taken.push(SpeechSlot { job: id, slot });
         }
         if !taken.is_empty() {

@@ -1,7 +1,7 @@
 //! A request's constraint and tools, compiled to one grammar.
 
 use crate::{
-    Choice, Guidance, Mask, Result, TextError, Tool, Vocabulary, bad_tokenizer,
+    Choice, Guidance, Mask, Memo, Result, TextError, Tool, Vocabulary, bad_tokenizer,
     chat::{CALL_CLOSE, CALL_OPEN},
     matcher::{self, MARKERS, Matcher},
     quote::Quote,
@@ -54,6 +54,8 @@ pub struct Rules {
     /// The name of a source whose text is not known yet. It is assumed to offer any value, so that the rest of the
     /// request can be validated.
     pub pending_source: Option<&'static str>,
+    /// What earlier forms of this request have prepared.
+    pub memo: Memo,
 }
 
 #[derive(Clone, Copy)]
@@ -202,13 +204,24 @@ impl Compiler {
         Ok(())
     }
 
-    fn build(&self, rules: &Rules, tools: &[&Tool]) -> Result<Grammar> {
+    fn sources(&self, rules: &Rules) -> Result<Sources> {
         let unspellable = self.tokens.unspellable_bytes();
-        let mut sources: Sources =
-            rules.sources.iter().map(|(name, text)| (name.clone(), Source::new(text, &unspellable))).collect();
-        if let Some(pending) = rules.pending_source.and_then(|name| sources.get_mut(name)) {
-            pending.is_pending = true;
+        let mut pass = rules.memo.sources.pass();
+        let mut sources = Sources::new();
+        for (name, text) in &rules.sources {
+            let source = if rules.pending_source == Some(name) {
+                Source::pending().into()
+            } else {
+                pass.get_or_make(text, || Ok(Source::new(text, &unspellable).into()))?
+            };
+            sources.insert(name.clone(), source);
         }
+        pass.finish();
+        Ok(sources)
+    }
+
+    fn build(&self, rules: &Rules, tools: &[&Tool]) -> Result<Grammar> {
+        let sources = self.sources(rules)?;
         let mut lark = Lark::new(self.tokens.first_marker);
         let mut add = |text: &str, purpose: Purpose| -> Result<(Schema, String)> {
             let schema = Schema::read(text, purpose, &sources, self.limits.schema_depth)?;

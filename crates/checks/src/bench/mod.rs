@@ -16,7 +16,7 @@ pub use kernels::kernel_resources;
 pub use limits::{Limits, Saved};
 pub use models::{adapters, against_baseline};
 pub use shapes::{latency, shapes};
-pub use step::step_counts;
+pub use step::{bandwidth, step_counts};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -68,6 +68,10 @@ impl Figure {
     /// How many times as fast as `other` this is. More is better for a rate and for warps, and less for all else.
     pub fn speed_against(&self, other: f64) -> f64 {
         if self.unit.contains('/') || self.unit == "a multiprocessor" { self.value / other } else { other / self.value }
+    }
+
+    pub fn lacks_baseline(&self) -> bool {
+        !self.against.is_empty() && self.baseline.is_none()
     }
 
     pub fn is_past_limit(&self) -> bool {

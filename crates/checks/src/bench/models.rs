@@ -17,7 +17,7 @@ pub fn against_baseline(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>
     match &spec.architecture {
         // candle's Whisper has its positions and its mask in f32 only.
         Architecture::Speech(config) => {
-            speech(&whisper::Whisper::load(config, &loader)?, &Baseline { dtype: DType::F32, ..baseline }, device)
+            speech(&spec.whisper(config, device)?, &Baseline { dtype: DType::F32, ..baseline }, device)
         }
         Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &baseline, device),
         Architecture::Embedding(config, pooling) => {

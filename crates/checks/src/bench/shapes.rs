@@ -18,7 +18,7 @@ pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     let length = 3 * TOKENS_PER_SECOND as usize;
     match &spec.architecture {
         Architecture::Speech(config) => {
-            let model = whisper::Whisper::load(config, &loader)?;
+            let model = spec.whisper(config, device)?;
             let window = |(name, window_s)| {
                 transcription(
                     format!("speech: 3 s, {name} window"),
@@ -41,7 +41,7 @@ pub fn shapes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     let loader = spec.loader(device)?;
     match &spec.architecture {
         Architecture::Speech(config) => {
-            let model = whisper::Whisper::load(config, &loader)?;
+            let model = spec.whisper(config, device)?;
             let mel = noise(1, [100 * FULL_WINDOW_S, config.num_mel_bins], 1.0)?;
             let both = |count| {
                 let encode = || flat(&model.encode(&vec![&mel[..]; count])?.get(0)?);

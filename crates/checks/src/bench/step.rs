@@ -1,4 +1,5 @@
 //! What one step of each model's fused path launches, allocates and sends back. These are counts, not times.
+//! And the rate at which the card reads its memory, which bounds every such step.
 
 use super::Figure;
 use crate::{llm_steps, tiny_llm, tokens};
@@ -21,7 +22,7 @@ pub fn step_counts(device: &Device) -> Result<Vec<Figure>> {
     for role in [Role::Speech, Role::Vision] {
         let spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
         figures.extend(match &spec.architecture {
-            Architecture::Speech(config) => speech(&config.with_layers(WHISPER_DECODER_LAYERS), &loader, device)?,
+            Architecture::Speech(config) => speech(&config.with_layers(0, WHISPER_DECODER_LAYERS), &loader, device)?,
             Architecture::Vision(config) => {
                 let model = vit::Vit::load(&config.with_layers(VIT_LAYERS), &loader)?;
                 let image = vec![0.5; 3 * config.image_size.pow(2)];
@@ -31,6 +32,11 @@ pub fn step_counts(device: &Device) -> Result<Vec<Figure>> {
         });
     }
     Ok(figures)
+}
+
+pub fn bandwidth(device: &Device) -> Result<Figure> {
+    let bytes_a_second = device.read_bandwidth()?.context("`--only bandwidth` measures a GPU, and this is a CPU")?;
+    Ok(Figure::alone("memory: read bandwidth".into(), "GB/s", bytes_a_second / 1e9))
 }
 
 fn count<T>(kind: &str, device: &Device, step: impl FnOnce() -> Result<T>) -> Result<Vec<Figure>> {

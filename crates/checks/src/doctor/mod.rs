@@ -5,6 +5,9 @@ mod engines;
 mod fused;
 mod models;
 mod operations;
+mod profile;
+
+pub use profile::run_profile;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
@@ -56,7 +59,7 @@ impl Doctor<'_> {
     fn check(&mut self, name: impl Into<String>, tolerance: f64, compare: impl FnOnce(&Device) -> Result<Comparison>) {
         let compared =
             catch_unwind(AssertUnwindSafe(|| compare(self.device))).unwrap_or_else(|_| Err(anyhow!("it panicked")));
-        let error = compared.and_then(|comparison| distance(&comparison));
+        let error = compared.and_then(|(got, expected, width)| distance(&got, &expected, width));
         let failure = error.as_ref().err().map(|failure| format!("{failure:#}"));
         let error = error.ok();
         (self.report)(Check {
@@ -73,14 +76,15 @@ fn rows(got: Vec<Vec<f32>>, expected: Vec<Vec<f32>>) -> Result<Comparison> {
     Ok((got.concat(), expected.concat(), expected.first().map_or(1, Vec::len)))
 }
 
-pub(crate) fn distance((got, expected, width): &Comparison) -> Result<f64> {
+/// The largest relative L2 error of any row of `width` values.
+pub(crate) fn distance(got: &[f32], expected: &[f32], width: usize) -> Result<f64> {
     ensure!(got.len() == expected.len() && !got.is_empty(), "it gave {} values for {}", got.len(), expected.len());
     ensure!(got.iter().chain(expected).all(|value| value.is_finite()), "it gave NaN or infinite values");
     let row = |(got, expected): (&[f32], &[f32])| {
         let off: f64 = got.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
         (off / expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().max(1e-30)).sqrt()
     };
-    Ok(got.chunks(*width).zip(expected.chunks(*width)).map(row).fold(0.0, f64::max))
+    Ok(got.chunks(width).zip(expected.chunks(width)).map(row).fold(0.0, f64::max))
 }
 
 #[cfg(test)]

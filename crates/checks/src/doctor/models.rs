@@ -52,7 +52,7 @@ fn against_baseline(
     device: &Device,
 ) -> Result<Comparison> {
     let mut spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
-    spec.set_kernels(kernels);
+    spec.set_kernels(&[kernels]);
     spec.quantization = quantization;
     let loader = spec.loader(device)?;
     let baseline = Baseline { spec: &spec, checkpoint: spec.checkpoint()?, device: &Cpu, dtype: DType::F32 };

@@ -6,8 +6,8 @@ use anyhow::Result;
 use candle_core::{DType, Device::Cpu, Tensor};
 use vivad_ops::{
     Arithmetic::{self, Float, Int8, Int16},
-    BLOCK_TOKENS, Device, HEAD_DIMS, Keys, KvCache, KvType, Linear, Lora, LoraBatch, Norm, Rope, Spans, Weight,
-    WeightType, reference, self_attention, swiglu,
+    BLOCK_TOKENS, Device, HEAD_DIMS, Keys, KvCache, KvType, Linear, Lora, LoraBatch, Norm, Pooling, Rope, Spans,
+    Weight, WeightType, reference, self_attention, swiglu,
 };
 
 /// Quantised matmuls round their input to 8 bits, as an int8 cache does its keys and values.
@@ -71,6 +71,9 @@ pub(super) fn run(doctor: &mut Doctor) {
             &reference::swiglu(&gate, &up)?,
         )
     });
+    for pooling in [Pooling::Mean, Pooling::First, Pooling::Max] {
+        doctor.check(format!("pooling, {pooling:?}"), rounding, |device| pool(device, pooling));
+    }
     doctor.check("mixed adapters", rounding, adapters);
     for width in HEAD_DIMS {
         doctor.check(format!("rotation, heads of {width}"), rounding.max(2e-4), |device| rope(device, width));
@@ -161,6 +164,22 @@ fn norm(device: &Device, centred: bool) -> Result<Comparison> {
         &Norm::rms(&flat(&scale)?, 1e-6, device)?.forward(&to_device(device, &x, DType::F32)?)?,
         &reference::rms_norm(&x, &scale, 1e-6)?,
     )
+}
+
+fn pool(device: &Device, pooling: Pooling) -> Result<Comparison> {
+    const WIDTH: usize = 300;
+    let x = random_tensor(1, [40, WIDTH], 2.0)?;
+    let got = pooling.apply(&to_device(device, &x, device.dtype())?, &Spans::packed([9, 1, 30], device)?)?;
+    let values = x.to_vec2::<f32>()?;
+    let mut expected = Vec::new();
+    for rows in [&values[..9], &values[9..10], &values[10..]] {
+        expected.extend((0..WIDTH).map(|column| match pooling {
+            Pooling::Mean => rows.iter().map(|row| row[column]).sum::<f32>() / rows.len() as f32,
+            Pooling::First => rows[0][column],
+            Pooling::Max => rows.iter().map(|row| row[column]).fold(f32::MIN, f32::max),
+        }));
+    }
+    Ok((flat(&got)?, expected, WIDTH))
 }
 
 fn rope(device: &Device, width: usize) -> Result<Comparison> {

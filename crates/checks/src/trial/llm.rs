@@ -1,14 +1,23 @@
-//! The trial for the LLM.
+//! The trial of the LLM.
 
-use super::{LAYERS, TOLERANCE, fastest_s, is_timed, speedup};
-use crate::{doctor::distance, llm_steps, tokens};
-use anyhow::Result;
-use vivad_engine::Trial;
-use vivad_models::{
-    Checkpoint,
-    llm::{self, Llm, Sequence},
-};
-use vivad_ops::{BLOCK_TOKENS, Device, KernelPath, KvType, WeightType};
+use super::{LAYERS, Model, Run, fastest_s, revealing_weights};
+use crate::{flat, llm_steps, noise, tokens};
+use anyhow::{Context, Result};
+use candle_core::Tensor;
+use vivad_models::llm::{self, Llm, Sequence};
+use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KernelPath, KvType, Linear, Projection, Weight, WeightType};
+
+/// Each tolerance is about twice the error that the path's rounding gives at Qwen3-8B's widths. The fused step and a
+/// dense model's plain path round activations to f16.
+const F16_TOLERANCE: f64 = 8e-3;
+/// In an int8 cache, a value may round up on one device and down on the other.
+const INT8_CACHE_TOLERANCE: f64 = 2e-2;
+/// candle's quantised matmuls round activations to 8 bits.
+const INT8_ACTIVATIONS_TOLERANCE: f64 = 6e-2;
+
+/// Only the fused step samples on the device. For a model that cannot take it, a large vocabulary would add gigabytes
+/// to the trial and nothing to the check.
+const PLAIN_VOCABULARY: usize = 8191;
 
 /// A step to time, in which each of `sequences` sequences has `tokens` new tokens.
 struct Workload {
@@ -17,62 +26,95 @@ struct Workload {
 }
 
 const PAST: usize = 512;
-const SMALL_STEPS: [Workload; 3] =
-    [Workload { sequences: 1, tokens: 1 }, Workload { sequences: 8, tokens: 1 }, Workload { sequences: 4, tokens: 6 }];
-const PREFILL: Workload = Workload { sequences: 1, tokens: 192 };
-const SEQUENCE_BLOCKS: usize = (PAST + PREFILL.tokens) / BLOCK_TOKENS;
+const PREFILL_TOKENS: usize = 192;
+const WORKLOADS: [Workload; 4] = [
+    Workload { sequences: 1, tokens: 1 },
+    Workload { sequences: 8, tokens: 1 },
+    Workload { sequences: 4, tokens: 6 },
+    Workload { sequences: 1, tokens: PREFILL_TOKENS },
+];
+const SEQUENCE_BLOCKS: usize = (PAST + PREFILL_TOKENS) / BLOCK_TOKENS;
 const BLOCKS: usize = 8 * SEQUENCE_BLOCKS;
 const _: () = assert!(BLOCKS >= llm_steps::BLOCKS);
 
-/// The results of one kernel path. The times are empty on the emulator.
-struct Run {
-    logits: Vec<f32>,
-    samples_are_right: bool,
-    small_steps_s: Vec<f64>,
-    prefill_s: Vec<f64>,
+pub(super) struct LlmTrial {
+    config: llm::Config,
+    /// The layers of the whole model, to which times are scaled.
+    layers: usize,
+    kv_type: KvType,
+    /// The type of the seeded matrices. Q4_K stands for its mixture with Q6_K.
+    matrices: WeightType,
+    /// The model's other quantised types, each of which is checked in a matmul of its own.
+    other_types: Vec<WeightType>,
 }
 
-pub(super) fn run(
-    whole: &llm::Config,
-    int8_kv: bool,
-    device: &Device,
-    mut report: impl FnMut(Trial) -> Result<()>,
-) -> Result<()> {
-    let config = &whole.with_layers(LAYERS);
-    let weights = Checkpoint::seeded(WeightType::Q4K, LAYERS).with_qkv_biases();
-    let kv_type = if int8_kv { KvType::Int8 } else { KvType::Float };
-    let adapters = llm_steps::adapters(config, device)?;
-    let run = |model: &Llm, kernels| -> Result<Run> {
-        let cache = &mut model.cache_for(BLOCKS, kernels)?;
-        let logits = llm_steps::logits(model, cache, &adapters)?.concat();
-        let samples = llm_steps::samples(model, cache)?;
-        let mut time = |workloads: &[Workload]| -> Result<Vec<f64>> {
-            workloads.iter().filter(|_| is_timed(device)).map(|work| work.seconds(model, cache, whole.layers)).collect()
-        };
-        let small_steps_s = time(&SMALL_STEPS)?;
-        Ok(Run {
-            logits,
-            samples_are_right: samples.got == samples.expected,
-            small_steps_s,
-            prefill_s: time(&[PREFILL])?,
-        })
-    };
-
-    let plain = run(&llm_steps::load(config, &weights, KernelPath::Plain, kv_type, device)?, KernelPath::Plain)?;
-    let model = llm_steps::load(config, &weights, KernelPath::Fused, kv_type, device)?;
-    let fused = run(&model, KernelPath::Fused)?;
-    let error = distance(&(fused.logits.clone(), plain.logits.clone(), config.vocabulary));
-    let all_times = |run: &Run| [&run.small_steps_s[..], &run.prefill_s].concat();
-    let is_right = fused.samples_are_right && error.is_ok_and(|error| error <= TOLERANCE);
-    report(Trial { is_right, speedup: speedup(&all_times(&plain), &all_times(&fused)) })?;
-    if !is_right {
-        return Ok(());
+impl LlmTrial {
+    pub fn new(whole: &llm::Config, int8_kv: bool, types: &[String]) -> Result<Self> {
+        let mut types = types.iter().map(|name| weight_type(name)).collect::<Result<Vec<_>>>()?;
+        let mut config = whole.with_layers(LAYERS);
+        if types.iter().copied().all(Projection::can_be_fused) {
+            types = vec![WeightType::Q4K];
+        } else {
+            config.vocabulary = config.vocabulary.min(PLAIN_VOCABULARY);
+        }
+        // The type with the smallest blocks fits every matrix.
+        types.sort_by_key(|dtype| dtype.block_size());
+        let (&matrices, others) = types.split_first().context("the model has no matrix")?;
+        let other_types = others.iter().copied().filter(|dtype| dtype.block_size() > 1).collect();
+        let kv_type = if int8_kv { KvType::Int8 } else { KvType::Float };
+        Ok(Self { config, layers: whole.layers, kv_type, matrices, other_types })
     }
-    let graphs = run(&model, KernelPath::FusedGraphs)?;
-    report(Trial {
-        is_right: graphs.samples_are_right && graphs.logits == fused.logits,
-        speedup: speedup(&fused.small_steps_s, &graphs.small_steps_s),
-    })
+}
+
+fn weight_type(name: &str) -> Result<WeightType> {
+    use WeightType::{BF16, F16, F32, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0, Q8_1, Q8K};
+    let all = [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2K, Q3K, Q4K, Q5K, Q6K, Q8K];
+    all.into_iter()
+        .find(|dtype| format!("{dtype:?}") == name)
+        .with_context(|| format!("`{name}` is no type of weights"))
+}
+
+impl Model for LlmTrial {
+    fn arithmetic(&self, _: KernelPath) -> Arithmetic {
+        Arithmetic::Float
+    }
+
+    fn tolerance(&self, path: KernelPath) -> f64 {
+        let is_quantised = self.matrices.block_size() > 1 || !self.other_types.is_empty();
+        match (path, self.kv_type) {
+            (KernelPath::Plain, _) if is_quantised => INT8_ACTIVATIONS_TOLERANCE,
+            (_, KvType::Int8) => INT8_CACHE_TOLERANCE,
+            (_, KvType::Float) => F16_TOLERANCE,
+        }
+    }
+
+    fn run(&self, path: KernelPath, _: Arithmetic, device: &Device) -> Result<Run<'_>> {
+        let weights = revealing_weights(self.matrices).with_qkv_biases();
+        let model = llm_steps::load(&self.config, &weights, path, self.kv_type, device)?;
+        let mut cache = model.cache(BLOCKS)?;
+        let mut rows = llm_steps::logits(&model, &mut cache, &llm_steps::adapters(&self.config, device)?)?;
+        for &dtype in &self.other_types {
+            rows.extend(lone_matmuls(dtype, device)?);
+        }
+        let mut has_wrong_samples = false;
+        if path != KernelPath::Plain {
+            let samples = llm_steps::samples(&model, &mut cache)?;
+            has_wrong_samples = samples.got != samples.expected;
+        }
+        let time = move || WORKLOADS.iter().map(|work| work.seconds(&model, &mut cache, self.layers)).collect();
+        Ok(Run { rows, has_wrong_samples, time: Box::new(time) })
+    }
+}
+
+/// candle has one kernel for up to 8 rows, and another for more. It does not check their launches, so on a card that
+/// they were not built for they leave garbage and report nothing.
+fn lone_matmuls(dtype: WeightType, device: &Device) -> Result<Vec<Vec<f32>>> {
+    const WIDTH: usize = 512;
+    let linear = Linear::new(&Weight::seeded(1, dtype, [128, WIDTH], 0.0, 0.1)?, None, Arithmetic::Float, device)?;
+    let product = |rows: usize| {
+        flat(&linear.forward(&Tensor::from_vec(noise(2, [rows, WIDTH], 1.0)?, (rows, WIDTH), device.candle())?)?)
+    };
+    [1, 33].into_iter().map(product).collect()
 }
 
 impl Workload {
@@ -90,21 +132,5 @@ impl Workload {
         let without_head = fastest(&[])?;
         let head = (fastest(&[self.tokens - 1])? - without_head).max(0.0);
         Ok(without_head * layers as f64 / LAYERS as f64 + head)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_workload_can_be_timed_and_each_counts_alike() {
-        let config = crate::tiny_llm(4, 2, 64, LAYERS).unwrap();
-        let weights = Checkpoint::seeded(WeightType::Q4K, LAYERS);
-        let model = llm_steps::load(&config, &weights, KernelPath::Plain, KvType::Float, &Device::cpu()).unwrap();
-        let cache = &mut model.cache(BLOCKS).unwrap();
-        assert!(SMALL_STEPS.iter().chain([&PREFILL]).all(|work| work.seconds(&model, cache, 36).unwrap() > 0.0));
-        assert!((speedup(&[8.0, 100.0], &[1.0, 200.0]).unwrap() - 2.0).abs() < 1e-9);
-        assert_eq!(speedup(&[], &[]), None);
     }
 }

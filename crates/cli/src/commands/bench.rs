@@ -41,7 +41,7 @@ pub struct Arguments {
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", value_parser = device_kind)]
     device: DeviceKind,
-    /// Measure only these [default: all but shapes and kernels; on a CPU, not live or step either]
+    /// Measure only these [default: all but shapes and kernels; on a CPU, not live, step or bandwidth either]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
     /// Exit 1 if a figure is past its limit in this file
@@ -79,6 +79,8 @@ enum Part {
     Live,
     /// Launches, allocations and bytes in each model's step on a GPU
     Step,
+    /// The bytes a second that a GPU reads from its memory
+    Bandwidth,
     /// Registers and spills for a T4, from ptxas
     Kernels,
 }
@@ -132,7 +134,7 @@ impl Arguments {
             Part::Adapters | Part::Generation | Part::Prefix => config.llm.is_some(),
             // Seeded weights never copy from the prompt, so no draft token would be accepted.
             Part::Drafting => config.llm.is_some() && !self.synthetic,
-            Part::Step => !on_cpu,
+            Part::Step | Part::Bandwidth => !on_cpu,
             Part::Live => config.speech.is_some() && !on_cpu,
             Part::Shapes | Part::Kernels => false,
             _ => true,
@@ -174,7 +176,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
     let spec = |role| {
         let mut spec = ModelSpec::read(role, &config, Some(terminal::download_progress()))?;
-        spec.set_kernels(choices.get(&role).map(|choice| choice.kernels).unwrap_or_default());
+        spec.set_kernels(&choices.get(&role).map(|choice| choice.paths()).unwrap_or_default());
         anyhow::Ok(spec)
     };
     for role in config.roles() {
@@ -200,6 +202,9 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     if wanted(Part::Step) {
         add(block_in_place(|| bench::step_counts(&device))?)?;
     }
+    if wanted(Part::Bandwidth) {
+        add(vec![block_in_place(|| bench::bandwidth(&device))?])?;
+    }
     if wanted(Part::Kernels) {
         add(bench::kernel_resources(
             vivad_checks::PTX.context("`--only kernels` needs a build with `--features cuda`")?,
@@ -216,6 +221,9 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let past: Vec<_> =
         report.figures.iter().filter(|figure| figure.is_past_limit()).map(|figure| &figure.name).collect();
     ensure!(past.is_empty(), "these are past their limits: {past:?}");
+    let alone: Vec<_> =
+        report.figures.iter().filter(|figure| figure.lacks_baseline()).map(|figure| &figure.name).collect();
+    ensure!(alone.is_empty(), "the baseline of these could not run: {alone:?}");
     Ok(())
 }
 
@@ -262,7 +270,7 @@ async fn serve(
         engine.plan().map_or((0, 0, 0), |plan| (plan.budget_bytes, plan.total_bytes, plan.kv_blocks()));
     let scenario = Scenario {
         generations: arguments.generations.into(),
-        turns: config.llm.as_ref().map(|_| Prompts::Usual),
+        turns: config.llm.as_ref().map(|_| Prompts::USUAL),
         seconds: 300.0,
         ..Scenario::new(costs, blocks, arguments.interviews.into())
     };

@@ -1,15 +1,43 @@
 //! `vivad doctor`
 
-use crate::terminal::Output;
+use crate::{
+    arguments::{device_kind, profiles},
+    terminal::Output,
+};
 use anyhow::{Result, ensure};
 use serde_json::json;
-use vivad_checks::doctor;
-use vivad_engine::{config::DeviceKind, open_device};
+use vivad_checks::doctor::{self, Check};
+use vivad_engine::{
+    Profile,
+    config::{DeviceKind, Kernels},
+    open_device,
+};
 
-pub fn run(kind: DeviceKind, output: Output) -> Result<()> {
-    let device = open_device(kind)?;
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// auto, cpu or cuda
+    #[arg(long, default_value = "auto", value_parser = device_kind)]
+    device: DeviceKind,
+    /// On a GPU, also run the start-up trial at the widths of this profile's models; nothing is downloaded
+    #[arg(long, value_parser = profiles())]
+    profile: Option<Profile>,
+    /// The paths of that trial: fused, plain, or auto for both
+    #[arg(long, default_value = "auto", requires = "profile", value_parser = kernels)]
+    kernels: Kernels,
+}
+
+fn kernels(text: &str) -> Result<Kernels, String> {
+    text.to_owned().try_into()
+}
+
+pub fn run(arguments: Arguments, output: Output) -> Result<()> {
+    let device = open_device(arguments.device)?;
+    ensure!(
+        arguments.profile.is_none() || device.card().is_some(),
+        "`--profile` compares a GPU with the CPU, and no GPU is in use; `--device cuda` says why"
+    );
     let mut checks = Vec::new();
-    doctor::run(&device, |check| {
+    let mut report = |check: Check| {
         let detail = check.failure.clone().unwrap_or(format!(
             "{:.1e} of {:.1e}",
             check.error.unwrap_or(f64::NAN),
@@ -17,7 +45,11 @@ pub fn run(kind: DeviceKind, output: Output) -> Result<()> {
         ));
         output.show(&format!("{:<4} {:<48} {detail}\n", if check.passed { "ok" } else { "FAIL" }, check.name)).ok();
         checks.push(check);
-    });
+    };
+    doctor::run(&device, &mut report);
+    if let Some(profile) = arguments.profile {
+        doctor::run_profile(profile, arguments.kernels, &device, report)?;
+    }
     let failed = checks.iter().filter(|check| !check.passed).count();
     output.report(&json!({"device": device.name(), "passed": failed == 0, "checks": checks}), || {
         format!("{} of {} checks pass on {}", checks.len() - failed, checks.len(), device.name())

@@ -36,14 +36,26 @@ impl TryFrom<String> for DeviceKind {
 pub enum Window {
     #[default]
     Full,
+    Reduced,
     Fitted,
+}
+
+impl Window {
+    /// The shortest window that a segment may get, in seconds.
+    pub fn shortest_s(self) -> usize {
+        match self {
+            Self::Full => 30,
+            Self::Reduced => 20,
+            Self::Fitted => 10,
+        }
+    }
 }
 
 impl TryFrom<String> for Window {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        one_of(&text, &[("full", Self::Full), ("fitted", Self::Fitted)])
+        one_of(&text, &[("full", Self::Full), ("reduced", Self::Reduced), ("fitted", Self::Fitted)])
     }
 }
 
@@ -101,6 +113,7 @@ impl TryFrom<String> for KvCache {
 pub enum Kernels {
     #[default]
     Auto,
+    Fused,
     Plain,
 }
 
@@ -108,7 +121,7 @@ impl TryFrom<String> for Kernels {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        one_of(&text, &[("auto", Self::Auto), ("plain", Self::Plain)])
+        one_of(&text, &[("auto", Self::Auto), ("fused", Self::Fused), ("plain", Self::Plain)])
     }
 }
 

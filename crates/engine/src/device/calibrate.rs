@@ -6,7 +6,7 @@ use vivad_models::{
     engines::{ImageEncoder, TextEncoder, Transcriber},
     llm, whisper,
 };
-use vivad_ops::{BLOCK_TOKENS, Device};
+use vivad_ops::{BLOCK_TOKENS, Device, KernelPath, Lora, LoraWeights};
 use vivad_scheduler::{Cost, Costs, FULL_WINDOW_S, Load, SEGMENT_S, TOKENS_PER_SECOND};
 
 /// A CPU gets smaller steps than a card, and times each once, so that it starts in seconds.
@@ -17,7 +17,7 @@ pub struct Calibration {
 
 impl Calibration {
     pub fn of(device: &Device) -> Self {
-        Self { on_card: device.card().is_some_and(|card| !card.is_emulated) }
+        Self { on_card: device.card().is_some() }
     }
 
     fn sizes(self, cpu: [usize; 2], card: [usize; 2]) -> [usize; 2] {
@@ -84,27 +84,53 @@ impl Calibration {
     }
 
     /// Measures prefill and decode. It overwrites KV blocks, so no generation may hold one yet.
-    pub fn llm(self, model: &llm::Llm, cache: &mut llm::Cache, blocks: usize, costs: &mut Costs) -> Result<()> {
+    pub fn llm(
+        self,
+        model: &llm::Llm,
+        cache: &mut llm::Cache,
+        blocks: usize,
+        device: &Device,
+        costs: &mut Costs,
+    ) -> Result<()> {
         let past = 1024.min(model.config().context / 2);
-        let mut step = |sequences: usize, tokens: usize, past: usize| {
+        let mut step = |sequences: usize, tokens: usize, past: usize, adapter: Option<&Lora>| {
             let tables = block_tables(sequences, past + tokens, blocks);
             let outputs = &[tokens - 1];
             let tokens = &vec![0; tokens];
-            let sequences = tables.iter().map(|blocks| llm::Sequence { tokens, past, blocks, adapter: None, outputs });
+            let sequences = tables.iter().map(|blocks| llm::Sequence { tokens, past, blocks, adapter, outputs });
             model.greedy(cache, &sequences.collect::<Vec<_>>())
         };
         let batches = self.sizes([1, 4], [1, 8]);
         let prompts = self.sizes([8, 32], [64, 256]);
-        let mut decode = self.line(batches, |count| step(count, 1, 0))?;
-        let mut prefill = self.line(prompts, |tokens| step(1, tokens, 0))?;
+        let mut decode = self.line(batches, |count| step(count, 1, 0, None))?;
+        let mut prefill = self.line(prompts, |tokens| step(1, tokens, 0, None))?;
+        // On a CPU adapters add a few percent, which the corrections after each step cover.
+        if self.on_card && model.options().max_lora_rank > 0 {
+            let adapter = Some(&blank_adapter(model.config(), device)?);
+            let one_ms = self.time(|| step(1, 1, 0, adapter))? - decode.of(Load::units(1));
+            let many_ms = self.time(|| step(1, prompts[0], 0, adapter))? - prefill.of(Load::units(prompts[0]));
+            let fixed_ms = one_ms.max(0.0);
+            costs.adapters =
+                Cost { fixed_ms, unit_ms: (many_ms - fixed_ms).max(0.0) / prompts[0] as f64, pair_ms: 0.0 };
+        }
         for (cost, sequences, tokens) in [(&mut decode, batches[1], 1), (&mut prefill, 1, prompts[1])] {
-            let extra = self.time(|| step(sequences, tokens, past))? - cost.of(Load::units(sequences * tokens));
+            let extra = self.time(|| step(sequences, tokens, past, None))? - cost.of(Load::units(sequences * tokens));
             cost.pair_ms = extra.max(0.0) / (sequences * tokens * past) as f64;
         }
         costs.decode = decode;
         costs.prefill = prefill;
+        costs.pads_tokens = model.options().kernels != KernelPath::Plain;
         Ok(())
     }
+}
+
+/// An adapter of zeros on every projection. Its rank is 1, so that it needs no slot. It takes as many launches as any,
+/// and on the fused path as much arithmetic as a rank of 16.
+fn blank_adapter(config: &llm::Config, device: &Device) -> Result<Lora> {
+    let blank = |[outputs, inputs]: [usize; 2]| {
+        Some(LoraWeights { rank: 1, lora_a: vec![0.0; inputs], lora_b: vec![0.0; outputs] })
+    };
+    Ok(Lora::new(config.shapes().repeat(config.layers).into_iter().map(blank).collect(), device)?)
 }
 
 /// Gives each sequence KV blocks of its own, as far as the pool has them. Where it has too few, no two tables start
@@ -117,6 +143,13 @@ pub fn block_tables(sequences: usize, tokens: usize, pool: usize) -> Vec<Vec<u32
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn the_scheduler_pads_a_step_as_the_fused_path_does() {
+        for tokens in 1..=vivad_scheduler::MAX_LLM_TOKENS {
+            assert_eq!(vivad_scheduler::padded_tokens(tokens), vivad_ops::padded_tokens(tokens), "{tokens}");
+        }
+    }
+
     #[test]
     fn calibrated_sequences_share_no_prefix() {
         assert_eq!(super::block_tables(2, 40, 100), [[0, 2, 4], [1, 3, 5]]);

@@ -59,6 +59,8 @@ pub struct Shared {
     pub open_interviews: AtomicUsize,
     /// The open interviews that have asked for a reply.
     pub replying_interviews: AtomicUsize,
+    /// A running average of the tokens in the prompts of live replies.
+    pub live_prompt_tokens: AtomicUsize,
     pub costs: Mutex<Costs>,
     pub metrics: Metrics,
     pub health: Health,

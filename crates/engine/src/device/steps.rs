@@ -73,7 +73,7 @@ impl Models {
             Model::Llm(model) => {
                 self.kv_blocks = warm_up::kv_blocks(&model, device, kv)?;
                 let mut cache = model.cache(self.kv_blocks)?;
-                calibration.llm(&model, &mut cache, self.kv_blocks, &mut scheduler.costs)?;
+                calibration.llm(&model, &mut cache, self.kv_blocks, device, &mut scheduler.costs)?;
                 scheduler.set_kv_blocks(self.kv_blocks);
                 self.llm = Some((model, cache));
             }

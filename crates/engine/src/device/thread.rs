@@ -51,7 +51,7 @@ struct Thread {
 pub fn run(device: Device, shared: Arc<Shared>, mut inbox: Receiver<Message>) {
     // Unless it is told to stop, the server must end with this thread.
     let fault = shared.fault.clone().drop_guard();
-    let step_ms = if device.target() == Target::Cpu { CPU_STEP_MS } else { Costs::T4_ESTIMATE.step_ms };
+    let step_ms = if device.target() == Target::Cpu { CPU_STEP_MS } else { Costs::GPU_STEP_MS };
     let scheduler = Scheduler::new(Costs { step_ms, ..Costs::default() }, 0);
     let models = Models::default();
     let mut thread = Thread {
@@ -130,6 +130,9 @@ impl Thread {
             Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
             Task::Generation(job) => {
                 self.scheduler.add_generation(id, priority, job.salt, std::mem::take(&mut job.prompt));
+                if job.adapter.is_some() {
+                    self.scheduler.charge_adapter(id);
+                }
                 if let Some(Lease(lease)) = job.lease.take() {
                     self.scheduler.lease_blocks(id, *lease);
                     self.leases.insert(*lease, Arc::downgrade(&lease));

@@ -20,7 +20,7 @@ pub use reply::{ReplyEvent, ReplyRequest, Skipped};
 
 use crate::{
     AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
-    device::Shared,
+    admission::Permit,
     speech::{Settings, Speech},
     vision::{CropResult, Vision},
 };
@@ -177,14 +177,6 @@ pub struct Interview {
     permit: Permit,
 }
 
-struct Permit(Arc<Shared>);
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.0.open_interviews.fetch_sub(1, Relaxed);
-    }
-}
-
 impl Engine {
     pub fn interview(self: &Arc<Self>, options: InterviewOptions) -> Result<Interview> {
         let vision =
@@ -198,25 +190,6 @@ impl Engine {
 
     fn has_time_for_drafts(&self) -> bool {
         self.shared.open_interviews.load(Relaxed) <= self.costs().draft_capacity(self.shared.replying_share())
-    }
-
-    /// Admits an interview if there is capacity, assuming that it asks for replies as often as the open ones do.
-    fn admit(&self) -> Result<Permit> {
-        let configured = self.config.server.max_interviews;
-        let replying = self.shared.replying_share();
-        let capacity = self.costs().interview_capacity(replying);
-        let work = if replying > 0.0 { "speech and replies" } else { "speech" };
-        let taken = self
-            .shared
-            .open_interviews
-            .try_update(Relaxed, Relaxed, |open| (open < configured.min(capacity)).then_some(open + 1));
-        taken.map(|_| Permit(self.shared.clone())).map_err(|open| Error::Exhausted {
-            message: match open >= configured {
-                true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
-                false => format!("{open} interviews are open, and this device keeps up with the {work} of {capacity}"),
-            },
-            retry: Duration::from_secs(5),
-        })
     }
 }
 

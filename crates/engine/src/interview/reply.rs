@@ -2,7 +2,7 @@
 //!
 //! While the person speaks, the prompt so far is put into the prefix cache. When the answer ends, the reply is an
 //! ordinary generation on the finished prompt, which finds all but its tail there. So it is what `Generate` would give,
-//! however the text was cut into segments.
+//! however the text was cut into segments. A memo carries the sources and the tokens from one pass to the next.
 
 use super::{Event, Events, reporter::send, spoken::Spoken};
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
 };
 use std::{ops::Range, sync::Arc};
 use tokio::sync::{mpsc, oneshot, watch};
+use vivad_text::Memo;
 
 /// The name under which the transcript is a source.
 const ANSWER_SOURCE: &str = "answer";
@@ -54,6 +55,13 @@ impl ReplyRequest {
             )));
         }
         Ok(())
+    }
+
+    /// The host memory that the request takes while its answer goes on: two copies of it, and its memo.
+    fn held_bytes(&self) -> usize {
+        let sources = self.request.rules.sources.values().map(String::len).sum();
+        let text = self.request.text_bytes() + self.after.len();
+        2 * text + Memo::most_bytes(text, sources)
     }
 
     fn with_text(&self, text: &str) -> GenerateRequest {
@@ -107,14 +115,26 @@ impl Reply {
     }
 
     /// Gives the reply's last event.
-    async fn write(&self, request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
+    async fn write(&self, mut request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
         request.check()?;
         let llm = self.engine.front(Role::Llm, &self.engine.llm)?;
-        let _reservation =
-            self.engine.host_memory.live().reserve(2 * (request.request.text_bytes() + request.after.len()))?;
-        self.engine.accept(request.finished(None), self.treatment(&request.request, self.is_live)).await?;
+        let _reservation = self.engine.host_memory.live().reserve(request.held_bytes())?;
+        request.request.rules.memo = Memo::new();
+        let treatment = self.treatment(&request.request, self.is_live);
+        self.engine.observe_prompt(self.engine.accept(request.finished(None), treatment).await?.prompt_tokens());
 
-        let spoken = self.prefill_ahead(llm, &request, spoken).await;
+        let whole = self.prefill_ahead(llm, &request, spoken.clone()).await;
+        let last = self.generate(&request, whole, spoken.clone()).await;
+        delivery(spoken).await;
+        last
+    }
+
+    async fn generate(
+        &self,
+        request: &ReplyRequest,
+        spoken: Spoken,
+        updates: watch::Receiver<Spoken>,
+    ) -> Result<ReplyEvent> {
         let transcript = spoken.text();
         let Some(end) = spoken.end.filter(|_| !transcript.is_empty()) else {
             return Ok(ReplyEvent::Skipped(Skipped::EmptyAnswer));
@@ -123,6 +143,7 @@ impl Reply {
         let generation = self.engine.accept(request.finished(Some(&transcript)), treatment).await?;
         let (sender, mut pieces) = mpsc::channel(1);
         let forwarding = async {
+            delivery(updates).await;
             while let Some(piece) = pieces.recv().await {
                 self.send(ReplyEvent::Piece(piece)).await?;
             }
@@ -164,4 +185,9 @@ impl Reply {
             }
         }
     }
+}
+
+/// Waits until the caller has been sent the answer, which no part of its reply may overtake, or never will be.
+async fn delivery(mut spoken: watch::Receiver<Spoken>) {
+    spoken.wait_for(|spoken| spoken.is_delivered).await.ok();
 }

@@ -54,6 +54,8 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, m
             }
             Item::End(ending) => {
                 let Ending { id, reason, frames, transcript, resume, spoken, is_live, at } = *ending;
+                // The reply needs only the text, so it starts while frames are still being read.
+                spoken.send_modify(|spoken| spoken.end = Some(End { at, is_live }));
                 let (features, frames_dropped) = frames.finish().await;
                 metrics.dropped_frames.inc_by(frames_dropped.into());
                 metrics.unread_audio_seconds.inc_by(transcript.unread_s.into());
@@ -61,7 +63,7 @@ pub async fn run(mut queue: Receiver<Item>, events: Events, answer_index: u32, m
                 reporter
                     .send_answer(Answer { id, transcript, features, frames_dropped, reason, resume: Some(resume) })
                     .await?;
-                spoken.send_modify(|spoken| spoken.end = Some(End { at, is_live }));
+                spoken.send_modify(|spoken| spoken.is_delivered = true);
             }
         }
     }

@@ -7,8 +7,10 @@ use std::{ops::Range, time::Instant};
 pub struct Spoken {
     /// In the transcript's order.
     segments: Vec<Segment>,
-    /// Set once the caller has been sent the answer.
+    /// Set once the answer has ended and all of its segments are here.
     pub end: Option<End>,
+    /// Whether the caller has been sent the answer, which also waits for its last frames.
+    pub is_delivered: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -76,7 +76,8 @@ impl GenerateRequest {
 
     pub(super) fn chat(&self) -> Chat<'_> {
         let Self { messages, rules, think, continue_final_message, .. } = self;
-        Chat { messages, tools: &rules.tools, think: *think, continue_final_message: *continue_final_message }
+        let continue_final_message = *continue_final_message;
+        Chat { messages, tools: &rules.tools, think: *think, continue_final_message, memo: Some(&rules.memo) }
     }
 
     /// The prefix cache's salt. Only calls with the same adapter and the same `cache_salt` share KV blocks.

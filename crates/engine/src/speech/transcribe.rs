@@ -140,8 +140,7 @@ impl Speech {
 }
 
 fn window_s(audio: &media::Segment, settings: &Settings) -> usize {
-    let fitted = fitted_window_s(audio.samples.len() as f64 / SAMPLE_RATE as f64);
-    if settings.window == Window::Fitted { fitted } else { FULL_WINDOW_S }
+    fitted_window_s(audio.samples.len() as f64 / SAMPLE_RATE as f64).max(settings.window.shortest_s())
 }
 
 /// The settings for a second try, if the first is in doubt and there is anything to change: the full window, and no

@@ -48,12 +48,20 @@ impl Checkpoint {
 
     /// Random weights of whatever shape is asked for. `Q4K` gives the mixture that llama.cpp calls Q4_K_M.
     pub fn seeded(matrices: WeightType, layers: usize) -> Self {
-        Self { seeded: Some(Seeded { matrices, layers, has_qkv_biases: false }), ..Self::default() }
+        Self { seeded: Some(Seeded { matrices, layers, has_qkv_biases: false, gains: Vec::new() }), ..Self::default() }
     }
 
     /// Seeded weights that have biases on an LLM's queries, keys and values, as Qwen2's do.
     pub fn with_qkv_biases(mut self) -> Self {
         self.seeded.iter_mut().for_each(|seeded| seeded.has_qkv_biases = true);
+        self
+    }
+
+    /// Seeded weights in which each tensor whose name ends in one of these is multiplied by its factor.
+    pub fn with_gains(mut self, gains: &[(&'static str, f32)]) -> Self {
+        if let Some(seeded) = &mut self.seeded {
+            seeded.gains.extend(gains);
+        }
         self
     }
 

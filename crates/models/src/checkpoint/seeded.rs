@@ -7,6 +7,8 @@ pub struct Seeded {
     pub matrices: WeightType,
     pub layers: usize,
     pub has_qkv_biases: bool,
+    /// Tensors whose names end in one of these are multiplied by its factor.
+    pub gains: Vec<(&'static str, f32)>,
 }
 
 impl Seeded {
@@ -45,7 +47,8 @@ impl Seeded {
             [1, _] => (0.0, 0.1),
             [_, columns] => (0.0, (columns as f32).sqrt().recip()),
         };
-        Ok(Weight::seeded(seed, self.dtype(name, shape), shape, mean, spread)?)
+        let gain: f32 = self.gains.iter().filter(|(end, _)| name.ends_with(end)).map(|(_, gain)| gain).product();
+        Ok(Weight::seeded(seed, self.dtype(name, shape), shape, gain * mean, gain * spread)?)
     }
 }
 

@@ -4,7 +4,7 @@ use super::{Config, Layer, Llm, Options, PROJECTIONS};
 use crate::{Checkpoint, Loader};
 use anyhow::Result;
 use std::ops::Range;
-use vivad_ops::{KernelPath, Projection, ProjectionPart, QkNorm, check_quantized_matmul};
+use vivad_ops::{KernelPath, Projection, ProjectionPart, QkNorm, WeightType};
 
 const EMBEDDINGS: &str = "model.embed_tokens";
 
@@ -22,6 +22,18 @@ fn matrices(config: &Config) -> impl Iterator<Item = (String, [usize; 2])> {
     (0..config.layers).flat_map(layer).chain([head])
 }
 
+/// The types that the model's matrices are stored in, each once, in the order in which they first come.
+pub fn matrix_types(config: &Config, checkpoint: &Checkpoint) -> Result<Vec<WeightType>> {
+    let mut types = Vec::new();
+    for (name, shape) in matrices(config) {
+        let dtype = checkpoint.dtype(&name, shape)?;
+        if !types.contains(&dtype) {
+            types.push(dtype);
+        }
+    }
+    Ok(types)
+}
+
 /// Why the fused kernels cannot run this model.
 pub fn fused_obstacle(config: &Config, options: &Options, checkpoint: &Checkpoint) -> Option<&'static str> {
     if !matrices(config).all(|(name, shape)| checkpoint.dtype(&name, shape).is_ok_and(Projection::can_be_fused)) {
@@ -32,10 +44,6 @@ pub fn fused_obstacle(config: &Config, options: &Options, checkpoint: &Checkpoin
 
 impl Llm {
     pub fn load(config: &Config, options: Options, loader: &Loader) -> Result<Self> {
-        if options.kernels == KernelPath::Plain {
-            let types = matrices(config).map(|(name, shape)| loader.dtype(&name, shape));
-            check_quantized_matmul(types.collect::<Result<_>>()?, loader.device())?;
-        }
         let table = [config.vocabulary, config.hidden_size];
         let embeddings = loader.table(&format!("{EMBEDDINGS}.weight"), table)?;
         let layers = (0..config.layers).map(|index| Layer::load(index, config, options.kernels, loader));

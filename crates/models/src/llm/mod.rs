@@ -6,7 +6,7 @@ mod load;
 
 pub use adapter::{AdapterConfig, load_adapter};
 pub use config::{ARCHITECTURES, Config, PROJECTIONS};
-pub use load::fused_obstacle;
+pub use load::{fused_obstacle, matrix_types};
 pub use vivad_ops::Sequence;
 
 use anyhow::Result;
@@ -126,6 +126,10 @@ impl Llm {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
     }
 
     pub fn kv_token_bytes(&self) -> usize {

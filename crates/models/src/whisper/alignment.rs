@@ -6,7 +6,7 @@ const MEDIAN_WIDTH: usize = 7;
 
 /// Attention scores as [head, token, position].
 pub struct Alignment {
-    pub(super) scores: Vec<Vec<Vec<f32>>>,
+    pub scores: Vec<Vec<Vec<f32>>>,
 }
 
 impl Alignment {
@@ -35,23 +35,50 @@ impl Alignment {
     }
 }
 
+/// Works along the rows, which are contiguous.
 fn standardise_columns(rows: &mut [Vec<f32>]) {
-    for column in 0..rows.first().map_or(0, Vec::len) {
-        let mean = rows.iter().map(|row| row[column]).sum::<f32>() / rows.len() as f32;
-        let variance = rows.iter().map(|row| (row[column] - mean).powi(2)).sum::<f32>() / rows.len() as f32;
-        rows.iter_mut().for_each(|row| row[column] = (row[column] - mean) / variance.sqrt().max(1e-20));
+    let count = rows.len() as f32;
+    let mut sums = vec![0.0; rows.first().map_or(0, Vec::len)];
+    let mut squares = sums.clone();
+    for row in rows.iter() {
+        for (sum, value) in sums.iter_mut().zip(row) {
+            *sum += value;
+        }
+    }
+    for row in rows.iter_mut() {
+        for ((value, sum), square) in row.iter_mut().zip(&sums).zip(&mut squares) {
+            *value -= sum / count;
+            *square += *value * *value;
+        }
+    }
+    let deviations: Vec<_> = squares.iter().map(|square| (square / count).sqrt().max(1e-20)).collect();
+    for row in rows {
+        for (value, deviation) in row.iter_mut().zip(&deviations) {
+            *value /= deviation;
+        }
     }
 }
 
 /// A median filter with reflect padding at both ends of the row.
 fn median_filter(row: &[f32]) -> Vec<f32> {
     let last = row.len() - 1;
-    let median = |centre: usize| {
-        let mut window: [f32; MEDIAN_WIDTH] =
-            std::array::from_fn(|i| row[last.saturating_sub(last.abs_diff((centre + i).abs_diff(MEDIAN_WIDTH / 2)))]);
-        *window.select_nth_unstable_by(MEDIAN_WIDTH / 2, f32::total_cmp).1
-    };
-    (0..row.len()).map(median).collect()
+    let reflected = |index: usize| row[last.saturating_sub(last.abs_diff(index.abs_diff(MEDIAN_WIDTH / 2)))];
+    let padded: Vec<_> = (0..row.len() + MEDIAN_WIDTH - 1).map(reflected).collect();
+    padded.array_windows().map(|&window| median(window)).collect()
+}
+
+/// A bubble sort, as far as the middle. It has no branch, so the compiler takes several windows at once. A reply waits
+/// for word times, and selecting each median by itself takes most of their time.
+#[inline(always)]
+fn median(mut values: [f32; MEDIAN_WIDTH]) -> f32 {
+    for sorted in 0..=MEDIAN_WIDTH / 2 {
+        for index in 1..MEDIAN_WIDTH - sorted {
+            let (a, b) = (values[index - 1], values[index]);
+            values[index - 1] = if a < b { a } else { b };
+            values[index] = if a < b { b } else { a };
+        }
+    }
+    values[MEDIAN_WIDTH / 2]
 }
 
 /// The first column of each row on the monotonic path through `fit` that has the greatest sum.
@@ -84,6 +111,13 @@ fn warp(fit: &[Vec<f32>]) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_filter_gives_the_median_of_each_reflected_window() {
+        // What scipy.ndimage.median_filter gives with size 7 and mode "mirror".
+        let row = [3.0, 9.0, 1.0, 7.0, 7.0, 0.0, 4.0, 8.0, 2.0, 5.0];
+        assert_eq!(median_filter(&row), [7.0, 7.0, 7.0, 4.0, 7.0, 4.0, 5.0, 4.0, 4.0, 4.0]);
+    }
 
     #[test]
     fn each_token_starts_where_its_attention_does() {

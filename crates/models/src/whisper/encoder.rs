@@ -14,6 +14,7 @@ pub struct Encoder {
     positions: Tensor,
     blocks: Vec<Block>,
     norm: Norm,
+    device: Device,
 }
 
 impl Encoder {
@@ -31,10 +32,12 @@ impl Encoder {
             positions: loader.matrix(positions, width)?,
             blocks: Block::load_all(loader, &format!("{prefix}.layers"), &NAMES, &config.encoder())?,
             norm: loader.layer_norm(&format!("{prefix}.layer_norm"), width, EPSILON)?,
+            device: loader.device().clone(),
         })
     }
 
-    pub fn forward(&self, mels: &[&[f32]], device: &Device) -> Result<Tensor> {
+    pub fn forward(&self, mels: &[&[f32]]) -> Result<Tensor> {
+        let device = &self.device;
         let frames: Vec<_> = mels.iter().map(|mel| mel.len() / self.bins).collect();
         let most = self.positions.dim(0)? * FRAMES_PER_POSITION;
         ensure!(frames.iter().all(|&count| count <= most && count % 2 == 0), "windows of {frames:?} frames do not fit");

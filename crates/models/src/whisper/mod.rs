@@ -13,10 +13,11 @@ use crate::{
     block::{Names, Stack},
 };
 use anyhow::Result;
+use candle_core::Tensor;
 use decoder::Decoder;
 use encoder::Encoder;
 use serde::{Deserialize, Serialize};
-use vivad_ops::{DecoderGraphs, Device, KernelPath, KvCache, KvType, Target};
+use vivad_ops::{DecoderGraphs, KernelPath, KvCache, KvType, Target};
 
 const NAMES: Names = Names {
     qkv: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -68,8 +69,8 @@ impl Config {
         Stack { intermediate_size, heads, layers, ..self.encoder() }
     }
 
-    pub fn with_layers(&self, layers: usize) -> Self {
-        Self { encoder_layers: layers, decoder_layers: layers, ..self.clone() }
+    pub fn with_layers(&self, encoder_layers: usize, decoder_layers: usize) -> Self {
+        Self { encoder_layers, decoder_layers, ..self.clone() }
     }
 
     /// The input widths of the matmuls whose width is not already a multiple of an attention head's.
@@ -96,7 +97,6 @@ pub struct Whisper {
     encoder: Encoder,
     decoder: Decoder,
     config: Config,
-    device: Device,
 }
 
 pub struct Cache {
@@ -113,12 +113,16 @@ struct LayerCache {
 
 impl Whisper {
     pub fn load(config: &Config, loader: &Loader) -> Result<Self> {
-        let prefix = loader.prefix(&["model.", ""], "encoder.conv1.weight");
+        Self::load_apart(config, loader, loader)
+    }
+
+    /// Loads the encoder and the decoder each with its own kernels and arithmetic, on one device.
+    pub fn load_apart(config: &Config, encoder: &Loader, decoder: &Loader) -> Result<Self> {
+        let prefix = encoder.prefix(&["model.", ""], "encoder.conv1.weight");
         Ok(Self {
-            encoder: Encoder::load(config, &format!("{prefix}encoder"), loader)?,
-            decoder: Decoder::load(config, &format!("{prefix}decoder"), loader)?,
+            encoder: Encoder::load(config, &format!("{prefix}encoder"), encoder)?,
+            decoder: Decoder::load(config, &format!("{prefix}decoder"), decoder)?,
             config: config.clone(),
-            device: loader.device().clone(),
         })
     }
 
@@ -128,7 +132,8 @@ impl Whisper {
 
     pub fn cache(&self, slots: usize) -> Result<Cache> {
         let Stack { hidden_size, heads, layers, .. } = self.config.decoder();
-        let cache = |rows| KvCache::new(slots * rows, heads, hidden_size / heads, KvType::Float, &self.device);
+        let device = &self.decoder.device;
+        let cache = |rows| KvCache::new(slots * rows, heads, hidden_size / heads, KvType::Float, device);
         let layer = |_| {
             Ok(LayerCache {
                 audio: cache(self.config.max_source_positions)?,
@@ -136,14 +141,14 @@ impl Whisper {
             })
         };
         let mut layers = (0..layers).map(layer).collect::<Result<Vec<_>>>()?;
-        let has_graphs = self.device.kernels() == KernelPath::FusedGraphs;
+        let has_graphs = device.kernels() == KernelPath::FusedGraphs;
         let graphs = has_graphs.then(|| self.decoder.capture(&mut layers, slots)).transpose()?;
         Ok(Cache { layers, graphs })
     }
 
     /// The encoder's output for windows of log-mel values, each [frames, bins], packed.
-    pub fn encode(&self, mels: &[&[f32]]) -> Result<candle_core::Tensor> {
-        self.encoder.forward(mels, &self.device)
+    pub fn encode(&self, mels: &[&[f32]]) -> Result<Tensor> {
+        self.encoder.forward(mels)
     }
 
     /// Encodes each window into its slot.
@@ -151,9 +156,14 @@ impl Whisper {
         let audio = self.encode(&windows.iter().map(|window| window.1).collect::<Vec<_>>())?;
         let slots =
             windows.iter().map(|(slot, mel)| (*slot, mel.len() / self.config.num_mel_bins / FRAMES_PER_POSITION));
-        self.decoder.store_audio(&mut cache.layers, &audio, slots)?;
+        self.store(cache, &audio, &slots.collect::<Vec<_>>())
+    }
+
+    /// Puts the encoder's output into the decoder's cache. `slots` has each packed window's slot and length.
+    pub fn store(&self, cache: &mut Cache, audio: &Tensor, slots: &[(usize, usize)]) -> Result<()> {
+        self.decoder.store_audio(&mut cache.layers, audio, slots.iter().copied())?;
         // The step must be over when this returns, or its cost would be charged to the next one.
-        Ok(self.device.synchronize()?)
+        Ok(self.decoder.device.synchronize()?)
     }
 
     /// One step of the decoder. It gives each sequence's outputs, end to end.

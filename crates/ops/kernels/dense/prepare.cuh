@@ -60,6 +60,7 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int chunk = pass * ROW_THREADS + threadIdx.x;
+        if (chunk / 32 * 32 >= chunks) break;
         const uint4 halves = chunk < chunks ? input[chunk] : uint4{};
         add_moments(moments, halves);
 #pragma unroll
@@ -75,7 +76,7 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
         const int chunk = pass * ROW_THREADS + threadIdx.x;
-        if (chunk / 32 * 32 >= chunks) continue;
+        if (chunk / 32 * 32 >= chunks) break;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             if (scale && chunk < chunks)
@@ -91,10 +92,11 @@ BOUNDED_KERNEL(quantize_rows, ROW_THREADS, 4, uint2* output, float* row_scales, 
     const float to_steps = max_abs > 0.0f ? 127.0f / max_abs : 0.0f;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
+        const int chunk = pass * ROW_THREADS + threadIdx.x;
+        if (chunk >= chunks) break;
         uint32_t words[2] = {};
 #pragma unroll
-        for (int i = 0; i < 8; i++) words[i / 4] |= (int(rintf(values[pass][i] * to_steps)) & 255u) << 8 * (i % 4);
-        if (pass * ROW_THREADS + int(threadIdx.x) < chunks)
-            output[pass * ROW_THREADS + threadIdx.x] = {words[0], words[1]};
+        for (int i = 0; i < 8; i++) words[i / 4] |= (__float2int_rn(values[pass][i] * to_steps) & 255u) << 8 * (i % 4);
+        output[chunk] = {words[0], words[1]};
     }
 }

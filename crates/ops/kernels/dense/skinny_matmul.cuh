@@ -77,7 +77,8 @@ __device__ void skinny_matmul(const DenseMatmul& matmul) {
         }
         const size_t index = size_t(row) * matmul.columns + column;
         const float scale = matmul.row_scale(row, of_row) * matmul.column_scale(column);
-        const float value = matmul.activate(float(sum) * scale + matmul.bias[column]);
+        float value = float(sum) * scale + matmul.bias[column];
+        if (matmul.gelu) value = gelu(value);
         matmul.output[index] = half(matmul.residual ? value + float(matmul.residual[index]) : value);
     }
 }

@@ -2,11 +2,14 @@
 //
 // A block computes a square tile, and each of its four warps a quarter. Operands pass through two buffers of shared
 // memory. Turing has no asynchronous copy, so the next stage waits in registers while the tensor cores work on this
-// one.
+// one. Fragments are read from shared memory one chunk ahead, and the barrier comes before a stage's last chunk. So the
+// tensor cores have work while a warp waits there, and while the next stage's first fragments load.
 //
 // The grid is [row tiles of a group, column tiles, groups], so that blocks which run together share their operands in
 // L2.
 #pragma once
+#include <type_traits>
+
 #include "operands.cuh"
 
 constexpr int TILED_THREADS = 128;
@@ -34,53 +37,77 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
     // and writes them with one 16-byte store.
     const int load_column = load_row % 8 / 2 * 8 + load_row / 8 * 2 + load_row % 2;
 
+    // A row or column past the end repeats the last one, and is not stored.
+    unsigned x_offsets[LOADS], weight_offsets[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) {
+        x_offsets[i] = min(first_row + 32 * i + load_row, matmul.rows - 1) * matmul.depth;
+        weight_offsets[i] = min(first_column + 32 * i + load_column, matmul.columns - 1) * matmul.depth;
+    }
+    // An int8 matmul has a depth of whole turns and no folded norm, so it is spared the code for both.
+    constexpr bool IS_F16 = std::is_same_v<Accumulator, float>;
     uint4 next_x[LOADS], next_weights[LOADS];
     float2 moments[LOADS] = {};
-    // A row or column past the end repeats the last one, and is not stored.
     const auto load_stage = [&](int first_chunk) {
         const int chunk = first_chunk + load_chunk;
+        const uint4* x = matmul.x + chunk;
+        const uint4* weights = matmul.weights + chunk;
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
-            const int row = min(first_row + 32 * i + load_row, matmul.rows - 1);
-            const int column = min(first_column + 32 * i + load_column, matmul.columns - 1);
-            next_x[i] = chunk < matmul.depth ? __ldg(matmul.x + (row * matmul.depth + chunk)) : uint4{};
-            next_weights[i] = chunk < matmul.depth ? __ldg(matmul.weights + (column * matmul.depth + chunk)) : uint4{};
+            if (chunk < matmul.depth) {
+                next_x[i] = __ldg(x + x_offsets[i]);
+                next_weights[i] = __ldg(weights + weight_offsets[i]);
+            } else if (IS_F16) {
+                next_x[i] = next_weights[i] = {};
+            }
+        }
+    };
+    const auto store_stage = [&](int stage) {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            x_stages[stage][swizzle(load_row, load_chunk) + 32 * i * STAGE_CHUNKS] = next_x[i];
+            weight_stages[stage][swizzle(load_row, load_chunk) + 32 * i * STAGE_CHUNKS] = next_weights[i];
+        }
+        if (IS_F16 && matmul.has_folded_norm) {
+#pragma unroll
+            for (int i = 0; i < LOADS; i++) add_moments(moments[i], next_x[i]);
+        }
+        __syncthreads();
+    };
+    // One chunk of the warp's rows and columns, 8 of them in each register.
+    uint32_t a[2][TILE / 64][4], b[2][TILE / 64][4];
+    const auto load_fragments = [&](int stage, int chunk) {
+#pragma unroll
+        for (int i = 0; i < TILE / 64; i++) {
+            const int place = swizzle(lane, chunk) + 32 * i * STAGE_CHUNKS;
+            load_matrices<false>(a[chunk % 2][i], reinterpret_cast<const half*>(x_stages[stage] + warp_row * STAGE_CHUNKS + place));
+            load_matrices<false>(b[chunk % 2][i], reinterpret_cast<const half*>(weight_stages[stage] + warp_column * STAGE_CHUNKS + place));
         }
     };
 
     Accumulator sums[ROW_FRAGMENTS][COLUMN_FRAGMENTS][4] = {};
     load_stage(0);
-    for (int first_chunk = 0, stage = 0; first_chunk < matmul.depth; first_chunk += STAGE_CHUNKS, stage ^= 1) {
+    store_stage(0);
+    load_stage(STAGE_CHUNKS);
+    load_fragments(0, 0);
+    // A turn over both buffers makes every address in shared memory a constant. In f16 there are no registers for that.
+    constexpr int TURN_CHUNKS = (IS_F16 ? 1 : 2) * STAGE_CHUNKS;
+#pragma unroll 1
+    for (int first_chunk = 0, stage = 0; first_chunk < matmul.depth; first_chunk += TURN_CHUNKS) {
 #pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            x_stages[stage][swizzle(32 * i + load_row, load_chunk)] = next_x[i];
-            weight_stages[stage][swizzle(32 * i + load_row, load_chunk)] = next_weights[i];
-            if (matmul.has_folded_norm) add_moments(moments[i], next_x[i]);
-        }
-        __syncthreads();
-        load_stage(first_chunk + STAGE_CHUNKS);
-
+        for (int chunk = 0; chunk < TURN_CHUNKS; chunk++) {
+            if ((chunk + 1) % STAGE_CHUNKS == 0) {
+                stage ^= 1;
+                store_stage(stage);
+                load_stage(first_chunk + chunk + 1 + STAGE_CHUNKS);
+            }
+            load_fragments(stage, (chunk + 1) % STAGE_CHUNKS);
 #pragma unroll
-        for (int chunk = 0; chunk < STAGE_CHUNKS; chunk += 2) {
-            // Loads 16 rows of two chunks. The fragments are rows 0-7 and 8-15 of the first chunk, then those of the
-            // second.
-            const auto load_fragments = [&](uint32_t (&fragments)[4], const uint4* tile, int row) {
-                load_matrices<false>(fragments,
-                                     reinterpret_cast<const half*>(tile + swizzle(row + lane % 16, chunk + lane / 16)));
-            };
-            uint32_t a[ROW_FRAGMENTS][4];
+            for (int n = 0; n < COLUMN_FRAGMENTS; n++) {
 #pragma unroll
-            for (int m = 0; m < ROW_FRAGMENTS; m++) load_fragments(a[m], x_stages[stage], warp_row + 16 * m);
-#pragma unroll
-            for (int n = 0; n < COLUMN_FRAGMENTS; n += 2) {
-                uint32_t b[4];
-                load_fragments(b, weight_stages[stage], warp_column + 8 * n);
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-#pragma unroll
-                    for (int m = 0; m < ROW_FRAGMENTS; m++) {
-                        mma_chunk(sums[m][n + i % 2], {a[m][i / 2 * 2], a[m][i / 2 * 2 + 1]}, b[i]);
-                    }
+                for (int m = 0; m < ROW_FRAGMENTS; m++) {
+                    const uint32_t (&rows)[4] = a[chunk % 2][m / 2];
+                    mma_chunk(sums[m][n], {rows[m % 2 * 2], rows[m % 2 * 2 + 1]}, b[chunk % 2][n / 4][n % 4]);
                 }
             }
         }
@@ -111,13 +138,19 @@ __device__ void tiled_matmul(const DenseMatmul& matmul) {
             if (first_row + row >= matmul.rows) continue;
             const size_t index = size_t(first_row + row) * matmul.columns + column;
             const uint4 residual = matmul.residual ? *reinterpret_cast<const uint4*>(matmul.residual + index) : uint4{};
-            const auto value = [&](int i) {
+            float values[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
                 const float sum = float(sums[half_fragment / 2][n + i / 2][half_fragment % 2 * 2 + i % 2]);
-                return matmul.activate(sum * row_scales[row] * column_scales[i] + bias[i]);
-            };
+                values[i] = (IS_F16 ? sum : sum * column_scales[i]) * row_scales[row] + bias[i];
+            }
+            if (matmul.gelu) {
+#pragma unroll
+                for (int i = 0; i < 8; i++) values[i] = gelu(values[i]);
+            }
             const auto pair = [&](int i) {
-                return pack_halves(value(2 * i) + low_half(word_of(residual, i)),
-                                   value(2 * i + 1) + high_half(word_of(residual, i)));
+                return pack_halves(values[2 * i] + low_half(word_of(residual, i)),
+                                   values[2 * i + 1] + high_half(word_of(residual, i)));
             };
             *reinterpret_cast<uint4*>(matmul.output + index) = {pair(0), pair(1), pair(2), pair(3)};
         }

@@ -1,119 +1,95 @@
-// LoRA for a step that mixes adapters: shrink is x · Aᵀ, and expand adds that times B to a matmul's partial sums.
-// One launch of each serves up to three projections of the same input. A and B are read once for a tile of 8 tokens.
+// LoRA for a step that mixes adapters. It has no kernel of its own. The shrink, x · Aᵀ, runs in extra blocks of the
+// matmul's launch. The expand, which multiplies that by B, runs in the kernel that reads the matmul's output.
 #pragma once
 #include "../integers.cuh"
+#include "activations.cuh"
 #include "step.cuh"
 
 // The tokens of one tile of activations that use one adapter.
 struct LoraTile {
-    const half* factors;
-    const uint32_t* index;  // An offset into `factors` and a rank, for each projection of the model.
+    Adapter adapter;
     int first_token;
     uint32_t token_mask;
 };
 
-constexpr int LORA_THREADS = 128;
 constexpr int LORA_SPLITS = 16;
 constexpr int LORA_PROJECTIONS = 3;
 constexpr int RANK_TILE = 16;
 
-// The LoRA shrink's output is [token, projection, split, max_rank], not yet multiplied by the token's activation scale.
-__device__ inline size_t shrunk_index(int token, int projection, int split, int max_rank) {
-    return ((size_t(token) * LORA_PROJECTIONS + projection) * LORA_SPLITS + split) * max_rank;
-}
+// The shrink's output, for the up to three projections of one matmul.
+struct Shrunk {
+    float* values;  // [token, projection, split, max_rank]. Null in a step with no adapter.
+    int first_projection;
+    int max_rank;
 
-// The grid is [tiles, projections, splits / 4], and a warp takes one split of the columns.
-BOUNDED_KERNEL(lora_shrink, LORA_THREADS, 4, float* shrunk, const uint4* x, const StepCounts* counts,
-               const LoraTile* tiles, int first_projection, int columns, int max_rank) {
+    __device__ float& at(int token, int projection, int split, int rank) const {
+        return values[((token * LORA_PROJECTIONS + projection) * LORA_SPLITS + split) * max_rank + rank];
+    }
+};
+
+// A warp takes one split of the columns, for one projection and one tile of tokens.
+__device__ inline void lora_shrink(const Shrunk& shrunk, const Activations& x, const LoraTile& tile, int projection, int split) {
     const int lane = threadIdx.x % 32;
     const int g = lane / 4;
     const int t = lane % 4;
-    const int split = blockIdx.z * (LORA_THREADS / 32) + threadIdx.x / 32;
-    const int chunks = columns / CHUNK_COLUMNS;
-    for (int i = blockIdx.x; i < counts->lora_tiles; i += gridDim.x) {
-        const LoraTile tile = tiles[i];
-        const uint32_t* entry = tile.index + 2 * (first_projection + blockIdx.y);
-        const int rank = entry[1];
-        for (int first_rank = 0; first_rank < rank; first_rank += RANK_TILE) {
-            const auto factor_row = [&](int r) {
-                const half* row = tile.factors + entry[0] + size_t(min(first_rank + r, rank - 1)) * columns;
-                return reinterpret_cast<const uint4*>(row + 32 * t);
-            };
-            const uint4* rows[2] = {factor_row(g), factor_row(g + 8)};
-            const uint4* tokens = x + size_t(tile.first_token / TILE_TOKENS) * chunks * CHUNK_VECTORS + lane;
-            float sums[4] = {};
-            for (int chunk = split; chunk < chunks; chunk += LORA_SPLITS) {
+    const int token_tile = tile.first_token / TILE_TOKENS;
+    const uint32_t* entry = tile.adapter.index + 2 * (shrunk.first_projection + projection);
+    const int rank = entry[1];
+    const float2 norm = x.norm_factors(token_tile);
+    for (int first_rank = 0; first_rank < rank; first_rank += RANK_TILE) {
+        const auto factor_row = [&](int r) {
+            const half* row = tile.adapter.factors + entry[0] + size_t(min(first_rank + r, rank - 1)) * x.columns;
+            return reinterpret_cast<const uint4*>(row + 32 * t);
+        };
+        const uint4* rows[2] = {factor_row(g), factor_row(g + 8)};
+        float sums[4] = {};
+#pragma unroll 1
+        for (int column_tile = split; column_tile < x.tiles(); column_tile += LORA_SPLITS) {
+            float scaled[4] = {};
 #pragma unroll
-                for (int eighth = 0; eighth < 4; eighth++) {
-                    const uint4 low = __ldg(rows[0] + chunk * (CHUNK_COLUMNS / 8) + eighth);
-                    const uint4 high = __ldg(rows[1] + chunk * (CHUNK_COLUMNS / 8) + eighth);
-                    const uint4 b = __ldg(tokens + chunk * CHUNK_VECTORS + 32 * eighth);
+            for (int i = 0; i < 8; i++) {
+                const int chunk = 2 * column_tile + i / 4;
+                const uint4 low = __ldg(rows[0] + chunk * (CHUNK_COLUMNS / 8) + i % 4);
+                const uint4 high = __ldg(rows[1] + chunk * (CHUNK_COLUMNS / 8) + i % 4);
+                const uint4 b = __ldg(x.chunk_at(token_tile, chunk) + lane + i % 4 * 32);
 #pragma unroll
-                    for (int pair = 0; pair < 4; pair++) {
-                        mma_16x8x8(sums, {word_of(low, pair), word_of(high, pair)}, word_of(b, pair));
-                    }
-                }
+                for (int pair = 0; pair < 4; pair++) mma_16x8x8(scaled, {word_of(low, pair), word_of(high, pair)}, word_of(b, pair));
             }
+            const float2 scale = __ldg(x.pair_at(x.scales, token_tile, column_tile));
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                const int token = 2 * t + j % 2;
-                const int r = first_rank + g + j / 2 * 8;
-                if (r < rank && tile.token_mask >> token & 1) {
-                    shrunk[shrunk_index(tile.first_token + token, blockIdx.y, split, max_rank) + r] = sums[j];
-                }
+            for (int j = 0; j < 4; j++) sums[j] += scaled[j] * (j % 2 ? scale.y : scale.x);
+        }
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const int token = 2 * t + j % 2;
+            const int r = first_rank + g + j / 2 * 8;
+            if (r < rank && tile.token_mask >> token & 1) {
+                shrunk.at(tile.first_token + token, projection, split, r) = sums[j] * (j % 2 ? norm.y : norm.x);
             }
         }
     }
 }
 
-// The grid is [tiles, projections, columns / 256], and a thread takes two columns of a projection's output. `shards`
-// has the first column and the width of each projection within a token's `token_stride` partial sums.
-BOUNDED_KERNEL(lora_expand, LORA_THREADS, 4, float* sums, const float* shrunk, const float* x_scales,
-               const StepCounts* counts, const LoraTile* tiles, const uint2* shards, int first_projection, int inputs,
-               int token_stride, int max_rank) {
-    static_assert(LORA_THREADS == RANK_TILE * TILE_TOKENS);
-    __shared__ __align__(16) float middle[RANK_TILE][TILE_TOKENS];
-    const uint2 part = shards[blockIdx.y];
-    if (2 * blockIdx.z * LORA_THREADS >= part.y) return;
-    const unsigned column = 2 * (blockIdx.z * LORA_THREADS + threadIdx.x);
-    for (int i = blockIdx.x; i < counts->lora_tiles; i += gridDim.x) {
-        const LoraTile tile = tiles[i];
-        const uint32_t* entry = tile.index + 2 * (first_projection + blockIdx.y);
-        const int rank = entry[1];
-        const half* factor = tile.factors + entry[0] + size_t(rank) * inputs + min(column, part.y - 2);
-        float update[TILE_TOKENS][2] = {};
-        for (int first_rank = 0; first_rank < rank; first_rank += RANK_TILE) {
-            uint32_t pairs[RANK_TILE];
+// A warp takes one token. For each rank, `add_row` is given that row of B and what to multiply it by.
+template <typename AddRow>
+__device__ inline void lora_expand(const Shrunk& shrunk, const Adapter& adapter, int token, int projection, int inputs,
+                                   int outputs, AddRow add_row) {
+    if (!adapter.factors) return;
+    const int lane = threadIdx.x % 32;
+    const uint32_t* entry = adapter.index + 2 * (shrunk.first_projection + projection);
+    const int rank = entry[1];
+    const half* factor = adapter.factors + entry[0] + size_t(rank) * inputs;
+#pragma unroll 1
+    for (int first_rank = 0; first_rank < rank; first_rank += RANK_TILE) {
+        // Each half of the warp adds up half of the splits.
+        const int own_rank = first_rank + lane % RANK_TILE;
+        float middle = 0.0f;
+        if (own_rank < rank) {
 #pragma unroll
-            for (int r = 0; r < RANK_TILE; r++) {
-                pairs[r] = *reinterpret_cast<const uint32_t*>(factor + size_t(min(first_rank + r, rank - 1)) * part.y);
-            }
-            const int own_token = threadIdx.x / RANK_TILE;
-            const int own_rank = first_rank + threadIdx.x % RANK_TILE;
-            float value = 0.0f;
-            if (own_rank < rank && tile.token_mask >> own_token & 1) {
-                const int token = tile.first_token + own_token;
-                const float* first = shrunk + shrunk_index(token, blockIdx.y, 0, max_rank) + own_rank;
-                value = sum_splits(first, LORA_SPLITS, max_rank) * x_scales[token];
-            }
-            __syncthreads();  // The last round may still be reading `middle`.
-            middle[threadIdx.x % RANK_TILE][own_token] = value;
-            __syncthreads();
-#pragma unroll
-            for (int r = 0; r < RANK_TILE; r++) {
-#pragma unroll
-                for (int token = 0; token < TILE_TOKENS; token++) {
-                    update[token][0] += middle[r][token] * low_half(pairs[r]);
-                    update[token][1] += middle[r][token] * high_half(pairs[r]);
-                }
-            }
+            for (int split = 0; split < LORA_SPLITS; split += 2) middle += shrunk.at(token, projection, split + lane / RANK_TILE, own_rank);
         }
-        if (rank == 0 || column >= part.y) continue;
+        middle += __shfl_xor_sync(~0u, middle, RANK_TILE);
 #pragma unroll
-        for (int token = 0; token < TILE_TOKENS; token++) {
-            if (!(tile.token_mask >> token & 1)) continue;
-            float2& sum = *reinterpret_cast<float2*>(sums + size_t(tile.first_token + token) * token_stride + part.x + column);
-            sum = {sum.x + update[token][0], sum.y + update[token][1]};
-        }
+        for (int r = 0; r < RANK_TILE; r++) add_row(factor + min(first_rank + r, rank - 1) * outputs, __shfl_sync(~0u, middle, r));
     }
 }

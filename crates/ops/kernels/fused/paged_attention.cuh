@@ -1,33 +1,20 @@
-// Attention over the paged cache, for decode, draft and prefill tokens alike.
+// Attention over the paged cache, for tiles of few tokens, as in a decode step.
 //
-// Every warp works by itself, on one tile: up to 16 query rows of one KV head against a range of keys. A row is a token
-// and one of the `group` query heads that share the KV head. The host cuts a step into enough tiles to fill the card,
-// so in a decode step the warps divide the keys (split-KV), and in a prefill the queries. A prefix that several
-// sequences share has tiles with the tokens of them all (cascade attention).
+// Every warp works by itself, on one tile: up to 16 query rows of one KV head against a range of keys. The host cuts a
+// step into enough tiles to fill the card, so the warps divide the keys (split-KV). A prefix that several sequences
+// share has tiles with the tokens of them all (cascade attention).
 //
 // There is no shared memory and no barrier. Keys and values go from global memory to the registers that the mma takes
 // them in, because a dot product may take its terms in any order, and an output's columns may lie in any order.
 #pragma once
 #include "../kv_cache.cuh"
-#include "step.cuh"
-
-struct AttentionTile {
-    int first_token;
-    int tokens;
-    int first_key;  // A multiple of BLOCK_TOKENS.
-    int end_key;
-    int block_table;  // An offset in words from the start of the step's inputs.
-    int state;        // Which of each token's states this tile writes.
-};
+#include "activations.cuh"
+#include "attention_tile.cuh"
 
 constexpr int PAGED_THREADS = 128;
 constexpr int PAGED_WARPS = PAGED_THREADS / 32;
 
-// A split-KV state is [state, head]: the weighted sum of values, the row max in base 2, the row sum, and padding.
-template <int WIDTH>
-constexpr int STATE_FLOATS = WIDTH + 4;
-
-// `queries` are [token, head, WIDTH], already multiplied by log2(e) / sqrt(WIDTH). The grid is [tiles / 4, KV heads].
+// The grid is [tiles / 4, KV heads].
 template <int WIDTH, typename Values>
 __device__ void paged_attention(float* states, const half* queries, const void* cache, const half* scales,
                                 const StepCounts* counts, const Token* tokens, const AttentionTile* tiles, int group,
@@ -37,7 +24,8 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
     const int heads = gridDim.y * group;
     const size_t first_key = size_t(blockIdx.y) * cache_rows * WIDTH;
     const size_t first_value = size_t(gridDim.y + blockIdx.y) * cache_rows * WIDTH;
-    for (int index = blockIdx.x * PAGED_WARPS + threadIdx.x / 32; index < counts->attention_tiles; index += gridDim.x * PAGED_WARPS) {
+    const int first_tile = counts->prefill_tiles + blockIdx.x * PAGED_WARPS + threadIdx.x / 32;
+    for (int index = first_tile; index < counts->attention_tiles; index += gridDim.x * PAGED_WARPS) {
         const AttentionTile tile = tiles[index];
         const int* table = reinterpret_cast<const int*>(counts) + tile.block_table;
         // Index h picks row g or row g + 8. A row past the tile's end repeats the last token, and is not stored.
@@ -61,7 +49,7 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
         int next_block = table[tile.first_key / BLOCK_TOKENS];
 #pragma unroll 1
         for (int start = tile.first_key; start < tile.end_key; start += BLOCK_TOKENS) {
-            const size_t block = size_t(next_block) * BLOCK_TOKENS * WIDTH;
+            const unsigned block = next_block * BLOCK_TOKENS * WIDTH;
             next_block = table[min(start + BLOCK_TOKENS, tile.end_key - 1) / BLOCK_TOKENS];
             // The rest of the last KV block holds stale data from an earlier sequence, so the last valid key is read
             // instead.
@@ -71,13 +59,13 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
 #pragma unroll
             for (int k = 0; k < 2; k++) {
 #pragma unroll
-                for (int i = 0; i < WIDTH / 32; i++) keys[k][i] = Values::load(cache, scales, first_key + row(8 * k + g) + 32 * i + 8 * t);
+                for (int i = 0; i < WIDTH / 32; i++) keys[k][i] = Values::load(cache, scales, first_key + 8 * t, row(8 * k + g), 32 * i);
             }
 #pragma unroll
             for (int k = 0; k < 4; k++) {
 #pragma unroll
                 for (int i = 0; i < WIDTH / 64; i++) {
-                    values[k / 2][k % 2][i] = Values::load(cache, scales, first_value + row(k / 2 * 8 + 2 * t + k % 2) + 64 * i + 8 * g);
+                    values[k / 2][k % 2][i] = Values::load(cache, scales, first_value + 8 * g, row(k / 2 * 8 + 2 * t + k % 2), 64 * i);
                 }
             }
 
@@ -103,15 +91,15 @@ __device__ void paged_attention(float* states, const half* queries, const void* 
                 }
                 top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
                 top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-                const float rescale = exp2f(row_max[h] - top);
+                const float rescale = fast_exp2(row_max[h] - top);
                 row_max[h] = top;
                 row_sum[h] *= rescale;
 #pragma unroll
                 for (int i = 0; i < WIDTH / 4; i++) sums[i / 2][2 * h + i % 2] *= rescale;
 #pragma unroll
                 for (int k = 0; k < 2; k++) {
-                    const float low = exp2f(scores[k][2 * h] - top);
-                    const float high = exp2f(scores[k][2 * h + 1] - top);
+                    const float low = fast_exp2(scores[k][2 * h] - top);
+                    const float high = fast_exp2(scores[k][2 * h + 1] - top);
                     row_sum[h] += low + high;
                     weights[k][h] = pack_halves(low, high);
                 }
@@ -173,20 +161,14 @@ __device__ void merge_attention_states(half* x, float* x_scales, const float* st
     }
     if (rotated) output.hadamard();
     output.store([&](int column, float value) {
-        x[activation_index(blockIdx.x, head * WIDTH + column, heads * WIDTH)] = half(value / row_sum);
+        x[activation_index(blockIdx.x, head * WIDTH + column, gridDim.x)] = half(value / row_sum);
     });
-    if (head == 0 && threadIdx.x == 0) x_scales[blockIdx.x] = 1.0f;
+    if (head * WIDTH % TILE_COLUMNS == 0 && threadIdx.x % 32 == 0) {
+        x_scales[scale_index(blockIdx.x, head * WIDTH, gridDim.x)] = 1.0f;
+    }
 }
 
-#define PAGED_ATTENTION(name, WIDTH, Values)                                                                         \
-    BOUNDED_KERNEL(name, PAGED_THREADS, 2, float* states, const half* queries, const void* cache, const half* scales, \
-                   const StepCounts* counts, const Token* tokens, const AttentionTile* tiles, int group, int cache_rows) { \
-        paged_attention<WIDTH, Values>(states, queries, cache, scales, counts, tokens, tiles, group, cache_rows);     \
-    }
-PAGED_ATTENTION(paged_attention_64_f16, 64, F16Values)
-PAGED_ATTENTION(paged_attention_128_f16, 128, F16Values)
-PAGED_ATTENTION(paged_attention_64_int8, 64, Int8Values)
-PAGED_ATTENTION(paged_attention_128_int8, 128, Int8Values)
+ATTENTION_KERNELS(paged_attention, PAGED_THREADS, 2)
 
 #define MERGE_ATTENTION_STATES(WIDTH)                                                                               \
     BOUNDED_KERNEL(merge_attention_states_##WIDTH, PAGED_THREADS, 4, half* x, float* x_scales, const float* states, \

@@ -6,7 +6,9 @@
 // A block takes 128 rows, 32 for each warp, and one split of the columns. Weights go from global memory straight to
 // registers, one chunk ahead of their use. Activations, which the warps share, go through two buffers in shared memory.
 // The grid is [blocks of tokens, blocks of rows, splits], so that blocks with the same weights run together.
+// In a step with adapters, `lora_blocks` more blocks come before those of the rows, and do the LoRA shrink.
 #pragma once
+#include "lora.cuh"
 #include "weight_tiles.cuh"
 
 constexpr int MATMUL_THREADS = 128;
@@ -16,15 +18,21 @@ static_assert(MATMUL_THREADS == CHUNK_VECTORS, "each thread copies one vector of
 template <int TOKEN_TILES>
 using ActivationChunk = uint4[TOKEN_TILES][CHUNK_VECTORS];
 
-// `tiles` points to the warp's first weight tile, and `x` to the thread's first vector of activations.
+__device__ inline float ratio_of_powers(float a, float b) {
+    return __uint_as_float(__float_as_uint(a) - __float_as_uint(b) + __float_as_uint(1.0f));
+}
+
+// Multiplies `count` tiles of columns, from tile `first` on. `tiles` points to the warp's weights for that one.
 template <typename Tile, int TOKEN_TILES>
-__device__ inline void multiply_tiles(float (&sums)[2][TOKEN_TILES][4], const Tile* tiles, int count, const uint4* x,
-                                      int x_stride, ActivationChunk<TOKEN_TILES>* staged) {
+__device__ inline void multiply_tiles(float (&sums)[2][TOKEN_TILES][4], const Tile* tiles, int first, int count,
+                                      const Activations& x, ActivationChunk<TOKEN_TILES>* staged) {
     const int lane = threadIdx.x % 32;
+    const int first_token_tile = blockIdx.x * TOKEN_TILES;
     uint4 next_x[TOKEN_TILES];
     const auto load_x = [&](int chunk) {
+        const uint4* own = x.chunk_at(first_token_tile, 2 * first + chunk) + threadIdx.x;
 #pragma unroll
-        for (int n = 0; n < TOKEN_TILES; n++) next_x[n] = __ldg(x + n * x_stride + chunk * CHUNK_VECTORS);
+        for (int n = 0; n < TOKEN_TILES; n++) next_x[n] = __ldg(own + n * CHUNK_VECTORS);
     };
     const auto stage_x = [&](int buffer) {
 #pragma unroll
@@ -61,58 +69,98 @@ __device__ inline void multiply_tiles(float (&sums)[2][TOKEN_TILES][4], const Ti
             if (has_next && chunk == 0) next_scales = tiles[tile + 1].load_scales(lane);
             if (has_next) weights[chunk] = tiles[tile + 1].load_chunk(chunk, lane);
         }
+        // The sums are kept in the scale of the activations that are being added, and end in a scale of 1.
+        const float2* own_scales = x.pair_at(x.scales, first_token_tile, first + tile);
+        const float2* next_x_scales = x.pair_at(x.scales, first_token_tile, first + tile + 1);
+#pragma unroll
+        for (int n = 0; n < TOKEN_TILES; n++) {
+            const float2 from = __ldg(own_scales + 4 * n);
+            const float2 to = has_next ? __ldg(next_x_scales + 4 * n) : float2{1.0f, 1.0f};
+            const float ratios[2] = {ratio_of_powers(from.x, to.x), ratio_of_powers(from.y, to.y)};
+#pragma unroll
+            for (int i = 0; i < 8; i++) sums[i / 4][n][i % 4] *= ratios[i % 2];
+        }
     }
 }
 
-// The matrix is `q4_blocks` blocks of Q4_K rows, then blocks of Q6_K rows. `x` has whole blocks of tokens.
+// The matrix is `q4_blocks` blocks of Q4_K rows, then blocks of Q6_K rows.
+struct Weights {
+    const Q4Tile* tiles;
+    const float* bias;
+    int q4_blocks;
+    float scale;  // It undoes the gain.
+};
+
+// `x` has whole blocks of tokens. The output is [token, split, width].
 template <int TOKEN_TILES>
-__device__ void quantized_matmul(float* output, const uint4* x, const float* x_scales, const int* token_count,
-                                 const Q4Tile* weights, const float* bias, int q4_blocks, int columns) {
+__device__ void quantized_matmul(float* output, const Activations& x, int tokens, const Weights& weights, int row_block, int width) {
     __shared__ ActivationChunk<TOKEN_TILES> staged[2];
-    const int tokens = *token_count;
     const int first_token = blockIdx.x * TOKEN_TILES * TILE_TOKENS;
     if (first_token >= tokens) return;
-    const int row_tiles = columns / TILE_COLUMNS;
-    const int first = row_tiles * blockIdx.z / gridDim.z;
-    const int count = row_tiles * (blockIdx.z + 1) / gridDim.z - first;
-    const int x_stride = 2 * row_tiles * CHUNK_VECTORS;
-    x += size_t(blockIdx.x) * TOKEN_TILES * x_stride + 2 * first * CHUNK_VECTORS + threadIdx.x;
-
-    const int warp_row = blockIdx.y * MATMUL_ROWS + threadIdx.x / 32 * TILE_ROWS;
-    const size_t tile = size_t(warp_row / TILE_ROWS) * row_tiles + first;
-    const size_t q4_tiles = size_t(q4_blocks) * (MATMUL_ROWS / TILE_ROWS) * row_tiles;
+    const int first = x.tiles() * blockIdx.z / gridDim.z;
+    const int count = x.tiles() * (blockIdx.z + 1) / gridDim.z - first;
+    const int warp_row = row_block * MATMUL_ROWS + threadIdx.x / 32 * TILE_ROWS;
+    const size_t tile = size_t(warp_row / TILE_ROWS) * x.tiles() + first;
+    const size_t q4_tiles = size_t(weights.q4_blocks) * (MATMUL_ROWS / TILE_ROWS) * x.tiles();
     float sums[2][TOKEN_TILES][4] = {};
-    if (int(blockIdx.y) < q4_blocks) {
-        multiply_tiles(sums, weights + tile, count, x, x_stride, staged);
+    if (row_block < weights.q4_blocks) {
+        multiply_tiles(sums, weights.tiles + tile, first, count, x, staged);
     } else {
-        multiply_tiles(sums, reinterpret_cast<const Q6Tile*>(weights + q4_tiles) + (tile - q4_tiles), count, x, x_stride, staged);
+        multiply_tiles(sums, reinterpret_cast<const Q6Tile*>(weights.tiles + q4_tiles) + (tile - q4_tiles), first, count, x, staged);
     }
 
-    const int width = gridDim.y * MATMUL_ROWS;
     const int lane = threadIdx.x % 32;
     float biases[LANE_ROWS];
 #pragma unroll
-    for (int row = 0; row < LANE_ROWS; row++) biases[row] = bias && blockIdx.z == 0 ? bias[warp_row + lane / 4 + 8 * row] : 0.0f;
+    for (int row = 0; row < LANE_ROWS; row++) {
+        biases[row] = weights.bias && blockIdx.z == 0 ? weights.bias[warp_row + lane / 4 + 8 * row] : 0.0f;
+    }
 #pragma unroll
-    for (int i = 0; i < 2 * TOKEN_TILES; i++) {
-        const int token = first_token + i / 2 * TILE_TOKENS + lane % 4 * 2 + i % 2;
-        if (token >= tokens) continue;
-        const float scale = x_scales[token];
-        float* to = output + (size_t(token) * gridDim.z + blockIdx.z) * width + warp_row + lane / 4;
+    for (int n = 0; n < TOKEN_TILES; n++) {
+        const float2 norm = x.norm_factors(blockIdx.x * TOKEN_TILES + n);
 #pragma unroll
-        for (int row = 0; row < LANE_ROWS; row++) to[8 * row] = sums[row / 2][i / 2][row % 2 * 2 + i % 2] * scale + biases[row];
+        for (int i = 0; i < 2; i++) {
+            const int token = first_token + n * TILE_TOKENS + lane % 4 * 2 + i;
+            if (token >= tokens) continue;
+            const float scale = weights.scale * (i ? norm.y : norm.x);
+            float* to = output + (size_t(token) * gridDim.z + blockIdx.z) * width + warp_row + lane / 4;
+#pragma unroll
+            for (int row = 0; row < LANE_ROWS; row++) to[8 * row] = sums[row / 2][n][row % 2 * 2 + i] * scale + biases[row];
+        }
     }
 }
 
-#define QUANTIZED_MATMUL(TOKENS, BLOCKS)                                                                          \
-    BOUNDED_KERNEL(quantized_matmul_##TOKENS, MATMUL_THREADS, BLOCKS, float* output, const uint4* x,              \
-                   const float* x_scales, const int* token_count, const Q4Tile* weights, const float* bias,       \
-                   int q4_blocks, int columns) {                                                                  \
-        quantized_matmul<TOKENS / TILE_TOKENS>(output, x, x_scales, token_count, weights, bias, q4_blocks, columns); \
+// The warps of all the extra blocks divide the shrinks among them.
+__device__ inline void shrink_all(const Shrunk& shrunk, const Activations& x, const LoraTile* tiles, int tile_count,
+                                  int projections, int lora_blocks) {
+    constexpr int WARPS = MATMUL_THREADS / 32;
+    const int block = (blockIdx.z * lora_blocks + blockIdx.y) * gridDim.x + blockIdx.x;
+    const int warps = gridDim.z * lora_blocks * gridDim.x * WARPS;
+#pragma unroll 1
+    for (int i = block * WARPS + threadIdx.x / 32; i < tile_count * projections * LORA_SPLITS; i += warps) {
+        lora_shrink(shrunk, x, tiles[i / LORA_SPLITS / projections], i / LORA_SPLITS % projections, i % LORA_SPLITS);
+    }
+}
+
+#define QUANTIZED_MATMUL(TOKENS, BLOCKS)                                                                               \
+    BOUNDED_KERNEL(quantized_matmul_##TOKENS, MATMUL_THREADS, BLOCKS, float* output, const uint4* values,              \
+                   const float* scales, const float* squares, int columns, float epsilon, const int* token_count,      \
+                   const Q4Tile* tiles, const float* bias, int q4_blocks, float weight_scale, const StepCounts* counts, \
+                   const LoraTile* lora_tiles, int projections, int lora_blocks, float* shrunk, int first_projection,  \
+                   int max_rank) {                                                                                     \
+        const Activations x{values, scales, squares, int(gridDim.x) * TOKENS, columns, epsilon};                        \
+        if (int(blockIdx.y) < lora_blocks) {                                                                           \
+            shrink_all({shrunk, first_projection, max_rank}, x, lora_tiles, counts->lora_tiles, projections, lora_blocks); \
+        } else {                                                                                                       \
+            quantized_matmul<TOKENS / TILE_TOKENS>(output, x, *token_count, {tiles, bias, q4_blocks, weight_scale},    \
+                                                   blockIdx.y - lora_blocks, (gridDim.y - lora_blocks) * MATMUL_ROWS); \
+        }                                                                                                              \
     }
 QUANTIZED_MATMUL(8, 4)
 QUANTIZED_MATMUL(16, 3)
 QUANTIZED_MATMUL(24, 3)
 QUANTIZED_MATMUL(32, 3)
+QUANTIZED_MATMUL(40, 2)
 QUANTIZED_MATMUL(48, 2)
+QUANTIZED_MATMUL(56, 2)
 QUANTIZED_MATMUL(64, 2)

@@ -10,14 +10,15 @@ __device__ inline const uint8_t* gguf_block(const uint8_t* blocks, int rows, int
 }
 
 // A Q4_K block is d, dmin, twelve bytes of 6-bit scales and mins for 8 groups of 32 columns, and 128 bytes of nibbles.
-KERNEL(repack_q4k, Q4Tile* tiles, const uint8_t* blocks, int rows) {
+KERNEL(repack_q4k, Q4Tile* tiles, const uint8_t* blocks, int rows, float gain) {
     Q4Tile& tile = tiles[size_t(blockIdx.x) * gridDim.y + blockIdx.y];
     const int lane = threadIdx.x;
     uint32_t scales[LANE_ROWS] = {};
     uint32_t factors[LANE_ROWS];
     for (int row = 0; row < LANE_ROWS; row++) {
         const uint8_t* block = gguf_block<144>(blocks, rows, row);
-        factors[row] = *reinterpret_cast<const uint32_t*>(block);
+        const uint32_t both = *reinterpret_cast<const uint32_t*>(block);
+        factors[row] = pack_halves(low_half(both) * gain, high_half(both) * -gain);
         for (int chunk = 0; chunk < 2; chunk++) {
             const int group = 4 * chunk + lane % 4;
             const uint8_t* six = block + 4 + group;
@@ -38,7 +39,7 @@ KERNEL(repack_q4k, Q4Tile* tiles, const uint8_t* blocks, int rows) {
 }
 
 // A Q6_K block is 128 bytes of low nibbles, 64 bytes of high bit pairs, a signed scale for each 16 columns, and d.
-KERNEL(repack_q6k, Q6Tile* tiles, const uint8_t* blocks, int rows) {
+KERNEL(repack_q6k, Q6Tile* tiles, const uint8_t* blocks, int rows, float gain) {
     Q6Tile& tile = tiles[size_t(blockIdx.x) * gridDim.y + blockIdx.y];
     const int lane = threadIdx.x;
     const int t = lane % 4;
@@ -46,7 +47,7 @@ KERNEL(repack_q6k, Q6Tile* tiles, const uint8_t* blocks, int rows) {
     uint32_t factors[LANE_ROWS];
     for (int row = 0; row < LANE_ROWS; row++) {
         const uint8_t* block = gguf_block<210>(blocks, rows, row);
-        factors[row] = block[208] | block[209] << 8;
+        factors[row] = pack_halves(low_half(block[208] | block[209] << 8) * gain, 0.0f);
         for (int chunk = 0; chunk < 2; chunk++) {
             const uint8_t* scale = block + 192 + 8 * chunk + 2 * t;
             scales[row] |= (uint32_t(scale[0] | scale[1] << 8) ^ 0x8080) << 16 * chunk;

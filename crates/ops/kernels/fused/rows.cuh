@@ -1,86 +1,66 @@
-// The kernels that run between the fused step's matmuls. Each adds up the split-K partial sums of the matmul before it,
-// and writes what the next kernel reads. `shards` has the first column and the width of each projection within those
-// sums.
+// The kernels that run between the fused step's matmuls. Each reads the output of the matmul before it, and writes what
+// the next kernel reads.
 #pragma once
-#include "../kv_cache.cuh"
-#include "step.cuh"
+#include "projected.cuh"
 
-constexpr int FUSED_ROW_THREADS = 512;
+// In the next two kernels a warp takes 256 columns of one row, and the grid is [rows / 8, width / 256].
+__device__ inline int reader_row() { return blockIdx.x * TILE_TOKENS + threadIdx.x / 32; }
+__device__ inline int reader_rows() { return gridDim.x * TILE_TOKENS; }
+__device__ inline int reader_column() { return blockIdx.y * TILE_COLUMNS + threadIdx.x % 32 * 8; }
 
-__device__ inline float absmax_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
-__device__ inline float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-__device__ inline float4& four_at(float* first) { return *reinterpret_cast<float4*>(first); }
+// Adds a matmul's output to the residual stream, unless `splits` is 0, and then writes x = residual * weight with the
+// sums of squares that finish the RMS norm. `selected`, if not null, maps each row of x to its token.
+BOUNDED_KERNEL(add_rms_norm, READER_THREADS, 2, half* x, float* x_scales, float* x_squares, float* residual,
+               const int* row_count, const int* selected, const float* weight, PROJECTED_PARAMETERS) {
+    const int row = reader_row();
+    if (row >= *row_count) return;
+    const int token = selected ? selected[row] : row;
+    const int column = reader_column();
+    const int width = gridDim.y * TILE_COLUMNS;
+    float4* own = reinterpret_cast<float4*>(residual + size_t(token) * width + column);
+    float values[8] = {own[0].x, own[0].y, own[0].z, own[0].w, own[1].x, own[1].y, own[1].z, own[1].w};
+    if (splits > 0) PROJECTED.add_eight(values, token, 0, column);
+    own[0] = {values[0], values[1], values[2], values[3]};
+    own[1] = {values[4], values[5], values[6], values[7]};
 
-// Writes a token's row of a matmul's input. The row is divided by the power of two that brings its absmax near 1024,
-// because Qwen3's activations exceed the range of f16. `factor` is folded into the token's scale instead of the values.
-template <typename Load>
-__device__ void store_activations(half* x, float* x_scales, int width, float thread_max_abs, float factor, Load load) {
-    const float max_abs = block_reduce<Max, FUSED_ROW_THREADS>(thread_max_abs);
-    const float exponent = ceilf(log2f(fmaxf(max_abs, 1e-20f))) - 10.0f;
-    const float down = exp2f(-exponent);
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * FUSED_ROW_THREADS) {
-        const float4 v = load(column);
-        *reinterpret_cast<uint2*>(x + activation_index(blockIdx.x, column, width)) =
-            {pack_halves(v.x * down, v.y * down), pack_halves(v.z * down, v.w * down)};
-    }
-    if (threadIdx.x == 0) x_scales[blockIdx.x] = factor / down;
-}
-
-// Adds the split-K partial sums to the residual stream (`splits` may be 0), then writes x = rms_norm(residual). A block
-// takes a row of x. `selected`, if not null, maps each row to its token.
-BOUNDED_KERNEL(add_rms_norm, FUSED_ROW_THREADS, 2, half* x, float* x_scales, float* residual, const float* sums,
-               const int* row_count, const int* selected, const float* weight, int width, int splits, float epsilon) {
-    if (int(blockIdx.x) >= *row_count) return;
-    const size_t token = selected ? selected[blockIdx.x] : blockIdx.x;
-    residual += token * width;
-    const auto weighted = [&](int column, float4 v) { return times(v, *reinterpret_cast<const float4*>(weight + column)); };
     float squares = 0.0f;
-    float max_abs = 0.0f;
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * FUSED_ROW_THREADS) {
-        const float4 v = add_splits(four_at(residual + column), sums + token * splits * width + column, splits, width);
-        four_at(residual + column) = v;
-        squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-        max_abs = fmaxf(max_abs, absmax_of(weighted(column, v)));
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        squares += values[i] * values[i];
+        values[i] *= __ldg(weight + column + i);
     }
-    const float factor = rsqrtf(block_reduce<Sum, FUSED_ROW_THREADS>(squares) / width + epsilon);
-    store_activations(x, x_scales, width, max_abs, factor, [&](int column) { return weighted(column, four_at(residual + column)); });
+    squares = warp_reduce<Sum>(squares);
+    if (threadIdx.x % 32 == 0) x_squares[scale_index(row, column, reader_rows())] = squares;
+    store_activations(x, x_scales, row, column, reader_rows(), values);
 }
 
-// x = silu(gate) * up. A block takes a token, and keeps the f32 result in the gate's memory until the row's absmax is
-// known.
-BOUNDED_KERNEL(silu_and_mul, FUSED_ROW_THREADS, 2, half* x, float* x_scales, float* sums, const StepCounts* counts,
-               const uint2* shards, int sums_width, int splits) {
-    if (int(blockIdx.x) >= counts->tokens) return;
-    const int width = shards[0].y;
-    float* gate = sums + size_t(blockIdx.x) * splits * sums_width + shards[0].x;
-    const float* up = sums + size_t(blockIdx.x) * splits * sums_width + shards[1].x;
-    const auto silu = [](float value) { return value / (1.0f + expf(-value)); };
-    float max_abs = 0.0f;
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * FUSED_ROW_THREADS) {
-        const float4 a = add_splits({}, gate + column, splits, sums_width);
-        const float4 v = times({silu(a.x), silu(a.y), silu(a.z), silu(a.w)}, add_splits({}, up + column, splits, sums_width));
-        four_at(gate + column) = v;
-        max_abs = fmaxf(max_abs, absmax_of(v));
-    }
-    store_activations(x, x_scales, width, max_abs, 1.0f, [&](int column) { return four_at(gate + column); });
+// x = silu(gate) * up
+BOUNDED_KERNEL(silu_and_mul, READER_THREADS, 2, half* x, float* x_scales, const StepCounts* counts, PROJECTED_PARAMETERS) {
+    const int token = reader_row();
+    if (token >= counts->tokens) return;
+    float gate[8] = {};
+    float up[8] = {};
+    PROJECTED.add_eight(gate, token, 0, reader_column());
+    PROJECTED.add_eight(up, token, 1, reader_column());
+#pragma unroll
+    for (int i = 0; i < 8; i++) up[i] *= __fdividef(gate[i], 1.0f + __expf(-gate[i]));
+    store_activations(x, x_scales, token, reader_column(), reader_rows(), up);
 }
-
-constexpr int ROPE_THREADS = 128;
 
 // The RMS norm of each query and key head, if there are weights for it, then RoPE. Keys and values go into the cache.
-// A warp takes a head, and the grid is [tokens, (heads + 2 * kv_heads) / 4]. `angles` are cosines, then sines.
+// A warp takes one head of one token, and the grid is [tokens / 8, heads + 2 * kv_heads]. `angles` are cosines, then
+// sines.
 template <int WIDTH>
-__device__ void rope_and_cache(half* queries, void* cache, half* scales, const float* sums, const StepCounts* counts,
-                               const Token* tokens, const uint2* shards, const float* angles, const float* query_norm,
-                               const float* key_norm, int sums_width, int splits, int heads, int kv_heads,
-                               int cache_rows, float epsilon) {
+__device__ void rope_and_cache(half* queries, void* cache, half* scales, const StepCounts* counts, const float* angles,
+                               const float* query_norm, const float* key_norm, int heads, int kv_heads, int cache_rows,
+                               float epsilon, const Projected& qkv) {
     enum { QUERY, KEY, VALUE };
-    const int index = blockIdx.y * (ROPE_THREADS / 32) + threadIdx.x / 32;
-    if (int(blockIdx.x) >= counts->tokens || index >= heads + 2 * kv_heads) return;
+    const int token = reader_row();
+    if (token >= counts->tokens) return;
+    const int index = blockIdx.y;
     const int kind = index < heads ? QUERY : index < heads + kv_heads ? KEY : VALUE;
     const int number = kind == QUERY ? index : (index - heads) % kv_heads;
-    sums += size_t(blockIdx.x) * splits * sums_width + shards[kind].x + number * WIDTH;
-    auto head = Head<WIDTH>::load([&](int column) { return sum_splits(sums + column, splits, sums_width); });
+    auto head = qkv.head<WIDTH>(token, kind, number);
 
     const int lane = threadIdx.x % 32;
     if (const float* norm = kind == QUERY ? query_norm : kind == KEY ? key_norm : nullptr) {
@@ -94,7 +74,7 @@ __device__ void rope_and_cache(half* queries, void* cache, half* scales, const f
     if (kind != VALUE) {
 #pragma unroll
         for (int i = 0; i < head.COUNT / 2; i++) {
-            const float* angle = angles + size_t(blockIdx.x) * WIDTH + 32 * i + lane;
+            const float* angle = angles + size_t(token) * WIDTH + 32 * i + lane;
             const float a = head.values[i];
             const float b = head.values[i + head.COUNT / 2];
             head.values[i] = a * angle[0] - b * angle[WIDTH / 2];
@@ -103,20 +83,19 @@ __device__ void rope_and_cache(half* queries, void* cache, half* scales, const f
     }
     if (scales) head.hadamard();
     if (kind == QUERY) {
-        half* to = queries + (size_t(blockIdx.x) * heads + number) * WIDTH;
+        half* to = queries + (size_t(token) * heads + number) * WIDTH;
         head.store([&](int column, float value) { to[column] = half(value * (1.44269504f * rsqrtf(float(WIDTH)))); });
     } else {
-        store_head(cache, scales, (size_t(index - heads) * cache_rows + tokens[blockIdx.x].cache_row) * WIDTH, head);
+        store_head(cache, scales, (size_t(index - heads) * cache_rows + qkv.tokens[token].cache_row) * WIDTH, head);
     }
 }
 
 #define ROPE_AND_CACHE(WIDTH)                                                                                          \
-    BOUNDED_KERNEL(rope_and_cache_##WIDTH, ROPE_THREADS, 4, half* queries, void* cache, half* scales,                  \
-                   const float* sums, const StepCounts* counts, const Token* tokens, const uint2* shards,              \
-                   const float* angles, const float* query_norm, const float* key_norm, int sums_width, int splits,    \
-                   int heads, int kv_heads, int cache_rows, float epsilon) {                                           \
-        rope_and_cache<WIDTH>(queries, cache, scales, sums, counts, tokens, shards, angles, query_norm, key_norm,      \
-                              sums_width, splits, heads, kv_heads, cache_rows, epsilon);                               \
+    BOUNDED_KERNEL(rope_and_cache_##WIDTH, READER_THREADS, 2, half* queries, void* cache, half* scales,                \
+                   const StepCounts* counts, const float* angles, const float* query_norm, const float* key_norm,      \
+                   int heads, int kv_heads, int cache_rows, float epsilon, PROJECTED_PARAMETERS) {                     \
+        rope_and_cache<WIDTH>(queries, cache, scales, counts, angles, query_norm, key_norm, heads, kv_heads,           \
+                              cache_rows, epsilon, PROJECTED);                                                         \
     }
 ROPE_AND_CACHE(64)
 ROPE_AND_CACHE(128)

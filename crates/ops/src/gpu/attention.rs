@@ -4,7 +4,7 @@ use super::{
     Argument::{Int, Optional, Pointer},
     Gpu,
 };
-use crate::{KernelPath, Spans, attention::KvLayout, spans::Span};
+use crate::{Spans, attention::KvLayout, spans::Span};
 use candle_core::{
     Context,
     DType::{F16, F32, U8, U32},
@@ -40,11 +40,7 @@ impl Gpu {
         let total_splits = passes.iter().copied().map(splits).sum::<usize>();
         let width = layout.head_dim;
         let heads = spans.tokens() * layout.heads * group;
-        let kind = match scales {
-            Some(_) => "int8",
-            None if dtype == F16 && spans.device.kernels() != KernelPath::Plain => "prefetch",
-            None => "f16",
-        };
+        let kind = if scales.is_some() { "int8" } else { "f16" };
         let kernel = format!("attention_{width}_{}_{kind}", dtype.as_str());
         // SAFETY: each pass covers its parts of every head of every token, and reads only the rows that `spans` names.
         unsafe {

@@ -1,12 +1,16 @@
-//! Kernels on a real card.
+//! The calls to NVIDIA's driver.
 
 use super::{DeviceProperties, Gpu, Launch, Replay, Runtime};
 use candle_core::{
     Context, CudaDevice, Device, Result, Storage, Tensor, bail,
     cuda::{
         CudaStorageSlice, WrapErr,
-        cudarc::driver::{
-            CudaContext, CudaFunction, CudaGraph, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result, sys,
+        cudarc::{
+            driver::{
+                CudaContext, CudaFunction, CudaGraph, CudaModule, CudaStream, DevicePtr, LaunchConfig, PushKernelArg,
+                result, sys,
+            },
+            nvrtc::Ptx,
         },
     },
 };
@@ -17,8 +21,24 @@ use std::{
 
 pub const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 
+/// The toolkit that compiled the kernels, such as `13.0`.
+const CUDA_RELEASE: &str = env!("CUDA_RELEASE");
+
+#[repr(C, align(8))]
+struct Aligned<Bytes: ?Sized>(Bytes);
+
+macro_rules! fat_binary {
+    () => {
+        include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"))
+    };
+}
+
+/// The kernels as sm_75 machine code and as PTX. They are in the section where `cuobjdump` and profilers look.
+#[unsafe(link_section = ".nv_fatbin")]
+static FAT_BINARY: Aligned<[u8; fat_binary!().len()]> = Aligned(*fat_binary!());
+
 struct Driver {
-    device: CudaDevice,
+    module: Arc<CudaModule>,
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
     functions: Mutex<HashMap<String, CudaFunction>>,
@@ -37,6 +57,7 @@ impl Gpu {
     pub fn open() -> Result<Self> {
         #[cfg(target_arch = "x86_64")]
         super::libcuda::load()?;
+        let driver_version = driver_version()?;
         // One explicit stream orders the loaders' uploads and the device thread's steps alike.
         let device = CudaDevice::new_with_stream(0)?;
         // SAFETY: events only order work between streams, and work runs on one.
@@ -50,24 +71,30 @@ impl Gpu {
         }
         let multiprocessors =
             context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
-        let card = DeviceProperties {
-            name,
-            multiprocessors: multiprocessors as usize,
-            driver_version: driver_version()?,
-            is_emulated: false,
-        };
-        let driver = Driver { device: device.clone(), context, stream, functions: Mutex::default() };
+        let card = DeviceProperties { name, multiprocessors: multiprocessors as usize, driver_version };
+        let module = context.load_module(Ptx::from_binary(FAT_BINARY.0.into())).w()?;
+        let driver = Driver { module, context, stream, functions: Mutex::default() };
         driver.keep_freed_memory()?;
         Ok(Self { device: Device::Cuda(device), card, runtime: Box::new(driver), counts: Mutex::default() })
     }
 }
 
-/// The CUDA version that the driver supports, and the kernel module's own where the system shows it.
+/// The CUDA version that the driver supports, and the kernel module's own where the system shows it. A driver that is
+/// older than the toolkit is refused, because it cannot read the PTX that most of candle's kernels come as.
 fn driver_version() -> Result<String> {
-    let mut cuda = 0;
+    let mut number = 0;
     // SAFETY: the call writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut cuda) }.result().w()?;
-    Ok(format!("{cuda} {}", std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().trim()))
+    unsafe { sys::cuDriverGetVersion(&mut number) }.result().w()?;
+    let (major, minor) = (number / 1000, number % 1000 / 10);
+    let needed = CUDA_RELEASE.split('.').map(str::parse).collect::<std::result::Result<Vec<i32>, _>>()?;
+    if [major, minor][..] < needed[..] {
+        bail!(
+            "NVIDIA's driver supports CUDA {major}.{minor}, and this vivad was built with CUDA {CUDA_RELEASE}; update \
+             the driver, or build vivad with a toolkit of {major}.{minor} or older"
+        );
+    }
+    let module = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+    Ok(format!("{major}.{minor} {}", module.trim()))
 }
 
 impl Driver {
@@ -93,8 +120,7 @@ impl Driver {
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         if !functions.contains_key(kernel) {
             self.context.bind_to_thread().w()?;
-            let function = self.device.get_or_load_custom_func(kernel, "vivad", PTX)?;
-            functions.insert(kernel.into(), function.into_cuda_function());
+            functions.insert(kernel.into(), self.module.load_function(kernel).w()?);
         }
         Ok(functions[kernel].clone())
     }

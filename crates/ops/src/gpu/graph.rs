@@ -1,7 +1,7 @@
 //! CUDA graphs: launches are recorded once, and replayed with one call.
 //!
 //! Recording happens here and not on the stream, so that another thread's upload can never end up in a graph, and so
-//! that the emulator is held to the same rules as a card.
+//! that a pass's temporaries can be moved before it becomes one.
 
 use super::Gpu;
 use candle_core::{Result, Tensor, TensorId, bail};

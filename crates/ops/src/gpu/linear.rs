@@ -22,7 +22,8 @@ pub struct Linear {
 enum Matrix {
     /// f16, as a view of [inputs, outputs].
     Dense(Tensor),
-    Quantised(QMatMul),
+    /// candle's kernels read rows in pairs, so a matrix with an odd count of `outputs` has its last row twice.
+    Quantised { matrix: QMatMul, outputs: usize },
 }
 
 impl Linear {
@@ -30,13 +31,12 @@ impl Linear {
         let matrix = if weight.dtype().block_size() == 1 {
             Matrix::Dense(weight.to_tensor(DType::F16, &gpu.device)?.t()?)
         } else {
-            let shape = vec![weight.rows(), weight.columns()];
-            Matrix::Quantised(QMatMul::from_qtensor(qtensor_from_ggml(
-                weight.dtype(),
-                weight.bytes(),
-                shape,
-                &gpu.device,
-            )?)?)
+            let outputs = weight.rows();
+            let padded = (outputs % 2 == 1).then(|| weight.select((0..outputs).chain([outputs - 1])));
+            let weight = padded.as_ref().unwrap_or(weight);
+            let tensor =
+                qtensor_from_ggml(weight.dtype(), weight.bytes(), vec![weight.rows(), weight.columns()], &gpu.device)?;
+            Matrix::Quantised { matrix: QMatMul::from_qtensor(tensor)?, outputs }
         };
         let bias = bias.map(|bias| Tensor::new(bias, &gpu.device)).transpose()?;
         Ok(Self { matrix, bias, gpu: gpu.clone() })
@@ -51,11 +51,11 @@ impl Linear {
                 (x.matmul(matrix)?, Some(scales))
             }
             // Quantised kernels keep each block's sum in f16, which a large input would overflow.
-            (Matrix::Quantised(matrix), _, Epilogue::Add(_)) => {
+            (Matrix::Quantised { matrix, outputs }, _, Epilogue::Add(_)) => {
                 let (x, scales) = self.scale_rows(x, DType::F32)?;
-                (matrix.forward(&x)?, Some(scales))
+                (self.quantised_matmul(&x, matrix, *outputs)?, Some(scales))
             }
-            (Matrix::Quantised(matrix), ..) => (matrix.forward(x)?, None),
+            (Matrix::Quantised { matrix, outputs }, ..) => (self.quantised_matmul(x, matrix, *outputs)?, None),
         };
         if matches!(epilogue, Epilogue::Plain) && self.bias.is_none() && scales.is_none() {
             return Ok(sums);
@@ -84,6 +84,21 @@ impl Linear {
             self.gpu.launch(&kernel, [rows, width.div_ceil(4 * ROW_THREADS as usize), 1], ROW_THREADS, &arguments)?;
             Ok(output)
         }
+    }
+
+    /// `round_blocks` in `kernels/rows.cuh` says why the input is rounded first.
+    fn quantised_matmul(&self, x: &Tensor, matrix: &QMatMul, outputs: usize) -> Result<Tensor> {
+        let count = x.elem_count();
+        let wide = x.to_dtype(DType::F32)?;
+        // SAFETY: a thread for each element writes that element. Quantised rows are whole blocks of 32, so every warp
+        // is whole.
+        let rounded = unsafe {
+            let output = self.gpu.output(x.shape(), DType::F32)?;
+            let arguments = [Pointer(&output, DType::F32), Pointer(&wide, DType::F32), Int(count)];
+            self.gpu.launch("round_blocks", [count.div_ceil(ROW_THREADS as usize), 1, 1], ROW_THREADS, &arguments)?;
+            output
+        };
+        matrix.forward(&rounded)?.narrow(1, 0, outputs)?.contiguous()?.to_dtype(x.dtype())
     }
 
     /// Divides each row of an f32 matrix by a power of two that brings it well inside the range of f16.

@@ -2,13 +2,16 @@
 //! `fused` is the LLM's step on our own kernels alone, and `dense` has our own matmul kernels for Whisper, the ViT and
 //! the embedder.
 //!
-//! Only `driver` and `libcuda` need the `cuda` feature. All else also runs against `kernels/emulator.cpp`.
+//! Only `driver` and `libcuda` need the `cuda` feature. A build without it has the rest, and never opens a
+//! GPU.
+
+#![cfg_attr(not(feature = "cuda"), allow(dead_code))]
 
 mod attention;
+mod bandwidth;
 mod dense;
 #[cfg(feature = "cuda")]
 mod driver;
-mod emulator;
 pub(crate) mod fused;
 mod graph;
 pub(crate) mod graph_set;
@@ -44,7 +47,6 @@ pub struct DeviceProperties {
     pub name: String,
     pub multiprocessors: usize,
     pub driver_version: String,
-    pub is_emulated: bool,
 }
 
 /// What vivad's own GPU code has done since the device was opened. candle's operations are not counted.
@@ -85,12 +87,10 @@ trait Runtime: Send + Sync {
     unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()>;
 
     /// Makes the CUDA context current on this thread, which freeing device memory requires.
-    fn bind_to_thread(&self) {}
+    fn bind_to_thread(&self);
 
     /// Hands memory that is pooled but unused back to the driver.
-    fn trim(&self) -> Result<()> {
-        Ok(())
-    }
+    fn trim(&self) -> Result<()>;
 
     /// Free and total bytes.
     fn memory(&self) -> Option<(u64, u64)>;

@@ -5,8 +5,9 @@ use super::{
     Argument::{Float, Int, Optional, Pointer},
     Gpu,
 };
-use crate::Norm;
+use crate::{Norm, Pooling, Spans};
 use candle_core::{
+    Context,
     DType::{F16, F32, U32},
     Result, Tensor, bail,
 };
@@ -40,6 +41,21 @@ impl Gpu {
             let output = self.output((rows.elem_count(), width), F16)?;
             let arguments = [Pointer(&output, F16), Pointer(matrix, F16), Pointer(&rows, U32), Int(width)];
             self.launch("gather_rows", [rows.elem_count(), 1, 1], ROW_THREADS, &arguments)?;
+            Ok(output)
+        }
+    }
+
+    /// `x` must have a row for each of the spans' tokens.
+    pub fn pool_rows(&self, x: &Tensor, spans: &Spans, pooling: Pooling) -> Result<Tensor> {
+        let width = x.dim(1)?;
+        let batch = spans.uploaded.as_ref().context("the batch is not on the GPU")?;
+        // SAFETY: a thread for each column of each sequence writes that element.
+        unsafe {
+            let output = self.output((spans.spans.len(), width), F32)?;
+            let arguments =
+                [Pointer(&output, F32), Pointer(x, F16), Pointer(batch, U32), Int(width), Int(pooling as usize)];
+            let grid = [spans.spans.len(), width.div_ceil(ROW_THREADS as usize), 1];
+            self.launch("pool_rows", grid, ROW_THREADS, &arguments)?;
             Ok(output)
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! Decodes go first, then their draft tokens, and chunked prefill fills the rest of the step's time, the oldest prompt
 //! first. Live replies are in every step. Rows that cost next to nothing then go to work of a lower priority.
+//! Where the device pads a step to a bucket of tokens, the cost model knows it, so steps end where a bucket does.
 //!
 //! The exception is a burst, when many ended answers queue. A step for a first token then carries no other work, which
 //! would delay all of those answers.
@@ -49,7 +50,8 @@ impl Generations {
         let mut chunks = Vec::new();
         let limit_ms = budget.limit_ms;
         if let Some(&oldest) = prefills.first() {
-            let least = self.load_of(oldest, self.running[&oldest].uncomputed().min(MIN_PREFILL), &[]);
+            let oldest = &self.running[&oldest];
+            let least = oldest.load_of(oldest.uncomputed().min(MIN_PREFILL), oldest.computed);
             budget.limit_ms -= budget.costs.most_added_by(least);
         }
         self.add_decodes(&decodes, &mut chunks, budget);
@@ -86,19 +88,16 @@ impl Generations {
     fn add_decodes(&self, decodes: &[JobId], chunks: &mut Vec<Chunk>, budget: &mut Budget) {
         for &job in decodes {
             let tokens = self.running[&job].uncomputed();
-            let load = self.load_of(job, tokens, chunks);
+            let load = self.running[&job].load_of(tokens, self.charged_context(job, chunks));
             if has_rows(budget, load, MIN_PREFILL) && budget.offer(load) {
                 chunks.push(Chunk { job, tokens, drafts: 0 });
             }
         }
     }
 
-    /// The load of a generation's next `count` tokens, in a step that has `others` already.
-    fn load_of(&self, job: JobId, count: usize, others: &[Chunk]) -> Load {
-        let generation = &self.running[&job];
-        let context = generation.charged_context(others.iter().map(|other| &self.running[&other.job]));
-        let load = Load::first_token(context) + Load::more_tokens(generation.computed + 1, count - 1);
-        if count == generation.uncomputed() { load.with_logits() } else { load }
+    /// The context that a generation is charged for, in a step that has `others` already.
+    fn charged_context(&self, job: JobId, others: &[Chunk]) -> usize {
+        self.running[&job].charged_context(others.iter().map(|other| &self.running[&other.job]))
     }
 
     /// The marginal cost of a draft row. It is averaged over a few rows, because a GPU's first ones are free and its
@@ -120,7 +119,7 @@ impl Generations {
             for decode in decodes.iter_mut().filter(|decode| decode.drafts == depth) {
                 let Some(generation) = self.running.get_mut(&decode.job) else { continue };
                 let Some(draft) = generation.drafts.get(depth) else { continue };
-                let load = Load::more_tokens(generation.tokens.len(), draft.len()).with_logits();
+                let load = generation.adapted(Load::more_tokens(generation.tokens.len(), draft.len()).with_logits());
                 let drafted = generation.drafts[..=depth].iter().map(Vec::len).sum();
                 if has_rows(budget, load, MIN_PREFILL)
                     && budget.fits(load)
@@ -141,15 +140,18 @@ impl Generations {
     fn add_prefills(&self, prefills: &[JobId], least_tokens: usize, chunks: &mut Vec<Chunk>, budget: &mut Budget) {
         for (index, &job) in prefills.iter().enumerate() {
             let uncomputed = self.running[&job].uncomputed();
-            let fits = |&count: &usize| {
-                let load = self.load_of(job, count, chunks);
-                has_rows(budget, load, 0) && budget.fits(load)
-            };
-            let counts: Vec<_> = (1..=uncomputed.min(MAX_LLM_TOKENS)).collect();
+            let context = self.charged_context(job, chunks);
+            let load_of = |count: usize| self.running[&job].load_of(count, context);
+            let fits = |count: usize| has_rows(budget, load_of(count), 0) && budget.fits(load_of(count));
             let least = if index == 0 { uncomputed.min(least_tokens) } else { 0 };
-            let tokens = counts.partition_point(fits).max(least);
+            let mut tokens = largest(uncomputed.min(MAX_LLM_TOKENS), fits).max(least);
+            // The rest of the bucket is computed anyway.
+            let padded = budget.costs.computed_tokens(budget.load.units as usize + tokens) - budget.load.units as usize;
+            if padded > tokens && has_rows(budget, load_of(padded.min(uncomputed)), 0) {
+                tokens = padded.min(uncomputed);
+            }
             if tokens > 0 {
-                budget.spend(self.load_of(job, tokens, chunks));
+                budget.spend(load_of(tokens));
                 chunks.push(Chunk { job, tokens, drafts: 0 });
             }
             if tokens < uncomputed {
@@ -157,6 +159,16 @@ impl Generations {
             }
         }
     }
+}
+
+/// The largest count up to `most` that fits, where every count below one that fits does too.
+fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut fitting, mut too_many) = (0, most + 1);
+    while too_many - fitting > 1 {
+        let middle = fitting.midpoint(too_many);
+        if fits(middle) { fitting = middle } else { too_many = middle }
+    }
+    fitting
 }
 
 /// Whether the generation is scheduled as a decode. A long run of grammar-forced tokens is scheduled as a prefill.

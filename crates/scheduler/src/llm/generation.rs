@@ -1,7 +1,7 @@
 //! One generation's tokens and blocks.
 
 use crate::{
-    BLOCK_TOKENS, LeaseId, Priority, Salt,
+    BLOCK_TOKENS, LeaseId, Load, Priority, Salt,
     blocks::{Pool, Prefix},
 };
 
@@ -17,6 +17,7 @@ pub struct Generation {
     pub blocks: Vec<u32>,
     pub(super) priority: Priority,
     pub(super) salt: Salt,
+    pub(super) has_adapter: bool,
     pub(super) lease: Option<LeaseId>,
     /// The prefix cache's identifier for the full blocks computed so far.
     pub(super) prefix: Prefix,
@@ -38,6 +39,7 @@ impl Generation {
             blocks: Vec::new(),
             priority,
             salt,
+            has_adapter: false,
             lease: None,
             prefix: Prefix::Start(salt),
             was_preempted: false,
@@ -54,6 +56,17 @@ impl Generation {
 
     pub(super) fn uncomputed(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// The load of the next `count` tokens, which are charged for reading `context` tokens of KV cache.
+    pub(super) fn load_of(&self, count: usize, context: usize) -> Load {
+        let load = self.adapted(Load::first_token(context) + Load::more_tokens(self.computed + 1, count - 1));
+        if count == self.uncomputed() { load.with_logits() } else { load }
+    }
+
+    /// The load with its tokens counted as an adapter's, if this generation runs on one.
+    pub(super) fn adapted(&self, load: Load) -> Load {
+        Load { adapter_tokens: if self.has_adapter { load.units } else { 0.0 }, ..load }
     }
 
     /// The number of KV blocks still needed to hold `tokens` and `more` further tokens.

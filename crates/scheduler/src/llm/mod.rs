@@ -76,6 +76,10 @@ impl Generations {
         self.pool.open_lease(lease);
     }
 
+    pub fn charge_adapter(&mut self, job: JobId) {
+        self.waiting.entry(job).and_modify(|generation| generation.has_adapter = true);
+    }
+
     pub fn end_lease(&mut self, lease: LeaseId) {
         self.pool.end_lease(lease);
     }

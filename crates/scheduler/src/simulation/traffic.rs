@@ -1,7 +1,7 @@
 //! What simulated interviews send.
 //!
 //! An answer takes 15 to 45 s and ends on a button in mid-speech. The next begins 2 to 6 s later, or 10 s where there
-//! is a reply to listen to. The speaker pauses every 2 to 10 s, and a frame comes each second. Draft transcripts start
+//! is a reply to listen to. The speaker pauses every 2 to 10 s, and frames come at a steady rate. Draft transcripts start
 //! at a pause, and after 6 s without one. Their cost is simulated, but none is assumed to shorten the final pass.
 
 use super::{LISTENING_S, Scenario};
@@ -36,7 +36,9 @@ pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)
             let end = start + random.within(15.0..45.0);
             let mut send = |seconds: f64, event| events.push((seconds * 1000.0, answer, event));
             send(start, Event::Start { interview: interview as usize });
-            (0..(end - start) as usize).for_each(|second| send(start + second as f64, Event::Frame));
+            for frame in 0..((end - start) * scenario.frames_a_second) as usize {
+                send(start + frame as f64 / scenario.frames_a_second, Event::Frame);
+            }
             let mut now = start;
             loop {
                 let next_pause = (now + random.within(2.0..10.0)).min(start + LONGEST_SEGMENT_S);

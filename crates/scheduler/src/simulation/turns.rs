@@ -14,18 +14,32 @@ pub const REPLY_RATE_GOAL: f64 = 15.0;
 pub const SHARED_TOKENS: usize = 1500;
 pub const OWN_TOKENS: usize = 1000;
 pub const REPLY_TOKENS: usize = 60;
-/// In the heavy case, a third of the conversations run on each adapter, and begin with its long prompt.
-const HEAVY_TOKENS: usize = 14_500;
-const HEAVY_ADAPTERS: usize = 3;
-const SWAMPED_MS: f64 = 20_000.0;
 const SENTENCE_TOKENS: usize = 20;
 /// The chat template's tokens after an answer, and the backend's own.
 const CLOSING_TOKENS: usize = 20;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Prompts {
-    Usual,
-    Heavy,
+/// What the conversations begin with, before their own tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Prompts {
+    /// The length of the prompt that all conversations on one adapter share.
+    pub shared_tokens: usize,
+    /// The conversations are spread evenly over this many adapters. With 0 they run on the base model.
+    pub adapters: usize,
+}
+
+impl Prompts {
+    pub const USUAL: Self = Self { shared_tokens: SHARED_TOKENS, adapters: 3 };
+    pub const HEAVY: Self = Self { shared_tokens: SHARED_TOKENS + 14_500, adapters: 3 };
+
+    /// The length of a reply's prompt halfway through an interview.
+    pub fn average_tokens(&self) -> usize {
+        self.shared_tokens + OWN_TOKENS + TURNS / 2 * turn_tokens(30.0)
+    }
+}
+
+/// What an answer of this length and its reply add to a conversation.
+fn turn_tokens(seconds: f64) -> usize {
+    (seconds * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS
 }
 
 /// Waits count from the end of the answer.
@@ -128,11 +142,10 @@ impl Turns {
             finished: Vec::new(),
             next_id: 1 << 31,
         };
-        let turn_tokens = |seconds: f64| (seconds * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS;
         if this.shared_tokens().len() + OWN_TOKENS + TURNS * turn_tokens(45.0) > context {
             return None;
         }
-        for interview in 0..HEAVY_ADAPTERS {
+        for interview in 0..prompts.adapters.clamp(1, interviews.max(1)) {
             let job = this.new_id();
             scheduler.add_generation(job, Priority::Normal, this.salt(interview), this.shared_tokens());
             scheduler.lease_blocks(job, job);
@@ -161,11 +174,11 @@ impl Turns {
     }
 
     fn shared_tokens(&self) -> Vec<u32> {
-        vec![0; SHARED_TOKENS + if self.prompts == Prompts::Heavy { HEAVY_TOKENS } else { 0 }]
+        vec![0; self.prompts.shared_tokens.max(1)]
     }
 
     fn salt(&self, interview: usize) -> [u8; 32] {
-        [if self.prompts == Prompts::Heavy { (interview % HEAVY_ADAPTERS) as u8 } else { 0 }; 32]
+        [(interview % self.prompts.adapters.max(1)) as u8; 32]
     }
 
     pub fn start_answer(&mut self, answer: usize, interview: usize, scheduler: &mut Scheduler) {
@@ -186,6 +199,10 @@ impl Turns {
         }
     }
 
+    pub fn prompt_tokens(&self, answer: usize) -> usize {
+        self.conversations[self.interviews[&answer]].tokens.len()
+    }
+
     pub fn start_reply(&mut self, answer: usize, ended_ms: f64, scheduler: &mut Scheduler) {
         let interview = self.interviews[&answer];
         self.conversations[interview].tokens.extend([3; CLOSING_TOKENS]);
@@ -202,6 +219,9 @@ impl Turns {
         let conversation = &self.conversations[interview];
         scheduler.add_generation(job, priority, self.salt(interview), conversation.tokens.clone());
         scheduler.lease_blocks(job, conversation.lease);
+        if self.prompts.adapters > 0 {
+            scheduler.charge_adapter(job);
+        }
         job
     }
 
@@ -231,10 +251,9 @@ impl Turns {
         true
     }
 
-    /// Whether the device is so overloaded that replies wait ever longer, and the rest of the run would show nothing
-    /// new.
-    pub fn is_swamped(&self, now: f64) -> bool {
-        self.replies.values().any(|reply| reply.tokens == 0 && now - reply.ended_ms > SWAMPED_MS)
+    /// When the answers ended whose replies have no token yet.
+    pub fn unbegun_replies(&self) -> impl Iterator<Item = f64> {
+        self.replies.values().filter(|reply| reply.tokens == 0).map(|reply| reply.ended_ms)
     }
 
     pub fn is_idle(&self) -> bool {

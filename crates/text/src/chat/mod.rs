@@ -5,7 +5,7 @@ mod plain_tools;
 
 pub(crate) use jinja::to_json;
 
-use crate::{Result, TextError, Vocabulary, parse_json, refuse};
+use crate::{Memo, Result, TextError, Vocabulary, parse_json, refuse};
 use minijinja::Environment;
 use serde_json::{Value, json};
 use std::{collections::HashSet, sync::Arc};
@@ -59,6 +59,8 @@ pub struct Chat<'a> {
     pub think: bool,
     /// The prompt ends with the last message's text, and not with a new turn.
     pub continue_final_message: bool,
+    /// What earlier forms of this chat have prepared.
+    pub memo: Option<&'a Memo>,
 }
 
 pub struct ChatTemplate {
@@ -94,7 +96,8 @@ impl ChatTemplate {
     fn encode(&self, chat: Chat, context: usize) -> Result<Vec<u32>> {
         self.check_size(chat, context)?;
         let (text, shield) = self.render(chat)?;
-        let count = match self.vocabulary.encode_with_special_tokens(&text, shield, context)? {
+        let memo = chat.memo.cloned().unwrap_or_default();
+        let count = match self.vocabulary.encode_with_special_tokens(&text, shield, context, &memo)? {
             Ok(tokens) if tokens.is_empty() => refuse!("the model's chat template made an empty prompt"),
             Ok(tokens) if tokens.len() <= context => return Ok(tokens),
             Ok(tokens) => tokens.len().to_string(),
@@ -121,7 +124,7 @@ impl ChatTemplate {
         Ok(())
     }
 
-    fn render(&self, Chat { messages, tools, think, continue_final_message }: Chat) -> Result<(String, char)> {
+    fn render(&self, Chat { messages, tools, think, continue_final_message, .. }: Chat) -> Result<(String, char)> {
         if messages.is_empty() {
             refuse!("`messages` is empty");
         }

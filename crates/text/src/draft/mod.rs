@@ -42,7 +42,7 @@ impl Guide {
         let mut lookup = (max_draft_tokens > 0).then(|| Lookup::new(vocabulary.clone()));
         if let Some(lookup) = &mut lookup {
             for source in reply.quotable_sources() {
-                lookup.extend(&vocabulary.encode(&source)?);
+                lookup.extend(source.tokens(&vocabulary)?);
             }
             lookup.extend(prompt);
         }

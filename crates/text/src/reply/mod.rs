@@ -233,9 +233,9 @@ impl Reply {
     }
 
     /// Each source as a JSON string would quote it, in a fixed order.
-    pub(crate) fn quotable_sources(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn quotable_sources(&self) -> impl Iterator<Item = &Source> {
         let sources: BTreeMap<_, _> = self.grammar.sources.iter().collect();
-        sources.into_values().map(Source::as_json)
+        sources.into_values().map(Arc::as_ref)
     }
 
     fn in_json(&self) -> bool {

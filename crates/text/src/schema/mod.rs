@@ -32,7 +32,7 @@ const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "objec
 /// Keywords that are restated as one more schema for the same value.
 const CONDITIONS: [&str; 5] = ["not", "if", "dependencies", "dependentRequired", "dependentSchemas"];
 
-pub(crate) type Sources = HashMap<String, Source>;
+pub(crate) type Sources = HashMap<String, std::sync::Arc<Source>>;
 
 pub(crate) struct Schema {
     /// The schema's nodes, with the root first.

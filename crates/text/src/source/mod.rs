@@ -7,6 +7,7 @@ mod numerals;
 
 pub use index::{Bounds, Index, Prefix};
 
+use crate::{Result, Vocabulary};
 use numerals::Numeral;
 use std::{
     ops::Range,
@@ -26,6 +27,7 @@ pub struct Source {
     /// Bytes that the model has no token for, so that no quote can hold them.
     unspellable: Vec<u8>,
     index: OnceLock<Arc<Index>>,
+    tokens: OnceLock<Vec<u32>>,
     /// Whether the source's text is not known yet, as when a reply is validated before its answer ends.
     pub is_pending: bool,
 }
@@ -34,7 +36,20 @@ impl Source {
     pub fn new(original: &str, unspellable: &[u8]) -> Self {
         let (text, origins) = normalize(original);
         let numerals = numerals::find(&text);
-        Self { text, origins, numerals, unspellable: unspellable.into(), index: OnceLock::new(), is_pending: false }
+        let unspellable = unspellable.into();
+        Self {
+            text,
+            origins,
+            numerals,
+            unspellable,
+            index: OnceLock::new(),
+            tokens: OnceLock::new(),
+            is_pending: false,
+        }
+    }
+
+    pub fn pending() -> Self {
+        Self { is_pending: true, ..Self::new("", &[]) }
     }
 
     /// The suffix array, which is built when the first quote is bound to the source.
@@ -45,9 +60,13 @@ impl Source {
         })
     }
 
-    /// The whole source, as a JSON string would quote it.
-    pub fn as_json(&self) -> String {
-        serde_json::Value::from(self.text.replace('\n', " ")).to_string()
+    /// The tokens of the whole source as a JSON string would quote it, from which draft tokens are taken.
+    pub fn tokens(&self, vocabulary: &Vocabulary) -> Result<&[u32]> {
+        if let Some(tokens) = self.tokens.get() {
+            return Ok(tokens);
+        }
+        let tokens = vocabulary.encode(&serde_json::Value::from(self.text.replace('\n', " ")).to_string())?;
+        Ok(self.tokens.get_or_init(|| tokens))
     }
 
     pub fn numbers(&self) -> impl Iterator<Item = f64> {

@@ -8,7 +8,7 @@ mod gguf;
 
 pub use gguf::GgufVocabulary;
 
-use crate::{Result, bad_tokenizer, cannot_tokenize};
+use crate::{Memo, Result, bad_tokenizer, cannot_tokenize};
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -118,9 +118,11 @@ impl Vocabulary {
         text: &str,
         shield: char,
         most: usize,
+        memo: &Memo,
     ) -> Result<Result<Vec<u32>, usize>> {
         const SLICE: usize = 1 << 18;
         let mut tokens = Vec::new();
+        let mut pass = memo.tokens.pass();
         let mut at = 0;
         let markup = self.finder.find_iter(text).map(|found| (found.range(), self.markup(&text[found.range()])));
         for (range, token) in markup.chain([(text.len()..text.len(), None)]) {
@@ -131,12 +133,13 @@ impl Vocabulary {
                     return Ok(Err(tokens.len()));
                 }
                 let (slice, later) = crate::passages::split_before_space(rest, SLICE);
-                tokens.extend(self.encode(slice)?);
+                tokens.extend_from_slice(&pass.get_or_make(slice, || Ok(self.encode(slice)?.into()))?);
                 rest = later;
             }
             tokens.extend(token);
             at = range.end;
         }
+        pass.finish();
         Ok(Ok(tokens))
     }
 }

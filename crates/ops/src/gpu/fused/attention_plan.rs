@@ -1,8 +1,9 @@
-//! Cuts a step's attention into tiles, one for each warp of `kernels/fused/paged_attention.cuh`.
+//! Cuts a step's attention into tiles, each for a block of `kernels/fused/prefill_attention.cuh` or for a warp of
+//! `paged_attention.cuh`.
 
 use super::{
     inputs::{AttentionTile, Token},
-    shape::StepShape,
+    shape::{PREFILL_WARPS, StepShape},
 };
 use crate::{BLOCK_TOKENS, Spans};
 use std::ops::Range;
@@ -15,6 +16,8 @@ const MAX_SPLITS: usize = 32;
 pub(super) struct AttentionPlan {
     pub tokens: Vec<Token>,
     pub tiles: Vec<AttentionTile>,
+    /// How many of the tiles, from the first on, are `prefill_attention`'s.
+    pub prefill_tiles: usize,
 }
 
 /// Up to one tile's worth of query tokens, with a range of keys that they attend to, before split-KV divides that
@@ -29,11 +32,11 @@ struct Rectangle {
 impl AttentionPlan {
     /// `block_tables` is the offset at which the kernel finds the batch's table.
     pub fn new(spans: &Spans, shape: &StepShape, block_tables: u32) -> Self {
-        let token =
-            |(position, row)| Token { position: position as u32, cache_row: row as u32, first_state: 0, states: 0 };
+        let token = |(position, row)| Token { position: position as u32, cache_row: row as u32, ..Token::default() };
         let mut tokens: Vec<_> = spans.positions().zip(spans.new_rows()).map(token).collect();
-        let rectangles = rectangles(spans, shape.tile_tokens());
-        let all_keys: usize = rectangles.iter().map(|rectangle| rectangle.keys.len()).sum();
+        let rectangles = rectangles(spans, shape);
+        let warps = |rectangle: &Rectangle| rectangle.tokens.len().div_ceil(shape.tile_tokens());
+        let all_keys: usize = rectangles.iter().map(|rectangle| warps(rectangle) * rectangle.keys.len()).sum();
         let split_keys = all_keys.div_ceil(shape.split_tiles()).max(MIN_SPLIT_KEYS);
         let mut tiles = Vec::new();
         for Rectangle { tokens: own, keys, table } in rectangles {
@@ -59,25 +62,36 @@ impl AttentionPlan {
             first_state += token.states;
         }
         // Sorting puts tiles that read the same keys on neighbouring warps, which then find those keys in the L1 cache.
-        tiles.sort_by_key(|tile| (tile.block_table, tile.first_key));
-        Self { tokens, tiles }
+        let is_prefill = |tile: &AttentionTile| shape.is_prefill_tile(tile.tokens as usize);
+        tiles.sort_by_key(|tile| (!is_prefill(tile), tile.block_table, tile.first_key));
+        Self { tokens, prefill_tiles: tiles.partition_point(is_prefill), tiles }
     }
 }
 
+/// Cuts `count` tokens into runs that each make a tile.
+fn runs(first: usize, count: usize, shape: &StepShape) -> Vec<Range<usize>> {
+    let mut runs = Vec::new();
+    let mut rest = first..first + count;
+    while !rest.is_empty() {
+        let warps = if shape.is_prefill_tile(rest.len()) { PREFILL_WARPS } else { 1 };
+        let end = rest.end.min(rest.start + warps * shape.tile_tokens());
+        runs.push(rest.start..end);
+        rest.start = end;
+    }
+    runs
+}
+
 /// The shared prefixes come first, and then each sequence's own keys.
-fn rectangles(spans: &Spans, tile_tokens: usize) -> Vec<Rectangle> {
-    let runs = |first: usize, count: usize| {
-        (first..first + count).step_by(tile_tokens).map(move |start| start..(start + tile_tokens).min(first + count))
-    };
+fn rectangles(spans: &Spans, shape: &StepShape) -> Vec<Rectangle> {
     let mut rectangles = Vec::new();
     let prefixes = spans.cascade.iter().flat_map(|passes| &passes.prefixes.spans);
     for prefix in prefixes.filter(|prefix| prefix.keys > 0) {
         let rectangle = |tokens| Rectangle { tokens, keys: 0..prefix.keys, table: prefix.first_key };
-        rectangles.extend(runs(prefix.first_query, prefix.queries).map(rectangle));
+        rectangles.extend(runs(prefix.first_query, prefix.queries, shape).into_iter().map(rectangle));
     }
     for (index, span) in spans.spans.iter().enumerate() {
         let shared = spans.cascade.as_ref().map_or(0, |passes| span.keys - passes.suffixes.spans[index].keys);
-        rectangles.extend(runs(span.first_query, span.queries).map(|tokens| Rectangle {
+        rectangles.extend(runs(span.first_query, span.queries, shape).into_iter().map(|tokens| Rectangle {
             keys: shared..spans.visible(span, tokens.end - 1 - span.first_query),
             tokens,
             table: span.first_key,

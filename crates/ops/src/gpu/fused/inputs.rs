@@ -5,15 +5,12 @@
 
 use super::{
     attention_plan::AttentionPlan,
-    shape::{Bucket, MAX_LOGIT_ROWS, StepShape},
+    shape::{Bucket, MAX_LOGIT_ROWS, StepShape, TILE_TOKENS},
 };
 use crate::{BLOCK_TOKENS, Device, LlmBatch, Lora, MAX_PENALTIES, Penalty, SamplerRow, gpu::Gpu, rope};
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
-
-/// The tokens of one tile of activations.
-const TILE_TOKENS: usize = 8;
 
 /// Offsets in words of the counts within `StepCounts`.
 pub(super) const TOKEN_COUNT: usize = 0;
@@ -24,17 +21,27 @@ pub(super) const LOGIT_ROW_COUNT: usize = 1;
 struct StepCounts {
     tokens: u32,
     logit_rows: u32,
+    prefill_tiles: u32,
     attention_tiles: u32,
     lora_tiles: u32,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+/// The addresses of an adapter's values and of its index, or zeros for none.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Adapter {
+    factors: u64,
+    index: u64,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Token {
     pub position: u32,
     pub cache_row: u32,
     pub first_state: u32,
     pub states: u32,
+    pub adapter: Adapter,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -51,8 +58,7 @@ pub(super) struct AttentionTile {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct LoraTile {
-    factors: u64,
-    index: u64,
+    adapter: Adapter,
     first_token: u32,
     token_mask: u32,
 }
@@ -85,7 +91,7 @@ pub(super) struct Sections {
 
 impl Sections {
     pub fn new(shape: &StepShape, bucket: Bucket) -> Self {
-        let mut end = size_of::<StepCounts>();
+        let mut end = size_of::<StepCounts>().next_multiple_of(16);
         let mut section = |bytes: usize| {
             let start = end;
             end = (end + bytes).next_multiple_of(16);
@@ -138,13 +144,14 @@ impl<'a> Writer<'a> {
             bail!("a batch does not fit its model, its cache or its samplers");
         }
         let block_tables = self.append(spans.table(), spans.table().len())?;
-        let attention = AttentionPlan::new(&spans, self.shape, block_tables);
-        let lora_tiles = self.lora_tiles(batch, gpu)?;
+        let mut attention = AttentionPlan::new(&spans, self.shape, block_tables);
+        let lora_tiles = self.assign_adapters(batch, &mut attention.tokens, gpu)?;
         let sampler_rows = samplers.iter().map(|row| self.sampler_row(row)).collect::<Result<Vec<_>>>()?;
         let logit_rows: Vec<_> = batch.logit_rows.iter().map(|&row| row as u32).collect();
         let counts = StepCounts {
             tokens: spans.tokens() as u32,
             logit_rows: logit_rows.len() as u32,
+            prefill_tiles: attention.prefill_tiles as u32,
             attention_tiles: attention.tiles.len() as u32,
             lora_tiles: lora_tiles.len() as u32,
         };
@@ -202,24 +209,26 @@ impl<'a> Writer<'a> {
         })
     }
 
-    fn lora_tiles(&self, batch: &LlmBatch, gpu: &Gpu) -> Result<Vec<LoraTile>> {
+    /// Gives each token its adapter, and returns the tiles of the LoRA shrink.
+    fn assign_adapters(&self, batch: &LlmBatch, tokens: &mut [Token], gpu: &Gpu) -> Result<Vec<LoraTile>> {
         let mut tiles: Vec<LoraTile> = Vec::new();
         let mut end = 0;
         for sequence in &batch.sequences {
-            let tokens = end..end + sequence.tokens.len();
-            end = tokens.end;
-            let Some(adapter) = sequence.adapter else { continue };
-            let factors = gpu.runtime.address(&adapter.values)?;
-            let index = gpu.runtime.address(&adapter.index)?;
-            if tiles.last().is_none_or(|tile| tile.index != index) {
-                self.check_adapter(adapter)?;
+            let own = end..end + sequence.tokens.len();
+            end = own.end;
+            let Some(lora) = sequence.adapter else { continue };
+            let adapter =
+                Adapter { factors: gpu.runtime.address(&lora.values)?, index: gpu.runtime.address(&lora.index)? };
+            if tiles.last().is_none_or(|tile| tile.adapter != adapter) {
+                self.check_adapter(lora)?;
             }
-            for token in tokens {
+            for token in own {
+                tokens[token].adapter = adapter;
                 let first_token = (token / TILE_TOKENS * TILE_TOKENS) as u32;
                 let bit = 1 << (token % TILE_TOKENS);
-                match tiles.last_mut().filter(|tile| tile.index == index && tile.first_token == first_token) {
+                match tiles.last_mut().filter(|tile| tile.adapter == adapter && tile.first_token == first_token) {
                     Some(tile) => tile.token_mask |= bit,
-                    None => tiles.push(LoraTile { factors, index, first_token, token_mask: bit }),
+                    None => tiles.push(LoraTile { adapter, first_token, token_mask: bit }),
                 }
             }
         }

@@ -3,11 +3,12 @@
 use crate::{
     Projection, ProjectionPart, Weight, WeightType,
     gpu::{
-        Argument::{Int, Pointer},
+        Argument::{Float, Int, Pointer},
         Gpu,
     },
 };
 use candle_core::{DType::U8, Result, Tensor, bail};
+use half::f16;
 
 /// The rows of a block of the matmul, and a tile's rows and columns. The kernels must use the same values.
 pub(crate) const BLOCK_ROWS: usize = 128;
@@ -23,6 +24,8 @@ pub(crate) struct PackedMatrix {
     pub(super) shards: Tensor,
     pub(super) output_sizes: Vec<usize>,
     pub(super) q4_blocks: usize,
+    /// The power of two that every block's scales were multiplied by.
+    pub(super) gain: f32,
     pub(super) rows: usize,
     pub(super) columns: usize,
 }
@@ -45,6 +48,7 @@ impl PackedMatrix {
         let mut order: Vec<_> = parts.iter().enumerate().collect();
         order.sort_by_key(|(_, part)| !is_q4(part));
 
+        let gain = gain(parts);
         let tiles = gpu.zeros(parts.iter().map(bytes).sum(), U8)?;
         let mut shards = vec![[0; 2]; parts.len()];
         let mut bias = vec![0.0; rows];
@@ -55,7 +59,7 @@ impl PackedMatrix {
             let own_tiles = tiles.narrow(0, first_byte, bytes(part))?;
             let kernel = if is_q4(part) { "repack_q4k" } else { "repack_q6k" };
             let grid = [padded_rows(part) / TILE_ROWS, columns / TILE_COLUMNS, 1];
-            let arguments = [Pointer(&own_tiles, U8), Pointer(&blocks, U8), Int(part.weight.rows())];
+            let arguments = [Pointer(&own_tiles, U8), Pointer(&blocks, U8), Int(part.weight.rows()), Float(gain)];
             // SAFETY: a warp writes each of the part's tiles, and reads no row past the last.
             unsafe { gpu.launch(kernel, grid, 32, &arguments) }?;
             if let Some(own) = &part.bias {
@@ -72,8 +76,26 @@ impl PackedMatrix {
             shards: Tensor::new(shards.as_flattened(), &gpu.device)?,
             output_sizes: parts.iter().map(|part| part.weight.rows()).collect(),
             q4_blocks: parts.iter().filter(|part| is_q4(part)).map(padded_rows).sum::<usize>() / BLOCK_ROWS,
+            gain,
             rows,
             columns,
         })
     }
+}
+
+/// The largest power of two by which every block's scales can be multiplied within the range of f16.
+fn gain(parts: &[ProjectionPart]) -> f32 {
+    // Where a block has an f16 factor, and the largest integer that the kernel multiplies it by while it is an f16.
+    const Q4_FACTORS: &[(usize, f32)] = &[(0, 63.0), (2, 1.0)];
+    const Q6_FACTORS: &[(usize, f32)] = &[(208, 128.0)];
+    let mut largest = 0f32;
+    for ProjectionPart { weight, .. } in parts {
+        let factors = if weight.dtype() == WeightType::Q4K { Q4_FACTORS } else { Q6_FACTORS };
+        for block in weight.bytes().chunks_exact(weight.dtype().type_size()) {
+            for &(offset, times) in factors {
+                largest = largest.max(times * f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32().abs());
+            }
+        }
+    }
+    (f16::MAX.to_f32() / largest).log2().floor().clamp(0.0, 40.0).exp2()
 }

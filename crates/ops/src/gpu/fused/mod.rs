@@ -10,7 +10,7 @@ mod shape;
 
 pub use launches::FusedOps;
 pub(crate) use matrix::{BLOCK_ROWS, PackedMatrix};
-pub use shape::{MAX_LOGIT_ROWS, StepShape};
+pub use shape::{MAX_LOGIT_ROWS, StepShape, padded_tokens};
 
 use super::{Gpu, graph::Graph, pinned::PinnedBuffer};
 use crate::{Device, LlmBatch, SamplerRow};
@@ -37,9 +37,10 @@ pub struct FusedStep {
 struct Buffers {
     inputs: PinnedBuffer,
     sampled: PinnedBuffer,
-    /// The next matmul's input, and each token's scale.
+    /// The next matmul's input, as `kernels/fused/activations.cuh` describes it.
     activations: Tensor,
     activation_scales: Tensor,
+    activation_squares: Tensor,
     /// The last matmul's output. At the end of a step, the logits.
     sums: Tensor,
     queries: Tensor,
@@ -60,7 +61,8 @@ impl FusedStep {
             inputs: PinnedBuffer::new(inputs::capacity(&shape), &gpu)?,
             sampled: PinnedBuffer::new(MAX_LOGIT_ROWS, &gpu)?,
             activations: gpu.zeros(sizes.activations, F16)?,
-            activation_scales: gpu.zeros(shape.largest_bucket().tokens, F32)?,
+            activation_scales: gpu.zeros(sizes.activation_scales, F32)?,
+            activation_squares: gpu.zeros(sizes.activation_scales, F32)?,
             sums: gpu.zeros(sizes.sums, F32)?,
             queries: gpu.zeros(sizes.queries, F16)?,
             attention_states: gpu.zeros(sizes.attention_states, F32)?,

@@ -1,16 +1,20 @@
 //! The sizes of the fused step's buffers and launches.
 
-use super::matrix::BLOCK_ROWS;
+use super::matrix::{BLOCK_ROWS, TILE_COLUMNS};
 
 /// The counts of tokens that a block of the matmul can take. A step that fits the largest bucket can run as a CUDA
 /// graph.
-pub(super) const TOKEN_BUCKETS: [usize; 6] = [8, 16, 24, 32, 48, 64];
+pub(super) const TOKEN_BUCKETS: [usize; 8] = [8, 16, 24, 32, 40, 48, 56, 64];
 pub(super) const LARGEST_BUCKET: usize = TOKEN_BUCKETS[TOKEN_BUCKETS.len() - 1];
 /// The most rows of logits in one step.
 pub const MAX_LOGIT_ROWS: usize = LARGEST_BUCKET;
 
-/// The query rows of an attention tile, which is one mma.
+/// The tokens of one tile of activations.
+pub(super) const TILE_TOKENS: usize = 8;
+/// The query rows that a warp of attention takes, which is one mma.
 const TILE_QUERY_ROWS: usize = 16;
+/// The warps of a block of `prefill_attention`. It takes a run of tokens that keeps more than half of them busy.
+pub(super) const PREFILL_WARPS: usize = 4;
 /// Attention is cut into about this many warps: three for each that a T4 runs at a time.
 const ATTENTION_WARPS: usize = 1024;
 /// These constants must match `kernels/fused/lora.cuh`.
@@ -36,6 +40,7 @@ pub struct StepShape {
 /// The elements of each buffer on the device.
 pub(super) struct BufferSizes {
     pub activations: usize,
+    pub activation_scales: usize,
     pub sums: usize,
     pub queries: usize,
     pub attention_states: usize,
@@ -53,11 +58,16 @@ pub(super) struct Bucket {
 
 impl Bucket {
     pub fn new(tokens: usize, logit_rows: usize, has_lora: bool) -> Self {
-        let tokens = tokens.next_multiple_of(block_tokens(tokens));
+        let tokens = padded_tokens(tokens);
         // Each token bucket has at most two sizes of logits, which keeps the number of graphs small.
         let logit_rows = if logit_rows <= TOKEN_BUCKETS[0] { TOKEN_BUCKETS[0] } else { tokens.min(MAX_LOGIT_ROWS) };
         Self { tokens, logit_rows, has_lora }
     }
+}
+
+/// The tokens that a step of `tokens` computes: whole blocks of the matmul.
+pub fn padded_tokens(tokens: usize) -> usize {
+    tokens.next_multiple_of(block_tokens(tokens))
 }
 
 /// The tokens of one block of the matmul: the bucket that divides them most evenly into the fewest blocks.
@@ -86,6 +96,10 @@ impl StepShape {
         TILE_QUERY_ROWS / self.group()
     }
 
+    pub(super) fn is_prefill_tile(&self, tokens: usize) -> bool {
+        tokens > PREFILL_WARPS / 2 * self.tile_tokens()
+    }
+
     /// The number of extra attention tiles that split-KV may add, beyond the one that each run of tokens needs anyway.
     pub(super) fn split_tiles(&self) -> usize {
         ATTENTION_WARPS.div_ceil(self.kv_heads)
@@ -108,8 +122,10 @@ impl StepShape {
         // A token has one attention state for its shared prefix and one for its own keys. Each extra split-KV tile adds
         // a state for each of its tokens.
         let states = 2 * tokens + self.split_tiles() * self.tile_tokens();
+        let activations = tokens * self.hidden_size.max(self.intermediate_size).max(queries);
         BufferSizes {
-            activations: tokens * self.hidden_size.max(self.intermediate_size).max(queries),
+            activations,
+            activation_scales: activations.div_ceil(TILE_COLUMNS),
             sums: logits.max(tokens * qkv.max(2 * padded(self.intermediate_size)).max(padded(self.hidden_size))),
             queries: tokens * queries,
             attention_states: states * self.heads * (self.head_dim + 4),
@@ -122,6 +138,7 @@ impl StepShape {
     pub fn device_bytes(&self) -> usize {
         let sizes = self.buffer_sizes();
         2 * (sizes.activations + sizes.queries + sizes.candidate_indices)
+            + 8 * sizes.activation_scales
             + 4 * (sizes.sums + sizes.attention_states + sizes.lora_shrunk + super::inputs::capacity(self))
     }
 }

@@ -25,7 +25,7 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
             tool_choice: tool_choice(request.tool_choice, request.tool_name)?,
             max_tool_calls: unless_zero(request.max_tool_calls),
             sources: request.sources,
-            pending_source: None,
+            ..Rules::default()
         },
         sampling: Sampling {
             temperature,

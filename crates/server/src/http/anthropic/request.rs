@@ -39,7 +39,7 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
             },
             max_tool_calls: choice.or_default::<bool>("disable_parallel_tool_use")?.then_some(1),
             sources: fields.or_default("sources")?,
-            pending_source: None,
+            ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
         max_tokens: fields.optional("max_tokens")?.map(NonZeroUsize::get),

@@ -27,7 +27,7 @@ pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> 
             tool_choice: tool_choice(&mut fields, |mut choice| choice.object("function")?.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
             sources: fields.or_default("sources")?,
-            pending_source: None,
+            ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
         max_tokens: max_tokens.map(NonZeroUsize::get),

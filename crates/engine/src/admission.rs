@@ -1,0 +1,128 @@
+//! How many interviews may be open.
+//!
+//! A GPU takes as many as meet the latency goal, which the simulation finds from the costs measured on that card. So
+//! slower kernels, a card that has throttled and long prompts lower the count. A CPU seldom meets the goal even for one interview,
+//! and takes as many as it keeps up with.
+
+use crate::{
+    Config, Costs, Engine, Error, Plan, Result,
+    config::Window,
+    device::Shared,
+    prepare,
+    simulation::{Capacity, Scenario, turns::Prompts},
+};
+use std::{
+    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+/// The simulation takes no more interviews than this, and beyond it only what the device keeps up with counts.
+pub const MAX_SIMULATED_INTERVIEWS: usize = 512;
+const RECHECK_PERIOD: Duration = Duration::from_secs(5);
+/// The simulation runs again once the device is faster or slower by this share, or the prompts have changed by this
+/// many tokens.
+const COST_DRIFT: f64 = 0.05;
+const PROMPT_DRIFT: usize = 1000;
+
+/// An open interview's place.
+pub(crate) struct Permit(pub Arc<Shared>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.open_interviews.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Config {
+    /// The simulation of `server.max_interviews` interviews on this config.
+    pub fn scenario(&self, plan: &Plan, costs: Costs) -> Scenario {
+        Scenario {
+            context: plan.context,
+            shortest_window_s: self.speech.as_ref().map_or(Window::Full, |speech| speech.window).shortest_s(),
+            frames_a_second: if self.vision.is_some() { 1.0 } else { 0.0 },
+            ..Scenario::new(costs, plan.kv_blocks(), self.server.max_interviews.min(MAX_SIMULATED_INTERVIEWS))
+        }
+    }
+
+    /// The prompts that admission assumes at first. A config that lists no adapter may be given some by a reload.
+    pub fn prompts(&self) -> Prompts {
+        match &self.llm {
+            Some(llm) if llm.adapter_slots == 0 => Prompts { adapters: 0, ..Prompts::USUAL },
+            Some(llm) if !llm.adapters.is_empty() => Prompts { adapters: llm.adapters.len(), ..Prompts::USUAL },
+            _ => Prompts::USUAL,
+        }
+    }
+}
+
+impl Engine {
+    /// Admits an interview if there is capacity, assuming that it asks for replies as often as the open ones do.
+    pub(crate) fn admit(&self) -> Result<Permit> {
+        let configured = self.config.server.max_interviews;
+        let replying = self.shared.replying_share();
+        let capacity = self.capacity().interviews(replying);
+        let work = if replying > 0.0 { "speech and replies" } else { "speech" };
+        let taken = self
+            .shared
+            .open_interviews
+            .try_update(Relaxed, Relaxed, |open| (open < configured.min(capacity)).then_some(open + 1));
+        taken.map(|_| Permit(self.shared.clone())).map_err(|open| Error::Exhausted {
+            message: match open >= configured {
+                true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
+                false => format!("{open} interviews are open, and this device has time for the {work} of {capacity}"),
+            },
+            retry: Duration::from_secs(5),
+        })
+    }
+
+    /// The most interviews that are admitted now, if all of them ask for replies where there is an LLM.
+    pub(crate) fn interview_capacity(&self) -> usize {
+        let replying = if self.config.llm.is_some() { 1.0 } else { 0.0 };
+        self.capacity().interviews(replying).min(self.config.server.max_interviews)
+    }
+
+    fn capacity(&self) -> Capacity {
+        let simulated = *self.simulated_capacity.lock().unwrap_or_else(PoisonError::into_inner);
+        simulated.unwrap_or_else(|| Capacity::keeping_up(&self.costs()))
+    }
+
+    /// Takes note of the length of a live reply's prompt.
+    pub(crate) fn observe_prompt(&self, tokens: usize) {
+        let average = |before: usize| Some(if before == 0 { tokens } else { (7 * before + tokens) / 8 });
+        self.shared.live_prompt_tokens.try_update(Relaxed, Relaxed, average).ok();
+    }
+
+    /// The config's prompts, lengthened by as much as recent live replies' have been longer than the scenario's.
+    fn prompts(&self) -> Prompts {
+        let usual = self.config.prompts();
+        let longer = self.shared.live_prompt_tokens.load(Relaxed).saturating_sub(usual.average_tokens());
+        Prompts { shared_tokens: usual.shared_tokens + longer, ..usual }
+    }
+
+    /// On a GPU, simulates the present costs to find the capacity.
+    pub(crate) async fn simulate_capacity(&self) -> Result<()> {
+        let (Some(plan), Some(_), Some(_)) = (self.plan(), &self.config.speech, self.device.card()) else {
+            return Ok(());
+        };
+        let scenario =
+            Scenario { kv_blocks: self.shared.kv_blocks.load(Relaxed), ..self.config.scenario(plan, self.costs()) };
+        let prompts = self.prompts();
+        let capacity = prepare(move || Ok(Capacity::meeting_goals(scenario, prompts))).await?;
+        *self.simulated_capacity.lock().unwrap_or_else(PoisonError::into_inner) = Some(capacity);
+        Ok(())
+    }
+
+    /// Keeps the capacity in step with the costs and the prompts. It never returns.
+    pub(crate) async fn follow_costs(&self) {
+        let now = || (self.costs().interview_load(1.0), self.prompts().shared_tokens);
+        let (mut simulated_load, mut simulated_tokens) = now();
+        loop {
+            tokio::time::sleep(RECHECK_PERIOD).await;
+            let (load, tokens) = now();
+            let has_drifted =
+                (load / simulated_load - 1.0).abs() > COST_DRIFT || tokens.abs_diff(simulated_tokens) > PROMPT_DRIFT;
+            if has_drifted && self.simulate_capacity().await.is_ok() {
+                (simulated_load, simulated_tokens) = (load, tokens);
+            }
+        }
+    }
+}
