@@ -13,7 +13,17 @@ async fn extract(server: &Server, crops: Vec<Crop>) -> Result<ExtractFeaturesRes
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn real_photos_match_transformers() {
-    let server = Server::start("vision.model = 'google/vit-base-patch16-224'").await;
+    check_real_photos("", 0.999, 0.01).await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn w8a8_keeps_a_cosine_of_0_998_on_real_photos() {
+    check_real_photos("vision.quantization = 'w8a8'", 0.998, 0.05).await;
+}
+
+async fn check_real_photos(setting: &str, least_cosine: f64, probability_tolerance: f32) {
+    let server = Server::start(&format!("vision.model = 'google/vit-base-patch16-224'\n{setting}")).await;
     let expected = expected("vit");
     let crops = expected.as_array().unwrap().iter().map(|case| {
         let region = case["box"].is_array().then(|| list(&case["box"])).map(|b| crop::Box {
@@ -26,8 +36,10 @@ async fn real_photos_match_transformers() {
     });
     let reply = extract(&server, crops.collect()).await.unwrap();
     for (index, features) in reply.features.iter().enumerate() {
-        assert!(cosine(&features.embedding, &list(&expected[index]["vector"])) >= 0.999);
-        assert!(furthest(&features.probabilities, &list(&expected[index]["probabilities"])) < 0.01);
+        let cosine = cosine(&features.embedding, &list(&expected[index]["vector"]));
+        let off = furthest(&features.probabilities, &list(&expected[index]["probabilities"]));
+        println!("cosine {cosine}, probabilities within {off}");
+        assert!(cosine >= least_cosine && off < probability_tolerance);
     }
     assert_eq!(
         (reply.features.len(), reply.summary.unwrap().labels[2].as_str()),

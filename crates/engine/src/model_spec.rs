@@ -244,7 +244,7 @@ impl ModelSpec {
     pub fn load(&self, device: &Device) -> Result<Model> {
         match self.external() {
             Some(external) => external.load(&self.architecture, device).with_context(|| self.cannot_load()),
-            None => self.load_with(&self.loaders(device)?),
+            None => self.load_with(&self.loaders(device)?, self.llm_options),
         }
     }
 
@@ -252,14 +252,14 @@ impl ModelSpec {
         format!("[{}]: cannot load {}", self.role, self.files.name)
     }
 
-    fn load_with(&self, [loader, decoder]: &[Loader; 2]) -> Result<Model> {
+    fn load_with(&self, [loader, decoder]: &[Loader; 2], llm_options: llm::Options) -> Result<Model> {
         let model = match &self.architecture {
             Architecture::Speech(config) => whisper::Whisper::load_apart(config, loader, decoder).map(Model::Speech),
             Architecture::Vision(config) => vit::Vit::load(config, loader).map(|model| Model::Vision(Box::new(model))),
             Architecture::Embedding(config, pooling) => {
                 sentence::SentenceEncoder::load(config, *pooling, loader).map(|model| Model::Embedding(Box::new(model)))
             }
-            Architecture::Llm(config) => llm::Llm::load(config, self.llm_options, loader).map(Model::Llm),
+            Architecture::Llm(config) => llm::Llm::load(config, llm_options, loader).map(Model::Llm),
             Architecture::Ggml(_) => bail!("candle does not read ggml files"),
         };
         model.with_context(|| self.cannot_load())
@@ -271,7 +271,8 @@ impl ModelSpec {
         }
         let checkpoint = self.checkpoint()?;
         let loaders = self.kernels.map(|path| Loader::measuring(checkpoint, self.arithmetic(target, path), target));
-        self.load_with(&loaders)?;
+        // An LLM's weights take the same bytes on either path, and only the plain one loads without a GPU.
+        self.load_with(&loaders, llm::Options { kernels: KernelPath::Plain, ..self.llm_options })?;
         Ok(loaders.iter().map(Loader::bytes).sum())
     }
 

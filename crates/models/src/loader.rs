@@ -3,16 +3,17 @@
 use crate::Checkpoint;
 use anyhow::Result;
 use candle_core::Tensor;
-use std::cell::Cell;
+use std::{cell::Cell, rc::Rc};
 use vivad_ops::{Arithmetic, Device, Linear, Norm, ProjectionPart, Target, Weight, WeightType};
 
+#[derive(Clone)]
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     device: Device,
     target: Target,
     arithmetic: Arithmetic,
     measuring: bool,
-    bytes: Cell<usize>,
+    bytes: Rc<Cell<usize>>,
 }
 
 impl<'a> Loader<'a> {
@@ -23,7 +24,7 @@ impl<'a> Loader<'a> {
             target: device.target(),
             arithmetic,
             measuring: false,
-            bytes: Cell::new(0),
+            bytes: Rc::default(),
         }
     }
 
@@ -31,6 +32,13 @@ impl<'a> Loader<'a> {
     /// The memory plan uses it, so that the plan and the load cannot drift apart.
     pub fn measuring(checkpoint: &'a Checkpoint, arithmetic: Arithmetic, target: Target) -> Self {
         Self { target, measuring: true, ..Self::new(checkpoint, arithmetic, &Device::cpu()) }
+    }
+
+    /// A loader for the layer that reads raw input, which W8A8 leaves out. Neighbouring pixels are alike, so the
+    /// rotation gathers them into one large value where it should spread them, and the detail is rounded away.
+    pub(crate) fn for_raw_input(&self) -> Self {
+        let arithmetic = if self.arithmetic == Arithmetic::W8a8 { Arithmetic::Int16 } else { self.arithmetic };
+        Self { arithmetic, ..self.clone() }
     }
 
     /// The bytes of device memory that the tensors loaded so far take.

@@ -111,7 +111,7 @@ impl Vit {
         let device = loader.device();
         let mut this = Self {
             config: config.clone(),
-            patches: loader.linear(&projection, [hidden_size, config.patch_values()])?,
+            patches: loader.for_raw_input().linear(&projection, [hidden_size, config.patch_values()])?,
             positions: loader.matrix(positions, hidden_size)?,
             blocks: Block::load_all(loader, &format!("{prefix}encoder.layer"), &NAMES, &config.stack)?,
             norm: loader.layer_norm(&format!("{prefix}layernorm"), hidden_size, config.stack.epsilon)?,

@@ -7,7 +7,7 @@ pub const SPEECH_SLOTS: usize = 8;
 /// While interviews are open, uploads and partials hold at most this many slots. Otherwise they leave this many free.
 const SPARE_SLOTS: usize = 2;
 /// The decode steps after which an ended answer is well under way. It was chosen in the simulation, on a T4's costs.
-const UNDER_WAY: usize = 30;
+const UNDER_WAY: usize = 50;
 /// A burst is at least this many segments of ended answers that are pending at once.
 const BURST_SEGMENTS: usize = 4;
 

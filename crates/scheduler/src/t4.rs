@@ -39,10 +39,10 @@ impl T4Settings {
 
 /// The device thread's own work, as `cargo bench --bench host` measures it on a Xeon at 2.6 GHz. The card waits for it.
 /// Costs that are measured on a card include it already.
-const HOST_STEP_MS: f64 = 0.1;
+const HOST_STEP_MS: f64 = 0.05;
 const HOST_TOKEN_MS: f64 = 0.01;
-const HOST_WINDOW_MS: f64 = 0.5;
-const HOST_CROP_MS: f64 = 0.2;
+const HOST_WINDOW_MS: f64 = 0.3;
+const HOST_CROP_MS: f64 = 0.3;
 
 /// A kernel's launch leaves the memory idle for this long.
 const LAUNCH_MS: f64 = 0.006;

@@ -1,6 +1,6 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 use std::collections::{BTreeMap, HashMap};
-use vivad_scheduler::{BLOCK_TOKENS, Batch, Chunk, Costs, Priority, Scheduler, Step, Work};
+use vivad_scheduler::{BLOCK_TOKENS, Batch, Chunk, Costs, Priority, Scheduler, Step, Work, padded_tokens};
 
 fn step(scheduler: &mut Scheduler) -> Option<Step> {
     let step = scheduler.plan()?;
@@ -304,4 +304,21 @@ fn a_live_reply_takes_its_place_from_ordinary_calls_and_a_prompt_rides_in_its_sp
     scheduler.extend(50, &[1], Vec::new());
     let step = step(&mut scheduler).unwrap();
     assert!(step.jobs() == [50, 51] && chunks(&step)[1].tokens >= 16 && milliseconds(&step) < 24.0);
+}
+
+#[test]
+fn a_prompt_is_cut_where_a_bucket_ends_and_no_row_of_it_is_left_empty() {
+    for replies in 1..8 {
+        let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 1000);
+        for job in 0..replies {
+            add(&mut scheduler, job, vec![job as u32; 5]);
+        }
+        settle(&mut scheduler);
+        for job in 0..replies {
+            scheduler.extend(job, &[1], Vec::new());
+        }
+        add(&mut scheduler, replies, vec![99; 1000]);
+        let tokens = step(&mut scheduler).unwrap().load.units as usize;
+        assert!(tokens > 16 && tokens == padded_tokens(tokens), "{replies} replies: {tokens}");
+    }
 }

@@ -51,8 +51,8 @@ pub const FUSED_STEP: [Fault; 8] = [
 ];
 
 pub const WILD_WRITE: Fault = Fault::of(("fused/rows.cuh", "own[1] = {", "own[1 << 28] = {"));
-pub const NO_ROTATION: Fault =
-    Fault::of(("dense/prepare.cuh", "rotate_group(values[pass]);", "if (scale) rotate_group(values[pass]);"));
+pub const WRONG_ROW_SCALE: Fault =
+    Fault::of(("dense/prepare.cuh", "max_abs / 127.0f + 0.0f", "max_abs / 100.0f + 0.0f"));
 /// Only an encoder's many rows reach the tiled matmul.
 pub const TILED_MATMUL: Fault =
     Fault::of(("dense/tiled_matmul.cuh", "if (matmul.gelu) {", "if (matmul.gelu && matmul.rows < 1000) {"));

@@ -64,8 +64,6 @@ async fn a_kernel_that_crashes_or_is_wrong_in_its_trial_leaves_the_plain_path() 
         (&right, &format!("device.kernels = 'plain'\n{}", gguf("")), "`device.kernels`", true, false),
         (&right, &(table("llm", "qwen3") + "context = 512"), "only Q4_K and Q6_K", true, false),
         (&wild, &fused, "ILLEGAL_ADDRESS", true, true),
-        // A crash is not kept, and a verdict is.
-        (&crashing, &fused, "its process ended", true, true),
         (&crashing, &fused, "its process ended", true, true),
         (&wrong, &fused, "wrong results", true, true),
         (&wrong, &fused, "wrong results", false, true),
@@ -79,6 +77,9 @@ async fn a_kernel_that_crashes_or_is_wrong_in_its_trial_leaves_the_plain_path() 
         let text = server.generate(ask("Hello", 4)).await.unwrap().text;
         assert!(text == expected || !config.contains("gguf"), "{text} {expected}");
     }
+    // A verdict was kept, and a crash is not.
+    fs::remove_file(crashing.path("crash-rope_and_cache_64")).unwrap();
+    assert_eq!(kernels(&crashing.serve(&fused, "llm").await).await, ["fused, with CUDA graphs"]);
 }
 
 #[tokio::test]
@@ -90,22 +91,24 @@ async fn a_wrong_plain_path_does_not_take_the_fused_one_down() {
 }
 
 #[tokio::test]
-#[ignore = "needs the virtual T4"]
+#[ignore = "needs the virtual T4 and a download"]
 async fn w8a8_is_used_only_once_its_kernels_have_passed_their_trial() {
-    let config = format!("{FUSED}server.http = '127.0.0.1:0'\n{}quantization = 'w8a8'", table("vision", "vit"));
-    let request = ExtractFeaturesRequest { crops: vec![crate::vision::crop("progressive.jpg")] };
+    let config = format!("{FUSED}server.http = '127.0.0.1:0'\n{MINILM}\nquantization = 'w8a8'");
+    let request =
+        EmbedRequest { texts: vec!["백엔드 개발자로 3년 일했습니다.".into()], ..Default::default() };
     let mut answers = Vec::new();
     for (card, path, precision, fallback) in [
-        (Card::new(), "fused, with CUDA graphs", "w8a8", 0),
-        (faults::NO_ROTATION.plant(), "plain: the path with graphs gave wrong results", "f16", 1),
+        (Card::new(), "fused", "w8a8", 0),
+        (faults::WRONG_ROW_SCALE.plant(), "plain: the fused path gave wrong results", "f16", 1),
     ] {
-        let server = card.serve(&config, "vision").await;
-        assert!(kernels(&server).await[0].starts_with(path));
+        let server = card.serve(&config, "embedding").await;
+        let kernels = kernels(&server).await.remove(0);
+        assert!(kernels.starts_with(path), "{kernels}");
         let metrics = metrics(&server).await;
-        assert!(metrics.contains(&format!("vivad_kernel_fallback{{role=\"vision\"}} {fallback}")), "{metrics}");
-        let reply = server.client().extract_features(request.clone()).await.unwrap().into_inner();
+        assert!(metrics.contains(&format!("vivad_kernel_fallback{{role=\"embedding\"}} {fallback}")), "{metrics}");
+        let mut reply = server.client().embed(request.clone()).await.unwrap().into_inner();
         assert_eq!(reply.provenance.unwrap().precision, precision);
-        answers.push(reply.features[0].embedding.clone());
+        answers.push(reply.embeddings.remove(0).values);
     }
     assert!(cosine(&answers[0], &answers[1]) > 0.999 && answers[0] != answers[1]);
 }

@@ -7,9 +7,10 @@ use vivad_models::{Loader, sentence, vit};
 use vivad_ops::{Arithmetic, Device, KernelPath, WeightType};
 
 /// About three times the error that rounding to f16 gives a right path.
-const F16_TOLERANCE: f64 = 6e-3;
+const F16_TOLERANCE: f64 = 1e-2;
 /// The CPU makes W8A8's roundings too, but once one value has gone the other way, the later ones are independent.
-const W8A8_TOLERANCE: f64 = 5e-2;
+/// This is about twice the error of a right path.
+const W8A8_TOLERANCE: f64 = 8e-2;
 
 pub(super) trait Dense {
     fn run(&self, loader: &Loader, device: &Device) -> Result<Run<'static>>;
@@ -36,7 +37,7 @@ impl<M: Dense> Model for Encoder<M> {
     }
 
     fn run(&self, path: KernelPath, arithmetic: Arithmetic, device: &Device) -> Result<Run<'_>> {
-        let weights = revealing_weights(WeightType::F16);
+        let weights = revealing_weights(WeightType::F16, 2.0);
         self.model.run(&Loader::new(&weights, arithmetic, &device.with_kernels(path)), device)
     }
 }

@@ -89,7 +89,7 @@ impl Model for LlmTrial {
     }
 
     fn run(&self, path: KernelPath, _: Arithmetic, device: &Device) -> Result<Run<'_>> {
-        let weights = revealing_weights(self.matrices).with_qkv_biases();
+        let weights = revealing_weights(self.matrices, 1.0).with_qkv_biases();
         let model = llm_steps::load(&self.config, &weights, path, self.kv_type, device)?;
         let mut cache = model.cache(BLOCKS)?;
         let mut rows = llm_steps::logits(&model, &mut cache, &llm_steps::adapters(&self.config, device)?)?;

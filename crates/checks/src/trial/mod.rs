@@ -72,18 +72,14 @@ fn model(subject: &Subject) -> Result<Box<dyn Model + '_>> {
 
 /// Seeded weights under which a fault in attention shows. With ordinary ones every key gets nearly the same weight, so
 /// a kernel could ignore the scores, or drop a tile of keys, and hardly change the result. Here a row's scores have a
-/// deviation of about 2, as in a trained model, and attention makes up much of each layer's output.
-fn revealing_weights(matrices: WeightType) -> Checkpoint {
-    Checkpoint::seeded(matrices, LAYERS).with_gains(&[
-        ("q_proj.weight", 2.5),
-        ("k_proj.weight", 2.5),
-        ("v_proj.weight", 2.0),
-        ("query.weight", 2.5),
-        ("key.weight", 2.5),
-        ("value.weight", 2.0),
-        ("q_norm.weight", 1.4),
-        ("k_norm.weight", 1.4),
-    ])
+/// deviation of `score_deviation`, or of 1 in a model that takes a norm of its queries and keys.
+fn revealing_weights(matrices: WeightType, score_deviation: f32) -> Checkpoint {
+    // An ordinary seeded matrix gives outputs with a variance of a third.
+    let gain = (3.0 * score_deviation).sqrt();
+    let queries_and_keys = ["q_proj.weight", "k_proj.weight", "query.weight", "key.weight"].map(|name| (name, gain));
+    Checkpoint::seeded(matrices, LAYERS)
+        .with_gains(&queries_and_keys)
+        .with_gains(&[("v_proj.weight", 2.0), ("value.weight", 2.0)])
 }
 
 /// The largest relative error of any row. Rows may differ in length.

@@ -64,21 +64,20 @@ fn median_filter(row: &[f32]) -> Vec<f32> {
     let last = row.len() - 1;
     let reflected = |index: usize| row[last.saturating_sub(last.abs_diff(index.abs_diff(MEDIAN_WIDTH / 2)))];
     let padded: Vec<_> = (0..row.len() + MEDIAN_WIDTH - 1).map(reflected).collect();
-    padded.array_windows().map(|&window| median(window)).collect()
-}
-
-/// A bubble sort, as far as the middle. It has no branch, so the compiler takes several windows at once. A reply waits
-/// for word times, and selecting each median by itself takes most of their time.
-#[inline(always)]
-fn median(mut values: [f32; MEDIAN_WIDTH]) -> f32 {
+    // Every window is bubble-sorted at once, as far as its middle, which vectorises. A reply waits for word times, and
+    // selecting each median by itself would take most of their time.
+    let mut ranks: [Vec<f32>; MEDIAN_WIDTH] = std::array::from_fn(|shift| padded[shift..][..row.len()].into());
     for sorted in 0..=MEDIAN_WIDTH / 2 {
         for index in 1..MEDIAN_WIDTH - sorted {
-            let (a, b) = (values[index - 1], values[index]);
-            values[index - 1] = if a < b { a } else { b };
-            values[index] = if a < b { b } else { a };
+            let (lower, upper) = ranks.split_at_mut(index);
+            for (low, high) in lower[index - 1].iter_mut().zip(&mut upper[0]) {
+                let (a, b) = (*low, *high);
+                *low = if a < b { a } else { b };
+                *high = if a > b { a } else { b };
+            }
         }
     }
-    values[MEDIAN_WIDTH / 2]
+    std::mem::take(&mut ranks[MEDIAN_WIDTH / 2])
 }
 
 /// The first column of each row on the monotonic path through `fit` that has the greatest sum.

@@ -14,9 +14,14 @@ use crate::{BLOCK_TOKENS, JobId, Load, MAX_LLM_TOKENS, MAX_LOGIT_ROWS, Priority,
 const MIN_PREFILL: usize = BLOCK_TOKENS;
 /// Prefill may make a step this many times as long as its decodes alone would.
 const PREFILL_STRETCH: f64 = 2.0;
+/// A first token's prefill is quickest in one step. It may take a whole one while the replies that it holds up have up
+/// to this much context, which is about four usual ones. More replies, or longer ones, are near their slowest rate, and
+/// it may then stretch their step by only `CROWDED_STRETCH`. Both were chosen in the simulation, on a T4's costs.
+const UNCROWDED_CONTEXT: f64 = 12_500.0;
+const CROWDED_STRETCH: f64 = 1.5;
 /// Work of a lower priority may make a step this many times as long. That leaves room on a GPU, where reading the
-/// weights takes as long as computing about 20 rows.
-const SPARE_ROWS_STRETCH: f64 = 1.1;
+/// weights takes as long as computing about 20 rows, and a bucket has 24.
+const SPARE_ROWS_STRETCH: f64 = 1.12;
 
 pub struct LlmBatch {
     pub chunks: Vec<Chunk>,
@@ -60,7 +65,12 @@ impl Generations {
 
         budget.limit_ms = limit_ms;
         if !chunks.is_empty() {
-            budget.limit_ms = limit_ms.min(PREFILL_STRETCH * budget.milliseconds_with(Load::default()));
+            let stretch = match priority {
+                Priority::Awaited if budget.load.context <= UNCROWDED_CONTEXT => f64::INFINITY,
+                Priority::Awaited => CROWDED_STRETCH,
+                _ => PREFILL_STRETCH,
+            };
+            budget.limit_ms = limit_ms.min(stretch * budget.milliseconds_with(Load::default()));
         }
         self.add_prefills(&prefills, MIN_PREFILL, &mut chunks, budget);
 
@@ -145,10 +155,14 @@ impl Generations {
             let fits = |count: usize| has_rows(budget, load_of(count), 0) && budget.fits(load_of(count));
             let least = if index == 0 { uncomputed.min(least_tokens) } else { 0 };
             let mut tokens = largest(uncomputed.min(MAX_LLM_TOKENS), fits).max(least);
-            // The rest of the bucket is computed anyway.
-            let padded = budget.costs.computed_tokens(budget.load.units as usize + tokens) - budget.load.units as usize;
-            if padded > tokens && has_rows(budget, load_of(padded.min(uncomputed)), 0) {
-                tokens = padded.min(uncomputed);
+            // The rest of the bucket is computed anyway, so it is filled, unless its attention makes the step too long.
+            let others = budget.load.units as usize;
+            let filled = (budget.costs.computed_tokens(others + tokens) - others).min(uncomputed);
+            if filled > tokens
+                && has_rows(budget, load_of(filled), 0)
+                && budget.milliseconds_with(load_of(filled)) <= budget.costs.step_ms
+            {
+                tokens = filled;
             }
             if tokens > 0 {
                 budget.spend(load_of(tokens));

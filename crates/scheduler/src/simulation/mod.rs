@@ -129,12 +129,12 @@ impl Scenario {
     }
 
     /// Whether this many interviews meet the latency goal: that of [`TurnReport::meets_the_goal`] with turns, and
-    /// [`GOAL_MS`] without.
+    /// [`GOAL_MS`] without. They may lose 1% of their frames at most.
     pub fn holds(self, interviews: usize) -> bool {
         // Many interviews make enough turns in less time.
         let seconds = self.seconds.min((48_000.0 / interviews as f64).max(200.0));
         let report = Self { interviews, max_interviews: interviews, seconds, ..self }.run();
-        report.unanswered == 0
+        (report.unanswered == 0 && 100 * report.frames_dropped <= report.frames)
             && match self.turns {
                 Some(_) => report.turns.is_some_and(|turns| turns.meets_the_goal()),
                 None => report.wait_p95_ms <= GOAL_MS,
