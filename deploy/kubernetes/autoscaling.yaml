@@ -16,7 +16,7 @@ spec:
     - type: External
       external:
         metric: { name: "vivad:open_interviews:sum" }
-        target: { type: AverageValue, averageValue: "24" }
+        target: { type: AverageValue, averageValue: "30" }
   behavior:
     # A replica takes minutes to load, and open interviews never move to it.
     scaleUp:

@@ -60,6 +60,19 @@ tests:
             exp_annotations:
               summary: "a still serves its old adapters. `vivad status` says why the reload failed."
 
+  - name: only the role that fell back alerts
+    interval: 1m
+    input_series:
+      - { series: 'vivad_kernel_fallback{instance="a", role="llm"}', values: 1x20 }
+      - { series: 'vivad_kernel_fallback{instance="a", role="speech"}', values: 0x20 }
+    alert_rule_test:
+      - alertname: VivadKernelFallback
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, role: llm }
+            exp_annotations:
+              summary: "The llm role of a runs on slower kernels. `vivad status` says why."
+
   - name: a busy and fast base does not hide an adapter's slow first tokens
     interval: 1m
     input_series:

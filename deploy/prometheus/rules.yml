@@ -47,6 +47,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} still serves its old adapters. `vivad status` says why the reload failed."
+      - alert: VivadKernelFallback
+        expr: vivad_kernel_fallback == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.role }} role of {{ $labels.instance }} runs on slower kernels. `vivad status` says why."
       - alert: VivadSlowFirstToken
         expr: histogram_quantile(0.95, sum by (le, adapter) (rate(vivad_time_to_first_token_seconds_bucket[5m]))) > 5
         for: 10m

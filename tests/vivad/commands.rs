@@ -38,17 +38,26 @@ async fn each_client_command_prints_its_reply() {
 }
 
 #[test]
-fn plan_says_how_many_interviews_fit_with_replies_and_with_heavy_prompts() {
+fn plan_says_how_many_interviews_fit_and_what_would_hold_more() {
     let simulated = &json(&[&"plan", &"--profile=t4"])["simulation"];
-    let [speech, turns, heavy] =
-        [simulated, &simulated["turns"], &simulated["heavy_turns"]].map(|case| case["most_interviews"].as_u64());
-    assert!(speech > turns && turns >= Some(32) && turns > heavy && heavy > Some(0), "{simulated}");
+    let most = |case: &Value| case["most_interviews"].as_u64().unwrap();
+    let [speech, turns, heavy] = [simulated, &simulated["turns"], &simulated["heavy_turns"]].map(most);
+    assert!(speech > turns && turns >= 40 && turns > heavy && heavy > 0, "{simulated}");
+    let [hot, cool] = [0, 1].map(|card| most(&simulated["cards"][card]));
+    assert!(hot < turns && turns < cool, "{simulated}");
 
     let folder = TempDir::new().unwrap();
     let config = folder.path().join("models.toml");
-    std::fs::write(&config, include_str!("../../models.toml").replace("context = 32768", "context = 8192")).unwrap();
-    let short = &json(&[&"plan", &"--config", &config])["simulation"];
-    assert_eq!([turns, Some(0)], ["turns", "heavy_turns"].map(|case| short[case]["most_interviews"].as_u64()));
+    let changed = include_str!("../../models.toml").replace("context = 32768", "context = 12288");
+    std::fs::write(&config, changed.replace("kv_cache = \"int8\"", "")).unwrap();
+    let own = ["--prompt-tokens=6000", "--adapters=2", "--frame-rate=4"];
+    let own = &json(&[&"plan", &"--config", &config, &own[0], &own[1], &own[2]])["simulation"];
+    assert!((1..turns).contains(&most(&own["turns"])) && most(&own["heavy_turns"]) == 0, "{own}");
+    let changes = own["changes"].as_array().unwrap();
+    assert!(changes.iter().all(|change| most(change) > most(&own["turns"])), "{own}");
+    for name in ["`llm.kv_cache = \"int8\"`", "a prompt of 3000 tokens"] {
+        assert!(changes.iter().any(|change| change["name"] == name), "{own}");
+    }
 }
 
 #[test]

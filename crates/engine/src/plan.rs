@@ -236,7 +236,7 @@ mod tests {
             config.device.host_memory_budget = Some(crate::config::Size(mebibytes << 20));
             Plan::new(&config, &[], None).map(|plan| plan.call_bytes >> 20)
         };
-        assert!(room(100).unwrap_err().to_string().contains("raise it to 2663MiB"));
-        assert_eq!([2663, 3663].map(|budget| room(budget).unwrap()), [384, 1384]);
+        assert!(room(100).unwrap_err().to_string().contains("raise it to 2855MiB"));
+        assert_eq!([2855, 3855].map(|budget| room(budget).unwrap()), [384, 1384]);
     }
 }
