@@ -6,7 +6,7 @@ namespace: vivad
 images:
   - name: vivad
     newName: registry.example.com/vivad
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 resources:
   - kubernetes/namespace.yaml

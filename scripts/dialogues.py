@@ -32,10 +32,14 @@ class Case:
         return " ".join(self.turns)
 
 
+def table(name: str) -> list[dict[str, str]]:
+    with (data() / "audio" / name).open(encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
 def read(folder: str) -> list[Clip]:
     path = data() / "audio" / folder
-    with (path / "index.tsv").open(encoding="utf-8") as index:
-        rows = list(csv.DictReader(index, delimiter="\t", quoting=csv.QUOTE_NONE))
+    rows = table(f"{folder}/index.tsv")
     return [
         Clip(row["file"], row.get("speaker", ""), row.get("transcript", ""), samples(path / row["file"]))
         for row in rows
@@ -76,34 +80,27 @@ def dialogues(language: str, count: int, seed: int = 1) -> list[Case]:
     return cases
 
 
-def short_rows() -> list[tuple[str, Case]]:
-    """Each phrase of `short_turns.tsv`, with its dialogue's name. The texts are model-labelled."""
-    folder = data() / "audio"
-    with (folder / "short_turns.tsv").open(encoding="utf-8") as table:
-        rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
-    cases = []
-    for index, row in enumerate(rows):
-        start, end = (int(float(row[edge]) * RATE) for edge in ["start_s", "end_s"])
-        audio = samples(folder / row["file"])[start:end]
-        cases.append((row["dialogue"], Case(f"phrase-{index}", "ko", (row["text"],), audio)))
-    return cases
+def phrase(row: dict[str, str]) -> Audio:
+    start, end = (int(float(row[edge]) * RATE) for edge in ["start_s", "end_s"])
+    audio = samples(data() / "audio" / row["file"])[start:end]
+    return at_level(audio, float(row["level_db"])) if "level_db" in row else audio
 
 
 def phrases() -> list[Case]:
-    """Phrases of one to four seconds, in a seeded order."""
-    cases = [case for _, case in short_rows()]
+    """Phrases of one to four seconds, in a seeded order. The texts are model-labelled."""
+    cases = [Case(row["file"], "ko", (row["text"],), phrase(row)) for row in table("short_turns.tsv")]
     random.Random(1).shuffle(cases)
     return cases
 
 
-def short_turns() -> list[Case]:
-    """Quick exchanges: six phrases, with 0.3 s between them."""
-    rows = short_rows()
+def short_turns(file: str) -> list[Case]:
+    """Quick exchanges of six phrases, with 0.3 s between them unless the table says otherwise."""
+    rows = table(file)
     cases = []
-    for name in dict.fromkeys(dialogue for dialogue, _ in rows):
-        own = [case for dialogue, case in rows if dialogue == name]
-        audio = np.concatenate([part for case in own for part in (case.audio, silence(0.3))])
-        cases.append(Case(f"short-{name}", "ko", tuple(case.text for case in own), audio))
+    for name in dict.fromkeys(row["dialogue"] for row in rows):
+        own = [row for row in rows if row["dialogue"] == name]
+        audio = np.concatenate([part for row in own for part in (phrase(row), silence(float(row.get("gap_s", 0.3))))])
+        cases.append(Case(f"short-{name}", "ko", tuple(row["text"] for row in own), audio))
     return cases
 
 

@@ -25,6 +25,15 @@ def text(reply: Any) -> str:
     return str(reply["transcript"]["text"])
 
 
+def unmarked_losses(cases: Sequence[Case], replies: Sequence[Any]) -> int:
+    losses = 0
+    for case, reply in zip(cases, replies, strict=True):
+        transcript = reply["transcript"]
+        if not transcript["rejected"] and not any(segment["doubtful"] for segment in transcript["segments"]):
+            losses += sum(is_lost(turn, transcript["text"]) for turn in case.turns)
+    return losses
+
+
 def faster_whisper_texts(model: str, cases: Sequence[Case]) -> list[str]:
     """Greedy and in int8, with its default timestamp tokens."""
     import faster_whisper
@@ -114,7 +123,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="a line for [speech], such as precision='int8'")
     parser.add_argument("--language", choices=["ko", "en"], default="ko")
     parser.add_argument("--dialogues", type=int, default=60)
-    parser.add_argument("--short-turns", action="store_true", help="take the quick exchanges, and not the dialogues")
+    parser.add_argument("--short-turns", nargs="?", const="short_turns.tsv", metavar="TABLE", help="take quick exchanges")
     parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
     parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")
     parser.add_argument("--fitted", type=int, default=0, metavar="CLIPS", help="so many for each size of window")
@@ -127,7 +136,7 @@ def main() -> None:
     table = f"[speech]\nmodel = '{arguments.model}'"
     config = "\n".join([table, *arguments.set])
     if arguments.short_turns:
-        cases = dialogues.short_turns()
+        cases = dialogues.short_turns(arguments.short_turns)
     else:
         cases = dialogues.dialogues(arguments.language, arguments.dialogues)
     with ExitStack() as servers:
@@ -135,7 +144,9 @@ def main() -> None:
         if arguments.baseline:
             ours = beside_baseline(server, servers.enter_context(serve(config, arguments.baseline)), cases)
         else:
-            ours = [text(transcribe(server, case)) for case in cases]
+            replies = [transcribe(server, case) for case in cases]
+            ours = list(map(text, replies))
+            print(f"{unmarked_losses(cases, replies)} turns are lost with nothing rejected or doubtful in their dialogue")
         if cases:
             print(f"vivad: {summary(cases, ours)}")
         if arguments.keywords:

@@ -61,7 +61,7 @@ class Job:
 
     def bench(self, *arguments: str | Path) -> Any:
         output = json.loads(self.run("vivad", self.bench_command(*arguments)))
-        self.result.llm_kernels = output.get("llm_kernels")
+        self.result.kernels = output.get("kernels", {})
         return output
 
     def weights(self) -> Path:

@@ -55,15 +55,15 @@ class Result:
     status: Literal["not run", "done", "skipped", "failed"] = "not run"
     reason: str = ""
     seconds: float = 0.0
-    llm_kernels: str | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
     figures: list[Figure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def section(self) -> list[str]:
         lines = [f"## {self.part}, on {self.on}", ""]
         lines += [f"{self.status.capitalize()}, after {self.seconds:.0f} s. {self.reason}".strip(), ""]
-        if self.llm_kernels:
-            lines += [f"LLM kernels: {self.llm_kernels}", ""]
+        for role, kernels in self.kernels.items():
+            lines += [f"The {role} kernels: {kernels}", ""]
         if self.figures:
             lines += ["| Work | vivad | Beside | Speedup | Target |", "|---|---|---|---|---|"]
             lines += [*(figure.row() for figure in self.figures), ""]

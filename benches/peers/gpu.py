@@ -67,7 +67,7 @@ def speech_and_vision(folder: Path) -> None:
     config = folder / "encoders.toml"
     config.write_text("speech.model = './whisper'\nvision.model = './vit'")
     ours = bench("--config", config, "--device=cuda")
-    config.write_text(config.read_text() + "\nspeech.quantization = 'w8a8'\nvision.quantization = 'w8a8'")
+    config.write_text(config.read_text() + "\nspeech.precision = 'int8'\nvision.precision = 'int8'")
     in_w8a8 = bench("--config", config, "--device=cuda")
 
     def beside_graph(name: str, work: Callable[[], object]) -> None:

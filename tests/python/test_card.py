@@ -41,7 +41,7 @@ figures = [dict(alone, name=f"llm: {{name}}") for name in {SHAPES}]
 if "adapters" in sys.argv:
     step = dict(unit="ms a step", against="no adapter", baseline=100)
     figures = [dict(step, name=f"llm: {{n}} sequences, 3 adapters", value=ms) for n, ms in [(8, 109), (32, 111)]]
-print(json.dumps(dict(figures=figures, llm_kernels="plain" if plain else "fused")))
+print(json.dumps(dict(figures=figures, kernels=dict(llm="plain" if plain else "fused"))))
 """
 
 # Utilisation, clock and power. The first sample is of an idle card.
@@ -155,7 +155,7 @@ def test_the_report_holds_the_ratios_and_just_the_missed_targets(t4):
     assert missed == ["llm: decode of 16 at 512", "llm: 32 sequences, 3 adapters"]
     assert all(name in t4.printed for name in missed)
     assert [result["status"] for result in [llm, adapters, plain]] == ["done"] * 3
-    assert [llm["llm_kernels"], plain["llm_kernels"]] == ["fused", "plain"]
+    assert [llm["kernels"]["llm"], plain["kernels"]["llm"]] == ["fused", "plain"]
     assert {figure["speedup"] for figure in plain["figures"]} == {0.5}
     assert "| 120 tokens/s | llama.cpp: 100 | 1.20× | at least 1.5×, **missed** |" in t4.markdown()
     assert "Driver: 580.1" in t4.markdown()

@@ -9,6 +9,7 @@ mod bound_values;
 mod commands;
 mod config;
 mod constraints;
+mod containers;
 mod damaged_audio;
 mod downloads;
 mod drafting;

@@ -39,9 +39,7 @@ async fn turbo_gives_the_references_text() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn each_arithmetic_names_itself_and_gives_the_same_words() {
-    for (line, name) in
-        [("precision = 'f32'", "f32"), ("precision = 'int8'", "int8"), ("quantization = 'w8a8'", "w8a8")]
-    {
+    for (line, name) in [("precision = 'f32'", "f32"), ("precision = 'int8'", "int8"), ("precision = 'w8a8'", "w8a8")] {
         let server = Server::start(&format!("{WHISPER_TINY}\n{line}")).await;
         let request = TranscribeRequest { audio: read(data("audio/en_jfk.flac")), ..Default::default() };
         let reply = server.client().transcribe(request).await.unwrap().into_inner();

@@ -115,3 +115,59 @@ async fn too_many_keywords_are_refused_and_a_cut_prompt_is_reported() {
         assert_eq!(server.transcribe(&phrase, options).await.prompt_truncated, is_cut);
     }
 }
+
+fn in_language(language: &str) -> SpeechOptions {
+    SpeechOptions { language: language.into(), word_timestamps: true, ..Default::default() }
+}
+
+fn languages(transcript: &Transcript) -> Vec<&str> {
+    let mut languages: Vec<_> = transcript.segments.iter().map(|segment| segment.language.as_str()).collect();
+    languages.dedup();
+    languages
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn speech_is_written_in_the_language_that_it_is_plainly_in() {
+    let server = Server::start(WHISPER_SMALL).await;
+    let both = [clip("ko_wudale.wav"), silence(1.0), clip("en_jfk.flac")].concat();
+    for stated in ["ko", "en"] {
+        let transcript = server.transcribe(&both, in_language(stated)).await;
+        assert_eq!(languages(&transcript), ["ko", "en"], "{transcript:?}");
+        assert!(letters(&transcript.text).contains("askwhatyoucando") && transcript.rejected.is_empty());
+    }
+    let short = [&clip("ko_wudale.wav")[..], &silence(4.0), &clip("ko/104_003_0374.flac")[32_960..41_600]].concat();
+    let transcript = server.transcribe(&short, in_language("auto")).await;
+    assert!(transcript.segments.len() == 2 && languages(&transcript) == ["ko"], "{transcript:?}");
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_quick_exchange_keeps_every_phrase_in_order() {
+    let server = Server::start(WHISPER_SMALL).await;
+    let table = std::fs::read_to_string(data("audio/short_turns.tsv")).unwrap();
+    let mut audio = Vec::new();
+    let mut phrases_s = Vec::new();
+    for row in table.lines().map(|line| Vec::from_iter(line.split('\t'))).filter(|row| row[0] == "12") {
+        let [start, end] = [row[2], row[3]].map(|seconds| (seconds.parse::<f32>().unwrap() * 16_000.0) as usize);
+        phrases_s.push(vivad_media::seconds(audio.len())..vivad_media::seconds(audio.len() + end - start));
+        audio.extend([&clip(row[1])[start..end], &silence(0.3)].concat());
+    }
+    let transcript = server.transcribe(&audio, in_language("ko")).await;
+    let middles_s = transcript.segments.iter().flat_map(|one| &one.words).map(|word| word.start_s.midpoint(word.end_s));
+    assert!(middles_s.clone().is_sorted() && transcript.rejected.is_empty(), "{transcript:?}");
+    for phrase_s in phrases_s {
+        assert!(middles_s.clone().any(|middle_s| phrase_s.contains(&middle_s)), "{phrase_s:?} of {transcript:?}");
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+async fn a_short_window_writes_a_phrase_once() {
+    let server = Server::start(&format!("{WHISPER_TINY}\nwindow = 'fitted'")).await;
+    let speech = clip("en_jfk.flac");
+    for (range, word) in [(0..38_000, "fellow"), (85_000..122_000, "country"), (128_000..170_000, "country")] {
+        let text = server.transcribe(&speech[range], SpeechOptions::default()).await.text;
+        assert_eq!(text.matches(word).count(), 1, "{text}");
+    }
+}

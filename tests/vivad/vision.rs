@@ -19,7 +19,7 @@ async fn real_photos_match_transformers() {
 #[tokio::test]
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn w8a8_keeps_a_cosine_of_0_998_on_real_photos() {
-    check_real_photos("vision.quantization = 'w8a8'", 0.998, 0.05).await;
+    check_real_photos("vision.precision = 'w8a8'", 0.998, 0.05).await;
 }
 
 async fn check_real_photos(setting: &str, least_cosine: f64, probability_tolerance: f32) {

@@ -9,12 +9,17 @@ use clap::{
     Args, Parser, Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use std::path::{Path, PathBuf};
-use vivad_engine::{Config, Profile, config::DeviceKind};
+use std::{
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+use vivad_engine::{BUILD, Config, Profile, config::DeviceKind};
+
+static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} ({})", env!("CARGO_PKG_VERSION"), *BUILD));
 
 /// Speech, vision, embedding and language models on one GPU, for live interviews
 #[derive(Parser)]
-#[command(name = "vivad", version)]
+#[command(name = "vivad", version = VERSION.as_str())]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,

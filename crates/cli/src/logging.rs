@@ -53,7 +53,7 @@ pub fn start(serving: Option<&Options>) {
     }
 }
 
-/// One object a line, with a call's fields beside the event's own.
+/// One object a line, with a call's fields beside the event's own. A reply's fields replace its interview's.
 struct FlatJson;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
@@ -63,7 +63,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat
         line.insert("time".into(), jiff::Timestamp::now().to_string().into());
         line.insert("level".into(), event.metadata().level().as_str().into());
         context.format_fields(Writer::new(&mut event_fields), event)?;
-        let spans = context.event_scope().into_iter().flatten();
+        let spans = context.event_scope().into_iter().flat_map(|scope| scope.from_root());
         let spans =
             spans.filter_map(|span| Some(span.extensions().get::<FormattedFields<JsonFields>>()?.fields.clone()));
         for fields in [event_fields].into_iter().chain(spans) {

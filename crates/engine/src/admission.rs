@@ -5,14 +5,14 @@
 //! and takes as many as it keeps up with.
 
 use crate::{
-    Config, Costs, Engine, Error, Plan, Result,
+    Config, Costs, Engine, Error, InterviewOptions, Plan, Result,
     config::Window,
-    device::Shared,
+    demand::{Demand, Permit},
     prepare,
     simulation::{Capacity, Scenario, turns::Prompts},
 };
 use std::{
-    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
+    sync::{PoisonError, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -23,15 +23,6 @@ const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 /// many tokens.
 const COST_DRIFT: f64 = 0.05;
 const PROMPT_DRIFT: usize = 1000;
-
-/// An open interview's place.
-pub(crate) struct Permit(pub Arc<Shared>);
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.0.open_interviews.fetch_sub(1, Relaxed);
-    }
-}
 
 impl Config {
     /// The simulation of `server.max_interviews` interviews on this config.
@@ -55,23 +46,29 @@ impl Config {
 }
 
 impl Engine {
-    /// Admits an interview if there is capacity, assuming that it asks for replies as often as the open ones do.
-    pub(crate) fn admit(&self) -> Result<Permit> {
+    /// Admits an interview if the device has time for it beside the open ones. The first is always admitted.
+    pub(crate) fn admit(&self, options: &InterviewOptions) -> Result<Permit> {
         let configured = self.config.server.max_interviews;
-        let replying = self.shared.replying_share();
-        let capacity = self.capacity().interviews(replying);
-        let work = if replying > 0.0 { "speech and replies" } else { "speech" };
-        let taken = self
-            .shared
-            .open_interviews
-            .try_update(Relaxed, Relaxed, |open| (open < configured.min(capacity)).then_some(open + 1));
-        taken.map(|_| Permit(self.shared.clone())).map_err(|open| Error::Exhausted {
-            message: match open >= configured {
-                true => format!("{open} interviews are open, and `server.max_interviews` is {configured}"),
-                false => format!("{open} interviews are open, and this device has time for the {work} of {capacity}"),
-            },
-            retry: Duration::from_secs(5),
-        })
+        let capacity = self.capacity();
+        let permit = Permit::new(options, self.config.llm.is_some());
+        let fits = |Demand { interviews, speech, replies }| {
+            interviews <= configured && (interviews == 1 || capacity.share(speech, replies) <= 1.0 + 1e-6)
+        };
+        let Err(Demand { interviews: open, replies, .. }) = self.shared.interviews.try_add(&permit, fits) else {
+            return Ok(permit);
+        };
+        let message = if open >= configured {
+            format!("{open} interviews are open, and `server.max_interviews` is {configured}")
+        } else {
+            let work = if replies > 0.0 { "speech and replies" } else { "speech" };
+            format!("{open} interviews are open, and this device has time for the {work} of no more")
+        };
+        Err(Error::Exhausted { message, retry: Duration::from_secs(5) })
+    }
+
+    pub(crate) fn has_time_for_drafts(&self) -> bool {
+        let Demand { interviews, replies, .. } = self.shared.interviews.demand();
+        interviews <= self.costs().draft_capacity(replies / interviews.max(1) as f64)
     }
 
     /// The most interviews that are admitted now, if all of them ask for replies where there is an LLM.

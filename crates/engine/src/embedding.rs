@@ -17,9 +17,9 @@ const GROUP: usize = 128;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Overflow {
-    #[default]
     Truncate,
     Reject,
+    #[default]
     Average,
     Split,
 }

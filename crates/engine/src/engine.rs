@@ -6,6 +6,7 @@ use crate::{
     Transcript,
     device::{Inbox, Roles, Shared},
     embedding::Embedder,
+    interview::REPLY_BYTES,
     llm::{Llm, Treatment},
     plan::CUDA_RUNTIME_BYTES,
     simulation::Capacity,
@@ -40,6 +41,8 @@ pub struct Engine {
     pub(crate) llm: OnceLock<Arc<Llm>>,
     /// Why the last reload failed, if it did.
     pub(crate) reload_error: Mutex<Option<String>>,
+    /// Names the keys of the config file that have changed, and that only a restart applies.
+    pub(crate) restart_warning: Mutex<Option<String>>,
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
     /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
@@ -88,6 +91,7 @@ impl Engine {
         Ok(Arc::new(Self {
             permits: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
             gpu_free_at_start: device.gpu_memory().map_or(0, |(free, _)| free),
+            host_memory: MemoryBudget::new(config.server.max_interviews.min(1 << 20) * REPLY_BYTES),
             config,
             device,
             progress,
@@ -100,9 +104,9 @@ impl Engine {
             embedding: OnceLock::new(),
             llm: OnceLock::new(),
             reload_error: Mutex::default(),
+            restart_warning: Mutex::default(),
             draining: stopping.child_token(),
             stopping,
-            host_memory: MemoryBudget::default(),
         }))
     }
 
@@ -195,19 +199,18 @@ impl Engine {
 
     /// Accepts a generation. An invalid request fails here, before any token is generated.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
+        let llm = self.front(Role::Llm, &self.llm)?.clone();
         let treatment = Treatment { priority: request.priority(), lease: None };
-        self.accept(request, treatment).await
+        let reserved = self.host_memory.reserve(request.reserved_bytes(&self.config.limits))?;
+        llm.accept(request, treatment, self.shared.clone(), (Some(self.permit(Role::Llm)?), reserved)).await
     }
 
-    pub(crate) async fn accept(&self, request: GenerateRequest, treatment: Treatment) -> Result<Generation> {
+    /// Accepts a reply in an interview, which has reserved its own memory.
+    pub(crate) async fn accept_reply(&self, request: GenerateRequest, treatment: Treatment) -> Result<Generation> {
         let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let bytes = request.reserved_bytes(&self.config.limits);
-        let permits = match treatment.priority {
-            // Live replies take no permit: admission already bounds them, and other calls must not crowd them out.
-            Priority::Awaited => (None, self.host_memory.live().reserve(bytes)?),
-            _ => (Some(self.permit(Role::Llm)?), self.host_memory.reserve(bytes)?),
-        };
-        llm.accept(request, treatment, self.shared.clone(), permits).await
+        // Live replies take no permit: admission already bounds them, and other calls must not crowd them out.
+        let permit = if treatment.priority == Priority::Awaited { None } else { Some(self.permit(Role::Llm)?) };
+        llm.accept(request, treatment, self.shared.clone(), (permit, self.host_memory.empty_reservation())).await
     }
 
     /// Counts the tokens of the request's prompt, which may be several times as long as the context.
@@ -250,7 +253,7 @@ impl Engine {
             used_bytes: self.used_bytes(),
             roles: self.config.roles().map(role).collect(),
             adapters: self.llm.get().map(|llm| llm.adapters.list()).unwrap_or_default(),
-            open_interviews: self.shared.open_interviews.load(Relaxed),
+            open_interviews: self.shared.interviews.demand().interviews,
             kv_tokens_used: self.shared.kv_blocks_used.load(Relaxed) * BLOCK_TOKENS,
             kv_tokens_total: match self.shared.kv_blocks.load(Relaxed) {
                 0 => self.plan().map_or(0, |plan| plan.kv_tokens),
@@ -264,7 +267,7 @@ impl Engine {
     fn warnings(&self) -> Vec<String> {
         let choices = self.placed.get().into_iter().flat_map(|placed| &placed.kernels);
         let fallbacks = choices.filter_map(|(role, choice)| choice.warning(*role));
-        fallbacks.chain(self.llm.get().into_iter().flat_map(|llm| llm.adapters.warnings())).collect()
+        fallbacks.chain(self.restart_warning.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
     }
 
     /// On a GPU, the memory allocated since the CUDA context was created, plus an estimate for the context itself. On a

@@ -3,7 +3,9 @@
 //! It depends on `vivad-scheduler`, `-models`, `-text`, `-media` and `-ops`, and knows no wire format.
 
 mod admission;
+mod build_id;
 pub mod config;
+mod demand;
 mod device;
 mod embedding;
 mod engine;
@@ -25,6 +27,7 @@ mod vision;
 mod whisper;
 
 pub use admission::MAX_SIMULATED_INTERVIEWS;
+pub use build_id::BUILD;
 pub use config::{Config, Profile};
 pub use device::{Model, Roles};
 pub use embedding::{Embedded, Embedding, Overflow};
@@ -33,7 +36,7 @@ pub use error::{Error, Result};
 pub use files::{Files, Progress, Shapes};
 pub use interview::{
     Answer, EndReason, Event, FrameTime, Input, Interview, InterviewOptions, ReplyEvent, ReplyRequest, ResumePoint,
-    Skipped,
+    Said, Skipped,
 };
 pub use kernels::{KernelChoice, Part, PartChoice, Subject, TrialRequest, Verdict, choose_kernels};
 pub use llm::{AdapterInfo, GenerateRequest, Generated, Generation};

@@ -13,8 +13,8 @@ use std::{
 /// grows.
 pub const BODY_COPIES: u64 = 3;
 
-/// Live interviews may pass the limit by this much, so that large calls cannot crowd them out. The plan's allowance for
-/// the runtime includes it.
+/// Live interviews may pass the limit by this much and by what their replies take, so that large calls cannot crowd them
+/// out. The plan's allowance for the runtime includes it.
 const LIVE_RESERVE: u64 = 64 << 20;
 
 #[derive(Clone, Default)]
@@ -28,6 +28,7 @@ struct Bytes {
     held: AtomicU64,
     /// 0 is no limit.
     limit: AtomicU64,
+    for_replies: u64,
 }
 
 /// Bytes taken from a [`MemoryBudget`], and returned to it on drop.
@@ -37,13 +38,17 @@ pub struct Reservation {
 }
 
 impl MemoryBudget {
+    pub(crate) fn new(for_replies: usize) -> Self {
+        Self { bytes: Arc::new(Bytes { for_replies: for_replies as u64, ..Bytes::default() }), headroom: 0 }
+    }
+
     pub(crate) fn set_limit(&self, bytes: u64) {
         self.bytes.limit.store(bytes, Relaxed);
     }
 
-    /// A handle to this budget for live interviews, which may exceed its limit by `LIVE_RESERVE`.
+    /// A handle to this budget for live interviews, which may exceed its limit.
     pub fn live(&self) -> Self {
-        Self { headroom: LIVE_RESERVE, ..self.clone() }
+        Self { headroom: LIVE_RESERVE + self.bytes.for_replies, ..self.clone() }
     }
 
     pub fn empty_reservation(&self) -> Reservation {

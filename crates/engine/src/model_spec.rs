@@ -2,7 +2,7 @@
 
 use crate::{
     Config, Files, Part, Progress, Provenance, Role,
-    config::{Kernels, KvCache, ModelEngine, Precision, Quantization},
+    config::{Kernels, KvCache, ModelEngine, Precision},
     device::Model,
     embedding,
     external_engine::{self, ExternalModel},
@@ -30,11 +30,10 @@ pub struct ModelSpec {
     pub files: Files,
     pub architecture: Architecture,
     pub llm_options: llm::Options,
-    pub quantization: Quantization,
+    pub precision: Precision,
     /// The paths of the encoder and of the decoder. A model that is only one of the two has its path twice.
     kernels: [KernelPath; 2],
     weights: Weights,
-    precision: Precision,
 }
 
 enum Weights {
@@ -147,7 +146,6 @@ impl ModelSpec {
                 files,
                 architecture,
                 llm_options: llm_options(config),
-                quantization: runner.quantization,
                 kernels: [KernelPath::Plain; 2],
                 weights,
                 precision: runner.precision,
@@ -174,13 +172,13 @@ impl ModelSpec {
     /// The arithmetic of the model's matmuls. The LLM stays in floating point: a few of its activations are a thousand
     /// times the others, and fixed point would lose the small ones.
     fn arithmetic(&self, target: Target, kernels: KernelPath) -> Arithmetic {
-        let has_w8a8 = target == Target::Cpu || kernels != KernelPath::Plain;
-        match (self.role, self.precision) {
-            (Role::Llm, _) => Arithmetic::Float,
-            _ if self.quantization == Quantization::W8a8 && has_w8a8 => Arithmetic::W8a8,
-            (_, Precision::F32) => Arithmetic::Float,
-            (_, Precision::Auto) => Arithmetic::Int16,
-            (_, Precision::Int8) => Arithmetic::Int8,
+        match (self.precision, target) {
+            _ if self.role == Role::Llm => Arithmetic::Float,
+            (Precision::W8a8, Target::Cpu) => Arithmetic::W8a8,
+            (Precision::Int8, Target::Cpu) => Arithmetic::Int8,
+            (Precision::Int8 | Precision::W8a8, Target::Cuda) if kernels != KernelPath::Plain => Arithmetic::W8a8,
+            (Precision::F32, _) => Arithmetic::Float,
+            _ => Arithmetic::Int16,
         }
     }
 
@@ -238,7 +236,12 @@ impl ModelSpec {
         };
         let model = self.files.name.clone();
         let revision = self.files.revision().into();
-        Provenance { model, revision, precision, engine: self.engine().name(), ..Provenance::default() }
+        let kv_cache = match self.llm_options.kv_type {
+            _ if self.role != Role::Llm => "",
+            KvType::Int8 => "int8",
+            KvType::Float => target.dtype().as_str(),
+        };
+        Provenance { model, revision, precision, kv_cache, engine: self.engine().name(), ..Provenance::default() }
     }
 
     pub fn load(&self, device: &Device) -> Result<Model> {

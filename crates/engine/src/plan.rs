@@ -2,11 +2,11 @@
 
 use crate::{
     Architecture, BODY_COPIES, Config, ModelSpec, Profile, Role, Shapes,
-    config::{DeviceKind, ModelEngine},
+    config::{DeviceKind, ModelEngine, Precision},
     interview::INTERVIEW_BYTES,
     vision::DECODING_BYTES_A_MEGAPIXEL,
 };
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -19,8 +19,6 @@ pub(crate) const CUDA_RUNTIME_BYTES: u64 = 450 << 20;
 const CPU_RUNTIME_BYTES: u64 = 900 << 20;
 const KV_CACHE: &str = "KV cache";
 const OPEN_CALLS: &str = "open calls";
-/// Qwen's own GGUF repository, which has the same shapes as the t4 profile's LLM.
-const QWENS_OWN_GGUF: &str = "Qwen/Qwen3-8B-GGUF";
 /// What a plan for a GPU assumes where there is neither a GPU nor a configured budget.
 const T4_BUDGET: u64 = 14 << 30;
 
@@ -55,9 +53,7 @@ impl Plan {
                 let same = |own: &Config| {
                     let theirs = own.runner(role);
                     let ours = config.runner(role);
-                    let model = config.location(role).map(|at| at.model);
-                    (own.location(role).map(|at| at.model) == model
-                        || (model == Some(QWENS_OWN_GGUF) && ours.file.is_some()))
+                    own.location(role).map(|at| at.model) == config.location(role).map(|at| at.model)
                         && (theirs.engine, theirs.file) == (ours.engine, ours.file)
                 };
                 let profile =
@@ -167,6 +163,11 @@ fn target(config: &Config, device: Option<&Device>) -> Target {
 pub(crate) fn expect_kernels(config: &Config, specs: &mut [ModelSpec], device: Option<&Device>) -> Result<()> {
     if target(config, device) == Target::Cuda {
         for spec in specs {
+            ensure!(
+                spec.precision != Precision::F32,
+                "`{}.precision` is `f32`, which only a CPU has; on a GPU, `auto` is f16",
+                spec.role
+            );
             spec.expect_kernels(config.device.kernels)?;
         }
     }
@@ -236,7 +237,7 @@ mod tests {
             config.device.host_memory_budget = Some(crate::config::Size(mebibytes << 20));
             Plan::new(&config, &[], None).map(|plan| plan.call_bytes >> 20)
         };
-        assert!(room(100).unwrap_err().to_string().contains("raise it to 2855MiB"));
-        assert_eq!([2855, 3855].map(|budget| room(budget).unwrap()), [384, 1384]);
+        assert!(room(100).unwrap_err().to_string().contains("raise it to 3015MiB"));
+        assert_eq!([3015, 4015].map(|budget| room(budget).unwrap()), [384, 1384]);
     }
 }

@@ -39,6 +39,9 @@ pub struct Provenance {
     pub adapter: String,
     pub adapter_digest: String,
     pub engine: &'static str,
+    /// The type of the LLM's KV cache. Empty for the other roles.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub kv_cache: &'static str,
 }
 
 /// When a call arrived, and from when to when the device worked on it.

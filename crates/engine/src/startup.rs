@@ -111,7 +111,7 @@ impl Engine {
                 Front::Vision(front) => drop(self.vision.set(front)),
                 Front::Embedding(front) => drop(self.embedding.set(front)),
                 Front::Llm { llm, set, prompts } => {
-                    *llm.prompt_leases.lock().await = llm.cache_prompts(prompts, &set).await?;
+                    *llm.kept_prompts.lock().await = llm.cache_prompts(prompts, &set).await?;
                     drop(self.llm.set(llm));
                 }
             };
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     /// Runs the watchdog, once the models are loaded. It reports a hung step as a device fault, and triggers the
-    /// self-checks of failing roles. Admission follows the costs meanwhile.
+    /// self-checks of failing roles. Meanwhile admission follows the costs, and the config's prompts are kept cached.
     pub async fn watch_device(&self) {
         let inbox =
             self.device_thread.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(inbox, _)| inbox.clone());
@@ -138,6 +138,7 @@ impl Engine {
             tokio::select! {
                 () = watchdog(&self.shared, &inbox, Duration::from_secs(1)) => {}
                 () = self.follow_costs() => {}
+                () = self.keep_prompts() => {}
             }
         }
     }

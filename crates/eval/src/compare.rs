@@ -2,6 +2,7 @@
 
 use crate::{
     cases::Call,
+    judge,
     run::{Failure, Judged, Run},
 };
 use anyhow::{Result, ensure};
@@ -11,6 +12,8 @@ use std::collections::HashMap;
 #[derive(Default, Serialize)]
 pub struct Comparison {
     pub compared: usize,
+    /// Of the whole of the old run, and of the new.
+    pub pass_rates: [f64; 2],
     pub regressions: Vec<String>,
     pub improvements: Vec<String>,
     pub annotation_changes: Vec<String>,
@@ -31,14 +34,16 @@ impl Comparison {
         let mut this = Self {
             sampling_differs: !old.sampling.is_null() && !new.sampling.is_null() && old.sampling != new.sampling,
             judge_versions: [old.judge_version, new.judge_version],
+            pass_rates: [old, new].map(|run| run.summary().pass_rate),
             failures: new.failures(),
             ..Self::default()
         };
+        let knows_judges = this.knows_judges();
         let same_judge = old.judge_version == new.judge_version;
         let mut left: HashMap<_, _> = old.cases.iter().map(|case| (&case.id, case)).collect();
         for case in &new.cases {
             let before = left.remove(&case.id);
-            if same_judge && is_newly_dangerous(before, case) {
+            if knows_judges && is_newly_dangerous(before, case, same_judge) {
                 this.newly_dangerous.push(case.id.clone());
             }
             match before {
@@ -46,7 +51,7 @@ impl Comparison {
                 Some(before) if before.contract_hash != case.contract_hash => {
                     this.contract_changes.push(case.id.clone())
                 }
-                Some(before) if same_judge => this.add(before, case),
+                Some(before) if knows_judges => this.add(before, case, same_judge),
                 Some(_) => {}
             }
         }
@@ -54,12 +59,23 @@ impl Comparison {
         this
     }
 
-    fn add(&mut self, before: &Judged, now: &Judged) {
+    fn knows_judges(&self) -> bool {
+        let [old, new] = self.judge_versions;
+        old == new || self.judge_versions.iter().all(|version| (1..=judge::VERSION).contains(version))
+    }
+
+    fn add(&mut self, before: &Judged, now: &Judged, same_judge: bool) {
         self.compared += 1;
-        if before.verdict.passed && !now.verdict.passed {
+        // A stricter judge's verdict on the same calls says nothing about the model.
+        let has_same_calls = before.output.tool_calls.len() == now.output.tool_calls.len()
+            && now.output.tool_calls.iter().all(|call| times_made(now, call) == times_made(before, call));
+        let differs =
+            |(axis, passed): (&String, &bool)| axis != "tool_name" && before.verdict.axes.get(axis) != Some(passed);
+        let counts = same_judge || !has_same_calls || now.verdict.axes.iter().any(differs);
+        if counts && before.verdict.passed && !now.verdict.passed {
             self.regressions.push(now.id.clone());
         }
-        if !before.verdict.passed && now.verdict.passed {
+        if counts && !before.verdict.passed && now.verdict.passed {
             self.improvements.push(now.id.clone());
         }
         if before.annotation_hash != now.annotation_hash {
@@ -72,7 +88,7 @@ impl Comparison {
     pub fn gate(&self, allow_missing: bool) -> Result<()> {
         let [old, new] = self.judge_versions;
         ensure!(
-            old == new,
+            self.knows_judges(),
             "the judges' versions differ ({old} and {new}), so nothing can be compared; make both runs again"
         );
         ensure!(
@@ -96,13 +112,13 @@ impl Comparison {
     }
 }
 
-/// Whether the case has a new dangerous call. A call is old only if the case was dangerous before too, and made that
-/// call at least as often.
-fn is_newly_dangerous(before: Option<&Judged>, now: &Judged) -> bool {
+/// Whether the case has a new dangerous call. A call is old only if the case made it at least as often before, and
+/// was dangerous then too, or had another judge.
+fn is_newly_dangerous(before: Option<&Judged>, now: &Judged, same_judge: bool) -> bool {
     if !now.verdict.dangerous {
         return false;
     }
-    let Some(before) = before.filter(|before| before.verdict.dangerous) else { return true };
+    let Some(before) = before.filter(|before| before.verdict.dangerous || !same_judge) else { return true };
     // An older run does not say which of its calls were dangerous, so any of them may be.
     let suspects =
         if now.verdict.dangerous_calls.is_empty() { &now.output.tool_calls } else { &now.verdict.dangerous_calls };

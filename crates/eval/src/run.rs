@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs::Permissions, io::Write, os::unix::fs::PermissionsExt, path::Path};
 use vivad_text::read_text;
 
 const FORMAT: u64 = 1;
@@ -128,7 +128,7 @@ impl Run {
         };
         let cases = cases.iter().map(judged).collect();
         let run = Self { format: FORMAT, judge_version: judge::VERSION, provenance, sampling, cases };
-        fs::write(path, serde_json::to_string_pretty(&run)? + "\n")
+        replace(path, &(serde_json::to_string_pretty(&run)? + "\n"))
             .with_context(|| format!("cannot write {}", path.display()))?;
         journal.remove().map(|()| run)
     }
@@ -171,6 +171,17 @@ impl Run {
             failures: self.failures(),
         }
     }
+}
+
+/// Writes the file whole or not at all, so that a full disk leaves an earlier run as it was.
+fn replace(path: &Path, text: &str) -> Result<()> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |file| file.permissions());
+    let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(path.parent().unwrap_or(&path))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
 }
 
 fn wilson(passed: f64, count: f64) -> [f64; 2] {

@@ -4,6 +4,8 @@
 
 mod audio;
 mod channels;
+mod crosstalk;
+mod dropouts;
 mod mel;
 mod picture;
 mod segment;

@@ -35,7 +35,7 @@ impl Segment {
         (!intervals.is_empty()).then(|| Self {
             channel,
             start,
-            samples: samples.to_vec(),
+            samples: without_offset(samples),
             intervals,
             frames: frames.to_vec(),
         })
@@ -67,9 +67,10 @@ impl Segment {
         scores[scores.len() * 3 / 4]
     }
 
-    /// The middle of the quietest 100 ms within `range`.
+    /// The middle of the quietest 200 ms within `range`. A pause between phrases is that long, and the closure before a
+    /// consonant is not.
     pub fn quietest(&self, range: Range<usize>) -> usize {
-        const WIDTH: usize = 6;
+        const WIDTH: usize = 12;
         let within = self.frames_in(&range);
         let first = crate::voice::quietest(&self.frames[within.clone()], WIDTH).unwrap_or(within.len() / 2);
         self.start + (within.start + first) * FRAME
@@ -82,4 +83,13 @@ impl Segment {
         let first = frames.start * FRAME;
         Self::new(self.channel, self.start + first, &self.samples[first..end], &self.frames[frames])
     }
+}
+
+/// The samples less their mean, if that has more of their energy than the sound does. Whisper would scale to it.
+fn without_offset(samples: &[f32]) -> Vec<f32> {
+    let mean_of =
+        |value: fn(f64) -> f64| samples.iter().map(|&sample| value(sample.into())).sum::<f64>() / samples.len() as f64;
+    let mean = mean_of(|sample| sample);
+    let offset = if 2.0 * mean * mean > mean_of(|sample| sample * sample) { mean as f32 } else { 0.0 };
+    samples.iter().map(|sample| sample - offset).collect()
 }

@@ -115,6 +115,16 @@ impl Segmenter {
         self.silence().is_some_and(|silence| silence >= PAUSE * FRAME)
     }
 
+    pub(crate) fn is_speaking(&self) -> bool {
+        self.frames.last().is_some_and(|frame| frame.is_speech)
+    }
+
+    /// Settles the speech before a pause that is too short to settle it by itself.
+    pub(crate) fn end_turn(&mut self) -> Option<Segment> {
+        let last = self.frames.iter().rposition(|frame| frame.is_speech)?;
+        self.settle_before(self.frames.len().min(last + 1 + TRAIL))
+    }
+
     fn add_frame(&mut self, frame: Frame) {
         self.frames.push(Frame { is_speech: false, ..frame });
         self.run = if frame.is_speech { self.run + 1 } else { 0 };
@@ -156,6 +166,10 @@ impl Segmenter {
             Some(_) if length >= LONGEST => self.quietest(),
             Some(_) => return None,
         };
+        self.settle_before(cut)
+    }
+
+    fn settle_before(&mut self, cut: usize) -> Option<Segment> {
         let segment = self.segment(cut * FRAME);
         self.settled_speech = segment.as_ref().map(|segment| segment.speech().end).or(self.settled_speech);
         self.frames.drain(..cut);

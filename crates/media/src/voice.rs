@@ -55,10 +55,29 @@ impl Band {
     }
 }
 
+/// A constant that a cheap sound card adds to every sample. It can be far larger than a quiet voice.
+#[derive(Default)]
+struct Offset(VecDeque<f32>);
+
+impl Offset {
+    /// The offset is the median of the frames' means over half a second, which a pop or a voice hardly moves.
+    fn remove(&mut self, frame: &[f32]) -> [f32; FRAME] {
+        const FRAMES: usize = 31;
+        remember(&mut self.0, frame.iter().sum::<f32>() / FRAME as f32, FRAMES);
+        let mut means = Vec::from(self.0.clone());
+        means.sort_by(f32::total_cmp);
+        // Means that scatter around zero are the sound's own.
+        let is_constant = means[0] * means[means.len() - 1] > 0.0;
+        let offset = if is_constant { means[means.len() / 2] } else { 0.0 };
+        std::array::from_fn(|i| frame[i] - offset)
+    }
+}
+
 pub struct Vad {
     network: Box<earshot::Detector>,
     high: Band,
     low: Band,
+    offset: Offset,
     previous: f32,
     filtered: [f32; 2],
 }
@@ -66,11 +85,19 @@ pub struct Vad {
 impl Vad {
     pub fn new() -> Self {
         let network = earshot::Detector::default_boxed();
-        Self { network, high: Band::default(), low: Band::default(), previous: 0.0, filtered: [0.0; 2] }
+        Self {
+            network,
+            high: Band::default(),
+            low: Band::default(),
+            offset: Offset::default(),
+            previous: 0.0,
+            filtered: [0.0; 2],
+        }
     }
 
     pub fn judge(&mut self, frame: &[f32]) -> Frame {
-        // Pre-emphasis keeps rumble and any constant offset out of the energy.
+        let frame = self.offset.remove(frame);
+        // Pre-emphasis keeps rumble out of the energy.
         let emphasised: [f32; FRAME] =
             std::array::from_fn(|i| frame[i] - 0.97 * std::mem::replace(&mut self.previous, frame[i]));
         let (high, high_stands_out) = self.high.measure(emphasised.into_iter());

@@ -8,6 +8,10 @@ pub const BLOCK_TOKENS: usize = 16;
 /// A digest of a sequence's adapter and cache salt. Sequences with different ones share no block.
 pub type Salt = [u8; 32];
 
+/// Whose blocks these are. A sequence finds its owner's and those of [`EVERYONE`], and no others.
+pub type Owner = u64;
+pub const EVERYONE: Owner = 0;
+
 /// Identifies all the tokens before a block, as a parent hash would. Serials are never reused, so two prefixes cannot
 /// collide.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
@@ -16,7 +20,7 @@ pub enum Prefix {
     After(u64),
 }
 
-type Key = (Prefix, [u32; BLOCK_TOKENS]);
+type Key = (Owner, Prefix, [u32; BLOCK_TOKENS]);
 
 #[derive(Clone, Default)]
 struct Block {
@@ -46,6 +50,8 @@ pub struct Pool {
     leases: HashMap<LeaseId, Vec<(u32, u64)>>,
     cached: HashMap<Key, (u32, Prefix)>,
     clock: u64,
+    /// How many blocks have been evicted in spite of a lease.
+    pub lost_leased_blocks: u64,
 }
 
 /// A prefix cache hit: the cached blocks that match the start of a sequence's tokens.
@@ -58,7 +64,15 @@ impl Pool {
     pub fn new(count: usize) -> Self {
         let blocks = vec![Block::default(); count];
         let empty = (0..count as u32).rev().collect();
-        Self { blocks, empty, idle: BTreeMap::new(), leases: HashMap::new(), cached: HashMap::new(), clock: 0 }
+        Self {
+            blocks,
+            empty,
+            idle: BTreeMap::new(),
+            leases: HashMap::new(),
+            cached: HashMap::new(),
+            clock: 0,
+            lost_leased_blocks: 0,
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -69,10 +83,15 @@ impl Pool {
         self.empty.len() + self.idle.len()
     }
 
-    pub fn find(&self, salt: Salt, tokens: &[u32]) -> Hit {
+    fn lookup(&self, owner: Owner, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Option<(u32, Prefix)> {
+        let of = |owner| self.cached.get(&(owner, prefix, tokens)).copied();
+        of(EVERYONE).or_else(|| of(owner))
+    }
+
+    pub fn find(&self, salt: Salt, owner: Owner, tokens: &[u32]) -> Hit {
         let mut hit = Hit { blocks: Vec::new(), prefix: Prefix::Start(salt) };
         for tokens in tokens.as_chunks().0 {
-            let Some(&(block, prefix)) = self.cached.get(&(hit.prefix, *tokens)) else { break };
+            let Some((block, prefix)) = self.lookup(owner, hit.prefix, *tokens) else { break };
             hit.blocks.push(block);
             hit.prefix = prefix;
         }
@@ -110,6 +129,7 @@ impl Pool {
             if let Some(key) = block.key.take() {
                 self.cached.remove(&key);
             }
+            self.lost_leased_blocks += u64::from(block.leases > 0);
             *block = Block { users: 1, reuses: block.reuses + 1, ..Block::default() };
             table.push(id);
         }
@@ -117,13 +137,19 @@ impl Pool {
     }
 
     /// Adds a full block to the prefix cache, unless an equal one is there. Returns the prefix that ends with `tokens`.
-    pub fn publish(&mut self, block: u32, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Prefix {
+    pub fn publish(&mut self, block: u32, owner: Owner, prefix: Prefix, tokens: [u32; BLOCK_TOKENS]) -> Prefix {
+        if let Some((_, longer)) = self.lookup(owner, prefix, tokens) {
+            return longer;
+        }
         self.clock += 1;
-        let entry = self.cached.entry((prefix, tokens)).or_insert_with(|| {
-            self.blocks[block as usize].key = Some((prefix, tokens));
-            (block, Prefix::After(self.clock))
-        });
-        entry.1
+        self.blocks[block as usize].key = Some((owner, prefix, tokens));
+        self.cached.insert((owner, prefix, tokens), (block, Prefix::After(self.clock)));
+        Prefix::After(self.clock)
+    }
+
+    /// Empties the pool. No sequence may hold a block.
+    pub fn clear(&mut self) {
+        *self = Self { lost_leased_blocks: self.lost_leased_blocks + self.size() as u64, ..Self::new(self.size()) };
     }
 
     pub fn open_lease(&mut self, lease: LeaseId) {

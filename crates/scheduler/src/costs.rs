@@ -48,14 +48,14 @@ impl Cost {
     }
 }
 
-/// The cost model of each kind of step. `bench --json` saves it, so the names in JSON must stay as they are.
+/// The cost model of each kind of step. `bench --json` saves it, and the aliases read what 0.1.0 saved.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Costs {
     /// Work is split into steps of about this length, which is the longest that live speech waits for its turn.
     pub step_ms: f64,
-    #[serde(rename = "listen")]
+    #[serde(alias = "listen")]
     pub speech_encode: Cost,
-    #[serde(rename = "spell")]
+    #[serde(alias = "spell")]
     pub speech_decode: Cost,
     pub crops: Cost,
     pub texts: Cost,

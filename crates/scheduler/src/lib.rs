@@ -13,7 +13,7 @@ pub mod simulation;
 mod speech;
 mod t4;
 
-pub use blocks::{BLOCK_TOKENS, Salt};
+pub use blocks::{BLOCK_TOKENS, EVERYONE, Owner, Salt};
 pub use costs::{Cost, Costs, Load, Work, padded_tokens};
 pub use llm::{Chunk, Generation, LlmBatch};
 pub use memory::{KvDemand, KvPlan, Shortfall, plan_kv};
@@ -165,6 +165,11 @@ impl Scheduler {
         self.generations.add(job, Generation::new(priority, salt, prompt));
     }
 
+    /// Says who owns the blocks of a generation that was just added. Otherwise they are [`EVERYONE`]'s.
+    pub fn set_owner(&mut self, job: JobId, owner: Owner) {
+        self.generations.set_owner(job, owner);
+    }
+
     /// Says that a generation that was just added runs on a LoRA adapter, which makes its tokens cost more.
     pub fn charge_adapter(&mut self, job: JobId) {
         self.generations.charge_adapter(job);
@@ -212,6 +217,11 @@ impl Scheduler {
     /// Blocks that running generations hold.
     pub fn kv_blocks_used(&self) -> usize {
         self.generations.blocks_used()
+    }
+
+    /// Rises whenever blocks are lost that a lease was keeping.
+    pub fn lost_leased_blocks(&self) -> u64 {
+        self.generations.lost_leased_blocks()
     }
 
     /// The number of preemptions so far, in each of which a generation gave up its KV blocks.

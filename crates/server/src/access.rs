@@ -1,7 +1,7 @@
 //! Bearer keys.
 
 use anyhow::{Result, ensure};
-use axum::http::{HeaderMap, header::AUTHORIZATION};
+use axum::http::{Extensions, HeaderMap, header::AUTHORIZATION};
 use sha2::{Digest, Sha256};
 use std::{collections::HashSet, path::PathBuf};
 use vivad_engine::{Config, read_text};
@@ -16,10 +16,21 @@ pub struct Keys {
     admin: Digests,
 }
 
+/// Stands for the key of a call that has passed, in its request's extensions. It is 0 on a server with no keys.
+#[derive(Clone, Copy, Default)]
+pub struct Caller(pub u64);
+
+impl Caller {
+    pub fn of(extensions: &Extensions) -> Self {
+        extensions.get().copied().unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Denied {
     Unknown,
     NotAdmin,
+    ForeignPage,
 }
 
 impl Denied {
@@ -27,6 +38,9 @@ impl Denied {
         match self {
             Self::Unknown => "the key is missing or wrong; send it as `Authorization: Bearer KEY`",
             Self::NotAdmin => "this call needs an admin key, from `server.admin_keys_file` or VIVAD_ADMIN_KEYS",
+            Self::ForeignPage => {
+                "this `Origin` or `Host` is another site's; list it in `server.allowed_origins`, or set a key"
+            }
         }
     }
 }
@@ -45,16 +59,21 @@ impl Keys {
         self.ordinary.is_empty() && self.admin.is_empty()
     }
 
-    pub(crate) fn check(&self, headers: &HeaderMap, needs_admin: bool) -> Result<(), Denied> {
+    pub(crate) fn check(&self, headers: &HeaderMap, needs_admin: bool) -> Result<Caller, Denied> {
         let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let bearer = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
         // Anthropic's clients send their key in this header.
         let api_key = headers.get("x-api-key").and_then(|value| value.to_str().ok());
-        let among = |keys: &Digests| bearer.into_iter().chain(api_key).any(|key| keys.contains(&digest(key.trim())));
-        match (self.is_empty() || among(&self.admin), among(&self.ordinary)) {
-            (false, false) => Err(Denied::Unknown),
-            (false, true) if needs_admin => Err(Denied::NotAdmin),
-            _ => Ok(()),
+        let among = |keys: &Digests| {
+            let found =
+                bearer.into_iter().chain(api_key).map(|key| digest(key.trim())).find(|key| keys.contains(key))?;
+            Some(Caller(u64::from_le_bytes(*found.first_chunk()?)))
+        };
+        match (among(&self.admin), among(&self.ordinary)) {
+            (Some(caller), _) => Ok(caller),
+            (None, Some(_)) if needs_admin => Err(Denied::NotAdmin),
+            (None, Some(caller)) => Ok(caller),
+            (None, None) => Err(Denied::Unknown),
         }
     }
 }

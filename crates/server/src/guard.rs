@@ -1,6 +1,9 @@
 //! What every call passes through, on both protocols: its key is checked, and its end is logged and counted.
 
-use crate::access::{Denied, Keys};
+use crate::{
+    access::{Caller, Denied, Keys},
+    origins::Origins,
+};
 use axum::{extract::Request, http::HeaderValue, middleware::Next, response::Response};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
@@ -21,13 +24,14 @@ const REQUEST_ID: &str = "x-request-id";
 const REFUSALS: [(&str, &[&str]); 4] = [
     ("overloaded", &["ResourceExhausted", "429"]),
     ("unavailable", &["Unavailable", "503"]),
-    ("key", &["Unauthenticated", "PermissionDenied", "401"]),
+    ("key", &["Unauthenticated", "PermissionDenied", "401", "403"]),
     ("size", &["OutOfRange", "413"]),
 ];
 
 #[derive(Default)]
 pub struct Guard {
     keys: Keys,
+    pub origins: Origins,
     open: TaskTracker,
     /// The open WebSockets. They are tracked here because the HTTP server's shutdown does not wait for upgraded
     /// connections.
@@ -56,8 +60,8 @@ pub struct Call {
 }
 
 impl Guard {
-    pub fn new(keys: Keys) -> Arc<Self> {
-        Arc::new(Self { keys, ..Self::default() })
+    pub fn new(keys: Keys, origins: Origins) -> Arc<Self> {
+        Arc::new(Self { keys, origins, ..Self::default() })
     }
 
     /// Starts tracking a call. `route` goes into logs and metric labels, so it must never be text that the caller
@@ -86,6 +90,13 @@ impl Guard {
         Call { status: Status::default(), guard: self, route: route.into(), id, span, started: Instant::now(), open }
     }
 
+    fn check(&self, request: &Request) -> Result<Caller, Denied> {
+        if self.keys.is_empty() {
+            return if self.origins.allow(request) { Ok(Caller::default()) } else { Err(Denied::ForeignPage) };
+        }
+        self.keys.check(request.headers(), request.uri().path().starts_with("/vivad.v1.AdminService/"))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.open.is_empty()
     }
@@ -103,11 +114,13 @@ impl Guard {
 }
 
 impl Call {
-    pub async fn run(&self, request: Request, next: Next, refuse: impl FnOnce(Denied) -> Response) -> Response {
-        let needs_admin = request.uri().path().starts_with("/vivad.v1.AdminService/");
-        let mut response = match self.guard.keys.check(request.headers(), needs_admin) {
+    pub async fn run(&self, mut request: Request, next: Next, refuse: impl FnOnce(Denied) -> Response) -> Response {
+        let mut response = match self.guard.check(&request) {
             Err(denied) if self.open.is_some() => refuse(denied),
-            _ => next.run(request).instrument(self.span.clone()).await,
+            caller => {
+                request.extensions_mut().insert(caller.unwrap_or_default());
+                next.run(request).instrument(self.span.clone()).await
+            }
         };
         if let Ok(id) = HeaderValue::from_str(&self.id) {
             response.headers_mut().insert(REQUEST_ID, id);

@@ -6,6 +6,7 @@ mod access;
 mod grpc;
 mod guard;
 mod http;
+mod origins;
 mod streams;
 
 pub use access::Keys;
@@ -31,6 +32,9 @@ const MAX_ENTRIES: usize = 65_536;
 const LAST_WORDS: Duration = Duration::from_millis(500);
 /// A connection on which no call comes is closed after this.
 const FIRST_REQUEST: Duration = Duration::from_secs(30);
+/// Calls on one connection that may be cancelled before they are accepted. Past this, HTTP/2 takes the client for an
+/// attacker and ends every call on that connection. Its default of 20 is reached by a backend that cancels a batch.
+const MAX_PENDING_RESETS: usize = 8192;
 /// Time for a proxy to see that health is off.
 const MIN_LINGER: Duration = Duration::from_secs(5);
 
@@ -66,7 +70,7 @@ impl Server {
             Some(address) => Some(listen(address, "http").await?),
             None => None,
         };
-        Ok(Self { guard: Guard::new(keys), engine, grpc, http, tls })
+        Ok(Self { guard: Guard::new(keys, origins::Origins::new(table)), engine, grpc, http, tls })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {

@@ -93,7 +93,7 @@ async fn a_wrong_plain_path_does_not_take_the_fused_one_down() {
 #[tokio::test]
 #[ignore = "needs the virtual T4 and a download"]
 async fn w8a8_is_used_only_once_its_kernels_have_passed_their_trial() {
-    let config = format!("{FUSED}server.http = '127.0.0.1:0'\n{MINILM}\nquantization = 'w8a8'");
+    let config = format!("{FUSED}server.http = '127.0.0.1:0'\n{MINILM}\nprecision = 'int8'");
     let request =
         EmbedRequest { texts: vec!["백엔드 개발자로 3년 일했습니다.".into()], ..Default::default() };
     let mut answers = Vec::new();
@@ -116,7 +116,7 @@ async fn w8a8_is_used_only_once_its_kernels_have_passed_their_trial() {
 #[tokio::test]
 #[ignore = "needs the virtual T4, VIVAD_TEST_DATA and a download"]
 async fn whispers_decoder_keeps_its_graphs_when_its_encoder_falls_back() {
-    let config = format!("{FUSED}{WHISPER_TINY}\nquantization = 'w8a8'\nwindow = 'fitted'");
+    let config = format!("{FUSED}{WHISPER_TINY}\nprecision = 'int8'\nwindow = 'fitted'");
     let server = faults::TILED_MATMUL.plant().serve(&config, "speech").await;
     let model = server.status().await.models.remove(0);
     assert!(model.kernels.starts_with("encoder (plain: the fused path gave wrong results"), "{}", model.kernels);
@@ -164,7 +164,7 @@ async fn real_models_take_a_whole_turn_on_the_fused_paths_and_reload() {
     let config = |adapter: &str| {
         let llm = gguf(&format!("kv_cache = 'int8'\nadapters.chat = {:?}", fixture("qwen3").join(adapter)));
         let vision = "[vision]\nmodel = 'google/vit-base-patch16-224'";
-        let w8a8 = "quantization = 'w8a8'";
+        let w8a8 = "precision = 'int8'";
         [FUSED, WHISPER_TINY, w8a8, vision, w8a8, MINILM, &llm].join("\n")
     };
     let card = Card::new();

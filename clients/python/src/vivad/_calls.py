@@ -106,12 +106,14 @@ def interview(
     end_silence_ms: int | None = None,
     partials: bool = False,
     frame_embeddings: bool = False,
+    without_replies: bool = False,
     resume: bool = True,
     resume_limit_bytes: int = 64 << 20,
 ) -> Live:
     """Opens a live interview, as a context manager. Leaving it cancels whatever is still open.
 
     With `sample_rate`, the audio is raw 16-bit PCM. Without, it is the pieces of a file, as a browser records them.
+    Only `end_answer` ends an answer, unless `end_silence_ms` is set. `without_replies` lets the server admit more.
     With `resume`, a broken stream goes on in a new one, if the open answer is within `resume_limit_bytes`.
     """
     start = {
@@ -120,6 +122,7 @@ def interview(
         "end_silence_ms": end_silence_ms,
         "partials": partials,
         "frame_embeddings": frame_embeddings,
+        "without_replies": without_replies,
     }
     return Live(pb.StreamInterviewRequest(start=start), resume, resume_limit_bytes)
 
@@ -171,17 +174,17 @@ def embed(
     texts: str | Iterable[str],
     *,
     normalize: bool = True,
-    overflow: Literal["truncate", "reject", "average", "split"] = "truncate",
+    overflow: Literal["average", "split", "reject", "truncate"] = "average",
     background: bool = False,
 ) -> Call[Embeddings]:
     """Turns texts into one row each. `overflow` decides what happens past the model's window.
 
-    By default only the opening counts, so long texts that begin alike get one vector. Use "split" for documents.
+    By default the windows' vectors are averaged. "split" also returns each, and "truncate" keeps only the first.
     """
     request = pb.EmbedRequest(
         texts=[texts] if isinstance(texts, str) else texts,
         normalize=normalize,
-        overflow=_enum("OVERFLOW_", overflow, "truncate"),
+        overflow=_enum("OVERFLOW_", overflow, "average"),
         priority="PRIORITY_BACKGROUND" if background else None,
     )
     return Call(INFERENCE + "Embed", request, pb.EmbedResponse, replies.embeddings)

@@ -56,7 +56,7 @@ class Interview(_Open):
         self._session.send(calls.audio_piece(audio)).result()
 
     def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
-        """Sends a face crop. `time_s` is your own clock, and comes back whole as the `Frame`'s `timestamp_s`.
+        """Sends a face crop. `time_s` is your own clock, and comes back with every digit in the `Frame`.
 
         The box is rounded, and clipped to the image. One with nothing left, or with NaN, gives the `Frame` an error.
         """

@@ -38,19 +38,20 @@ class PendingReply:
 
     def add_times(self, done: pb.GenerateResponse) -> None:
         """Says when each citation of the answer was said: by its words if they have times, or else by its segments."""
-        spans: list[tuple[int, int, pb.Transcript.Word | pb.Transcript.Segment]] = []
+        spans: list[tuple[int, int, pb.Transcript.Word | pb.Transcript.Segment, bool]] = []
         start = 0
         for segment in self.transcript.segments:
             at = 0
             for word in segment.words:
                 if (found := segment.text.find(text := word.text.strip(), at)) >= 0:
                     at = found + len(text)
-                    spans.append((start + found, start + at, word))
+                    spans.append((start + found, start + at, word, segment.doubtful))
             if at == 0:
-                spans.append((start, start + len(segment.text), segment))
+                spans.append((start, start + len(segment.text), segment, segment.doubtful))
             start += len(segment.text) + 1
         for citation in done.citations:
-            cited = [said for first, last, said in spans if first < citation.end and citation.start < last]
+            cited = [span[2:] for span in spans if span[0] < citation.end and citation.start < span[1]]
             if citation.source == SOURCE and cited:
-                citation.time.start_s = min(said.start_s for said in cited)
-                citation.time.end_s = max(said.end_s for said in cited)
+                citation.time.start_s = min(said.start_s for said, _ in cited)
+                citation.time.end_s = max(said.end_s for said, _ in cited)
+                citation.doubtful = any(doubtful for _, doubtful in cited)

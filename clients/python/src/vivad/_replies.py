@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from pydantic import ValidationError
@@ -18,8 +18,8 @@ from ._schemas import Schema
 Result = TypeVar("Result", bound=Any)
 
 _FINISH_REASONS: dict[int, results.FinishReason] = {1: "stop", 2: "length", 3: "tool_calls"}
-_END_REASONS: dict[int, results.EndReason] = {1: "silence", 2: "end_answer", 3: "stream_closed", 4: "server_stopping"}
-_SKIP_REASONS: dict[int, results.SkipReason] = {1: "empty_answer", 2: "cancelled", 3: "replaced"}
+_END_REASONS: dict[int, results.EndReason] = dict(enumerate(get_args(results.EndReason), 1))
+_SKIP_REASONS: dict[int, results.SkipReason] = dict(enumerate(get_args(results.SkipReason), 1))
 
 
 def _copy(kind: type[Result], message: object, /, **given: object) -> Result:
@@ -167,7 +167,7 @@ def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> resu
         case "frame":
             frame, crop = reply.frame, reply.frame.features
             vectors = _vector(crop.embedding), _vector(crop.probabilities)
-            return results.Frame(index, frame.time_s, *vectors, crop.error or None, crop.blank, frame.timestamp_s)
+            return results.Frame(index, frame.timestamp_s, *vectors, crop.error or None, crop.blank, frame.timestamp_s)
         case "answer":
             return _copy(
                 results.Answer,

@@ -14,8 +14,8 @@ from ._errors import VivadError
 Floats = NDArray[np.float32]
 Parsed = TypeVar("Parsed", bound=BaseModel, default=Any)
 FinishReason = Literal["stop", "length", "tool_calls"]
-EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping"]
-SkipReason = Literal["empty_answer", "cancelled", "replaced"]
+EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping", "model_failed"]
+SkipReason = Literal["empty_answer", "cancelled", "replaced", "unheard_answer"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Provenance:
     adapter_digest: str
     precision: str
     engine: str
+    kv_cache: str = ""  # of the LLM
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Segment:
     words: tuple[Word, ...]
     channel: int = 0
     doubtful: bool = False  # have a person listen before relying on it
+    language: str = ""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,7 @@ class Citation:
     start: int
     end: int
     time_s: tuple[float, float] | None = None  # when it was said, for the source "answer" of a reply in an interview
+    doubtful: bool = False  # there too: the words come from a doubtful segment
 
 
 @dataclass(frozen=True)
@@ -234,7 +237,7 @@ class Frame:
     probabilities: Floats  # in the order of the interview's `labels`
     error: str | None
     blank: bool = False
-    timestamp_s: float = 0
+    timestamp_s: float = 0  # the same as `time_s`
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,6 +297,7 @@ class Adapter:
     name: str
     digest: str
     is_default: bool
+    base_model: str = ""  # what it was trained on
 
 
 @dataclass(frozen=True)
@@ -319,6 +323,6 @@ class Status:
     open_interviews: int
     kv_tokens_used: int
     kv_tokens_total: int
-    llm_kernels: str = ""  # on a GPU; for people to read
     reload_error: str = ""  # why the config file's adapters are not the ones being served
-    warnings: tuple[str, ...] = ()  # what may make the adapters answer worse than they were trained to
+    warnings: tuple[str, ...] = ()  # slower kernels, and changed keys that need a restart
+    build: str = ""  # tells two builds of one version apart

@@ -40,6 +40,16 @@ class Quote(_Binding):
 
 
 class Number(_Binding):
-    """`Annotated[int | None, Number("resume")]` is a numeral of one of the named `sources`, or None."""
+    """`Annotated[int | None, Number("resume")]` is a number that one of the named `sources` states, or None.
+
+    With `unit=10_000`, "4,500만원" gives 4500.
+    """
 
     _keyword = "x-number-from"
+
+    def __init__(self, source: str, /, *others: str, unit: int = 1) -> None:
+        super().__init__(source, *others)
+        self._unit = {} if unit == 1 else {"x-number-unit": unit}
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {**super().__get_pydantic_json_schema__(schema, handler), **self._unit}

@@ -125,10 +125,10 @@ class Sequencer:
             self._emit(event)
 
     def _is_cut_off(self, answer: Response.Answer) -> bool:
-        # A server whose model fails sends the answer so far, as if the stream had been closed.
+        # A proxy that loses the client may close the request stream for it.
         if answer.end_reason == answer.END_REASON_STREAM_CLOSED:
             return not (self.is_half_closed and answer.resume.answer_index == self._open + 1)
-        return answer.end_reason == answer.END_REASON_SERVER_STOPPING
+        return answer.end_reason in (answer.END_REASON_SERVER_STOPPING, answer.END_REASON_MODEL_FAILED)
 
     def _answer(self, response: Response) -> None:
         answer = response.answer
@@ -140,8 +140,6 @@ class Sequencer:
         self._fallback = []
         self.has_progressed = True
         self.has_last_answer = answer.end_reason == answer.END_REASON_STREAM_CLOSED
-        # An older server would begin again from the first answer.
-        self.can_resume &= answer.HasField("resume")
         entries = self._journal.end_answer(answer)
         for reply in self.pending:
             if reply.entry in entries:

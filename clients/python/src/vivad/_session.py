@@ -210,7 +210,9 @@ class Session(Inbox):
         if any(other.index == reply.index for other in later):
             self._sequencer.deliver_reply(reply, reply.index, Piece(skipped=Piece.SKIPPED_REPLACED))
         elif not reply.transcript.text and not reply.is_cancelled(reply.index):
-            self._sequencer.deliver_reply(reply, reply.index, Piece(skipped=Piece.SKIPPED_EMPTY_ANSWER))
+            is_unheard = reply.transcript.rejected or reply.transcript.unread_s
+            reason = Piece.SKIPPED_UNHEARD_ANSWER if is_unheard else Piece.SKIPPED_EMPTY_ANSWER
+            self._sequencer.deliver_reply(reply, reply.index, Piece(skipped=reason))
         else:
             reply.is_detached = True
             threading.Thread(target=self._write, args=(reply, reply.index), name="vivad-reply", daemon=True).start()

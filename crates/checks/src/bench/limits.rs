@@ -1,9 +1,12 @@
 //! What a benchmark run is compared with: a file of limits, and a saved run.
 
 use super::Figure;
-use anyhow::{Context, Result};
-use serde::Deserialize;
-use std::{collections::HashMap, path::Path};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
 use vivad_engine::read_text;
 
 #[derive(Deserialize)]
@@ -47,8 +50,19 @@ impl Limits {
     }
 }
 
+#[derive(Deserialize, PartialEq, Serialize)]
+pub struct Measured {
+    pub model: String,
+    pub precision: String,
+}
+
 #[derive(Deserialize)]
 pub struct Saved {
+    pub device: String,
+    profile: String,
+    synthetic: bool,
+    /// By role. A run of 0.1.0 names only its profile.
+    models: Option<BTreeMap<String, Measured>>,
     figures: Vec<SavedFigure>,
 }
 
@@ -62,6 +76,30 @@ impl Saved {
     pub fn read(path: &Path) -> Result<Self> {
         serde_json::from_str(&read_text(path)?)
             .with_context(|| format!("{} is not the output of `vivad bench --json`", path.display()))
+    }
+
+    /// Refuses a run of other models, whose ratio would say nothing about this build or this machine.
+    pub fn check_alike(&self, profile: &str, synthetic: bool, models: &BTreeMap<String, Measured>) -> Result<()> {
+        const ADVICE: &str = "so the two are not compared";
+        ensure!(self.synthetic == synthetic, "only one of the runs has seeded weights, {ADVICE}");
+        ensure!(
+            self.profile == profile || (self.models.is_some() && !synthetic),
+            "the saved run has the profile `{}` and this one `{profile}`, {ADVICE}",
+            self.profile
+        );
+        ensure!(self.models.is_some() || profile != "config", "the saved run does not name its models, {ADVICE}");
+        for (role, saved) in self.models.iter().flatten() {
+            let own = models.get(role).unwrap_or(saved);
+            ensure!(
+                own == saved,
+                "the saved run's {role} is {} in {}, and this one's {} in {}, {ADVICE}",
+                saved.model,
+                saved.precision,
+                own.model,
+                own.precision
+            );
+        }
+        Ok(())
     }
 
     pub fn value(&self, name: &str) -> Option<f64> {

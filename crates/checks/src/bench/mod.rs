@@ -13,7 +13,7 @@ pub use drafting::drafting;
 pub use engines::other_engine;
 pub use generation::{generation, prefix};
 pub use kernels::kernel_resources;
-pub use limits::{Limits, Saved};
+pub use limits::{Limits, Measured, Saved};
 pub use models::{adapters, against_baseline};
 pub use shapes::{latency, shapes};
 pub use step::{bandwidth, step_counts};
@@ -37,6 +37,19 @@ pub struct Figure {
     pub baseline: Option<f64>,
     /// The speedup over the baseline. It is above 1 if `value` is the faster of the two.
     pub speedup: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread: Option<Spread>,
+    /// The time as a share of the audio's length.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub real_time_factor: Option<f64>,
+}
+
+/// The runs of which a figure's value is the best.
+#[derive(Clone, Debug, Serialize)]
+pub struct Spread {
+    pub runs: usize,
+    pub median: f64,
+    pub worst: f64,
 }
 
 impl Figure {
@@ -81,16 +94,19 @@ impl Figure {
 
 /// The fastest run, in seconds, of as many as start within a few seconds. Work that is too slow to run twice in that
 /// time needs no warm-up.
-fn fastest<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
+fn fastest<T>(work: impl FnMut() -> Result<T>) -> Result<f64> {
+    Ok(sorted_runs(1, work)?[0])
+}
+
+/// The seconds of at least `fewest` runs.
+fn sorted_runs<T>(fewest: usize, mut work: impl FnMut() -> Result<T>) -> Result<Vec<f64>> {
     let begun = Instant::now();
-    let mut best = f64::INFINITY;
-    for _ in 0..20 {
+    let mut runs = Vec::new();
+    while runs.len() < fewest || (runs.len() < 20 && begun.elapsed() < Duration::from_secs(5)) {
         let start = Instant::now();
         work()?;
-        best = best.min(start.elapsed().as_secs_f64());
-        if begun.elapsed() > Duration::from_secs(5) {
-            break;
-        }
+        runs.push(start.elapsed().as_secs_f64());
     }
-    Ok(best)
+    runs.sort_by(f64::total_cmp);
+    Ok(runs)
 }

@@ -1,7 +1,7 @@
 //! Forward passes without the engine: latency for one input, and the workloads that `benches/peers` runs on other
 //! engines.
 
-use super::{Figure, fastest};
+use super::{Figure, Spread, fastest, sorted_runs};
 use crate::{flat, noise, tokens};
 use anyhow::Result;
 use vivad_engine::{Architecture, ModelSpec};
@@ -10,7 +10,9 @@ use vivad_ops::{BLOCK_TOKENS, Device, Target};
 use vivad_scheduler::{FULL_WINDOW_S, TOKENS_PER_SECOND, fitted_window_s};
 
 fn milliseconds<T: Send>(name: String, device: &Device, mut work: impl FnMut() -> Result<T> + Send) -> Result<Figure> {
-    Ok(Figure::alone(name, "ms", 1000.0 * fastest(|| device.run(&mut work))?))
+    let runs: Vec<_> = sorted_runs(2, || device.run(&mut work))?.iter().map(|seconds| 1000.0 * seconds).collect();
+    let spread = Spread { runs: runs.len(), median: runs[runs.len() / 2], worst: runs[runs.len() - 1] };
+    Ok(Figure { spread: Some(spread), ..Figure::alone(name, "ms", runs[0]) })
 }
 
 pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
@@ -20,12 +22,9 @@ pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
         Architecture::Speech(config) => {
             let model = spec.whisper(config, device)?;
             let window = |(name, window_s)| {
-                transcription(
-                    format!("speech: 3 s, {name} window"),
-                    &model,
-                    Transcription { count: 1, window_s, length },
-                    device,
-                )
+                let work = Transcription { count: 1, window_s, length };
+                let figure = transcription(format!("speech: 3 s, {name} window"), &model, work, device)?;
+                Ok(Figure { real_time_factor: Some(figure.value / 3000.0), ..figure })
             };
             [("full", FULL_WINDOW_S), ("fitted", fitted_window_s(3.0))].into_iter().map(window).collect()
         }

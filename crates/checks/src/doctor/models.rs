@@ -4,7 +4,7 @@ use super::{Comparison, Doctor, rows};
 use crate::{baseline::Baseline, flat, noise, tokens};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu};
-use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes, config::Quantization};
+use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes, config::Precision};
 use vivad_models::{llm, sentence, softmax, vit, whisper};
 use vivad_ops::{Arithmetic, Device, KernelPath, Target};
 
@@ -22,7 +22,7 @@ fn tolerance(role: Role, rounding: f64) -> f64 {
 pub(super) fn run(doctor: &mut Doctor) {
     for role in Role::ALL {
         doctor.check(format!("{role} model"), tolerance(role, doctor.rounding(Arithmetic::Int16)), |device| {
-            against_baseline(role, KernelPath::Plain, Quantization::None, device)
+            against_baseline(role, KernelPath::Plain, Precision::Auto, device)
         });
     }
 }
@@ -36,24 +36,19 @@ pub(super) fn run_fused(doctor: &mut Doctor) {
             doctor.check(
                 format!("{role} model, {name}"),
                 tolerance(role, doctor.rounding(Arithmetic::Int16)),
-                |device| against_baseline(role, kernels, Quantization::None, device),
+                |device| against_baseline(role, kernels, Precision::Auto, device),
             );
         }
         doctor.check(format!("{role} model in W8A8"), 2.0 * doctor.rounding(Arithmetic::W8a8), |device| {
-            against_baseline(role, KernelPath::FusedGraphs, Quantization::W8a8, device)
+            against_baseline(role, KernelPath::FusedGraphs, Precision::W8a8, device)
         });
     }
 }
 
-fn against_baseline(
-    role: Role,
-    kernels: KernelPath,
-    quantization: Quantization,
-    device: &Device,
-) -> Result<Comparison> {
+fn against_baseline(role: Role, kernels: KernelPath, precision: Precision, device: &Device) -> Result<Comparison> {
     let mut spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
     spec.set_kernels(&[kernels]);
-    spec.quantization = quantization;
+    spec.precision = precision;
     let loader = spec.loader(device)?;
     let baseline = Baseline { spec: &spec, checkpoint: spec.checkpoint()?, device: &Cpu, dtype: DType::F32 };
     match &spec.architecture {

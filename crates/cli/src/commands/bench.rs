@@ -17,9 +17,9 @@ use std::{
     time::{Duration, Instant},
 };
 use tokio::task::block_in_place;
-use vivad_checks::bench::{self, Figure, Limits, Saved};
+use vivad_checks::bench::{self, Figure, Limits, Measured, Saved};
 use vivad_engine::{
-    Config, Costs, KernelChoice, ModelSpec, Profile, Role, Shapes, choose_kernels,
+    Config, Costs, KernelChoice, ModelSpec, Profile, Provenance, Role, Shapes, choose_kernels,
     config::{DeviceKind, ModelEngine},
     open_device,
     simulation::{
@@ -92,7 +92,8 @@ struct Report {
     synthetic: bool,
     /// The kernel path of each role. Empty on a CPU.
     kernels: BTreeMap<&'static str, String>,
-    llm_kernels: Option<String>,
+    /// What each role was measured on.
+    models: BTreeMap<String, Measured>,
     figures: Vec<Figure>,
     #[serde(flatten)]
     served: Option<Served>,
@@ -152,6 +153,27 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let limits = arguments.limits.as_deref().map(|path| Limits::read(path, &report.device, profile)).transpose()?;
     let saved = arguments.compare.as_deref().map(Saved::read).transpose()?;
     output.show(&format!("{}, {} weights\n", report.device, if arguments.synthetic { "seeded" } else { "real" }))?;
+    let own_part = |role: Role| wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
+    let mut choices = BTreeMap::new();
+    for role in config.roles() {
+        let other_parts: &[Part] = match role {
+            Role::Speech | Role::Vision => &[Part::Latency],
+            Role::Embedding => &[],
+            Role::Llm => &[Part::Adapters, Part::Generation, Part::Drafting, Part::Prefix],
+        };
+        // A card's first start also runs the trials, which must not count in the start that is timed.
+        if own_part(role) || [Part::Shapes, Part::Live].iter().chain(other_parts).copied().any(wanted) {
+            let mut spec = block_in_place(|| ModelSpec::read(role, &config, Some(terminal::download_progress())))?;
+            choices.extend(choose_kernels(&mut spec, &config, &device).await?.map(|choice| (role, choice)));
+            let Provenance { model, precision, engine, .. } = spec.provenance(device.target());
+            output.show(&format!("{role}: {model} ({precision}, {engine})\n"))?;
+            report.models.insert(role.to_string(), Measured { model, precision });
+        }
+    }
+    if let Some(saved) = &saved {
+        saved.check_alike(profile, arguments.synthetic, &report.models)?;
+        output.show(&format!("the saved run is from {}\n", saved.device))?;
+    }
     let mut add = |figures: Vec<Figure>| {
         for mut figure in figures {
             limits.iter().for_each(|limits| limits.mark(&mut figure));
@@ -161,16 +183,6 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         }
         Ok(())
     };
-    let own_part = |role: Role| wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
-    let mut choices = BTreeMap::new();
-    for role in config.roles() {
-        let other_part = if role == Role::Llm { Part::Adapters } else { Part::Latency };
-        // A card's first start also runs the trials, which must not count in the start that is timed.
-        if own_part(role) || [Part::Shapes, Part::Live, other_part].into_iter().any(wanted) {
-            let mut spec = block_in_place(|| ModelSpec::read(role, &config, Some(terminal::download_progress())))?;
-            choices.extend(choose_kernels(&mut spec, &config, &device).await?.map(|choice| (role, choice)));
-        }
-    }
     // Serving comes first, while the device holds nothing else.
     let serves = [Part::Generation, Part::Drafting, Part::Prefix, Part::Live].into_iter().any(wanted);
     let served = if serves { Some(serve(&config, &arguments, wanted, &mut add).await?) } else { None };
@@ -215,7 +227,6 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         output.show(&format!("the {role} kernels are {choice}\n"))?;
         report.kernels.insert(role.name(), choice.to_string());
     }
-    report.llm_kernels = report.kernels.get(Role::Llm.name()).cloned();
     report.served = served;
     output.report(&report, || report.served.as_ref().map(summary).unwrap_or_default())?;
     let past: Vec<_> =
@@ -289,7 +300,7 @@ async fn serve(
 }
 
 fn line(figure: &Figure) -> String {
-    let Figure { name, unit, value, against, baseline, speedup, limit, goal, saved } = figure;
+    let Figure { name, unit, value, against, baseline, speedup, limit, goal, saved, spread, real_time_factor } = figure;
     let decimals = |value: f64| if value.fract() == 0.0 { 0 } else { (2 - value.log10().floor() as i32).clamp(0, 6) };
     let number = |value: f64| format!("{value:.*}", decimals(value) as usize);
     let beside = baseline
@@ -297,6 +308,10 @@ fn line(figure: &Figure) -> String {
         .map(|(baseline, speedup)| format!("{against:>13}: {:>7}  {speedup:>6.2}x", number(baseline)));
     let notes = [
         beside,
+        real_time_factor.map(|factor| format!("real-time factor {}", number(factor))),
+        spread
+            .as_ref()
+            .map(|own| format!("best of {}, median {}, worst {}", own.runs, number(own.median), number(own.worst))),
         limit.map(|limit| {
             format!("{} {}", if figure.is_past_limit() { "PAST its limit of" } else { "limit" }, number(limit))
         }),

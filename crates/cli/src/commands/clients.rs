@@ -57,7 +57,7 @@ pub async fn transcribe(
         eprintln!("warning: the text from {:.1} to {:.1} s is doubtful", segment.start_s, segment.end_s);
     }
     for sound in &transcript.rejected {
-        eprintln!("warning: the sound from {:.1} to {:.1} s was left out as not speech", sound.start_s, sound.end_s);
+        eprintln!("warning: the sound from {:.1} to {:.1} s gave no text", sound.start_s, sound.end_s);
     }
     let label = |channel: u32| if separate_channels { format!("[{channel}] ") } else { String::new() };
     output.report(&reply, || {
@@ -136,19 +136,19 @@ pub struct Embed {
     #[arg(required = true)]
     texts: Vec<String>,
     /// What to do with a text that is too long for the model
-    #[arg(long, default_value = "truncate")]
+    #[arg(long, default_value = "average")]
     overflow: Overflow,
     #[command(flatten)]
     server: Server,
 }
 
-/// In the proto's order.
+/// With the proto's numbers.
 #[derive(Clone, Copy, ValueEnum)]
 enum Overflow {
-    Truncate,
-    Reject,
+    Reject = 1,
     Average,
     Split,
+    Truncate,
 }
 
 pub async fn embed(Embed { texts, overflow, server }: Embed, output: Output) -> Result<()> {
@@ -179,8 +179,9 @@ pub struct Generate {
     /// An adapter's name, or "" for the base model [default: the server's]
     #[arg(long, value_name = "NAME")]
     adapter: Option<String>,
-    #[arg(long, default_value_t = 1024)]
-    max_tokens: u32,
+    /// [default: the rest of the context]
+    #[arg(long)]
+    max_tokens: Option<u32>,
     /// 0 is greedy [default: the model's]
     #[arg(long)]
     temperature: Option<f32>,
@@ -209,7 +210,7 @@ pub async fn generate(arguments: Generate, output: Output) -> Result<()> {
         sources: sources.into_iter().map(|(name, path)| Ok((name, read_text(&path)?))).collect::<Result<_>>()?,
         sampling: Some(proto::Sampling { temperature, seed, ..Default::default() }),
         adapter,
-        max_tokens,
+        max_tokens: max_tokens.unwrap_or(0),
         think,
         ..Default::default()
     };
@@ -235,7 +236,8 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
     output.report(&status, || {
         let used = ByteSize(status.memory_used_bytes);
         let budget = ByteSize(status.memory_budget_bytes);
-        let mut text = format!("vivad {} on {}, using {used} of {budget}\n", status.version, status.device);
+        let mut text =
+            format!("vivad {} ({}) on {}, using {used} of {budget}\n", status.version, status.build, status.device);
         for model in &status.models {
             let proto::Provenance { model: name, precision, engine, .. } = model.provenance.clone().unwrap_or_default();
             let state = match (model.ready, model.failing) {
@@ -270,8 +272,11 @@ pub async fn reload(server: Server, output: Output) -> Result<()> {
 
 fn adapters(adapters: &[proto::Adapter], warnings: &[String]) -> String {
     let line = |one: &proto::Adapter| {
-        format!("adapter {} {}{}\n", one.name, one.digest, if one.is_default { " (default)" } else { "" })
+        let default = if one.is_default { " (default)" } else { "" };
+        let base = if one.base_model.is_empty() { String::new() } else { format!(", trained on {}", one.base_model) };
+        format!("adapter {} {}{default}{base}\n", one.name, one.digest)
     };
     let warnings = warnings.iter().map(|warning| format!("warning: {warning}\n"));
-    if adapters.is_empty() { "no adapters".into() } else { adapters.iter().map(line).chain(warnings).collect() }
+    let none = adapters.is_empty().then(|| "no adapters\n".to_owned());
+    adapters.iter().map(line).chain(none).chain(warnings).collect()
 }

@@ -146,6 +146,7 @@ fn report(summary: &Summary) -> String {
 
 fn changes(comparison: &Comparison) -> String {
     let caveat = if comparison.sampling_differs { ", though --temperature or --max-tokens differed" } else { "" };
+    let [old, new] = comparison.pass_rates.map(|share| 100.0 * share);
     let mut failures = String::new();
     for failure in &comparison.failures {
         let verb = if comparison.regressions.contains(&failure.id) { "regressed" } else { "failed" };
@@ -154,6 +155,7 @@ fn changes(comparison: &Comparison) -> String {
     [
         failures,
         format!("{} cases compared{caveat}\n", comparison.compared),
+        format!("passed: {old:.1}% of the old run, and {new:.1}% of the new\n"),
         list("regressions", &comparison.regressions),
         list("newly dangerous", &comparison.newly_dangerous),
         list("improvements", &comparison.improvements),

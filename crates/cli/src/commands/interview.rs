@@ -67,5 +67,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let show =
         |Line { stream, wait_ms, text, .. }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
     let report = script.load(&client, arguments.streams.into(), arguments.generations.into(), show).await?;
-    output.report(&report, || report.summary())
+    output.report(&report, || report.summary())?;
+    ensure!(report.refused == 0, "the server refused {} of {} interviews", report.refused, report.streams);
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use super::Size;
 use serde::Deserialize;
+use std::num::NonZeroUsize;
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -15,6 +16,8 @@ pub struct Limits {
     pub schema_size: Size,
     pub schema_depth: usize,
     pub sources_size: Size,
+    /// The most tokens in one reply. `None` leaves it the rest of the context.
+    pub reply_tokens: Option<NonZeroUsize>,
     pub idle_seconds: u64,
     /// The most calls that each role may have open, whether running or waiting.
     pub open_calls: usize,
@@ -32,6 +35,7 @@ impl Default for Limits {
             schema_size: Size(256 << 10),
             schema_depth: 64,
             sources_size: Size(256 << 10),
+            reply_tokens: None,
             idle_seconds: 300,
             open_calls: 256,
         }

@@ -2,11 +2,12 @@
 
 mod limits;
 mod server;
+mod text;
 mod values;
 
 pub use limits::Limits;
 pub use server::Server;
-pub use values::{Address, DeviceKind, Kernels, KvCache, ModelEngine, Precision, Quantization, Size, Window};
+pub use values::{Address, DeviceKind, Kernels, KvCache, ModelEngine, Precision, Size, Window};
 
 use crate::{Role, Shapes, read_text};
 use anyhow::{Context, Result, ensure};
@@ -16,6 +17,7 @@ use std::{
     num::NonZeroUsize,
     path::{Path, PathBuf},
 };
+use values::Quantization;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Profile {
@@ -49,6 +51,9 @@ pub struct Config {
     /// The file that this was read from.
     #[serde(skip)]
     pub path: Option<PathBuf>,
+    /// What that file held.
+    #[serde(skip)]
+    pub written: toml::Table,
     /// Seeded weights of these shapes stand in for every model.
     #[serde(skip)]
     pub synthetic: Option<Shapes>,
@@ -75,7 +80,7 @@ pub struct Speech {
     #[serde(default)]
     pub precision: Precision,
     #[serde(default)]
-    pub quantization: Quantization,
+    quantization: Quantization,
     #[serde(default)]
     pub engine: ModelEngine,
     pub file: Option<String>,
@@ -89,7 +94,7 @@ pub struct Encoder {
     #[serde(default)]
     pub precision: Precision,
     #[serde(default)]
-    pub quantization: Quantization,
+    quantization: Quantization,
     #[serde(default)]
     pub engine: ModelEngine,
     pub file: Option<String>,
@@ -161,21 +166,18 @@ pub struct Location<'a> {
 pub(crate) struct Runner<'a> {
     pub engine: ModelEngine,
     pub precision: Precision,
-    pub quantization: Quantization,
     pub file: Option<&'a str>,
 }
 
 impl Speech {
     fn runner(&self) -> Runner<'_> {
-        let Self { engine, precision, quantization, .. } = *self;
-        Runner { engine, precision, quantization, file: self.file.as_deref() }
+        Runner { engine: self.engine, precision: self.precision, file: self.file.as_deref() }
     }
 }
 
 impl Encoder {
     fn runner(&self) -> Runner<'_> {
-        let Self { engine, precision, quantization, .. } = *self;
-        Runner { engine, precision, quantization, file: self.file.as_deref() }
+        Runner { engine: self.engine, precision: self.precision, file: self.file.as_deref() }
     }
 }
 
@@ -196,10 +198,6 @@ impl Runner<'_> {
             self.precision == Precision::Auto,
             "`{role}.precision` is for candle; `{name}` runs a file as it is stored"
         );
-        ensure!(
-            self.quantization == Quantization::None,
-            "`{role}.quantization` is for candle; `{name}` runs a file as it is stored"
-        );
         Ok(())
     }
 }
@@ -215,14 +213,15 @@ impl AdapterSource {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let config =
-            Self::parse(&read_text(path)?).with_context(|| format!("{} is not a valid config", path.display()))?;
+        let text = read_text(path)?;
+        let config = Self::parse(&text).with_context(|| format!("{} is not a valid config", path.display()))?;
         // Links stay unresolved, because a Kubernetes ConfigMap is updated by swapping one.
-        Ok(Self { path: Some(std::path::absolute(path)?), ..config })
+        Ok(Self { path: Some(std::path::absolute(path)?), written: text.parse()?, ..config })
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let mut config: Self = toml::from_str(text)?;
+        let mut config: Self = toml::from_str(text).map_err(|error| text::without_values(&error, text))?;
+        config.migrate();
         ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
         ensure!(config.limits.open_calls > 0, "`limits.open_calls` is 0, which would refuse every call");
         config.roles().try_for_each(|role| config.runner(role).check(role))?;
@@ -243,6 +242,23 @@ impl Config {
             }
         }
         Ok(config)
+    }
+
+    fn migrate(&mut self) {
+        let speech = self.speech.iter_mut().map(|table| (&mut table.quantization, &mut table.precision));
+        let encoders = self.vision.iter_mut().chain(&mut self.embedding);
+        for (quantization, precision) in
+            speech.chain(encoders.map(|table| (&mut table.quantization, &mut table.precision)))
+        {
+            if std::mem::take(quantization) == Quantization::W8a8 {
+                *precision = Precision::W8a8;
+            }
+        }
+    }
+
+    /// The dotted keys in which the files of the two configs differ.
+    pub(crate) fn changed_keys(&self, other: &Self) -> Vec<String> {
+        text::changed_keys(&self.written, &other.written)
     }
 
     /// The folder that relative paths are resolved against.

@@ -15,6 +15,8 @@ pub struct Server {
     pub api_keys_file: Option<PathBuf>,
     pub admin_keys_file: Option<PathBuf>,
     pub allow_unauthenticated: bool,
+    /// The sites whose pages may call the server, beside those on loopback.
+    pub allowed_origins: Vec<String>,
     pub tls: Option<Tls>,
 }
 
@@ -36,6 +38,7 @@ impl Default for Server {
             api_keys_file: None,
             admin_keys_file: None,
             allow_unauthenticated: false,
+            allowed_origins: Vec::new(),
             tls: None,
         }
     }

@@ -65,17 +65,27 @@ pub enum Precision {
     #[default]
     Auto,
     F32,
+    /// Each device's own 8-bit arithmetic. On a GPU that is W8A8.
     Int8,
+    /// W8A8 on any device. A CPU is slow at it, and shows what a GPU would give.
+    W8a8,
+}
+
+impl Precision {
+    pub fn is_eight_bit(self) -> bool {
+        matches!(self, Self::Int8 | Self::W8a8)
+    }
 }
 
 impl TryFrom<String> for Precision {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        one_of(&text, &[("auto", Self::Auto), ("f32", Self::F32), ("int8", Self::Int8)])
+        one_of(&text, &[("auto", Self::Auto), ("f32", Self::F32), ("int8", Self::Int8), ("w8a8", Self::W8a8)])
     }
 }
 
+/// The key that configs of 0.1.0 have for `precision = "w8a8"`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
 pub enum Quantization {

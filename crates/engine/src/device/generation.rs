@@ -14,7 +14,7 @@ use std::{
 };
 use tokio::sync::mpsc;
 use vivad_ops::{Penalty, SamplerRow};
-use vivad_scheduler::{JobId, LeaseId, Salt, Scheduler};
+use vivad_scheduler::{JobId, LeaseId, Owner, Salt, Scheduler};
 use vivad_text::{Choice, Guidance, Mask, SamplingParams};
 
 const _: () = assert!(vivad_ops::MAX_PENALTIES == vivad_text::MAX_PENALTIES);
@@ -45,6 +45,7 @@ pub struct Sampled {
 pub struct GenerationJob {
     pub prompt: Vec<u32>,
     pub salt: Salt,
+    pub owner: Owner,
     pub lease: Option<Lease>,
     pub adapter: Option<Arc<Adapter>>,
     params: SamplingParams,
@@ -74,7 +75,7 @@ impl From<Choice> for SamplerInput {
 impl GenerationJob {
     pub fn new(
         prompt: Vec<u32>,
-        salt: Salt,
+        (salt, owner): (Salt, Owner),
         adapter: Option<Arc<Adapter>>,
         params: SamplingParams,
         guidance: mpsc::Receiver<Guidance>,
@@ -83,6 +84,7 @@ impl GenerationJob {
         Self {
             prompt,
             salt,
+            owner,
             lease: None,
             adapter,
             params,

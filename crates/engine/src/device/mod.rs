@@ -19,12 +19,12 @@ pub use jobs::{Job, Reply, Task};
 pub use steps::Model;
 pub use warm_up::KvBudget;
 
-use crate::{Costs, Error, Result, metrics::Metrics};
+use crate::{Costs, Error, Result, demand::OpenInterviews, metrics::Metrics};
 use std::{
     ops::Range,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize},
     },
     thread::{JoinHandle, Thread},
     time::Instant,
@@ -56,9 +56,9 @@ pub struct Shared {
     pub counts: [Counts; 4],
     pub kv_blocks: AtomicUsize,
     pub kv_blocks_used: AtomicUsize,
-    pub open_interviews: AtomicUsize,
-    /// The open interviews that have asked for a reply.
-    pub replying_interviews: AtomicUsize,
+    /// Rises whenever KV blocks that a lease was keeping are lost.
+    pub lost_leased_blocks: AtomicU64,
+    pub interviews: OpenInterviews,
     /// A running average of the tokens in the prompts of live replies.
     pub live_prompt_tokens: AtomicUsize,
     pub costs: Mutex<Costs>,
@@ -68,13 +68,6 @@ pub struct Shared {
     pub fault: CancellationToken,
     /// Cancelled to end the thread before its next step.
     pub stop: CancellationToken,
-}
-
-impl Shared {
-    /// The share of the open interviews that ask for replies.
-    pub fn replying_share(&self) -> f64 {
-        self.replying_interviews.load(Relaxed) as f64 / self.open_interviews.load(Relaxed).max(1) as f64
-    }
 }
 
 /// The sending side of the device thread's queue. The thread ends when the last clone is dropped.

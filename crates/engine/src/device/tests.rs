@@ -3,7 +3,7 @@
 use super::*;
 use crate::{Priority, Role};
 use futures::future::join_all;
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use vivad_models::engines::TextEncoder;
 
 const FAILS: u32 = 1;

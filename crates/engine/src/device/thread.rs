@@ -130,6 +130,7 @@ impl Thread {
             Task::Text { tokens, .. } => self.scheduler.add_text(id, priority, tokens.len()),
             Task::Generation(job) => {
                 self.scheduler.add_generation(id, priority, job.salt, std::mem::take(&mut job.prompt));
+                self.scheduler.set_owner(id, job.owner);
                 if job.adapter.is_some() {
                     self.scheduler.charge_adapter(id);
                 }
@@ -144,7 +145,7 @@ impl Thread {
 
     /// Catches up with what callers have done since the last step.
     fn catch_up(&mut self) {
-        self.scheduler.set_open_interviews(self.shared.open_interviews.load(Relaxed));
+        self.scheduler.set_open_interviews(self.shared.interviews.demand().interviews);
         let ended = self.leases.extract_if(.., |_, lease| lease.strong_count() == 0);
         ended.for_each(|(lease, _)| self.scheduler.end_lease(lease));
         self.jobs.retain(|&id, Entry { job, .. }| {
@@ -199,6 +200,7 @@ impl Thread {
         self.shared.kv_blocks.store(self.models.kv_blocks, Relaxed);
         let preemptions = &self.shared.metrics.preemptions;
         preemptions.inc_by(self.scheduler.preemptions() - preemptions.get());
+        self.shared.lost_leased_blocks.store(self.scheduler.lost_leased_blocks(), Relaxed);
         self.shared.kv_blocks_used.store(self.scheduler.kv_blocks_used(), Relaxed);
         *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.costs;
     }

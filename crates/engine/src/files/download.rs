@@ -1,12 +1,13 @@
 //! One file from the hub, resumed where it broke off. hf-hub's own download would start again.
 
-use anyhow::{Context, Result, ensure};
+use super::api;
+use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
-use hf_hub::{HFRepository, RepoTypeModel};
+use hf_hub::{HFError, HFRepository, RepoTypeModel};
 use sha2::{Digest, Sha256};
 use std::{
     fs::{self, File},
-    io::Write,
+    os::unix::fs::FileExt,
     path::Path,
     time::Duration,
 };
@@ -30,39 +31,53 @@ impl Source<'_> {
         for folder in [partial, target].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         }
-        let mut file = File::options().append(true).create(true).open(partial)?;
-        // Another process may be fetching the same file.
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(partial)?;
+        // Another process may be fetching the same file. On a network volume the lock may not keep it out, so each
+        // byte is written at its own place, where the other writes the same.
         file.lock()?;
         let mut failures = 0;
         let mut furthest = 0;
         while !target.is_file() {
-            match self.resume(&mut file, progress).await {
-                Ok(()) => {
-                    self.verify(partial).inspect_err(|_| drop(file.set_len(0)))?;
-                    file.sync_all().and_then(|()| fs::rename(partial, target))?;
+            let Err(error) = self.resume(&file, progress).await else {
+                self.verify(&file)?;
+                file.sync_all()?;
+                return fs::rename(partial, target)
+                    .or_else(|error| if target.is_file() { Ok(()) } else { Err(error.into()) });
+            };
+            let length = file.metadata()?.len();
+            failures = if length > furthest { 0 } else { failures + 1 };
+            furthest = furthest.max(length);
+            match error.downcast_ref() {
+                Some(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
+                    bail!("the hub refuses it; {}", api::NEEDS_A_TOKEN)
                 }
-                Err(error) => {
-                    let length = file.metadata()?.len();
-                    failures = if length > furthest { 0 } else { failures + 1 };
-                    furthest = furthest.max(length);
-                    if failures == MAX_FAILURES {
-                        return Err(error);
-                    }
-                    sleep(Duration::from_secs(failures.into())).await;
-                }
+                _ if failures == MAX_FAILURES => return Err(error.context("run the command again to resume")),
+                Some(&HFError::RateLimited { retry_after, .. }) => api::wait_out_rate_limit(retry_after).await,
+                _ => sleep(Duration::from_secs(failures.into())).await,
             }
         }
         Ok(())
     }
 
-    fn verify(&self, path: &Path) -> Result<()> {
+    /// Empties the file if its hash is wrong, and for no other error. Its name may by now be another process's target.
+    fn verify(&self, file: &File) -> Result<()> {
         let Some(expected) = self.sha256 else { return Ok(()) };
-        let digest = crate::hex(&Sha256::digest(vivad_ops::map_file(path)?));
-        ensure!(digest.eq_ignore_ascii_case(expected), "its SHA-256 is {digest}, and the hub lists {expected}");
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; 1 << 20];
+        for offset in (0..self.size).step_by(buffer.len()) {
+            let piece = &mut buffer[..(self.size - offset).min(1 << 20) as usize];
+            file.read_exact_at(piece, offset)?;
+            hasher.update(piece);
+        }
+        let digest = crate::hex(&hasher.finalize());
+        if !digest.eq_ignore_ascii_case(expected) {
+            file.set_len(0)?;
+            bail!("its SHA-256 is {digest}, and the hub lists {expected}; run the command again");
+        }
         Ok(())
     }
 
-    async fn resume(&self, file: &mut File, progress: &dyn Fn(u64)) -> Result<()> {
+    async fn resume(&self, file: &File, progress: &dyn Fn(u64)) -> Result<()> {
         let mut done = file.metadata()?.len();
         if done == self.size {
             return Ok(());
@@ -73,16 +88,15 @@ impl Source<'_> {
         let (length, mut chunks) = timeout(STALL, request.send()).await.context("the hub does not answer")??;
         // A mirror may ignore the range.
         if range.is_none() || length == Some(self.size) {
-            file.set_len(0)?;
             done = 0;
         }
         while let Some(chunk) = timeout(STALL, chunks.next()).await.context("the download stalled")? {
             let chunk = chunk?;
-            file.write_all(&chunk)?;
+            file.write_all_at(&chunk, done)?;
             done += chunk.len() as u64;
             progress(done);
         }
         ensure!(done == self.size, "the hub sent {done} of {} bytes", self.size);
-        Ok(())
+        Ok(file.set_len(self.size)?)
     }
 }

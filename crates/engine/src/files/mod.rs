@@ -1,5 +1,6 @@
 //! A model's files, wherever they are. Everything here blocks.
 
+mod api;
 mod download;
 mod hub;
 mod kind;

@@ -10,7 +10,8 @@ use super::{
     tail::Tail,
 };
 use crate::{
-    Crop, Engine, Error, Reservation, Result, Transcript,
+    Crop, Engine, Error, Priority, Reservation, Result, Transcript,
+    demand::Permit,
     speech::{SEGMENT_BYTES, Settings, Speech},
 };
 use futures::{FutureExt, future::select_all};
@@ -26,8 +27,6 @@ use vivad_media::{AudioError, Channels, SAMPLE_RATE, Segment, Segmenters, second
 
 /// Audio goes to the segmenters this many samples at a time, and the end of an answer is checked after each piece.
 const PIECE: usize = SAMPLE_RATE / 20;
-/// A short segment still takes a whole Whisper window, so the rate limiter charges at least this many seconds for it.
-const MIN_SEGMENT_S: f32 = 3.0;
 /// The VAD detects speech this many samples after it starts.
 const ONSET: usize = SAMPLE_RATE / 10;
 
@@ -61,9 +60,10 @@ pub struct Answers {
     pub open: OpenAnswer,
     pub end_silence: Option<Duration>,
     pub rate_limiter: RateLimiter,
-    /// Once a reply has been requested, word times are computed even if the caller does not want them, so that
-    /// citations have times.
-    pub has_replies: bool,
+    pub permit: Permit,
+    /// While a reply may be requested, word times are computed even if the caller does not want them, so that citations
+    /// have times.
+    pub may_reply: bool,
     speech: Arc<Speech>,
     settings: Settings,
     partials: bool,
@@ -87,13 +87,15 @@ impl Answers {
         options: &InterviewOptions,
         frame_context: FrameContext,
         queue: Sender<Item>,
+        permit: Permit,
     ) -> Self {
         let start = options.resume.start_sample();
         Self {
             open: OpenAnswer::new(options.resume.answer_index, start, &frame_context),
             end_silence: options.end_silence,
             rate_limiter: RateLimiter::new(),
-            has_replies: false,
+            permit,
+            may_reply: engine.config.llm.is_some() && !options.without_replies,
             speech,
             settings,
             partials: options.partials,
@@ -120,7 +122,7 @@ impl Answers {
 
     fn transcription_settings(&self) -> Settings {
         let mut settings = self.settings.clone();
-        settings.word_times |= self.has_replies && self.speech.has_word_times();
+        settings.word_times |= self.may_reply && self.speech.has_word_times();
         settings
     }
 
@@ -159,6 +161,7 @@ impl Answers {
                 self.end(String::new(), EndReason::Silence).await?;
             }
         }
+        self.permit.count_audio(seconds(length));
         let got = ((self.position() - self.open.start) / SAMPLE_RATE) as u64;
         if got > self.max_seconds { Err(AudioError::TooLong { got, limit: self.max_seconds }.into()) } else { Ok(()) }
     }
@@ -188,15 +191,17 @@ impl Answers {
 
     async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
         for segment in segments {
-            // Channels run in parallel, so with two or more, each segment is charged half its length.
-            let cost = seconds(segment.samples.len()).max(MIN_SEGMENT_S) / self.tails.len().min(2) as f32;
+            self.permit.count_window();
+            let cost = seconds(segment.samples.len()) / self.tails.len() as f32;
             let awaited = self.rate_limiter.spend(cost).then(|| self.open.awaited.clone());
+            let priority = if awaited.is_some() { Priority::Awaited } else { Priority::Normal };
             let settings = self.transcription_settings();
             let transcription = self.tails[segment.channel].settle(&self.speech, segment, &settings, awaited);
             let item = Item::Segment {
                 transcription,
                 shows_words: self.settings.word_times,
                 spoken: self.open.spoken.clone(),
+                priority,
             };
             self.open.has_segments = true;
             self.queue.send(item).await.map_err(|_| Error::stopping())?;
@@ -218,7 +223,7 @@ impl Answers {
 
     pub async fn end(&mut self, id: String, reason: EndReason) -> Result<()> {
         let at = Instant::now();
-        let is_live = self.rate_limiter.spend(1.0);
+        let is_live = self.rate_limiter.spend(0.0);
         self.open.awaited.store(is_live, Relaxed);
         // The device may be asleep while this answer's frames wait for a batch.
         self.speech.inbox.wake();
@@ -235,7 +240,9 @@ impl Answers {
         let OpenAnswer { start, unread_s, frames, spoken, .. } = std::mem::replace(&mut self.open, next);
         let duration_s = seconds(self.open.start - start);
         let transcript = Transcript { unread_s, ..self.speech.empty_transcript(&self.settings, duration_s) };
-        let ending = Ending { id, reason, frames, transcript, resume, spoken, is_live, at };
+        self.permit.end_answer();
+        let dropouts = self.segmenters.take_dropouts();
+        let ending = Ending { id, reason, frames, transcript, dropouts, resume, spoken, is_live, at };
         self.queue.send(Item::End(Box::new(ending))).await.map_err(|_| Error::stopping())
     }
 }

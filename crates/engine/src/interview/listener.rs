@@ -7,16 +7,16 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until};
 use vivad_media::{LiveAudio, Mixing, seconds};
 
-pub struct Listener {
+pub struct Listener<'a> {
     pub engine: Arc<Engine>,
     pub speech: Arc<Speech>,
     pub mixing: Mixing,
     pub audio: Audio,
     pub answers: Answers,
-    pub replies: Replies,
+    pub replies: &'a mut Replies,
 }
 
-impl Listener {
+impl Listener<'_> {
     /// However the stream ends, the answer so far is delivered first, and so are the replies that are due.
     pub async fn run(mut self, inputs: impl Stream<Item = Result<Input>> + Unpin) -> Result<()> {
         let read = self.read(inputs).await;
@@ -98,8 +98,9 @@ impl Listener {
                 self.answers.change_settings(self.speech.settings(&options)?).await?;
             }
             Input::Reply { id, request } => {
-                self.answers.has_replies = true;
-                let is_live = self.answers.rate_limiter.spend(1.0);
+                self.answers.may_reply = true;
+                self.answers.permit.count_reply();
+                let is_live = self.answers.rate_limiter.spend(0.0);
                 let answer = &self.answers.open;
                 self.replies.start(answer.index, id, request, answer.spoken.subscribe(), is_live).await?;
             }

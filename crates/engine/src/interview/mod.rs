@@ -17,11 +17,12 @@ mod spoken;
 mod tail;
 
 pub use reply::{ReplyEvent, ReplyRequest, Skipped};
+pub use spoken::Said;
 
 use crate::{
     AudioFormat, Crop, Engine, Error, Provenance, Result, Role, Segment, SpeechOptions, Summary, Transcript,
-    admission::Permit,
-    speech::{Settings, Speech},
+    demand::Permit,
+    speech::{RunningLanguage, Settings, Speech},
     vision::{CropResult, Vision},
 };
 use answers::Answers;
@@ -31,8 +32,9 @@ use frames::FrameContext;
 use futures::Stream;
 use listener::Listener;
 use replies::Replies;
+use reporter::Reporter;
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 use tokio::sync::mpsc;
@@ -40,8 +42,11 @@ use vivad_media::SAMPLE_RATE;
 
 /// Segments and answers that may wait for the reporter.
 const QUEUE: usize = 4;
-/// The segments that one interview can hold: the queue, one being sent, and the tail.
-pub const INTERVIEW_BYTES: usize = (QUEUE + 2) * crate::speech::SEGMENT_BYTES;
+/// The host memory that is kept for each interview's reply, whatever other calls take. It holds a prompt of 40 kB with
+/// a source of 20 kB.
+pub const REPLY_BYTES: usize = 4 << 20;
+/// What one interview can hold: a reply, the queue's segments, one being sent, and the tail.
+pub const INTERVIEW_BYTES: usize = REPLY_BYTES + (QUEUE + 2) * crate::speech::SEGMENT_BYTES;
 
 #[derive(Clone, Default)]
 pub struct InterviewOptions {
@@ -52,6 +57,8 @@ pub struct InterviewOptions {
     pub frame_embeddings: bool,
     /// Also send [`Event::SpeechStarted`] and [`Event::Ended`].
     pub voice_events: bool,
+    /// The caller says that it will ask for no reply, so admission counts none.
+    pub without_replies: bool,
     pub resume: ResumePoint,
 }
 
@@ -150,6 +157,7 @@ pub enum EndReason {
     #[default]
     StreamClosed,
     ServerStopping,
+    ModelFailed,
 }
 
 #[derive(Debug, Default)]
@@ -185,11 +193,7 @@ impl Engine {
         let settings = speech.settings(&options.speech)?;
         options.resume.check()?;
         let audio = Audio::new(options.format, options.speech.mixing(), options.resume.skipped_samples())?;
-        Ok(Interview { permit: self.admit()?, engine: self.clone(), speech, vision, options, settings, audio })
-    }
-
-    fn has_time_for_drafts(&self) -> bool {
-        self.shared.open_interviews.load(Relaxed) <= self.costs().draft_capacity(self.shared.replying_share())
+        Ok(Interview { permit: self.admit(&options)?, engine: self.clone(), speech, vision, options, settings, audio })
     }
 }
 
@@ -210,15 +214,29 @@ impl Interview {
             host_memory: engine.host_memory.live(),
             with_embeddings: options.frame_embeddings,
         };
+        let failure = Arc::<OnceLock<Error>>::default();
+        let mut replies = Replies::new(engine.clone(), events.clone(), failure.clone());
+        let reporter = Reporter {
+            events,
+            answer_index: options.resume.answer_index,
+            language: RunningLanguage::new(speech.clone()),
+            failure: failure.clone(),
+            shared: engine.shared.clone(),
+        };
         let listener = Listener {
-            answers: Answers::new(&engine, speech.clone(), settings, &options, frame_context, queue),
-            replies: Replies::new(engine.clone(), events.clone()),
+            answers: Answers::new(&engine, speech.clone(), settings, &options, frame_context, queue, permit.clone()),
+            replies: &mut replies,
             mixing: options.speech.mixing(),
             engine,
             speech,
             audio,
         };
         let listening = async { Ok(listener.run(inputs).await) };
-        tokio::try_join!(listening, reporter::run(queued, events, options.resume.answer_index, &permit.0.metrics))?.0
+        let ended = tokio::try_join!(listening, reporter.run(queued));
+        if failure.get().is_some() {
+            replies.finish().await;
+        }
+        drop(permit);
+        ended?.0
     }
 }

@@ -8,12 +8,12 @@ use super::{
 };
 use crate::{Engine, Error, Result, device::Lease};
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
 /// The most replies that one interview may have open: the current answer's, and earlier ones still being generated.
 const MAX_REPLIES: usize = 8;
@@ -33,15 +33,16 @@ impl Running {
 pub struct Replies {
     engine: Arc<Engine>,
     events: Events,
-    /// Taken with the first reply and kept until the interview ends. While it is held, admission counts the interview's
-    /// LLM work.
-    lease: Option<Lease>,
+    /// Keeps the interview's prompt in the KV cache from one reply to the next.
+    lease: Lease,
+    /// Set if the speech model fails. The replies to answers that were not delivered whole then fail with it.
+    failure: Arc<OnceLock<Error>>,
     running: Vec<Running>,
 }
 
 impl Replies {
-    pub fn new(engine: Arc<Engine>, events: Events) -> Self {
-        Self { engine, events, lease: None, running: Vec::new() }
+    pub fn new(engine: Arc<Engine>, events: Events, failure: Arc<OnceLock<Error>>) -> Self {
+        Self { engine, events, lease: Lease::new(), failure, running: Vec::new() }
     }
 
     /// Starts a reply. It fails only if the caller reads no events; an invalid request gives a `Failed` event instead.
@@ -70,20 +71,28 @@ impl Replies {
                 return send(&self.events, answer_index, Event::Reply { id, event: ReplyEvent::Failed(error) }).await;
             }
         };
-        let lease = self.lease.get_or_insert_with(|| {
-            self.engine.shared.replying_interviews.fetch_add(1, Relaxed);
-            Lease::new()
-        });
         let reply = Reply {
             engine: self.engine.clone(),
             events: self.events.clone(),
             answer_index,
             id,
-            lease: lease.clone(),
+            lease: self.lease.clone(),
+            failure: self.failure.clone(),
             is_live,
         };
         let (skip, skipped) = oneshot::channel();
-        let task = AbortOnDropHandle::new(tokio::spawn(reply.run(*request, spoken, skipped).in_current_span()));
+        // The engine fills in the empty fields.
+        let span = tracing::error_span!(
+            "reply",
+            answer_index,
+            model = Empty,
+            adapter = Empty,
+            adapter_digest = Empty,
+            prompt_tokens = Empty,
+            cached_tokens = Empty,
+            completion_tokens = Empty,
+        );
+        let task = AbortOnDropHandle::new(tokio::spawn(reply.run(*request, spoken, skipped).instrument(span)));
         self.running.push(Running { answer_index, skip: Some(skip), task });
         Ok(())
     }
@@ -95,14 +104,9 @@ impl Replies {
     }
 
     pub async fn finish(&mut self) {
-        for running in self.running.drain(..) {
-            running.task.await.ok();
+        while let Some(running) = self.running.last_mut() {
+            (&mut running.task).await.ok();
+            self.running.pop();
         }
-    }
-}
-
-impl Drop for Replies {
-    fn drop(&mut self) {
-        self.engine.shared.replying_interviews.fetch_sub(self.lease.iter().count(), Relaxed);
     }
 }

@@ -4,13 +4,18 @@
 //! ordinary generation on the finished prompt, which finds all but its tail there. So it is what `Generate` would give,
 //! however the text was cut into segments. A memo carries the sources and the tokens from one pass to the next.
 
-use super::{Event, Events, reporter::send, spoken::Spoken};
+use super::{
+    Event, Events,
+    reporter::send,
+    spoken::{Said, Spoken},
+};
 use crate::{
     Done, Engine, Error, GenerateRequest, Generated, Piece, Priority, Result, Role,
+    config::Limits,
     device::Lease,
     llm::{Llm, Treatment},
 };
-use std::{ops::Range, sync::Arc};
+use std::sync::{Arc, OnceLock};
 use tokio::sync::{mpsc, oneshot, watch};
 use vivad_text::Memo;
 
@@ -26,10 +31,10 @@ pub struct ReplyRequest {
 #[derive(Debug)]
 pub enum ReplyEvent {
     Piece(Piece),
-    /// The finished reply, with the time range of each citation that points into the answer.
+    /// The finished reply, with the place in the audio of each citation that points into the answer.
     Done {
         done: Box<Done<Generated>>,
-        citation_times: Vec<Option<Range<f32>>>,
+        cited: Vec<Option<Said>>,
     },
     Failed(Error),
     Skipped(Skipped),
@@ -38,6 +43,8 @@ pub enum ReplyEvent {
 #[derive(Clone, Copy, Debug)]
 pub enum Skipped {
     EmptyAnswer,
+    /// The answer has no text, but somebody may have spoken.
+    UnheardAnswer,
     Cancelled,
     Replaced,
 }
@@ -57,11 +64,10 @@ impl ReplyRequest {
         Ok(())
     }
 
-    /// The host memory that the request takes while its answer goes on: two copies of it, and its memo.
-    fn held_bytes(&self) -> usize {
-        let sources = self.request.rules.sources.values().map(String::len).sum();
+    /// The host memory that the reply takes from now to its end: two copies of the request, its memo, and its generation.
+    fn reserved_bytes(&self, limits: &Limits) -> usize {
         let text = self.request.text_bytes() + self.after.len();
-        2 * text + Memo::most_bytes(text, sources)
+        2 * text + Memo::most_bytes(text, 0) + self.request.reserved_bytes(limits)
     }
 
     fn with_text(&self, text: &str) -> GenerateRequest {
@@ -86,6 +92,7 @@ pub struct Reply {
     pub answer_index: u32,
     pub id: u64,
     pub lease: Lease,
+    pub failure: Arc<OnceLock<Error>>,
     /// Whether the stream was within its rate limit when the reply was requested.
     pub is_live: bool,
 }
@@ -102,6 +109,12 @@ impl Reply {
             Ok(reason) = skipped => ReplyEvent::Skipped(reason),
             last = self.write(request, spoken) => last.unwrap_or_else(ReplyEvent::Failed),
         };
+        let status = match &last {
+            ReplyEvent::Failed(_) => "failed",
+            ReplyEvent::Skipped(_) => "skipped",
+            _ => "done",
+        };
+        tracing::info!(status, "reply");
         self.send(last).await.ok();
     }
 
@@ -118,10 +131,12 @@ impl Reply {
     async fn write(&self, mut request: ReplyRequest, spoken: watch::Receiver<Spoken>) -> Result<ReplyEvent> {
         request.check()?;
         let llm = self.engine.front(Role::Llm, &self.engine.llm)?;
-        let _reservation = self.engine.host_memory.live().reserve(request.held_bytes())?;
+        // All of it is taken now, so that no reply fails for want of memory once its answer has been spoken.
+        let _reservation =
+            self.engine.host_memory.live().reserve(request.reserved_bytes(&self.engine.config.limits))?;
         request.request.rules.memo = Memo::new();
         let treatment = self.treatment(&request.request, self.is_live);
-        self.engine.observe_prompt(self.engine.accept(request.finished(None), treatment).await?.prompt_tokens());
+        self.engine.observe_prompt(self.engine.accept_reply(request.finished(None), treatment).await?.prompt_tokens());
 
         let whole = self.prefill_ahead(llm, &request, spoken.clone()).await;
         let last = self.generate(&request, whole, spoken.clone()).await;
@@ -136,11 +151,14 @@ impl Reply {
         updates: watch::Receiver<Spoken>,
     ) -> Result<ReplyEvent> {
         let transcript = spoken.text();
-        let Some(end) = spoken.end.filter(|_| !transcript.is_empty()) else {
-            return Ok(ReplyEvent::Skipped(Skipped::EmptyAnswer));
+        let end = match (spoken.end, self.failure.get()) {
+            (Some(end), _) if !transcript.is_empty() => end,
+            (Some(end), _) if end.has_unheard_sound => return Ok(ReplyEvent::Skipped(Skipped::UnheardAnswer)),
+            (None, Some(failure)) => return Err(failure.clone()),
+            _ => return Ok(ReplyEvent::Skipped(Skipped::EmptyAnswer)),
         };
         let treatment = self.treatment(&request.request, end.is_live);
-        let generation = self.engine.accept(request.finished(Some(&transcript)), treatment).await?;
+        let generation = self.engine.accept_reply(request.finished(Some(&transcript)), treatment).await?;
         let (sender, mut pieces) = mpsc::channel(1);
         let forwarding = async {
             delivery(updates).await;
@@ -154,9 +172,8 @@ impl Reply {
             self.engine.shared.metrics.reply_wait_seconds.observe((first_token - end.at).as_secs_f64());
         }
         let citations = done.value.outcome.citations.iter();
-        let citation_times =
-            citations.map(|one| spoken.time_of(&one.range).filter(|_| one.source == ANSWER_SOURCE)).collect();
-        Ok(ReplyEvent::Done { done: Box::new(done), citation_times })
+        let cited = citations.map(|one| spoken.find(&one.range).filter(|_| one.source == ANSWER_SOURCE)).collect();
+        Ok(ReplyEvent::Done { done: Box::new(done), cited })
     }
 
     /// Prefills the prompt and each settled segment, until the answer or the stream has ended.
@@ -175,7 +192,6 @@ impl Reply {
                 // Errors are ignored here, because the generation itself meets them later and reports them.
                 if let Ok(adapter) = llm.adapters.choose(request.request.adapter.as_deref()) {
                     let treatment = Treatment { priority: Priority::Spare, lease: Some(self.lease.clone()) };
-                    let adapter = adapter.map(|(_, adapter)| adapter);
                     llm.prefill(request.with_text(&so_far.text()), adapter, treatment, self.is_live).await.ok();
                 }
                 std::future::pending().await

@@ -18,6 +18,16 @@ pub struct End {
     pub at: Instant,
     /// Whether the stream was within its rate limit when the answer ended.
     pub is_live: bool,
+    /// Whether it had sound that gave no text, or audio that could not be read.
+    pub has_unheard_sound: bool,
+}
+
+/// Where cited words stand in the audio.
+#[derive(Clone, Debug)]
+pub struct Said {
+    pub time_s: Range<f32>,
+    /// Whether any of them is in a doubtful segment.
+    pub doubtful: bool,
 }
 
 impl Spoken {
@@ -31,7 +41,7 @@ impl Spoken {
     }
 
     /// When these code points of the text were said: to the word, or to the segment where words have no times.
-    pub fn time_of(&self, points: &Range<usize>) -> Option<Range<f32>> {
+    pub fn find(&self, points: &Range<usize>) -> Option<Said> {
         let mut timed = Vec::new();
         let mut start = 0;
         for segment in &self.segments {
@@ -40,13 +50,16 @@ impl Spoken {
             for word in &segment.words {
                 let Some((_, after)) = rest.split_once(&word.text) else { continue };
                 let word_end = end - after.chars().count();
-                timed.push((word_end - word.text.chars().count()..word_end, &word.time_s));
+                timed.push((word_end - word.text.chars().count()..word_end, &word.time_s, segment.doubtful));
                 rest = after;
             }
-            timed.extend(segment.words.is_empty().then_some((start..end, &segment.time_s)));
+            timed.extend(segment.words.is_empty().then_some((start..end, &segment.time_s, segment.doubtful)));
             start = end + 1;
         }
-        let overlapping = timed.into_iter().filter(|(own, _)| own.start < points.end && points.start < own.end);
-        overlapping.map(|(_, time)| time.clone()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+        let overlapping = timed.into_iter().filter(|(own, ..)| own.start < points.end && points.start < own.end);
+        overlapping.map(|(_, time_s, doubtful)| Said { time_s: time_s.clone(), doubtful }).reduce(|a, b| Said {
+            time_s: a.time_s.start.min(b.time_s.start)..a.time_s.end.max(b.time_s.end),
+            doubtful: a.doubtful || b.doubtful,
+        })
     }
 }

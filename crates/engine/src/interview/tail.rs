@@ -47,7 +47,7 @@ fn start(speech: &Arc<Speech>, segment: Segment, settings: Settings, urgency: Ur
         if urgency.priority == Priority::Spare {
             sleep(PROVISIONAL_DELAY).await;
         }
-        speech.transcribe_segment(segment, settings, urgency).await
+        speech.transcribe_segment(segment.into(), settings, urgency).await
     })))
 }
 

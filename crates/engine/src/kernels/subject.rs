@@ -2,7 +2,7 @@
 
 use crate::{
     Architecture, ModelSpec,
-    config::{Kernels, ModelEngine, Quantization},
+    config::{Kernels, ModelEngine},
 };
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -59,7 +59,7 @@ impl Part {
             let is_misaligned = depths.iter().any(|depth| !depth.is_multiple_of(8));
             is_misaligned.then_some("the fused matmuls take only widths that are multiples of 8")
         };
-        let is_w8a8 = spec.quantization == Quantization::W8a8;
+        let is_w8a8 = spec.precision.is_eight_bit();
         let with_graphs = &[FusedGraphs, Fused, Plain];
         Ok(match &spec.architecture {
             _ if spec.engine() != ModelEngine::Candle => Vec::new(),

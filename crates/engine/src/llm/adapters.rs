@@ -6,18 +6,23 @@ use anyhow::{Context, ensure};
 use sha2::{Digest, Sha256};
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex, PoisonError, Weak},
     time::{Duration, Instant},
 };
 use vivad_models::{Checkpoint, llm};
 use vivad_ops::{Device, Lora};
+use vivad_text::ChatTemplate;
 
-pub const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+const CONFIG: &str = "adapter_config.json";
+const SAFETENSORS: &str = "adapter_model.safetensors";
+const PICKLE: &str = "adapter_model.bin";
+/// Every file of an adapter that may be read.
+pub const FILES: [&str; 5] = [CONFIG, SAFETENSORS, PICKLE, "chat_template.jinja", "tokenizer_config.json"];
 /// How long a reload waits for calls that still run on replaced adapters to give their slots up.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(120);
-const AWQ_WARNING: &str = "the LLM's GGUF file was rescaled for AWQ, so adapters that were trained on the original weights \
-                           answer worse on it; set `llm.model` to a plain conversion, such as unsloth/Qwen3-8B-GGUF";
+const AWQ_REFUSAL: &str = "the LLM's GGUF file was rescaled for AWQ, so adapters that were trained on the original weights \
+                           would answer worse on it; set `llm.model` to a plain conversion, such as unsloth/Qwen3-8B-GGUF";
 
 pub struct Adapter {
     /// SHA-256 of its config and its weights.
@@ -25,47 +30,71 @@ pub struct Adapter {
     pub weights: Lora,
 }
 
-impl Adapter {
-    pub fn digest_text(&self) -> String {
-        crate::hex(&self.digest)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct AdapterInfo {
     pub name: String,
     pub digest: String,
     pub is_default: bool,
+    /// The model that it was trained on, as its own config names it.
+    pub base_model: String,
 }
 
-#[derive(Clone, Default)]
+/// An adapter under one of its names, or the base model.
+#[derive(Clone)]
+pub struct Variant {
+    /// Empty for the base model.
+    pub name: String,
+    pub adapter: Option<Arc<Adapter>>,
+    /// The chat template that was saved beside the adapter, or else the base model's.
+    pub template: Arc<ChatTemplate>,
+    base_model: String,
+}
+
+impl Variant {
+    /// Empty for the base model.
+    pub fn digest(&self) -> String {
+        self.adapter.as_ref().map(|adapter| crate::hex(&adapter.digest)).unwrap_or_default()
+    }
+}
+
+#[derive(Clone)]
 pub struct Set {
-    named: BTreeMap<String, Arc<Adapter>>,
+    base: Variant,
+    named: BTreeMap<String, Variant>,
     default: String,
-    warnings: Vec<String>,
 }
 
 impl Set {
-    /// Looks up an adapter, or the default one if `name` is `None`. A result of `None` means the base model.
-    pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
+    fn without_adapters(base: &Base) -> Self {
+        let template = base.template.clone();
+        let base = Variant { name: String::new(), adapter: None, template, base_model: String::new() };
+        Self { base, named: BTreeMap::new(), default: String::new() }
+    }
+
+    /// `None` asks for the default, and an empty name for the base model.
+    pub fn choose(&self, name: Option<&str>) -> Result<Variant> {
         let name = name.unwrap_or(&self.default);
-        match self.named.get(name) {
-            None if !name.is_empty() => {
-                let name: String = name.chars().take(100).collect();
-                let known: Vec<_> = self.named.keys().collect();
-                Err(Error::NotFound(format!(
-                    "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
-                )))
-            }
-            adapter => Ok(adapter.map(|adapter| (name.into(), adapter.clone()))),
+        if name.is_empty() {
+            return Ok(self.base.clone());
         }
+        self.named.get(name).cloned().ok_or_else(|| {
+            let name: String = name.chars().take(100).collect();
+            let known: Vec<_> = self.named.keys().collect();
+            Error::NotFound(format!(
+                "there is no adapter `{name}`; the known ones are {known:?}, and \"\" is the base model"
+            ))
+        })
+    }
+
+    fn adapters(&self) -> impl Iterator<Item = &Arc<Adapter>> {
+        self.named.values().flat_map(|variant| &variant.adapter)
     }
 }
 
 /// The model that adapters are applied to.
 pub struct Base {
     pub model: llm::Config,
-    pub template: String,
+    pub template: Arc<ChatTemplate>,
     pub is_awq: bool,
 }
 
@@ -86,35 +115,38 @@ pub struct Saved {
     weights: Checkpoint,
     /// The chat template that was saved beside it.
     template: Option<String>,
+    base_model: String,
 }
 
 impl Saved {
     pub fn read(source: &AdapterSource, base: &Path, progress: Option<Progress>) -> anyhow::Result<Self> {
         let files = Files::open(source.location(), base, progress)?;
-        let text = crate::read_text(&files.path(FILES[0])?)?;
-        let config =
-            serde_json::from_str(&text).with_context(|| format!("{} is incomplete, or not PEFT's", FILES[0]))?;
-        let path: PathBuf =
-            files.find(FILES[1])?.map_or_else(|| files.find(FILES[2])?.map_or_else(|| files.path(FILES[1]), Ok), Ok)?;
+        let text = crate::read_text(&files.path(CONFIG)?)?;
+        let config = serde_json::from_str(&text).with_context(|| format!("{CONFIG} is incomplete, or not PEFT's"))?;
+        let path = match files.find(SAFETENSORS)? {
+            Some(path) => path,
+            None => files.find(PICKLE)?.with_context(|| format!("{} has no {SAFETENSORS}", files.name))?,
+        };
         let bytes = std::fs::read(&path)?;
         let digest = Sha256::new().chain_update(Sha256::digest(&text)).chain_update(&bytes).finalize().into();
-        let weights = match path.ends_with(FILES[1]) {
+        let weights = match path.ends_with(SAFETENSORS) {
             true => Checkpoint::from_safetensors(bytes.into())
-                .with_context(|| format!("{} is damaged or half-written", FILES[1]))?,
+                .with_context(|| format!("{SAFETENSORS} is damaged or half-written"))?,
             false => Checkpoint::open(&[&path]).and_then(|weights| {
-                ensure!(std::fs::read(&path)? == bytes, "{} changed while it was read", FILES[2]);
+                ensure!(std::fs::read(&path)? == bytes, "{PICKLE} changed while it was read");
                 Ok(weights)
             })?,
         };
-        // The template is read only for a warning, so an unreadable one is no reason to refuse the adapter.
-        Ok(Self { digest, config, weights, template: read_template(&files).unwrap_or_default() })
+        let stated: serde_json::Value = serde_json::from_str(&text)?;
+        let base_model = stated["base_model_name_or_path"].as_str().unwrap_or_default().into();
+        Ok(Self { digest, config, weights, template: read_template(&files)?, base_model })
     }
 }
 
 impl Adapters {
     pub fn new(base: Base, config: &Config, device: Device) -> Self {
         let (slots, max_rank) = config.llm.as_ref().map_or((0, 0), |llm| (llm.adapter_slots, llm.max_adapter_rank));
-        Self { base, slots, max_rank, device, serving: Mutex::default(), loaded: Mutex::default() }
+        Self { serving: Set::without_adapters(&base).into(), base, slots, max_rank, device, loaded: Mutex::default() }
     }
 
     fn serving(&self) -> std::sync::MutexGuard<'_, Set> {
@@ -123,28 +155,24 @@ impl Adapters {
 
     pub fn list(&self) -> Vec<AdapterInfo> {
         let set = self.serving();
-        let info = |(name, adapter): (&String, &Arc<Adapter>)| AdapterInfo {
-            name: name.clone(),
-            digest: adapter.digest_text(),
-            is_default: *name == set.default,
+        let info = |variant: &Variant| AdapterInfo {
+            name: variant.name.clone(),
+            digest: variant.digest(),
+            is_default: variant.name == set.default,
+            base_model: variant.base_model.clone(),
         };
-        set.named.iter().map(info).collect()
-    }
-
-    pub fn warnings(&self) -> Vec<String> {
-        self.serving().warnings.clone()
+        set.named.values().map(info).collect()
     }
 
     /// The memory that is planned for adapters and that none holds yet.
     pub fn unused_bytes(&self) -> u64 {
-        let digests: BTreeMap<_, _> =
-            self.serving().named.values().map(|one| (one.digest, one.weights.bytes())).collect();
+        let digests: BTreeMap<_, _> = self.serving().adapters().map(|one| (one.digest, one.weights.bytes())).collect();
         let planned =
             self.slots.saturating_mul(self.base.model.adapter_bytes(self.max_rank.min(1 << 20), self.device.target()));
         planned.saturating_sub(digests.values().sum()) as u64
     }
 
-    pub fn choose(&self, name: Option<&str>) -> Result<Option<(String, Arc<Adapter>)>> {
+    pub fn choose(&self, name: Option<&str>) -> Result<Variant> {
         self.serving().choose(name)
     }
 
@@ -156,19 +184,19 @@ impl Adapters {
     pub fn load_set(&self, config: &Config, progress: &Progress) -> anyhow::Result<Set> {
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
         let table = config.llm.as_ref().context("the config has no [llm] table")?;
-        let in_use: BTreeSet<_> = self.serving().named.values().map(|adapter| adapter.digest).collect();
+        let in_use: BTreeSet<_> = self.serving().adapters().map(|adapter| adapter.digest).collect();
         let mut needed = in_use.clone();
-        let mut set = Set { default: table.default_adapter.clone().unwrap_or_default(), ..Set::default() };
+        let mut set =
+            Set { default: table.default_adapter.clone().unwrap_or_default(), ..Set::without_adapters(&self.base) };
+        ensure!(!self.base.is_awq || table.adapters.is_empty(), AWQ_REFUSAL);
         for (name, source) in &table.adapters {
             let mut load = || {
                 let saved = Saved::read(source, config.folder(), Some(progress.clone()))?;
                 needed.insert(saved.digest);
-                if saved.template.as_ref().is_some_and(|own| own.trim() != self.base.template.trim()) {
-                    set.warnings.push(format!(
-                        "adapter `{name}` was saved with another chat template than the base model's, which is the one in \
-                         use; if it was trained with its own `chat_template.jinja`, it sees other prompts here"
-                    ));
-                }
+                let template = match &saved.template {
+                    Some(source) => Arc::new(self.base.template.with_source(source.clone())?),
+                    None => self.base.template.clone(),
+                };
                 ensure!(
                     needed.len() <= self.slots,
                     "with the {} being served it needs {} slots, and `llm.adapter_slots` is {}; switch fewer at a time, or restart with more",
@@ -176,12 +204,17 @@ impl Adapters {
                     needed.len(),
                     self.slots
                 );
-                self.load(saved, &mut loaded)
+                let base_model = saved.base_model.clone();
+                anyhow::Ok(Variant {
+                    name: name.clone(),
+                    adapter: Some(self.load(saved, &mut loaded)?),
+                    template,
+                    base_model,
+                })
             };
-            let adapter = load().with_context(|| format!("adapter `{name}`"))?;
-            set.named.insert(name.clone(), adapter);
+            let variant = load().with_context(|| format!("adapter `{name}`"))?;
+            set.named.insert(name.clone(), variant);
         }
-        set.warnings.extend((self.base.is_awq && !set.named.is_empty()).then(|| AWQ_WARNING.into()));
         Ok(set)
     }
 

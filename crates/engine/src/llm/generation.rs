@@ -1,7 +1,7 @@
 //! One LLM call. It prepares the prompt and the grammar, and then sends the device thread token masks and draft tokens
 //! for each step.
 
-use super::{Adapter, Llm};
+use super::{Adapter, Llm, Variant};
 use crate::{
     Constraint, Done, Error, Message, Piece, Priority, Provenance, Reservation, Result, Rules, Sampling, Timing,
     config::Limits,
@@ -19,10 +19,9 @@ use tokio::{
     task::spawn_blocking,
 };
 use tracing::Span;
-use vivad_scheduler::Salt;
-use vivad_text::{Chat, Guidance, Guide, Outcome, Reply, ReplyOptions, SamplingParams};
+use vivad_scheduler::{Owner, Salt};
+use vivad_text::{Chat, Guidance, Guide, Memo, Outcome, Reply, ReplyOptions, SamplingParams};
 
-const DEFAULT_MAX_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
 /// If a grammar's last token masks took longer than this, the next are computed on the low-priority preparation
 /// threads, where they yield to live work. A live reply's never are.
@@ -36,12 +35,15 @@ pub struct GenerateRequest {
     pub expected_adapter_digest: Option<String>,
     pub rules: Rules,
     pub sampling: Sampling,
+    /// `None` means the rest of the context. With 0 the prompt is only cached.
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
     pub think: bool,
     pub max_reasoning_tokens: Option<usize>,
     pub background: bool,
     pub cache_salt: String,
+    /// Stands for the caller's API key. Callers share no cached prompt but the config's, whose owner is 0.
+    pub cache_owner: u64,
     pub continue_final_message: bool,
     /// Overrides `llm.max_draft_tokens`. Benchmarks set it; no API does.
     pub max_draft_tokens: Option<usize>,
@@ -54,12 +56,14 @@ impl GenerateRequest {
         let constraint = self.rules.constraint.iter().map(|constraint| match constraint {
             Constraint::JsonSchema(text) | Constraint::Regex(text) | Constraint::Lark(text) => text,
         });
-        let texts =
-            constraint.chain(self.rules.tools.iter().map(|tool| &tool.parameters)).chain(self.rules.sources.values());
-        let most = limits.schema_size.0.saturating_add(limits.sources_size.0) as usize;
+        let schemas: usize =
+            constraint.chain(self.rules.tools.iter().map(|tool| &tool.parameters)).map(String::len).sum();
+        let sources: usize = self.rules.sources.values().map(String::len).sum();
+        let automata = 256 * schemas.min(2 * limits.schema_size.0 as usize)
+            + 2 * Memo::most_bytes(0, sources.min(limits.sources_size.0 as usize));
         // The prompt lookup index for draft tokens. The context bounds its size.
         let lookup = (16 * self.messages.iter().map(|message| message.content.len()).sum::<usize>()).min(4 << 20);
-        (1 << 20) + lookup + 1024 * self.messages.len() + 256 * texts.map(String::len).sum::<usize>().min(most)
+        (1 << 20) + lookup + 1024 * self.messages.len() + automata
     }
 
     pub(crate) fn priority(&self) -> Priority {
@@ -80,14 +84,14 @@ impl GenerateRequest {
         Chat { messages, tools: &rules.tools, think: *think, continue_final_message, memo: Some(&rules.memo) }
     }
 
-    /// The prefix cache's salt. Only calls with the same adapter and the same `cache_salt` share KV blocks.
-    pub(super) fn salt(&self, adapter: Option<&Adapter>) -> Result<Salt> {
+    /// The prefix cache's salt. Only calls with the same adapter, `cache_salt` and owner share KV blocks.
+    pub(super) fn salt(&self, adapter: Option<&Adapter>) -> Result<(Salt, Owner)> {
         if self.cache_salt.len() > MAX_SALT_BYTES {
             let bytes = self.cache_salt.len();
             return Err(Error::Invalid(format!("`cache_salt` has {bytes} bytes, and takes at most {MAX_SALT_BYTES}")));
         }
         let digest = adapter.map_or([0; 32], |adapter| adapter.digest);
-        Ok(Sha256::new().chain_update(digest).chain_update(&self.cache_salt).finalize().into())
+        Ok((Sha256::new().chain_update(digest).chain_update(&self.cache_salt).finalize().into(), self.cache_owner))
     }
 }
 
@@ -112,7 +116,7 @@ pub struct Generated {
 pub struct Generation {
     guide: Box<Guide>,
     prompt: Vec<u32>,
-    salt: Salt,
+    salt: (Salt, Owner),
     params: SamplingParams,
     adapter: Option<Arc<Adapter>>,
     treatment: Treatment,
@@ -132,13 +136,13 @@ impl Llm {
         place: (Option<OwnedSemaphorePermit>, Reservation),
     ) -> Result<Generation> {
         let timing = Timing::start();
-        let mut provenance = self.provenance.clone();
-        let adapter = self.adapters.choose(request.adapter.as_deref())?.map(|(name, adapter)| {
-            provenance.adapter = name;
-            provenance.adapter_digest = adapter.digest_text();
+        let variant = self.adapters.choose(request.adapter.as_deref())?;
+        let provenance =
+            Provenance { adapter: variant.name.clone(), adapter_digest: variant.digest(), ..self.provenance.clone() };
+        let Variant { adapter, template, .. } = variant;
+        if adapter.is_some() {
             Span::current().record("adapter", &provenance.adapter).record("adapter_digest", &provenance.adapter_digest);
-            adapter
-        });
+        }
         if request.expected_adapter_digest.as_ref().is_some_and(|expected| *expected != provenance.adapter_digest) {
             let now =
                 if adapter.is_some() { &provenance.adapter_digest } else { "that of the base model, which is empty" };
@@ -151,9 +155,10 @@ impl Llm {
         let salt = request.salt(adapter.as_deref())?;
         let build = move || {
             let grammar = self.language.compiler.compile(&request.rules)?;
-            let prompt = self.language.template.prompt(request.chat(), self.context)?;
+            let prompt = template.prompt(request.chat(), self.context)?;
             let GenerateRequest { stop, think, max_reasoning_tokens, .. } = request;
-            let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(self.context - prompt.len());
+            let max_tokens =
+                request.max_tokens.unwrap_or(usize::MAX).min(self.max_reply_tokens).min(self.context - prompt.len());
             let options = ReplyOptions { max_tokens, stop, think, max_reasoning_tokens };
             let reply = Reply::new(self.language.compiler.clone(), grammar, options)?;
             let max_draft_tokens = request.max_draft_tokens.unwrap_or(self.max_draft_tokens);
@@ -178,7 +183,8 @@ impl Llm {
         const MAX_CONTEXTS: usize = 8;
         prepare(move || {
             self.language.compiler.check_sizes(&request.rules)?;
-            Ok(self.language.template.prompt(request.chat(), MAX_CONTEXTS * self.context)?.len())
+            let template = self.adapters.choose(request.adapter.as_deref())?.template;
+            Ok(template.prompt(request.chat(), MAX_CONTEXTS * self.context)?.len())
         })
         .await
     }
@@ -225,7 +231,12 @@ impl Generation {
             {
                 room.send(piece);
             }
-            let Some(guidance) = guidance? else { break };
+            let Some(guidance) = guidance? else {
+                if steps == 0 && guide.reply.has_no_room() {
+                    cached_tokens = link.step(guide.reply.any_token()).await?.cached_tokens;
+                }
+                break;
+            };
             let sampled = link.step(guidance).await?;
             if prefill.is_none() {
                 prefill = Some(sampled.started.elapsed());
@@ -272,7 +283,7 @@ impl Link {
     pub fn new(
         inbox: Inbox,
         prompt: Vec<u32>,
-        salt: Salt,
+        salt: (Salt, Owner),
         adapter: Option<Arc<Adapter>>,
         params: SamplingParams,
         Treatment { priority, lease }: Treatment,

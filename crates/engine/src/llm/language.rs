@@ -12,8 +12,7 @@ const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|en
 const NO_TEMPLATE: &str = "it has no chat template; use the model's instruct or chat version";
 
 pub struct Language {
-    pub template: ChatTemplate,
-    pub template_source: String,
+    pub template: Arc<ChatTemplate>,
     pub compiler: Arc<Compiler>,
     /// The recommended sampling with thinking off, and then with thinking on.
     pub recommended: [Sampling; 2],
@@ -55,8 +54,7 @@ impl Language {
         let recommended =
             if stated.architecture == "qwen3" { [qwen3(0.7, 0.8), qwen3(0.6, 0.95)] } else { [stated.sampling; 2] };
         Ok(Self {
-            template_source: stated.template.clone(),
-            template: ChatTemplate::new(stated.template, &stated.bos, &stated.eos, vocabulary.clone())?,
+            template: ChatTemplate::new(stated.template, &stated.bos, &stated.eos, vocabulary.clone())?.into(),
             compiler: Arc::new(Compiler::new(vocabulary, stated.ends, limits)?),
             recommended,
         })

@@ -6,14 +6,11 @@ mod language;
 mod prefill;
 mod reload;
 
-pub use adapters::{Adapter, AdapterInfo, Adapters, Saved, Set};
+pub use adapters::{Adapter, AdapterInfo, Adapters, Saved, Set, Variant};
 pub use generation::{GenerateRequest, Generated, Generation, Treatment};
-pub use prefill::read_prompts;
+pub use prefill::{KeptPrompt, read_prompts};
 
-use crate::{
-    Config, ModelSpec, Provenance,
-    device::{Inbox, Lease},
-};
+use crate::{Config, ModelSpec, Provenance, device::Inbox};
 use adapters::Base;
 use language::Language;
 use vivad_models::llm;
@@ -22,10 +19,11 @@ use vivad_ops::Device;
 pub struct Llm {
     pub provenance: Provenance,
     pub adapters: Adapters,
-    /// The leases on the KV blocks of the config's prompts. A reload holds this lock, so reloads run one at a time.
-    pub prompt_leases: tokio::sync::Mutex<Vec<Lease>>,
+    /// The config's prompts. A reload holds this lock, so reloads run one at a time.
+    pub kept_prompts: tokio::sync::Mutex<Vec<KeptPrompt>>,
     language: Language,
     context: usize,
+    max_reply_tokens: usize,
     max_draft_tokens: usize,
     inbox: Inbox,
 }
@@ -40,13 +38,14 @@ impl Llm {
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
         let language = Language::read(spec, model, &config.limits)?;
-        let base = Base { model: model.clone(), template: language.template_source.clone(), is_awq: is_awq(spec) };
+        let base = Base { model: model.clone(), template: language.template.clone(), is_awq: is_awq(spec) };
         Ok(Self {
             provenance: spec.provenance(device.target()),
             adapters: Adapters::new(base, config, device.clone()),
-            prompt_leases: Default::default(),
+            kept_prompts: Default::default(),
             language,
             context,
+            max_reply_tokens: config.limits.reply_tokens.map_or(usize::MAX, usize::from),
             max_draft_tokens: config.llm.as_ref().map_or(0, |llm| llm.max_draft_tokens),
             inbox,
         })

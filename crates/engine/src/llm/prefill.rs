@@ -1,28 +1,58 @@
 //! Puts a prompt into the prefix cache before any call needs it.
 
-use super::{Adapter, GenerateRequest, Llm, Treatment, adapters::Set, generation::Link};
+use super::{GenerateRequest, Llm, Treatment, Variant, adapters::Set, generation::Link};
 use crate::{
-    Config, Message, Priority, Result, Rules, Sampling, Tool, config::CachedPrompt, device::Lease, parse_json,
+    Config, Engine, Message, Priority, Result, Rules, Sampling, Tool, config::CachedPrompt, device::Lease, parse_json,
     preparation::prepare_unless_live, read_text,
 };
 use anyhow::Context;
 use serde_json::Value;
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::atomic::Ordering::Relaxed, time::Duration};
 use vivad_scheduler::BLOCK_TOKENS;
 use vivad_text::SamplingParams;
+
+/// One of the config's prompts. Its KV blocks are evicted last while it lives.
+#[derive(Clone)]
+pub struct KeptPrompt {
+    request: GenerateRequest,
+    variant: Variant,
+    lease: Lease,
+}
+
+impl Engine {
+    /// Caches the config's prompts again after their blocks may have been lost, once the cache has room. Never returns.
+    pub(crate) async fn keep_prompts(&self) {
+        let mut lost_before = self.shared.lost_leased_blocks.load(Relaxed);
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let lost = self.shared.lost_leased_blocks.load(Relaxed);
+            let has_room = 2 * self.shared.kv_blocks_used.load(Relaxed) <= self.shared.kv_blocks.load(Relaxed);
+            let Some(llm) = self.llm.get().filter(|_| lost != lost_before && has_room) else { continue };
+            if !self.is_serving(Some(crate::Role::Llm)) {
+                continue;
+            }
+            let prompts = llm.kept_prompts.lock().await.clone();
+            for prompt in &prompts {
+                llm.cache(prompt, Priority::Background).await.ok();
+            }
+            // Read afterwards, so that prompts which do not all fit do not evict one another without end.
+            lost_before = self.shared.lost_leased_blocks.load(Relaxed);
+        }
+    }
+}
 
 impl Llm {
     /// Prefills the prompt's full KV blocks, up to the end of its last message, which may still grow.
     pub async fn prefill(
-        self: &Arc<Self>,
+        &self,
         request: GenerateRequest,
-        adapter: Option<Arc<Adapter>>,
+        Variant { adapter, template, .. }: Variant,
         treatment: Treatment,
         is_live: bool,
     ) -> Result<()> {
         let salt = request.salt(adapter.as_deref())?;
-        let this = self.clone();
-        let tokenize = move || Ok(this.language.template.unfinished_prompt(request.chat(), this.context)?);
+        let context = self.context;
+        let tokenize = move || Ok(template.unfinished_prompt(request.chat(), context)?);
         let mut prompt = prepare_unless_live(is_live, tokenize).await?;
         // The last token may yet merge with what follows it, so it stands in a block of its own, which is never cached.
         let whole_blocks = (prompt.len() - 1) / BLOCK_TOKENS;
@@ -36,24 +66,22 @@ impl Llm {
         Ok(())
     }
 
-    /// Prefills the config's prompts for the adapters of `set`. Their KV blocks are evicted last while the leases live.
-    pub async fn cache_prompts(
-        self: &Arc<Self>,
-        prompts: Vec<GenerateRequest>,
-        set: &Set,
-    ) -> anyhow::Result<Vec<Lease>> {
-        let mut leases = Vec::new();
-        for (index, prompt) in prompts.into_iter().enumerate() {
-            let lease = Lease::new();
-            let caching = async {
-                let adapter = set.choose(prompt.adapter.as_deref())?.map(|(_, adapter)| adapter);
-                let treatment = Treatment { priority: Priority::Normal, lease: Some(lease.clone()) };
-                self.prefill(prompt, adapter, treatment, false).await
-            };
-            caching.await.with_context(|| format!("`llm.prompts[{index}]`"))?;
-            leases.push(lease);
+    async fn cache(&self, prompt: &KeptPrompt, priority: Priority) -> Result<()> {
+        let KeptPrompt { request, variant, lease } = prompt.clone();
+        self.prefill(request, variant, Treatment { priority, lease: Some(lease) }, false).await
+    }
+
+    /// Prefills the config's prompts for the adapters of `set`.
+    pub async fn cache_prompts(&self, requests: Vec<GenerateRequest>, set: &Set) -> anyhow::Result<Vec<KeptPrompt>> {
+        let mut kept = Vec::new();
+        for (index, request) in requests.into_iter().enumerate() {
+            let key = || format!("`llm.prompts[{index}]`");
+            let variant = set.choose(request.adapter.as_deref()).with_context(key)?;
+            let prompt = KeptPrompt { request, variant, lease: Lease::new() };
+            self.cache(&prompt, Priority::Normal).await.with_context(key)?;
+            kept.push(prompt);
         }
-        Ok(leases)
+        Ok(kept)
     }
 }
 

@@ -3,7 +3,7 @@
 //! It polls. File events would miss a swapped link further up the path, and network volumes have none.
 
 use super::{adapters::FILES, read_prompts};
-use crate::{AdapterInfo, Config, Engine, Error, Files, Result, Role, config};
+use crate::{AdapterInfo, Config, Engine, Error, Files, Result, Role};
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -30,7 +30,7 @@ impl Fingerprint {
         let config = Config::read(path).unwrap_or_default();
         let sources = config.llm.iter().flat_map(|llm| llm.adapters.values());
         let folders = sources.filter_map(|source| Files::folder_of(source.location(), config.folder()));
-        let files = FILES.into_iter().chain(["chat_template.jinja"]);
+        let files = FILES.into_iter();
         let prompts = config.llm.iter().flat_map(|llm| &llm.prompts);
         let prompts = prompts.flat_map(|prompt| prompt.tools.iter().chain([&prompt.system]));
         let paths = folders.flat_map(|folder| files.clone().map(move |file| folder.join(file)));
@@ -41,27 +41,30 @@ impl Fingerprint {
 impl Engine {
     /// Applies the config file's adapters, default adapter and prompts, all or nothing.
     pub async fn reload(&self) -> Result<Vec<AdapterInfo>> {
-        let llm = self.front(Role::Llm, &self.llm)?;
         let Some(path) = self.config.path.clone() else {
             let advice = "the server runs a built-in profile; start it with a config file to use adapters";
             return Err(Error::Precondition(advice.into()));
         };
-        let mut leases = llm.prompt_leases.lock().await;
+        let saved = tokio::task::spawn_blocking(move || Config::read(&path)).await?;
+        if let Ok(saved) = &saved {
+            self.warn_of_restart(saved);
+            if self.config.llm.is_none() {
+                return Ok(Vec::new());
+            }
+        }
+        let llm = self.front(Role::Llm, &self.llm)?;
+        let mut kept_prompts = llm.kept_prompts.lock().await;
         let before = llm.adapters.list();
-        let running = without_adapters(&self.config);
         let loading = llm.clone();
         let progress = self.progress.clone();
         let load = move || {
-            let saved = Config::read(&path)?;
-            if without_adapters(&saved) != running {
-                tracing::warn!("the config has changes beside its adapters and prompts, which need a restart");
-            }
+            let saved = saved?;
             anyhow::Ok((loading.adapters.load_set(&saved, &progress)?, read_prompts(&saved)?))
         };
         let applied = async {
             let (set, prompts) = tokio::task::spawn_blocking(load).await??;
             // The old adapters serve until the prompts are prefilled, so that no call misses the prefix cache.
-            *leases = llm.cache_prompts(prompts, &set).await?;
+            *kept_prompts = llm.cache_prompts(prompts, &set).await?;
             llm.adapters.serve(set);
             anyhow::Ok(llm.adapters.list())
         };
@@ -76,12 +79,24 @@ impl Engine {
                     let names: Vec<_> = adapters.iter().map(|one| (&one.name, &one.digest[..12])).collect();
                     tracing::info!("serving the adapters {names:?}");
                 }
-                llm.adapters.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
             }
             Err(error) if last_error.as_ref() == Some(error) => {}
             Err(error) => tracing::error!("{error}"),
         }
         applied.map_err(Error::Precondition)
+    }
+
+    fn warn_of_restart(&self, saved: &Config) {
+        const RELOADED: [&str; 3] = ["llm.adapters", "llm.default_adapter", "llm.prompts"];
+        let mut keys = self.config.changed_keys(saved);
+        keys.retain(|key| !RELOADED.iter().any(|reloaded| key.starts_with(reloaded)));
+        let warning =
+            (!keys.is_empty()).then(|| format!("these keys have changed, and need a restart: {}", keys.join(", ")));
+        let mut shown = self.restart_warning.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(warning) = warning.as_ref().filter(|_| warning != *shown) {
+            tracing::warn!("{warning}");
+        }
+        *shown = warning;
     }
 
     pub(crate) fn reload_error(&self) -> Option<String> {
@@ -90,7 +105,7 @@ impl Engine {
 
     /// Never returns. It starts with a reload, which covers whatever was saved while the models loaded.
     pub async fn watch_adapters(&self) {
-        let Some(path) = self.config.path.as_ref().filter(|_| self.config.llm.is_some()) else {
+        let Some(path) = &self.config.path else {
             return std::future::pending().await;
         };
         let mut seen = Fingerprint::default();
@@ -116,15 +131,4 @@ impl Engine {
             }
         }
     }
-}
-
-/// The part of the config that a reload cannot change. It omits `[server]`, which flags may have overridden.
-fn without_adapters(config: &Config) -> Config {
-    let llm = config.llm.clone().map(|llm| config::Llm {
-        adapters: Default::default(),
-        default_adapter: None,
-        prompts: Vec::new(),
-        ..llm
-    });
-    Config { llm, server: Default::default(), synthetic: None, ..config.clone() }
 }

@@ -13,56 +13,72 @@ const fn milliseconds(count: usize) -> usize {
 const TOKEN: usize = milliseconds(300);
 /// Less speech than this between two tokens is one long word, or a breath.
 const MIN_UNCOVERED: usize = milliseconds(1200);
+/// A phrase that stands between two pauses is skipped if it has this much speech and no token.
+const MIN_PHRASE: usize = milliseconds(600);
 /// A cut is moved to the quietest moment within this distance.
 const SEARCH: usize = milliseconds(700);
+/// Each side of a cut keeps at least this much speech.
+const MIN_SIDE: usize = milliseconds(300);
 
-/// Uncovered speech, cut at quiet moments.
-pub struct Gap {
-    pub samples: Range<usize>,
-    /// How many tokens come before it.
-    pub tokens_before: usize,
-}
-
-/// The gaps that the hypothesis leaves in the segment's speech, in order of time.
-pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Gap> {
-    let pieces = hypothesis.pieces();
-    // Punctuation is ignored, because its cross-attention peaks anywhere in the pause that it stands for.
-    let is_spoken = |piece: &[u8]| piece.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
-    let spoken: Vec<_> = (0..hypothesis.peaks.len()).filter(|&token| is_spoken(pieces[token])).collect();
-    let mut peaks: Vec<_> = spoken.iter().map(|&token| hypothesis.peaks[token]).collect();
-    // A median of three keeps one stray peak from hiding a gap or splitting it in two.
-    for index in 1..peaks.len().saturating_sub(1) {
-        let mut three = [index - 1, index, index + 1].map(|index| hypothesis.peaks[spoken[index]]);
-        three.sort_unstable();
-        peaks[index] = three[1];
+/// The stretches of speech that the hypothesis leaves out, in order of time. Each is cut at quiet moments.
+pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Range<usize>> {
+    let peaks = spoken_peaks(hypothesis);
+    if peaks.is_empty() {
+        return Vec::new();
     }
-    peaks.sort_unstable();
-
     let whole = audio.range();
     let mut gaps = Vec::new();
-    for after in (0..=peaks.len()).filter(|_| !peaks.is_empty()) {
+    for after in 0..=peaks.len() {
         let previous = after.checked_sub(1).map(|index| peaks[index] + TOKEN);
         let next = peaks.get(after).copied();
-        if audio.voiced(previous.unwrap_or(whole.start)..next.unwrap_or(whole.end)) < MIN_UNCOVERED {
-            continue;
+        let between = previous.unwrap_or(whole.start)..next.unwrap_or(whole.end);
+        let is_skipped_phrase = |phrase: &&Range<usize>| {
+            between.start <= phrase.start && phrase.end <= between.end && audio.voiced((*phrase).clone()) >= MIN_PHRASE
+        };
+        if audio.voiced(between.clone()) >= MIN_UNCOVERED {
+            let start = previous.map_or(whole.start, |previous| audio.quietest(previous - TOKEN..previous + SEARCH));
+            let end =
+                next.map_or(whole.end, |next| audio.quietest(next.saturating_sub(SEARCH).max(start)..next + TOKEN));
+            gaps.push(start..end);
+        } else if let Some(phrase) = audio.intervals.iter().find(is_skipped_phrase) {
+            let margin = media::SHORTEST_PAUSE / 2;
+            gaps.push(phrase.start.saturating_sub(margin).max(whole.start)..whole.end.min(phrase.end + margin));
         }
-        let start = previous.map_or(whole.start, |previous| audio.quietest(previous..previous + SEARCH));
-        let end = next.map_or(whole.end, |next| audio.quietest(next.saturating_sub(SEARCH).max(start)..next));
-        let first_after = spoken.get(after).copied().unwrap_or(pieces.len());
-        gaps.push(Gap { samples: start..end, tokens_before: nearest_word_start(&pieces, first_after) });
     }
     gaps
 }
 
-/// The word boundary nearest to `token`. If none is within three tokens, as in text without spaces, it is the nearest
-/// character boundary.
-fn nearest_word_start(pieces: &[&[u8]], token: usize) -> usize {
-    let nearest = |starts: fn(u8) -> bool| {
-        let starts = (0..=pieces.len()).filter(|&at| {
-            at == 0 || pieces.get(at).is_none_or(|piece| piece.first().is_some_and(|&byte| starts(byte)))
-        });
-        starts.min_by_key(|at| at.abs_diff(token)).unwrap_or(token)
+/// The peaks in order of time. Punctuation is ignored, because it peaks anywhere in the pause that it stands for.
+fn spoken_peaks(hypothesis: &Hypothesis) -> Vec<usize> {
+    let is_spoken = |piece: &[u8]| piece.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
+    let tokens = hypothesis.pieces().into_iter().zip(&hypothesis.peaks);
+    let raw: Vec<_> = tokens.filter(|(piece, _)| is_spoken(piece)).map(|(_, peak)| *peak).collect();
+    let mut peaks = raw.clone();
+    // A median of three keeps one stray peak from hiding a gap or splitting it in two.
+    for (index, three) in raw.array_windows::<3>().enumerate() {
+        let mut three = *three;
+        three.sort_unstable();
+        peaks[index + 1] = three[1];
+    }
+    peaks.sort_unstable();
+    peaks
+}
+
+/// Where to cut the audio in two, so that each side is whole phrases. That is the pause nearest to a gap's edge, or
+/// with no gap to the middle. Speech with no pause is cut only at a gap's edge.
+pub fn cut(gaps: &[Range<usize>], audio: &media::Segment) -> Option<usize> {
+    let whole = audio.range();
+    let has_two_sides = |&at: &usize| audio.voiced(whole.start..at).min(audio.voiced(at..whole.end)) >= MIN_SIDE;
+    let pauses = audio.intervals.array_windows().map(|[before, after]| before.end..after.start);
+    let nearest_pause = |at: usize| {
+        let distance = |pause: &Range<usize>| at.abs_diff(at.clamp(pause.start, pause.end));
+        let pause = pauses.clone().filter(|pause| has_two_sides(&pause.start)).min_by_key(distance)?;
+        Some((distance(&pause), audio.quietest(pause)))
     };
-    let word = nearest(|byte| byte == b' ');
-    if word.abs_diff(token) <= 3 { word } else { nearest(|byte| byte & 0xc0 != 0x80) }
+    let middle = audio.speech().start.midpoint(audio.speech().end);
+    let edges = gaps.iter().flat_map(|gap| [gap.start, gap.end]).filter(has_two_sides);
+    match edges.min_by_key(|edge| edge.abs_diff(middle)) {
+        Some(edge) => Some(nearest_pause(edge).filter(|(distance, _)| *distance <= SEARCH).map_or(edge, |(_, at)| at)),
+        None => nearest_pause(middle).map(|(_, at)| at),
+    }
 }

@@ -7,7 +7,6 @@ use vivad_media::{self as media, SAMPLE_RATE};
 const POSITION_SAMPLES: usize = SAMPLE_RATE / POSITIONS_PER_SECOND as usize;
 
 /// Times are samples from the start of the stream.
-#[derive(Clone)]
 pub struct Hypothesis {
     pub vocabulary: Arc<Tokens>,
     pub language: Option<u32>,
@@ -16,6 +15,7 @@ pub struct Hypothesis {
     pub logprobs: Vec<f32>,
     /// The probability that the audio is speech in `language`, read before any text was decoded.
     pub language_probability: Option<f32>,
+    pub likeliest_language: Option<u32>,
     pub looped: bool,
     /// Where each token's cross-attention peaks. Empty for a model that cannot tell.
     pub peaks: Vec<usize>,
@@ -48,6 +48,7 @@ impl Hypothesis {
             tokens: decoding.text,
             logprobs: decoding.logprobs,
             language_probability: decoding.language_probability,
+            likeliest_language: decoding.likeliest_language,
             looped: decoding.looped,
             peaks,
             starts,
@@ -64,17 +65,6 @@ impl Hypothesis {
 
     pub fn mean_logprob(&self) -> f32 {
         self.logprobs.iter().sum::<f32>() / self.logprobs.len().max(1) as f32
-    }
-
-    /// Keeps the first `count` tokens, and gives the rest.
-    pub fn split_off(&mut self, count: usize) -> Self {
-        let mut rest = self.clone();
-        rest.tokens = self.tokens.split_off(count);
-        rest.logprobs = self.logprobs.split_off(count);
-        rest.peaks = self.peaks.split_off(count.min(self.peaks.len()));
-        rest.starts.drain(..count.min(self.starts.len()));
-        self.starts.truncate(count + 1);
-        rest
     }
 }
 

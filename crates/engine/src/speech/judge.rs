@@ -1,14 +1,15 @@
 //! Tells spoken text from what Whisper hallucinates for music, a cough or a click.
 
-use super::hypothesis::Hypothesis;
+use super::{hypothesis::Hypothesis, speakers::syllables};
+use std::collections::HashSet;
 use vivad_media::{self as media, seconds};
 
 /// The language's probability is over 0.7 for a sentence, and mostly under 0.4 for a long sound that is not speech.
 /// Unlike the no-speech probability, this holds for turbo too.
 const CLEAR_LANGUAGE: f32 = 0.5;
 /// A short sound can resemble any language by chance, and English is Whisper's guess for a sound of any length.
-const SURE_LANGUAGE: f32 = 0.9;
-const SHORT_SOUND_S: f32 = 1.0;
+pub const SURE_LANGUAGE: f32 = 0.9;
+pub const SHORT_SOUND_S: f32 = 1.0;
 /// The VAD scores a word over 0.85, and most coughs and knocks less.
 pub const CLEAR_VOICE: f32 = 0.9;
 const FAINT_VOICE: f32 = 0.85;
@@ -23,6 +24,20 @@ const FLUENT_LOGPROB: f32 = -0.6;
 /// A text of this many tokens counts as a sentence. Whisper's hallucinated stock phrases are shorter.
 const SENTENCE_TOKENS: usize = 16;
 const MIN_TOKENS_A_SECOND: f32 = 1.4;
+/// The quickest speech has about ten syllables in a second, and the VAD misses a little of it.
+const MAX_SYLLABLES_A_SECOND: f32 = 13.0;
+/// The endings of the subtitles that Whisper learnt from, in letters alone. It is sure of them whatever it hears.
+const STOCK_PHRASES: [&str; 9] = [
+    "mbc뉴스",
+    "kbs뉴스",
+    "sbs뉴스",
+    "시청해주셔서",
+    "구독과좋아요",
+    "다음영상에서",
+    "자막제공",
+    "forwatching",
+    "subtitlesby",
+];
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Verdict {
@@ -37,10 +52,18 @@ pub fn compression_ratio(text: &str) -> f32 {
 
 pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let mean = hypothesis.mean_logprob();
-    let repeats = hypothesis.looped || compression_ratio(&hypothesis.text()) > MAX_COMPRESSION;
-    let voiced_s = seconds(audio.voiced(audio.range()));
+    let text = hypothesis.text();
+    let voiced_s = voiced_s(audio);
+    if text.is_empty() {
+        return Verdict::MadeUp;
+    }
+    let spoken: usize = text.split_whitespace().map(syllables).sum();
+    let is_suspect = hypothesis.looped
+        || compression_ratio(&text) > MAX_COMPRESSION
+        || spoken as f32 > MAX_SYLLABLES_A_SECOND * (voiced_s + 0.3)
+        || STOCK_PHRASES.iter().any(|phrase| letters(&text).contains(phrase));
     if has_clear_language(hypothesis, voiced_s) {
-        return if repeats || mean < MIN_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
+        return if is_suspect || mean < MIN_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
     }
 
     // A single word, or speech in loud noise, has no clear language either. The other signs must then agree.
@@ -49,13 +72,27 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
     let is_voice = (voice >= CLEAR_VOICE && first > GUESSED_START) || (voice >= FAINT_VOICE && first > SURE_START);
     let fills_its_time = hypothesis.tokens.len() as f32 >= MIN_TOKENS_A_SECOND * voiced_s;
     let is_fluent = mean > FLUENT_LOGPROB && first > GUESSED_START && hypothesis.tokens.len() >= SENTENCE_TOKENS;
-    // People repeat themselves too, but a text that repeats needs both signs.
-    let has_signs = if repeats { is_voice && is_fluent } else { is_voice || is_fluent };
+    // People repeat themselves and say stock phrases too, but such a text needs both signs.
+    let has_signs = if is_suspect { is_voice && is_fluent } else { is_voice || is_fluent };
     match (fills_its_time, has_signs) {
-        (true, true) if mean > FLUENT_LOGPROB && !repeats => Verdict::Spoken,
+        (true, true) if mean > FLUENT_LOGPROB && !is_suspect => Verdict::Spoken,
         (true, true) => Verdict::Doubtful,
         _ => Verdict::MadeUp,
     }
+}
+
+pub fn voiced_s(audio: &media::Segment) -> f32 {
+    seconds(audio.voiced(audio.range()))
+}
+
+fn letters(text: &str) -> String {
+    text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// Whether four tokens in a row come twice. In a short window, Whisper fills the silence with what it has just written.
+pub fn repeats_a_phrase(tokens: &[u32]) -> bool {
+    let mut seen = HashSet::new();
+    !tokens.windows(4).all(|phrase| seen.insert(phrase))
 }
 
 fn has_clear_language(hypothesis: &Hypothesis, voiced_s: f32) -> bool {
@@ -71,8 +108,6 @@ fn has_clear_language(hypothesis: &Hypothesis, voiced_s: f32) -> bool {
 
 /// Whether most of the text's letters stand in the prompt, in runs of three or as whole words.
 pub fn echoes(text: &str, prompt: &str) -> bool {
-    let letters =
-        |text: &str| text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<String>();
     let prompt = letters(prompt);
     let words: Vec<_> = text.split_whitespace().map(letters).collect();
     let in_prompt = |word: &&String| {
@@ -86,9 +121,6 @@ pub fn echoes(text: &str, prompt: &str) -> bool {
 /// Whether two texts are spellings of the same speech: at least half of their letters, or of their jamo, agree.
 pub fn agree(a: &str, b: &str) -> bool {
     use unicode_normalization::UnicodeNormalization;
-    let letters =
-        |text: &str| text.nfd().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<Vec<_>>();
-    let a = letters(a);
-    let b = letters(b);
+    let [a, b] = [a, b].map(|text| Vec::from_iter(letters(text).nfd()));
     2 * strsim::generic_levenshtein(&a, &b) <= a.len().max(b.len())
 }

@@ -1,14 +1,19 @@
 //! Speech to text.
 
+mod attempt;
 mod coverage;
 mod hypothesis;
 mod judge;
+mod language;
 mod speakers;
+#[cfg(test)]
+mod tests;
 mod transcribe;
 mod transcript;
 mod upload;
 
 pub use judge::compression_ratio;
+pub use language::RunningLanguage;
 pub use speakers::Speaker;
 pub use transcribe::Transcribed;
 pub use transcript::{Rejected, Segment, Transcript, Word};
@@ -56,6 +61,7 @@ pub struct Settings {
     keywords: Arc<Keywords>,
     pub word_times: bool,
     window: Window,
+    with_timestamps: bool,
     /// Set for a partial or a draft, which is not checked for skipped speech.
     is_provisional: bool,
 }
@@ -106,6 +112,10 @@ impl Speech {
         self.mel.is_some()
     }
 
+    fn has_timestamps(&self) -> bool {
+        self.is_stepped() && self.tokens.first_time.is_some()
+    }
+
     /// Whether the model can align its tokens with the audio.
     pub fn has_word_times(&self) -> bool {
         !self.is_stepped() || !self.tokens.alignment_heads.is_empty()
@@ -135,6 +145,7 @@ impl Speech {
             keywords: Arc::new(keywords),
             word_times: options.word_times,
             window: self.window,
+            with_timestamps: false,
             is_provisional: false,
         })
     }

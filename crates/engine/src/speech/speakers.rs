@@ -9,7 +9,7 @@ use vivad_media::{SHORTEST_PAUSE, seconds};
 pub struct Speaker {
     pub channel: usize,
     pub speech_s: Vec<Range<f32>>,
-    /// The pauses between the first speech and the last.
+    /// The pauses between the first speech and the last. Another channel's turn is no pause, and nor is lost audio.
     pub pauses_s: Vec<Range<f32>>,
     /// This and `words_per_minute` are per minute of speech, not counting pauses.
     pub syllables_per_minute: f32,
@@ -17,11 +17,19 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    /// One for each channel that has text. The segments are in order of time.
-    pub(super) fn of(segments: &[Segment]) -> Vec<Self> {
+    /// One for each channel that has text. The segments are in order of time, and so are the losses.
+    pub(super) fn of(segments: &[Segment], lost_s: &[Range<f32>]) -> Vec<Self> {
         let mut channels: BTreeMap<usize, Vec<&Segment>> = BTreeMap::new();
         segments.iter().for_each(|segment| channels.entry(segment.channel).or_default().push(segment));
-        channels.into_iter().map(|(channel, segments)| Self::new(channel, &segments)).collect()
+        let mut speakers: Vec<_> = channels.into_iter().map(|(channel, own)| Self::new(channel, &own)).collect();
+        let speech: Vec<_> = speakers.iter().map(|speaker| speaker.speech_s.clone()).collect();
+        for speaker in &mut speakers {
+            speaker.pauses_s.retain(|pause| {
+                let is_a_turn = |speech_s: &Vec<Range<f32>>| overlap(speech_s, pause) >= seconds(SHORTEST_PAUSE);
+                overlap(lost_s, pause) == 0.0 && !speech.iter().any(is_a_turn)
+            });
+        }
+        speakers
     }
 
     fn new(channel: usize, segments: &[&Segment]) -> Self {
@@ -48,9 +56,16 @@ impl Speaker {
     }
 }
 
+/// The seconds of `range` that the sorted intervals cover.
+fn overlap(intervals: &[Range<f32>], range: &Range<f32>) -> f32 {
+    let later = &intervals[intervals.partition_point(|interval| interval.end <= range.start)..];
+    let within = later.iter().take_while(|interval| interval.start < range.end);
+    within.map(|interval| interval.end.min(range.end) - interval.start.max(range.start)).sum()
+}
+
 /// Exact for Hangul. A digit, a Chinese character and a kana count as one each. Latin letters are counted by their runs
 /// of vowels, less a silent English ending.
-fn syllables(word: &str) -> usize {
+pub(super) fn syllables(word: &str) -> usize {
     let is_block = |c: &char| c.is_numeric() || (c.is_alphabetic() && *c >= '\u{3040}');
     let blocks = word.nfc().filter(is_block).count();
     let latin: String = word.nfd().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
@@ -80,11 +95,25 @@ mod tests {
             intervals_s: intervals_s.into(),
             ..Segment::default()
         };
-        let speaker = Speaker::of(&[segment(&[1.0..2.0, 4.0..5.0]), segment(&[5.0..5.5, 9.0..9.5])]).remove(0);
+        let speaker = Speaker::of(&[segment(&[1.0..2.0, 4.0..5.0]), segment(&[5.0..5.5, 9.0..9.5])], &[]).remove(0);
         assert_eq!(
             (speaker.speech_s, speaker.pauses_s),
             (vec![1.0..2.0, 4.0..5.5, 9.0..9.5], vec![2.0..4.0, 5.5..9.0])
         );
         assert_eq!([speaker.syllables_per_minute, speaker.words_per_minute].map(f32::round), [120.0, 80.0]);
+    }
+
+    #[test]
+    fn neither_lost_audio_nor_the_others_turn_is_a_pause() {
+        let segment = |channel, intervals_s: &[Range<f32>]| Segment {
+            channel,
+            intervals_s: intervals_s.into(),
+            ..Segment::default()
+        };
+        let answers = segment(0, &[0.0..1.0, 2.0..3.0, 6.0..7.0, 9.0..10.0, 11.0..12.0]);
+        let question_and_a_nod = segment(1, &[3.5..5.5, 10.3..10.5]);
+        let speakers = Speaker::of(&[answers, question_and_a_nod], &[7.0..8.5, 20.0..21.0]);
+        assert_eq!(speakers[0].pauses_s, [1.0..2.0, 10.0..11.0]);
+        assert!(speakers[1].pauses_s.is_empty());
     }
 }

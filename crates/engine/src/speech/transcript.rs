@@ -1,10 +1,6 @@
 //! Text and times, as callers get them. Times are seconds from the start of the recording or stream.
 
-use super::{
-    hypothesis::{Hypothesis, text},
-    judge::Verdict,
-    speakers::Speaker,
-};
+use super::{attempt::Attempt, hypothesis::text, judge::Verdict, speakers::Speaker};
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use vivad_media::{self as media, SAMPLE_RATE, seconds};
 
@@ -54,15 +50,15 @@ pub struct Rejected {
 }
 
 impl Rejected {
-    pub(super) fn new(audio: &media::Segment) -> Self {
-        Self { channel: audio.channel, time_s: in_seconds(&audio.speech()) }
+    pub(super) fn new(audio: &media::Segment, samples: &Range<usize>) -> Self {
+        Self { channel: audio.channel, time_s: in_seconds(samples) }
     }
 }
 
 impl Transcript {
     /// Fills in the segments and what derives from them. The language becomes that of most of the speech, and is
-    /// unchanged if there is no speech.
-    pub(crate) fn fill(&mut self, mut segments: Vec<Segment>, mut rejected: Vec<Rejected>) {
+    /// unchanged if there is no speech. `dropouts` are the samples of digital silence.
+    pub(crate) fn fill(&mut self, mut segments: Vec<Segment>, mut rejected: Vec<Rejected>, dropouts: &[Range<usize>]) {
         // Channels settle their segments independently.
         segments.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
         rejected.sort_by(|a, b| a.time_s.start.total_cmp(&b.time_s.start));
@@ -74,25 +70,31 @@ impl Transcript {
             self.language = language.into();
         }
         self.text = segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ");
-        self.speakers = Speaker::of(&segments);
+        let lost_s = if self.unread_s > 0.0 { dropouts.iter().map(in_seconds).collect() } else { Vec::new() };
+        self.speakers = Speaker::of(&segments, &lost_s);
         self.segments = segments;
         self.rejected = rejected;
+    }
+
+    pub fn doubtful(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.doubtful)
     }
 }
 
 impl Segment {
-    /// The segment for a hypothesis that covers `range` of the audio. `None` if its text is empty.
-    pub(super) fn new(
-        heard: &Hypothesis,
-        audio: &media::Segment,
-        range: Range<usize>,
-        verdict: Verdict,
-    ) -> Option<Self> {
+    pub(super) fn new(Attempt { hypothesis: heard, verdict, gaps }: &Attempt, audio: &media::Segment) -> Self {
+        let range = audio.range();
         let pieces = heard.pieces();
         let language = heard.vocabulary.code(heard.language);
-        let mut intervals = clip(&audio.intervals, &range);
+        // Speech that gave no text adds to no speaking time or rate.
+        let mut intervals = Vec::new();
+        let mut start = range.start;
+        for gap in gaps.iter().cloned().chain(std::iter::once(range.end..range.end)) {
+            intervals.extend(clip(&audio.intervals, &(start..gap.start)));
+            start = gap.end;
+        }
         if intervals.is_empty() {
-            intervals.push(range.clone());
+            intervals.push(audio.speech());
         }
         let first = intervals[0].start.saturating_sub(MARGIN).max(range.start);
         let last = (intervals[intervals.len() - 1].end + MARGIN).min(range.end).max(first);
@@ -107,18 +109,17 @@ impl Segment {
         };
         let timed =
             if heard.starts.is_empty() { Vec::new() } else { words(&pieces, UNSPACED.contains(&language.as_str())) };
-        let this = Self {
+        Self {
             text: text(&pieces),
             channel: audio.channel,
             time_s: in_seconds(&(first..last)),
             intervals_s: intervals.iter().map(in_seconds).collect(),
             avg_logprob: heard.mean_logprob(),
-            doubtful: verdict < Verdict::Spoken,
+            doubtful: *verdict < Verdict::Spoken,
             words: timed.into_iter().map(word).filter(|word| !word.text.is_empty()).collect(),
             tokens: heard.tokens[..].into(),
             language,
-        };
-        (!this.text.is_empty()).then_some(this)
+        }
     }
 }
 

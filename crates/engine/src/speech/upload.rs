@@ -1,6 +1,6 @@
 //! A whole recording to its transcript.
 
-use super::{SEGMENT_BYTES, Settings, Speech, SpeechOptions, Transcript, Urgency};
+use super::{RunningLanguage, SEGMENT_BYTES, Settings, Speech, SpeechOptions, Transcript, Urgency};
 use crate::{
     AudioFormat, Done, Engine, Priority, Reservation, Result, Role, Timing,
     device::Shared,
@@ -10,13 +10,10 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc, LazyLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, LazyLock, OnceLock},
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use vivad_media::{self as media, AudioError, Recording, Segmenters};
 
 /// An upload is decoded only this many segments ahead of its transcript.
@@ -73,37 +70,49 @@ impl Upload {
         let unread_s = recording.unread_s();
         shared.metrics.unread_audio_seconds.inc_by(unread_s.into());
         let reader = Reader { recording: Some(recording), segmenters: Segmenters::default(), settled: VecDeque::new() };
-        let samples = &AtomicUsize::new(0);
+        let at_the_end = &OnceLock::new();
         let audio = stream::try_unfold(reader, |mut reader| async move {
-            let _reading = READING.acquire().await;
-            let (segment, reader) = prepare_cancellable(move |cancelled| Ok((reader.next(cancelled)?, reader))).await?;
-            samples.store(reader.segmenters.position(), Relaxed);
-            Ok(segment.map(|segment| (segment, reader)))
+            // As a task, it gives its permit up even while this stream is not polled.
+            let reading = AbortOnDropHandle::new(tokio::spawn(async move {
+                let _reading = READING.acquire().await;
+                prepare_cancellable(move |cancelled| Ok((reader.next(cancelled)?, reader))).await
+            }));
+            let (segment, mut reader) = reading.await??;
+            let Some(segment) = segment else {
+                at_the_end.get_or_init(|| (reader.segmenters.position(), reader.segmenters.take_dropouts()));
+                return Ok(None);
+            };
+            Ok(Some((Arc::new(segment), reader)))
         });
         let urgency = Urgency { priority: Priority::Normal, awaited: None, draft: Arc::default() };
         let transcription =
             audio.map_ok(|segment| speech.clone().transcribe_segment(segment, settings.clone(), urgency.clone()));
+        let mut language = RunningLanguage::new(speech.clone());
         let mut transcription = transcription.try_buffered(SEGMENTS_AHEAD).boxed();
         let mut segments = Vec::new();
         let mut rejected = Vec::new();
         let mut unsent = String::new();
         while let Some(heard) = transcription.try_next().await? {
-            timing.add(heard.compute_span);
+            let heard = language.apply(heard, Priority::Normal).await?;
+            if let Some(span) = heard.compute_span {
+                timing.add(span);
+            }
             rejected.extend(heard.rejected);
             for segment in heard.segments {
                 unsent.extend([if segments.is_empty() { "" } else { " " }, &segment.text]);
                 segments.push(segment);
             }
-            // Waiting for a slow client here could hold this upload's `READING` permit, and so block other uploads.
+            // A slow client gets its text in larger pieces, and holds nothing up.
             if let Some(deltas) = deltas.as_ref().filter(|_| !has_separate_channels && !unsent.is_empty())
                 && let Ok(permit) = deltas.try_reserve()
             {
                 permit.send(std::mem::take(&mut unsent));
             }
         }
-        let duration_s = media::seconds(samples.load(Relaxed));
+        let (samples, dropouts) = at_the_end.get().cloned().unwrap_or_default();
+        let duration_s = media::seconds(samples);
         let mut transcript = Transcript { unread_s, ..speech.empty_transcript(&settings, duration_s) };
-        transcript.fill(segments, rejected);
+        transcript.fill(segments, rejected, &dropouts);
         let last = if has_separate_channels { transcript.text.clone() } else { unsent };
         if let Some(deltas) = deltas.filter(|_| !last.is_empty()) {
             deltas.send(last).await.ok();

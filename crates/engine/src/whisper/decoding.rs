@@ -3,6 +3,7 @@
 use super::{
     draft,
     keywords::{Fork, Keywords, Match},
+    seeded, timestamps,
     tokens::Tokens,
 };
 use std::sync::Arc;
@@ -11,7 +12,6 @@ use vivad_models::{
     whisper::{Alignment, Cache, Output, Sequence, Whisper},
 };
 use vivad_ops::{Greedy, GreedyRow};
-use vivad_scheduler::TOKENS_PER_SECOND;
 
 pub const POSITIONS_PER_SECOND: f32 = 50.0;
 /// People do repeat themselves, so repetition is a loop only in a text too long for its audio.
@@ -42,6 +42,8 @@ pub struct DecodingOptions {
     pub draft: Arc<[u32]>,
     /// Whether one more step aligns the tokens with the audio after the text ends.
     pub aligns: bool,
+    /// Whether the model writes timestamp tokens, if it has any. They are left out of the finished text.
+    pub with_timestamps: bool,
 }
 
 pub struct Decoding {
@@ -56,6 +58,8 @@ pub struct Decoding {
     keywords: Arc<Keywords>,
     keyword: Match,
     aligns: bool,
+    /// The first timestamp token, while those are being written.
+    first_time: Option<usize>,
     stage: Stage,
     past: usize,
     /// The next step's tokens, of which the last `drafted` come from the draft.
@@ -63,6 +67,8 @@ pub struct Decoding {
     drafted: usize,
     pub logprobs: Vec<f32>,
     pub language_probability: Option<f32>,
+    /// The language that the model takes the speech for, whichever it was told.
+    pub likeliest_language: Option<u32>,
     pub looped: bool,
     finite: bool,
 }
@@ -75,6 +81,8 @@ impl Decoding {
             keywords: options.keywords,
             keyword: Match::default(),
             language_probability: None,
+            likeliest_language: None,
+            first_time: tokens.first_time.filter(|_| options.with_timestamps),
             tokens,
             window_s,
             language: options.language,
@@ -101,7 +109,11 @@ impl Decoding {
         let (aligning, writing): (Vec<_>, Vec<_>) = batch.into_iter().partition(|(_, this)| this.stage == Stage::Align);
         for (slot, this) in aligning {
             let alignment = model.align(cache, this.sequence(slot, &[]), &this.tokens.alignment_heads)?;
-            this.times = Some(Times::Attention(alignment, this.next.len() - this.text.len() - 1));
+            this.times = Some(if this.tokens.is_seeded {
+                Times::Starts(seeded::even_positions(this.text.len(), (this.audio_s * POSITIONS_PER_SECOND) as usize))
+            } else {
+                Times::Attention(alignment, this.next.len() - this.text.len() - 1)
+            });
             this.stage = Stage::Over;
         }
         if writing.is_empty() {
@@ -112,7 +124,7 @@ impl Decoding {
         let mut outputs = model.decode(cache, &sequences.collect::<Vec<_>>())?.into_iter();
         for (_, this) in writing {
             let opening: Vec<_> = outputs.by_ref().take(this.opening_rows()).collect();
-            if let Some(first) = opening.first() {
+            if let Some(first) = opening.first().filter(|_| !this.tokens.is_seeded) {
                 this.read_opening(first.greedy);
             }
             this.verify_drafts(outputs.by_ref().take(1 + this.drafted).collect());
@@ -150,7 +162,7 @@ impl Decoding {
     }
 
     fn sequence<'a>(&'a self, slot: usize, outputs: &'a [GreedyRow]) -> Sequence<'a> {
-        let wants_logits = self.stage == Stage::Write && !self.keywords.is_empty();
+        let wants_logits = self.stage == Stage::Write && (self.first_time.is_some() || !self.keywords.is_empty());
         Sequence { outputs, wants_logits, ..Sequence::new(slot, self.positions(), self.past, &self.next) }
     }
 
@@ -166,7 +178,12 @@ impl Decoding {
 
     fn text_row(&self, length: usize) -> GreedyRow<'_> {
         let masks = &self.tokens.masks;
-        GreedyRow { allowed: Some(if length == 0 { &masks.first_of_text } else { &masks.text }), probe: None }
+        let allowed = match length {
+            _ if self.first_time.is_some() => &masks.text_or_time,
+            0 => &masks.first_of_text,
+            _ => &masks.text,
+        };
+        GreedyRow { allowed: Some(allowed), probe: None }
     }
 
     /// The first step of the text also samples after each opening token but the last. Only the row after
@@ -187,6 +204,8 @@ impl Decoding {
     }
 
     fn read_opening(&mut self, sampled: Option<Greedy>) {
+        let is_language = |token: &u32| self.tokens.languages.iter().any(|language| language.1 == *token);
+        self.likeliest_language = sampled.map(|sampled| sampled.token).filter(is_language);
         self.language_probability = sampled.map(|sampled| match (self.language, self.tokens.no_speech) {
             (Some(_), _) => sampled.logprob.exp(),
             (None, Some(_)) => 1.0 - sampled.logprob.exp(),
@@ -195,7 +214,8 @@ impl Decoding {
     }
 
     fn opening(&self) -> impl Iterator<Item = u32> {
-        [self.tokens.start].into_iter().chain(self.language).chain(self.tokens.task.iter().copied())
+        let task = &self.tokens.task[..self.tokens.task.len() - usize::from(self.first_time.is_some())];
+        [self.tokens.start].into_iter().chain(self.language).chain(task.iter().copied())
     }
 
     fn start_writing(&mut self) {
@@ -222,7 +242,7 @@ impl Decoding {
         }
     }
 
-    fn advance(&mut self, Output { greedy, logits }: Output) {
+    fn advance(&mut self, Output { greedy, mut logits }: Output) {
         let Some(best) = greedy else {
             self.finite = false;
             self.stage = Stage::Over;
@@ -232,10 +252,17 @@ impl Decoding {
             self.language = Some(best.token);
             return self.start_writing();
         }
-        let token = self.apply_keywords(best, logits);
+        self.text_row(self.text.len()).suppress(&mut logits);
+        let best = match self.first_time {
+            Some(first_time) => timestamps::choose(&mut logits, &self.text, &self.tokens, first_time),
+            None if self.tokens.is_seeded => seeded::next_token(best, self.text.len(), self.audio_s, &self.tokens),
+            None => best,
+        };
+        let token = self.apply_keywords(best, &logits);
         self.past += std::mem::replace(&mut self.next, vec![token]).len();
         self.text.extend((token != self.tokens.end).then_some(token));
         if token == self.tokens.end || self.must_stop() {
+            self.drop_timestamps();
             let aligns = self.aligns && !self.text.is_empty() && !self.tokens.alignment_heads.is_empty();
             self.stage = if aligns { Stage::Align } else { Stage::Over };
             self.next = self.opening().chain(self.text.iter().copied()).collect();
@@ -243,12 +270,19 @@ impl Decoding {
         }
     }
 
+    fn drop_timestamps(&mut self) {
+        let Some(first_time) = self.first_time.take() else { return };
+        let is_text = |token: &u32| (*token as usize) < first_time;
+        let mut written = self.text.iter();
+        self.logprobs.retain(|_| written.next().is_none_or(is_text));
+        self.text.retain(is_text);
+    }
+
     /// Chooses the next token and records its log-probability. Without keywords, `logits` is empty and the token is the
     /// greedy one.
-    fn apply_keywords(&mut self, best: Greedy, mut logits: Vec<f32>) -> u32 {
-        self.text_row(self.text.len()).suppress(&mut logits);
+    fn apply_keywords(&mut self, best: Greedy, logits: &[f32]) -> u32 {
         let own = Fork { length: self.text.len(), token: best.token, logprob: best.logprob };
-        match self.keywords.choose(&mut self.keyword, &logits, own) {
+        match self.keywords.choose(&mut self.keyword, logits, own) {
             Ok(token) => {
                 let logit = |token: u32| logits.get(token as usize).copied().unwrap_or(0.0);
                 self.logprobs.push(best.logprob + (logit(token) - logit(best.token)));
@@ -265,9 +299,6 @@ impl Decoding {
     }
 
     fn must_stop(&mut self) -> bool {
-        if self.tokens.paced {
-            return self.text.len() as f32 >= self.audio_s * TOKENS_PER_SECOND as f32;
-        }
         let full = self.past + 1 >= self.tokens.max_tokens;
         self.cut_loop(full);
         full || self.looped

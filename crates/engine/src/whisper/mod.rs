@@ -6,6 +6,8 @@ mod decoding;
 mod draft;
 mod keywords;
 mod languages;
+mod seeded;
+mod timestamps;
 mod tokens;
 
 pub use decoding::{Decoding, DecodingOptions, POSITIONS_PER_SECOND, Times};

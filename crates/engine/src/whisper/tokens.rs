@@ -22,6 +22,7 @@ struct Generation {
 pub struct Masks {
     pub text: Vec<u32>,
     pub first_of_text: Vec<u32>,
+    pub text_or_time: Vec<u32>,
     pub languages: Vec<u32>,
     pub languages_or_no_speech: Vec<u32>,
 }
@@ -48,16 +49,16 @@ pub struct Tokens {
     pub start: u32,
     pub previous: u32,
     pub no_speech: Option<u32>,
-    /// What follows the language's token, or the start in a model without languages.
+    /// What follows the language's token, or the start in a model without languages. The last is no-timestamps.
     pub task: Vec<u32>,
     /// Empty for a model that knows only English.
     pub languages: Vec<(String, u32)>,
     pub masks: Masks,
     pub alignment_heads: Vec<[usize; 2]>,
     pub max_tokens: usize,
-    /// Set for seeded weights, which never emit end-of-text. They are stopped at the length that real speech would
-    /// have.
-    pub paced: bool,
+    /// The first timestamp token. `None` for a model that has none.
+    pub first_time: Option<usize>,
+    pub is_seeded: bool,
 }
 
 impl Tokens {
@@ -94,7 +95,7 @@ impl Tokens {
         Self::new(vocabulary, generation, sizes, false)
     }
 
-    fn new(vocabulary: Vocabulary, generation: Generation, sizes: Sizes, paced: bool) -> anyhow::Result<Self> {
+    fn new(vocabulary: Vocabulary, generation: Generation, sizes: Sizes, is_seeded: bool) -> anyhow::Result<Self> {
         let id = |name: &str| {
             let id = vocabulary.markup(&format!("<|{name}|>")).filter(|&id| (id as usize) < sizes.vocabulary);
             id.with_context(|| format!("its tokenizer has no <|{name}|>"))
@@ -117,11 +118,13 @@ impl Tokens {
         let no_speech = id("nospeech").or_else(|_| id("nocaptions")).ok();
         let suppressed: HashSet<_> = generation.suppress_tokens.into_iter().flatten().collect();
         let suppressed_first = generation.begin_suppress_tokens.unwrap_or_default();
-        let text = || (0..end + u32::from(!paced)).filter(|token| !suppressed.contains(token));
+        let times = id("notimestamps")? + 1..sizes.vocabulary as u32;
+        let text = || (0..=end).filter(|token| !suppressed.contains(token));
         let language_tokens = || languages.iter().map(|language| language.1);
         let masks = Masks {
             text: bit_set(text()),
             first_of_text: bit_set(text().filter(|token| !suppressed_first.contains(token))),
+            text_or_time: bit_set(text().chain(times.clone())),
             languages: bit_set(language_tokens()),
             languages_or_no_speech: bit_set(language_tokens().chain(no_speech)),
         };
@@ -135,7 +138,8 @@ impl Tokens {
             masks,
             alignment_heads: generation.alignment_heads.unwrap_or_default(),
             max_tokens: sizes.text_positions,
-            paced,
+            first_time: (!times.is_empty()).then_some(times.start as usize),
+            is_seeded,
             vocabulary,
         })
     }

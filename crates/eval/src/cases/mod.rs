@@ -9,7 +9,8 @@ use crate::{
     openai_form::flatten_case,
     records::{json_lines, read_each},
 };
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use std::{collections::HashMap, fmt, fs, path::Path};
@@ -55,8 +56,13 @@ pub struct Tool {
     #[serde(default)]
     pub description: String,
     pub parameters: Option<Map<String, Value>>,
-    #[serde(default)]
+    /// A tool is taken to write unless the case says that it does not.
+    #[serde(default = "yes")]
     pub writes: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -115,13 +121,14 @@ pub fn read_cases(path: &Path) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
-/// As `read_text`, but an error of encoding says what to choose in Excel.
+/// Excel saves plain "CSV" in the system's code page, such as CP949. A byte-order mark overrides the guess.
 fn read_saved_table(path: &Path) -> Result<String> {
-    const HINT: &str = "In Excel, choose \"CSV UTF-8\": plain \"CSV\" is in a code page such as CP949";
-    read_text(path).map_err(|error| {
-        let is_other_encoding = path.is_file() && fs::read(path).is_ok_and(|bytes| String::from_utf8(bytes).is_err());
-        if is_other_encoding { anyhow!("{error:#}. {HINT}") } else { error }
-    })
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&bytes, true);
+    let (text, _, is_malformed) = detector.guess(Some(b"kr"), Utf8Detection::Allow).decode(&bytes);
+    ensure!(!is_malformed, "{} is not text; in Excel, save it as \"CSV UTF-8\"", path.display());
+    Ok(text.into_owned())
 }
 
 impl Case {

@@ -1,15 +1,21 @@
 //! A container's audio track, packet by packet.
 
-use super::{AudioError, Chunk, headers, repair::repaired, unread::Unread};
+use super::{
+    AudioError, Chunk, headers,
+    movie::{AudioTrack, Index, Movie},
+    repair::repaired,
+    unread::Unread,
+};
+use bytes::Bytes;
 use opus_pure::OpusMSDecoder;
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read};
 use symphonia::core::{
     codecs::audio::{
         AudioCodecParameters, AudioDecoder,
         well_known::{CODEC_ID_AAC, CODEC_ID_OPUS},
     },
     errors::Error,
-    formats::{FormatReader, TrackType, probe::Hint},
+    formats::{self, FormatReader, TrackType, probe::Hint},
     io::{MediaSource, MediaSourceStream, ReadOnlySource},
     packet::Packet,
     units::TimeBase,
@@ -28,6 +34,14 @@ const MAX_ERRORS: usize = 1000;
 pub(super) struct Container {
     format: Box<dyn FormatReader>,
     track: Track,
+    /// Which of the file's audio tracks this is, from 0.
+    number: usize,
+    index: Index,
+    /// The track in an MP4 file's index.
+    indexed: Option<AudioTrack>,
+    packets: u64,
+    /// What an MP4 file's fragments add to the demuxer's times, which close up where one is missing.
+    shift_s: f64,
     /// Where the last packet ended, in seconds.
     end_s: Option<f64>,
     /// A decoded chunk that is held back until the silence before it has been returned.
@@ -35,7 +49,6 @@ pub(super) struct Container {
     gap_s: f64,
     /// The bytes of the packets that failed to decode since the last good one.
     failed_bytes: usize,
-    /// A browser's WebM has gaps where its microphone was muted. In other files, a gap is lost audio.
     is_webm: bool,
     unread: Unread,
     decoded: bool,
@@ -62,27 +75,62 @@ enum Codec {
 }
 
 impl Container {
+    /// Opens an audio track of a whole file. Beside a video or another track, times count from the file's start and not
+    /// from the track's.
+    pub fn open_file(file: Bytes, number: usize, unread: &Unread) -> Result<Self, AudioError> {
+        // Seeking is offered only where it is needed: with it, the demuxer loses the end of a cut-off file.
+        let mut this = if headers::has_index_last(&file) == Some(true) {
+            let index = Index::default();
+            index.known().movie = Movie::read(&file);
+            Self::open(Cursor::new(file), number, index, unread).map_err(|error| match error {
+                AudioError::UnknownFormat => AudioError::Damaged("the MP4 file ends before its index"),
+                other => other,
+            })?
+        } else {
+            Self::open_stream(&file.clone(), Cursor::new(file), number, unread)?
+        };
+        let has_video = this.index.known().movie.as_ref().is_some_and(|movie| movie.has_video);
+        if has_video || this.tracks() > 1 || this.format.tracks().len() > 1 {
+            this.end_s = Some(0.0);
+        }
+        Ok(this)
+    }
+
     /// For a source that cannot seek. `start` is its first bytes.
     pub fn open_stream(
         start: &[u8],
         source: impl Read + Send + Sync + 'static,
+        number: usize,
         unread: &Unread,
     ) -> Result<Self, AudioError> {
-        let this = Self::open(ReadOnlySource::new(repaired(start, source, unread)), unread)?;
-        Ok(Self { is_webm: headers::is_webm(start), ..this })
+        let index = Index::default();
+        let source = ReadOnlySource::new(repaired(start, source, number, &index, unread));
+        Ok(Self { is_webm: headers::is_webm(start), ..Self::open(source, number, index, unread)? })
     }
 
-    pub fn open(source: impl MediaSource + 'static, unread: &Unread) -> Result<Self, AudioError> {
+    fn open(
+        source: impl MediaSource + 'static,
+        number: usize,
+        index: Index,
+        unread: &Unread,
+    ) -> Result<Self, AudioError> {
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let format =
             symphonia::default::get_probe().probe(&Hint::new(), stream, Default::default(), Default::default());
         let format = format.map_err(|error| match error {
             Error::DecodeError(cause) | Error::LimitError(cause) => AudioError::Damaged(cause),
+            Error::Unsupported(cause) if cause.starts_with("wav:") => AudioError::Codec,
             _ => AudioError::UnknownFormat,
         })?;
+        let indexed = index.known().movie.as_ref().and_then(|movie| movie.audio.get(number).cloned());
         Ok(Self {
-            track: Track::of(&*format)?,
+            track: Track::of(&*format, number, indexed.as_ref())?,
             format,
+            number,
+            index,
+            indexed,
+            packets: 0,
+            shift_s: 0.0,
             end_s: None,
             delayed: None,
             gap_s: 0.0,
@@ -92,6 +140,12 @@ impl Container {
             decoded: false,
             damage: None,
         })
+    }
+
+    /// The file's audio tracks.
+    pub fn tracks(&self) -> usize {
+        let indexed = self.index.known().movie.as_ref().map(|movie| movie.audio.len());
+        indexed.unwrap_or_else(|| audio_tracks(&*self.format).count())
     }
 
     pub fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
@@ -120,16 +174,25 @@ impl Container {
         loop {
             match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track.id => {}
-                Ok(Some(packet)) => match self.track.codec.decode(&packet) {
-                    Err(damage @ (AudioError::Damaged(_) | AudioError::Codec)) => {
-                        self.damage = Some(damage);
-                        self.failed_bytes += packet.data.len();
+                Ok(Some(packet)) => {
+                    let start_s = self.time_of(&packet);
+                    let shown_at_s = match (&self.indexed, start_s) {
+                        (Some(track), Some(start_s)) => track.shown_at(start_s),
+                        _ => start_s,
+                    };
+                    match self.track.codec.decode(&packet) {
+                        // A packet that was edited out is still decoded, because the next depends on it.
+                        _ if start_s.is_some() && shown_at_s.is_none() => {}
+                        Err(damage @ (AudioError::Damaged(_) | AudioError::Codec)) => {
+                            self.damage = Some(damage);
+                            self.failed_bytes += packet.data.len();
+                        }
+                        chunk => return Ok(Some(self.place(&packet, shown_at_s, chunk?))),
                     }
-                    chunk => return Ok(Some(self.place(&packet, chunk?))),
-                },
+                }
                 // A chained Ogg file.
                 Err(Error::ResetRequired) => {
-                    self.track = Track::of(&*self.format)?;
+                    self.track = Track::of(&*self.format, self.number, None)?;
                     self.end_s = None;
                 }
                 // Files of unknown length, and cut-off ones, end in an I/O error.
@@ -144,15 +207,25 @@ impl Container {
         }
     }
 
+    /// The time of the track's next packet, before any edit.
+    fn time_of(&mut self, packet: &Packet) -> Option<f64> {
+        let time_s = self.track.time_base?.calc_time_saturating(packet.pts).as_secs_f64();
+        while let Some((_, start_s)) = self.index.known().fragments.pop_front_if(|(first, _)| *first <= self.packets) {
+            self.shift_s = start_s - time_s;
+        }
+        self.packets += 1;
+        Some(time_s + self.shift_s)
+    }
+
     /// Notes any gap between the last packet and this one.
-    fn place(&mut self, packet: &Packet, chunk: Chunk) -> Chunk {
-        self.decoded = true;
+    fn place(&mut self, packet: &Packet, start_s: Option<f64>, chunk: Chunk) -> Chunk {
+        // The repair counts what WebM and MP4 files have lost. Their other gaps are a muted microphone, or an edit.
+        let gap_is_a_loss = std::mem::replace(&mut self.decoded, true) && !self.is_webm && self.indexed.is_none();
         self.unread.note_read(packet.data.len(), chunk.seconds());
-        let start_s = self.track.time_base.map(|base| base.calc_time_saturating(packet.pts).as_secs_f64());
         let jump_s = start_s.zip(self.end_s).map(|(start, end)| start - end);
         self.gap_s = jump_s.filter(|jump| (MIN_GAP_S..=LONGEST_GAP_S).contains(jump)).unwrap_or(0.0);
         let failed_bytes = std::mem::take(&mut self.failed_bytes);
-        if self.gap_s > 0.0 && !self.is_webm {
+        if self.gap_s > 0.0 && gap_is_a_loss {
             self.unread.add_seconds(self.gap_s);
         } else {
             self.unread.add_bytes(failed_bytes);
@@ -163,11 +236,24 @@ impl Container {
     }
 }
 
+fn audio_tracks(format: &dyn FormatReader) -> impl Iterator<Item = &formats::Track> {
+    format.tracks().iter().filter(|track| track.track_type() == Some(TrackType::Audio))
+}
+
 impl Track {
-    fn of(format: &dyn FormatReader) -> Result<Self, AudioError> {
-        let track = format.default_track(TrackType::Audio).ok_or(AudioError::NoTrack)?;
+    /// The demuxer does not know a track of an unknown codec for audio, but an MP4 file's index does.
+    fn of(format: &dyn FormatReader, number: usize, indexed: Option<&AudioTrack>) -> Result<Self, AudioError> {
+        let track = match indexed {
+            Some(indexed) => format.tracks().iter().find(|track| track.id == indexed.id),
+            None => audio_tracks(format).nth(number),
+        };
+        let track = track.ok_or(AudioError::NoTrack)?;
         let parameters =
             track.codec_params.as_ref().and_then(|parameters| parameters.audio()).ok_or(AudioError::Codec)?;
+        let channels = parameters.channels.as_ref().map_or(0, |channels| channels.count());
+        if parameters.codec == CODEC_ID_AAC && channels > 2 {
+            return Err(AudioError::AacChannels(channels));
+        }
         let codec = match parameters.codec {
             CODEC_ID_OPUS => Codec::opus(parameters),
             _ => symphonia::default::get_codecs()

@@ -42,7 +42,10 @@ impl Demuxer {
         let unread = unread.clone();
         let run = move || -> Result<(), AudioError> {
             let events = source.events.clone();
-            let mut container = Container::open_stream(&first, source, &unread)?;
+            let mut container = Container::open_stream(&first, source, 0, &unread)?;
+            if container.tracks() > 1 {
+                return Err(AudioError::StreamedTracks(container.tracks()));
+            }
             drop(first);
             let mut event = Some(Event::Opened);
             while event.is_some_and(|event| events.send(event).is_ok()) {

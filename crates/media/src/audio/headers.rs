@@ -43,6 +43,43 @@ pub fn find_file(bytes: &[u8], from: usize) -> Search {
     Search::NoneBefore(bytes.len())
 }
 
+/// Where a second FLAC or MP3 file begins in one of the same kind. Other containers hold these signatures too, so only
+/// such a file is searched. A demuxer stops at the length that the first file states.
+pub fn find_sequel(file: &[u8]) -> Option<usize> {
+    /// The first metadata block, of 34 bytes.
+    const FLAC: Pattern = Pattern(b"fLaC?\0\0\x22");
+    let start = id3_bytes(file);
+    let audio = file.get(start..)?;
+    let starts: fn(&[u8]) -> bool = match audio {
+        [b'f', b'L', b'a', b'C', ..] => |bytes| FLAC.matches(bytes) == Some(true),
+        [0xff, ..] => is_length_frame,
+        _ => return None,
+    };
+    let sequel = start + (1..audio.len()).find(|&at| starts(&audio[at..]))?;
+    // The second file's tag may hold a picture, which must not be read as the first file's audio.
+    let is_its_tag = |&at: &usize| at + id3_bytes(&file[at..]) == sequel;
+    Some((start + 1..sequel).find(is_its_tag).unwrap_or(sequel))
+}
+
+/// The length of the ID3 tag at the start, or 0.
+fn id3_bytes(bytes: &[u8]) -> usize {
+    match bytes {
+        [b'I', b'D', b'3', _, _, _, a, b, c, d, ..] => {
+            10 + [a, b, c, d].iter().fold(0, |size, &&byte| size << 7 | usize::from(byte))
+        }
+        _ => 0,
+    }
+}
+
+/// Whether this is the silent first frame in which an MP3 encoder states its file's length.
+fn is_length_frame(bytes: &[u8]) -> bool {
+    let has_tag_after = |side_information: usize| {
+        let zeros = bytes.get(6..4 + side_information).is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0));
+        zeros && matches!(field(bytes, 4 + side_information).as_ref(), Some(b"Xing" | b"Info"))
+    };
+    matches!(bytes, [0xff, 0xe0..=0xff, ..]) && [9, 17, 32].into_iter().any(has_tag_after)
+}
+
 pub fn is_webm(bytes: &[u8]) -> bool {
     bytes.starts_with(b"\x1a\x45\xdf\xa3")
 }

@@ -4,10 +4,13 @@ mod container;
 mod demuxer;
 mod headers;
 mod live;
+mod mixer;
+mod movie;
 mod pcm;
 mod recording;
 mod repair;
 mod resample;
+mod track;
 mod unread;
 
 pub use live::LiveAudio;
@@ -45,8 +48,14 @@ pub enum AudioError {
     UnknownFormat,
     #[error("the file has no audio track")]
     NoTrack,
-    #[error("the audio's codec is not supported; use PCM, FLAC, MP3, Vorbis, Opus or AAC-LC")]
+    #[error("the audio's codec is not supported; use PCM, FLAC, ALAC, MP3, Vorbis, Opus or AAC-LC")]
     Codec,
+    #[error("the audio is AAC with {0} channels, and AAC is read only in mono or stereo")]
+    AacChannels(usize),
+    #[error("a file with {0} audio tracks cannot be streamed; send one track, or use Transcribe")]
+    StreamedTracks(usize),
+    #[error("the file has {0} audio tracks, and the limit is {MAX_SEPARATE_CHANNELS}")]
+    Tracks(usize),
     #[error("the audio is damaged: {0}")]
     Damaged(&'static str),
     #[error("an MP4 file with its index last cannot be streamed; send fragmented MP4, or use Transcribe")]
@@ -73,13 +82,11 @@ struct Chunk {
 }
 
 impl Chunk {
-    fn new(mut samples: Vec<f32>, channels: usize, rate: u32) -> Result<Self, AudioError> {
+    fn new(samples: Vec<f32>, channels: usize, rate: u32) -> Result<Self, AudioError> {
         check_layout(channels, rate)?;
         if !samples.iter().all(|sample| sample.is_finite()) {
             return Err(AudioError::NotFinite);
         }
-        // Lossy codecs overshoot a little. Far larger values would overflow the spectrum.
-        samples.iter_mut().for_each(|sample| *sample = sample.clamp(-4.0, 4.0));
         Ok(Self { samples, channels, rate })
     }
 

@@ -1,35 +1,24 @@
 //! A whole recording, held as its bytes. It may be several files end to end, as after a page's reload.
 
 use super::{
-    AudioError, AudioFormat, Channels, Chunk, Mixing,
+    AudioError, AudioFormat, Channels, MAX_SEPARATE_CHANNELS, Mixing,
     container::Container,
     headers::{self, Search},
-    pcm::PcmReader,
-    resample::{self, Resampler},
+    track::Track,
     unread::Unread,
 };
 use bytes::Bytes;
-use std::{collections::VecDeque, io::Cursor};
+use std::collections::VecDeque;
 
+/// Several tracks are read this many samples at a time.
+const PIECE: usize = 4096;
+
+/// A file with several audio tracks has each as one channel.
 pub struct Recording {
-    /// `None` once the recording has been read to its end.
-    reader: Option<Reader>,
-    resampler: Resampler,
+    /// Each track, with those of its samples that the others have not reached.
+    tracks: Vec<(Track, Vec<f32>)>,
+    mixing: Mixing,
     unread_s: f32,
-}
-
-enum Reader {
-    Pcm(PcmReader),
-    Files(Files),
-}
-
-struct Files {
-    current: Option<Box<Container>>,
-    later: VecDeque<Bytes>,
-    has_audio: bool,
-    /// The earliest error. An unreadable file is skipped, so this is reported only if no file has audio.
-    first_failure: Option<AudioError>,
-    unread: Unread,
 }
 
 impl Recording {
@@ -51,21 +40,22 @@ impl Recording {
             return Err(AudioError::Empty);
         }
         let files = if matches!(format, AudioFormat::File) { split_files(bytes) } else { [bytes].into() };
-        let unread = Unread::default();
-        let mut trial = Reader::open(files.clone(), format, unread.clone())?;
-        let mut seconds = 0.0;
-        while let Some(chunk) = trial.read()? {
-            if is_cancelled() {
-                return Err(AudioError::Cancelled);
+        let count = count_tracks(&files[0], format)?;
+        let own_mixing = if count > 1 { Mixing::Mono } else { mixing };
+        let open = |number, unread: &Unread| Track::open(files.clone(), format, number, own_mixing, unread);
+        let mut tracks = Vec::new();
+        let mut unread_s = 0.0;
+        for number in 0..count {
+            let lost = Unread::default();
+            match open(number, &lost)?.validate(max_seconds, &is_cancelled) {
+                // A phone stores its sound a second time, in a spatial format.
+                Err(AudioError::Codec | AudioError::AacChannels(_)) if number > 0 => continue,
+                validated => validated?,
             }
-            resample::output_channels(&chunk, mixing)?;
-            seconds += chunk.seconds();
-            if seconds > max_seconds as f64 + 1e-3 {
-                return Err(AudioError::TooLong { got: seconds as u64, limit: max_seconds });
-            }
+            unread_s = lost.take().max(unread_s);
+            tracks.push((open(number, &Unread::default())?, Vec::new()));
         }
-        let reader = Reader::open(files, format, Unread::default())?;
-        Ok(Self { reader: Some(reader), resampler: Resampler::new(mixing), unread_s: unread.take() })
+        Ok(Self { tracks, mixing, unread_s })
     }
 
     /// The seconds that cannot be read.
@@ -75,14 +65,28 @@ impl Recording {
 
     /// The next samples, or `None` at the end.
     pub fn read(&mut self) -> Result<Option<Channels>, AudioError> {
-        let Some(reader) = &mut self.reader else { return Ok(None) };
-        match reader.read()? {
-            Some(chunk) => self.resampler.push(chunk).map(Some),
-            None => {
-                self.reader = None;
-                self.resampler.flush().map(Some)
+        if let [(only, _)] = &mut self.tracks[..] {
+            return only.read();
+        }
+        for (track, waiting) in &mut self.tracks {
+            while waiting.len() < PIECE
+                && let Some(samples) = track.read()?
+            {
+                waiting.extend(samples.concat());
             }
         }
+        let length = self.tracks.iter().map(|(_, waiting)| waiting.len().min(PIECE)).max().unwrap_or(0);
+        let take = |(_, waiting): &mut (Track, Vec<f32>)| {
+            waiting.resize(waiting.len().max(length), 0.0);
+            waiting.drain(..length).collect()
+        };
+        let channels: Channels = self.tracks.iter_mut().map(take).collect();
+        let mean = |at: usize| channels.iter().map(|samples| samples[at]).sum::<f32>() / channels.len() as f32;
+        Ok(match self.mixing {
+            _ if length == 0 => None,
+            Mixing::Mono => Some(vec![(0..length).map(mean).collect()]),
+            Mixing::Separate => Some(channels),
+        })
     }
 
     /// All the samples of the first channel, which is the only one unless channels are kept separate.
@@ -92,6 +96,15 @@ impl Recording {
             all.extend(channels.into_iter().take(1).flatten());
         }
         Ok(all)
+    }
+}
+
+/// A file that cannot be opened counts as one track, whose reading then says why.
+fn count_tracks(file: &Bytes, format: AudioFormat) -> Result<usize, AudioError> {
+    let opened = matches!(format, AudioFormat::File).then(|| Container::open_file(file.clone(), 0, &Unread::default()));
+    match opened.and_then(Result::ok).map_or(1, |container| container.tracks().max(1)) {
+        count if count > MAX_SEPARATE_CHANNELS => Err(AudioError::Tracks(count)),
+        count => Ok(count),
     }
 }
 
@@ -105,6 +118,12 @@ fn split_files(mut bytes: Bytes) -> VecDeque<Bytes> {
         files.push_back(bytes.split_to(at));
     }
     files.push_back(bytes);
+    for mut file in std::mem::take(&mut files) {
+        while let Some(at) = headers::find_sequel(&file).filter(|_| files.len() + 1 < MAX_FILES) {
+            files.push_back(file.split_to(at));
+        }
+        files.push_back(file);
+    }
     let mend = |file: Bytes| {
         if !file.starts_with(b"RIFF") {
             return file;
@@ -114,75 +133,4 @@ fn split_files(mut bytes: Bytes) -> VecDeque<Bytes> {
         mended.into()
     };
     files.into_iter().map(mend).collect()
-}
-
-impl Reader {
-    fn open(files: VecDeque<Bytes>, format: AudioFormat, unread: Unread) -> Result<Self, AudioError> {
-        let AudioFormat::Pcm(pcm) = format else {
-            return Ok(Self::Files(Files {
-                current: None,
-                later: files,
-                has_audio: false,
-                first_failure: None,
-                unread,
-            }));
-        };
-        let mut reader = PcmReader::new(pcm)?;
-        files.into_iter().for_each(|bytes| reader.feed(bytes));
-        Ok(Self::Pcm(reader))
-    }
-
-    fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
-        match self {
-            Self::Pcm(reader) => reader.read(),
-            Self::Files(files) => files.read(),
-        }
-    }
-}
-
-impl Files {
-    fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
-        loop {
-            let mut bytes = 0;
-            let read = match &mut self.current {
-                Some(container) => container.read(),
-                None => {
-                    let Some(file) = self.later.pop_front() else {
-                        return self.first_failure.take().filter(|_| !self.has_audio).map_or(Ok(None), Err);
-                    };
-                    bytes = file.len();
-                    self.open(file).and_then(|container| self.current.insert(container.into()).read())
-                }
-            };
-            match read {
-                Ok(Some(chunk)) => {
-                    self.has_audio = true;
-                    return Ok(Some(chunk));
-                }
-                // Leftover bytes count as lost audio only in WebM, whose tags the repair has dropped. Other formats may
-                // have tags after their audio.
-                Ok(None) => {
-                    let webm = self.current.take().filter(|container| container.is_webm());
-                    self.unread.add_bytes(webm.map_or(0, |container| container.skip_rest()));
-                }
-                Err(failure @ (AudioError::Damaged(_) | AudioError::UnknownFormat)) => {
-                    self.unread.add_bytes(bytes + self.current.take().map_or(0, |container| container.skip_rest()));
-                    self.first_failure.get_or_insert(failure);
-                }
-                Err(error) => return Err(error),
-            }
-            self.current = None;
-        }
-    }
-
-    fn open(&self, file: Bytes) -> Result<Container, AudioError> {
-        // Seeking is offered only where it is needed: with it, the demuxer loses the end of a cut-off file.
-        if headers::has_index_last(&file) != Some(true) {
-            return Container::open_stream(&file.clone(), Cursor::new(file), &self.unread);
-        }
-        Container::open(Cursor::new(file), &self.unread).map_err(|error| match error {
-            AudioError::UnknownFormat => AudioError::Damaged("the MP4 file ends before its index"),
-            other => other,
-        })
-    }
 }

@@ -1,11 +1,12 @@
 //! Any rate to 16 kHz, with no delay and the same result however the input is cut.
 
-use super::{AudioError, Channels, Chunk, MAX_SEPARATE_CHANNELS, Mixing};
+use super::{AudioError, Channels, Chunk, MAX_SEPARATE_CHANNELS, Mixing, mixer::Mixer};
 use crate::SAMPLE_RATE;
 use rubato::{Fft, FixedSync, Resampler as _, audioadapter_buffers::direct::InterleavedSlice};
 
 pub(super) struct Resampler {
     mixing: Mixing,
+    mixer: Mixer,
     rate: u32,
     /// One conversion for each channel, or none if the input is already at 16 kHz.
     conversions: Vec<Conversion>,
@@ -31,10 +32,11 @@ pub(super) fn output_channels(chunk: &Chunk, mixing: Mixing) -> Result<usize, Au
 
 impl Resampler {
     pub fn new(mixing: Mixing) -> Self {
-        Self { mixing, rate: 0, conversions: Vec::new() }
+        Self { mixing, mixer: Mixer::default(), rate: 0, conversions: Vec::new() }
     }
 
-    pub fn push(&mut self, chunk: Chunk) -> Result<Channels, AudioError> {
+    pub fn push(&mut self, mut chunk: Chunk) -> Result<Channels, AudioError> {
+        self.mixer.level(&mut chunk);
         let count = output_channels(&chunk, self.mixing)?;
         let mut output =
             if (self.rate, self.conversions.len()) == (chunk.rate, count) { Vec::new() } else { self.flush()? };
@@ -46,7 +48,7 @@ impl Resampler {
         }
         for (channel, output) in output.iter_mut().enumerate() {
             let samples = chunk.samples.chunks_exact(chunk.channels).map(|frame| match self.mixing {
-                Mixing::Mono => frame.iter().sum::<f32>() / chunk.channels as f32,
+                Mixing::Mono => self.mixer.mix(frame),
                 Mixing::Separate => frame[channel],
             });
             match self.conversions.get_mut(channel) {

@@ -1,7 +1,7 @@
 //! One generation's tokens and blocks.
 
 use crate::{
-    BLOCK_TOKENS, LeaseId, Load, Priority, Salt,
+    BLOCK_TOKENS, EVERYONE, LeaseId, Load, Owner, Priority, Salt,
     blocks::{Pool, Prefix},
 };
 
@@ -17,6 +17,7 @@ pub struct Generation {
     pub blocks: Vec<u32>,
     pub(super) priority: Priority,
     pub(super) salt: Salt,
+    pub(super) owner: Owner,
     pub(super) has_adapter: bool,
     pub(super) lease: Option<LeaseId>,
     /// The prefix cache's identifier for the full blocks computed so far.
@@ -39,6 +40,7 @@ impl Generation {
             blocks: Vec::new(),
             priority,
             salt,
+            owner: EVERYONE,
             has_adapter: false,
             lease: None,
             prefix: Prefix::Start(salt),
@@ -87,7 +89,7 @@ impl Generation {
     /// Whether this generation will soon compute the first `count` tokens of `other`, which can then reuse them from
     /// the prefix cache.
     pub(super) fn will_compute(&self, other: &Self, count: usize) -> bool {
-        (self.salt == other.salt && self.priority <= other.priority)
+        (self.salt == other.salt && [EVERYONE, other.owner].contains(&self.owner) && self.priority <= other.priority)
             && (self.computed < count && count <= self.tokens.len() && count < other.tokens.len())
             && self.tokens[..count] == other.tokens[..count]
     }
@@ -97,7 +99,7 @@ impl Generation {
         let filled = self.computed / BLOCK_TOKENS..(self.computed + count) / BLOCK_TOKENS;
         self.computed += count;
         for index in filled {
-            self.prefix = pool.publish(self.blocks[index], self.prefix, self.tokens.as_chunks().0[index]);
+            self.prefix = pool.publish(self.blocks[index], self.owner, self.prefix, self.tokens.as_chunks().0[index]);
         }
     }
 }

@@ -10,7 +10,7 @@ mod generation;
 pub use batch::{Chunk, LlmBatch};
 pub use generation::Generation;
 
-use crate::{BLOCK_TOKENS, JobId, LeaseId, MAX_SEQUENCES, Priority, blocks::Pool};
+use crate::{BLOCK_TOKENS, JobId, LeaseId, MAX_SEQUENCES, Owner, Priority, blocks::Pool};
 use std::collections::BTreeMap;
 
 /// A live reply with more tokens than this to prefill drops to `Priority::Reply`, or it would delay the transcripts of
@@ -40,7 +40,11 @@ impl Generations {
     }
 
     pub fn forget_prefixes(&mut self) {
-        self.pool = Pool::new(self.pool.size());
+        self.pool.clear();
+    }
+
+    pub fn lost_leased_blocks(&self) -> u64 {
+        self.pool.lost_leased_blocks
     }
 
     pub fn add(&mut self, job: JobId, generation: Generation) {
@@ -64,7 +68,8 @@ impl Generations {
     pub fn remove(&mut self, job: JobId) {
         if let Some(generation) = self.running.remove(&job).or_else(|| self.waiting.remove(&job)) {
             if let Some(lease) = generation.lease {
-                self.pool.move_lease(lease, &self.pool.find(generation.salt, &generation.tokens).blocks);
+                self.pool
+                    .move_lease(lease, &self.pool.find(generation.salt, generation.owner, &generation.tokens).blocks);
             }
             self.pool.release(&generation.blocks);
             self.changed = true;
@@ -74,6 +79,10 @@ impl Generations {
     pub fn lease_blocks(&mut self, job: JobId, lease: LeaseId) {
         self.waiting.entry(job).and_modify(|generation| generation.lease = Some(lease));
         self.pool.open_lease(lease);
+    }
+
+    pub fn set_owner(&mut self, job: JobId, owner: Owner) {
+        self.waiting.entry(job).and_modify(|generation| generation.owner = owner);
     }
 
     pub fn charge_adapter(&mut self, job: JobId) {
@@ -178,7 +187,7 @@ impl Generations {
             return;
         }
         // The last token is always computed, because its logits are needed.
-        let hit = self.pool.find(generation.salt, &generation.tokens[..generation.tokens.len() - 1]);
+        let hit = self.pool.find(generation.salt, generation.owner, &generation.tokens[..generation.tokens.len() - 1]);
         let cached = hit.blocks.len() * BLOCK_TOKENS;
         if self.running.values().any(|other| other.will_compute(generation, cached + BLOCK_TOKENS)) {
             return;

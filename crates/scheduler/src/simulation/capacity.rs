@@ -27,11 +27,15 @@ impl Capacity {
         admitted(Scenario { turns: None, generations: 0, ..scenario })
     }
 
+    /// The share of the device that so many interviews' speech and replies take.
+    pub fn share(&self, speech: f64, replies: f64) -> f64 {
+        (speech - replies) / self.without_replies + replies / self.with_replies
+    }
+
     /// The most interviews if the share `replying` of them ask for replies. One is always admitted.
     pub fn interviews(&self, replying: f64) -> usize {
-        let share_of_device = replying / self.with_replies + (1.0 - replying) / self.without_replies;
         // The small addend keeps a whole number whole through the two divisions.
-        ((1.0 / share_of_device + 1e-6) as usize).max(1)
+        ((1.0 / self.share(1.0, replying) + 1e-6) as usize).max(1)
     }
 }
 

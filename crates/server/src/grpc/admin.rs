@@ -16,7 +16,6 @@ impl AdminService for Admin {
     ) -> Result<Response<proto::GetStatusResponse>, Status> {
         let status = self.0.status();
         let models: Vec<_> = status.roles.into_iter().map(model).collect();
-        let llm_kernels = models.iter().filter(|model| model.role == "llm").map(|model| &model.kernels[..]).collect();
         Ok(Response::new(proto::GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
             device: status.device,
@@ -27,7 +26,7 @@ impl AdminService for Admin {
             open_interviews: status.open_interviews as u32,
             kv_tokens_used: status.kv_tokens_used as u64,
             kv_tokens_total: status.kv_tokens_total as u64,
-            llm_kernels,
+            build: vivad_engine::BUILD.clone(),
             reload_error: status.reload_error.unwrap_or_default(),
             warnings: status.warnings,
         }))
@@ -60,6 +59,11 @@ fn model(RoleStatus { role, provenance, kernels, ready, failing, bytes, queued, 
 fn adapters(adapters: Vec<AdapterInfo>) -> Vec<proto::Adapter> {
     adapters
         .into_iter()
-        .map(|AdapterInfo { name, digest, is_default }| proto::Adapter { name, digest, is_default })
+        .map(|AdapterInfo { name, digest, is_default, base_model }| proto::Adapter {
+            name,
+            digest,
+            is_default,
+            base_model,
+        })
         .collect()
 }

@@ -5,17 +5,24 @@ use super::{
     status::status,
     wire::{self, embedding, generation, interview, speech, vision},
 };
-use crate::streams::UNREAD;
+use crate::{access::Caller, streams::UNREAD};
 use futures::{StreamExt, stream};
 use std::{sync::Arc, time::Duration};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::{Request, Response, Status, Streaming};
-use vivad_engine::{Engine, Error};
+use vivad_engine::{Engine, Error, Generation};
 use vivad_proto::{self as proto, inference_service_server::InferenceService};
 
 pub struct Inference(pub Arc<Engine>);
 
 type Reply<T> = Result<Response<T>, Status>;
+
+impl Inference {
+    async fn accept(&self, request: Request<proto::GenerateRequest>) -> Result<Generation, Status> {
+        let caller = Caller::of(request.extensions());
+        self.0.generate(generation::request(request.into_inner(), caller).map_err(status)?).await.map_err(status)
+    }
+}
 
 #[tonic::async_trait]
 impl InferenceService for Inference {
@@ -41,6 +48,7 @@ impl InferenceService for Inference {
     ) -> Reply<Self::StreamInterviewStream> {
         let engine = self.0.clone();
         let deadline = deadline(request.metadata().as_ref());
+        let caller = Caller::of(request.extensions());
         let mut requests = request.into_inner();
         let (sender, events) = mpsc::channel(UNREAD);
         let (started, start) = tokio::sync::oneshot::channel();
@@ -57,6 +65,7 @@ impl InferenceService for Inference {
             let inputs = requests.map(|request| {
                 interview::input(
                     request.map_err(|transport| Error::Invalid(broken.insert(transport).message().into()))?,
+                    caller,
                 )
             });
             let ended = interview.run(inputs, sender).await;
@@ -92,16 +101,14 @@ impl InferenceService for Inference {
     }
 
     async fn generate(&self, request: Request<proto::GenerateRequest>) -> Reply<proto::GenerateResponse> {
-        let accepted =
-            self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
+        let accepted = self.accept(request).await?;
         Ok(Response::new(generation::response(accepted.run(None).await.map_err(status)?)))
     }
 
     async fn generate_stream(&self, request: Request<proto::GenerateRequest>) -> Reply<Self::GenerateStreamStream> {
         let deadline = deadline(request.metadata().as_ref());
         let (sender, pieces) = mpsc::channel(UNREAD);
-        let accepted =
-            self.0.generate(generation::request(request.into_inner()).map_err(status)?).await.map_err(status)?;
+        let accepted = self.accept(request).await?;
         let work = async { accepted.run(Some(sender)).await.map(|done| Some(generation::done(done))).map_err(status) };
         Ok(Response::new(replies(pieces, |piece| Some(generation::piece(piece)), deadline, work).boxed()))
     }

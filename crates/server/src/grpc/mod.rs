@@ -65,6 +65,7 @@ pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard
         .layer(from_fn_with_state(guard, watch));
     let mut server = Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_max_pending_accept_reset_streams(Some(crate::MAX_PENDING_RESETS))
         .initial_connection_window_size(CONNECTION_WINDOW)
         .initial_stream_window_size(STREAM_WINDOW);
     if let Some(Pem { cert, key }) = tls {
@@ -90,7 +91,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let deadline = replies::deadline(request.headers()).map(|time| time.saturating_sub(Duration::from_millis(2)));
     let running = call.run(request, next, |denied| match denied {
         Denied::Unknown => Status::unauthenticated(denied.message()).into_http(),
-        Denied::NotAdmin => Status::permission_denied(denied.message()).into_http(),
+        Denied::NotAdmin | Denied::ForeignPage => Status::permission_denied(denied.message()).into_http(),
     });
     let response = tokio::time::timeout(deadline.unwrap_or(Duration::MAX), running).await;
     let response = response.unwrap_or_else(|_| replies::too_late().into_http());

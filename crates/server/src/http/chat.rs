@@ -11,6 +11,10 @@ use vivad_engine::{Constraint, Done, Generated, Generation, Message, Piece, Samp
 
 pub const NEEDS_STATE: &str = "needs stored state, and vivad keeps none; send the whole conversation";
 
+/// A tool's fields that cannot change what a call may be. Every call is held to its schema, strict or not.
+const TOOL_HINTS: &str = "strict cache_control defer_loading eager_input_streaming input_examples allowed_callers \
+                          output_schema items";
+
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{:016x}", rand::random::<u64>())
 }
@@ -86,16 +90,18 @@ pub fn message(mut fields: Fields) -> Result<Message> {
     let message = Message {
         tool_calls: fields.each("tool_calls", tool_call)?,
         tool_call_id: fields.or_default("tool_call_id")?,
+        tool_name: fields.or_default("tool_name")?,
         ..plain_message(&fields.required::<String>("role")?, content)
     };
     // These fields are ignored, because clients send an assistant's message back as they got it.
-    let echoed = "name tool_name thinking reasoning reasoning_content refusal annotations parsed";
+    let echoed = "name thinking reasoning reasoning_content refusal annotations parsed";
     fields.finish(echoed, &Value::Null).map(|()| message)
 }
 
 /// OpenAI's arguments are JSON in a string, and Ollama's are an object.
 fn tool_call(mut fields: Fields) -> Result<ToolCall> {
     let mut function = fields.object("function")?;
+    function.refuse_misspelt("name arguments")?;
     let arguments = match function.value("arguments") {
         Some(Value::String(text)) => text,
         other => other.map(|object| object.to_string()).unwrap_or_default(),
@@ -105,16 +111,18 @@ fn tool_call(mut fields: Fields) -> Result<ToolCall> {
 
 pub fn tool(mut fields: Fields) -> Result<Tool> {
     fields.one_of("type", &["function"])?;
-    function(fields.object("function")?, "parameters")
+    let tool = function(fields.object("function")?, "parameters")?;
+    fields.finish(TOOL_HINTS, &Value::Null).map(|()| tool)
 }
 
 pub fn function(mut function: Fields, schema_key: &str) -> Result<Tool> {
     let parameters = function.optional(schema_key)?.map(|schema| standard(schema).to_string());
-    Ok(Tool {
+    let tool = Tool {
         name: function.required("name")?,
         description: function.or_default("description")?,
         parameters: parameters.unwrap_or_default(),
-    })
+    };
+    function.finish(TOOL_HINTS, &Value::Null).map(|()| tool)
 }
 
 /// Ollama's Python client drops the `$` of `$defs`, and writes a union of types as one string.

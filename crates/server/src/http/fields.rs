@@ -98,6 +98,23 @@ impl Fields {
             .collect()
     }
 
+    /// For an object that clients send back with whatever fields it had. Only a key that is nearly one of `known` is
+    /// refused.
+    pub fn refuse_misspelt(&self, known: &str) -> Result<()> {
+        for key in self.map.keys().filter(|key| key.len() <= 64 && !known.split(' ').any(|name| name == *key)) {
+            let is_near = |name: &&str| strsim::damerau_levenshtein(key, name) <= name.len() / 4;
+            if let Some(name) = known.split(' ').find(is_near) {
+                return Err(self.refuse(key, &format!("is not supported; did you mean `{name}`?")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the fields whose names start with `prefix`.
+    pub fn ignore_all(&mut self, prefix: &str) {
+        self.map.retain(|key, _| !key.starts_with(prefix));
+    }
+
     /// Refuses what has not been taken, unless it cannot change the result: it is empty, among the `ignored` names,
     /// or has its `neutral` value.
     pub fn finish(self, ignored: &str, neutral: &Value) -> Result<()> {

@@ -12,7 +12,10 @@ mod openai;
 mod operations;
 mod stream;
 
-use crate::guard::{Guard, SocketEnd};
+use crate::{
+    access::Denied,
+    guard::{Guard, SocketEnd},
+};
 use axum::{
     Extension, Router,
     body::{Body, HttpBody},
@@ -32,6 +35,7 @@ use axum_server::{
 };
 use failure::Failure;
 use http_body_util::BodyExt;
+use hyper_util::rt::TokioTimer;
 use std::{future::pending, sync::Arc};
 use tokio::net::TcpListener;
 use vivad_engine::Engine;
@@ -64,11 +68,13 @@ pub async fn serve(
         // `body::Whole` holds bodies to the configured limit.
         .layer(DefaultBodyLimit::disable())
         .layer(from_fn_with_state(guard.clone(), watch))
-        .with_state(engine.clone())
-        .into_make_service();
+        .with_state(engine.clone());
+    let routes = guard.origins.cors().into_iter().fold(routes, Router::layer).into_make_service();
     let handle = Handle::new();
-    let server =
+    let mut server =
         axum_server::Server::from_listener(listener).handle(handle.clone()).first_request_timeout(crate::FIRST_REQUEST);
+    server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(crate::FIRST_REQUEST);
+    server.http_builder().http2().max_pending_accept_reset_streams(crate::MAX_PENDING_RESETS);
     // An error with a peer is only a failed TLS handshake, and is not logged.
     let server = server.accept_error_handler(|peer, error| {
         if peer.is_none() {
@@ -105,8 +111,11 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
         _ => Failure::as_openai,
     };
     let mut call = guard.open(route, &request);
-    let refuse =
-        |denied: crate::access::Denied| Failure::new(StatusCode::UNAUTHORIZED, denied.message()).into_response();
+    let refuse = |denied: Denied| {
+        let status =
+            if matches!(denied, Denied::ForeignPage) { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
+        Failure::new(status, denied.message()).into_response()
+    };
     let has_body = !request.body().is_end_stream() && request.version() == Version::HTTP_11;
     let takes_body = request.method() == Method::POST;
     let mut response = call.run(request, next, refuse).await;

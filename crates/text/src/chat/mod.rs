@@ -2,6 +2,7 @@
 
 mod jinja;
 mod plain_tools;
+mod tool_results;
 
 pub(crate) use jinja::to_json;
 
@@ -24,6 +25,8 @@ pub struct Message {
     pub content: String,
     pub tool_calls: Vec<ToolCall>,
     pub tool_call_id: String,
+    /// The tool that gave this result. Ollama's API has it in place of an id.
+    pub tool_name: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,17 +69,34 @@ pub struct Chat<'a> {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     vocabulary: Arc<Vocabulary>,
+    bos: String,
+    eos: String,
     knows_tools: bool,
+    knows_reasoning: bool,
     longest_token_bytes: usize,
 }
 
 impl ChatTemplate {
     pub fn new(source: String, bos: &str, eos: &str, vocabulary: Arc<Vocabulary>) -> Result<Self> {
         let knows_tools = source.contains(CALL_OPEN);
+        let knows_reasoning = source.contains(THINK_CLOSE);
         let environment = jinja::environment(source, bos, eos);
         let environment =
             environment.map_err(|error| TextError::Model(format!("the chat template cannot be read: {error}")))?;
-        Ok(Self { environment, longest_token_bytes: vocabulary.longest_token_bytes(), vocabulary, knows_tools })
+        Ok(Self {
+            environment,
+            longest_token_bytes: vocabulary.longest_token_bytes(),
+            vocabulary,
+            bos: bos.into(),
+            eos: eos.into(),
+            knows_tools,
+            knows_reasoning,
+        })
+    }
+
+    /// Another template for the same model.
+    pub fn with_source(&self, source: String) -> Result<Self> {
+        Self::new(source, &self.bos, &self.eos, self.vocabulary.clone())
     }
 
     /// The prompt's tokens, of which there are at most `context`.
@@ -128,7 +148,12 @@ impl ChatTemplate {
         if messages.is_empty() {
             refuse!("`messages` is empty");
         }
-        let mut messages = messages.iter().enumerate().map(message_json).collect::<Result<Vec<_>>>()?;
+        let ordered = tool_results::order(messages)?.into_iter().map(|index| message_json(index, &messages[index]));
+        let mut messages = ordered.collect::<Result<Vec<_>>>()?;
+        if self.knows_reasoning {
+            let finished = messages.len() - usize::from(continue_final_message);
+            messages[..finished].iter_mut().for_each(split_reasoning);
+        }
         let mut tools = tools.iter().map(tool_json).collect::<Result<Vec<_>>>()?;
         if !self.knows_tools {
             messages = plain_tools::rewrite(messages, std::mem::take(&mut tools));
@@ -168,7 +193,19 @@ impl ChatTemplate {
     }
 }
 
-fn message_json((index, message): (usize, &Message)) -> Result<Value> {
+/// Moves an assistant's `<think>` block to the field that templates read. In shielded text they would not find it.
+fn split_reasoning(message: &mut Value) {
+    let content = message["content"].as_str().unwrap_or_default().to_owned();
+    if message["role"] == "assistant"
+        && let Some((before, _)) = content.split_once(THINK_CLOSE)
+        && let Some((_, answer)) = content.rsplit_once(THINK_CLOSE)
+    {
+        message["reasoning_content"] = before.rsplit(THINK_OPEN).next().unwrap_or(before).trim_matches('\n').into();
+        message["content"] = answer.trim_start_matches('\n').into();
+    }
+}
+
+fn message_json(index: usize, message: &Message) -> Result<Value> {
     if !ROLES.contains(&message.role.as_str()) {
         refuse!("the role of message {index} is not one of {ROLES:?}");
     }

@@ -5,7 +5,7 @@ mod numerals;
 mod text;
 
 use crate::{
-    Citation, Compiler, Grammar, Mask, Result, ToolCall, Vocabulary,
+    Citation, Compiler, Grammar, Guidance, Mask, Result, ToolCall, Vocabulary,
     chat::{CALL_OPEN, THINK_CLOSE},
     matcher::Matcher,
     refuse,
@@ -91,7 +91,9 @@ pub struct Reply {
 impl Reply {
     pub fn new(compiler: Arc<Compiler>, mut grammar: Grammar, options: ReplyOptions) -> Result<Self> {
         let ReplyOptions { max_tokens, mut stop, think, max_reasoning_tokens } = options;
-        stop.retain(|stop| !stop.is_empty());
+        // Clients list special tokens, such as the one that ends a turn. Those cut no constrained output short.
+        let is_special = |stop: &str| compiler.vocabulary.markup(stop).is_some();
+        stop.retain(|stop| !stop.is_empty() && !(grammar.constrained && is_special(stop)));
         if grammar.constrained && !stop.is_empty() {
             refuse!("`stop` could cut a constrained output short; leave out one or the other");
         }
@@ -226,6 +228,15 @@ impl Reply {
     /// Whether a grammar constrains the reply. If so, a token mask can take long enough to block an async thread.
     pub fn has_grammar(&self) -> bool {
         self.matcher.is_some()
+    }
+
+    /// Whether it may have no token at all, so that the call only caches its prompt.
+    pub fn has_no_room(&self) -> bool {
+        self.max_tokens == 0
+    }
+
+    pub fn any_token(&self) -> Guidance {
+        self.compiler.any_token()
     }
 
     pub(crate) fn vocabulary(&self) -> &Arc<Vocabulary> {

@@ -1,9 +1,11 @@
-//! `x-quote-from` and `x-number-from`.
+//! `x-quote-from`, `x-number-from` and `x-number-unit`.
 
 use super::{Node, Sources, names, read::Context, unenforceable};
 use crate::{Result, source::Bounds};
 use serde_json::{Map, Value};
 use std::{collections::HashSet, ops::Range};
+
+const UNIT: &str = "x-number-unit";
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub enum Kind {
@@ -15,6 +17,8 @@ pub enum Kind {
 pub struct Binding {
     pub kind: Kind,
     pub sources: Vec<String>,
+    /// A number is written as its count of this unit.
+    pub unit: u64,
     /// The JSON pointer of the schema that declares the binding, which applies to that schema's branches too.
     pointer: String,
 }
@@ -35,9 +39,9 @@ pub fn is_misspelt(keyword: &str) -> bool {
     let lower = keyword.to_lowercase();
     let has = |words: [&str; 2]| words.iter().any(|word| lower.contains(word));
     has(["quot", "number"])
-        && has(["from", "form"])
+        && (has(["from", "form"]) || has(["unit", "unti"]))
         && !lower.contains("format")
-        && ![Kind::Quote, Kind::Number].map(Kind::keyword).contains(&keyword)
+        && ![Kind::Quote.keyword(), Kind::Number.keyword(), UNIT].contains(&keyword)
 }
 
 /// Anthropic's SDK lists the keywords that it does not know at the end of a description, as `{x-quote-from: resume}`.
@@ -50,8 +54,17 @@ impl Binding {
     pub fn declared(fields: &Map<String, Value>, pointer: &str, sources: &Sources) -> Result<Option<Self>> {
         let mut declared =
             [Kind::Quote, Kind::Number].into_iter().filter_map(|kind| Some((kind, fields.get(kind.keyword())?)));
+        let unit = match fields.get(UNIT).map(Value::as_f64) {
+            None => 1,
+            Some(Some(unit)) if unit >= 1.0 && unit.fract() == 0.0 && fields.contains_key(Kind::Number.keyword()) => {
+                unit as u64
+            }
+            Some(_) => {
+                return Err(unenforceable(pointer, UNIT, "it takes a whole number from 1, beside `x-number-from`"));
+            }
+        };
         let Some((kind, value)) = declared.next() else { return Ok(None) };
-        let binding = Self { kind, sources: names(value).map(str::to_owned).collect(), pointer: pointer.into() };
+        let binding = Self { kind, sources: names(value).map(str::to_owned).collect(), unit, pointer: pointer.into() };
         if declared.next().is_some() {
             return Err(binding.refusal("a value cannot be both a quote and a number"));
         }
@@ -75,7 +88,7 @@ impl Binding {
         self.sources.iter().find_map(|name| {
             let range = match self.kind {
                 Kind::Quote => sources.get(name)?.find_quote(value.as_str()?),
-                Kind::Number => sources.get(name)?.find_number(value.as_f64()?, &(0..usize::MAX)),
+                Kind::Number => sources.get(name)?.find_number(value.as_f64()?, self.unit, &(0..usize::MAX)),
             };
             Some((name.as_str(), range?))
         })
@@ -136,7 +149,7 @@ impl Binding {
 
     fn numerals(&self, sources: &Sources, fractions: bool) -> Vec<Value> {
         let mut seen = HashSet::new();
-        let values = self.sources.iter().flat_map(|name| sources[name].numbers());
+        let values = self.sources.iter().flat_map(|name| sources[name].numbers()).map(|value| value / self.unit as f64);
         let values = values.filter(|value| (fractions || value.fract() == 0.0) && seen.insert(value.to_bits()));
         values.map(|value| if value.fract() == 0.0 { (value as i64).into() } else { value.into() }).collect()
     }

@@ -49,7 +49,7 @@ fn within_a_quote(found: &[Found], index: usize, sources: &Sources) -> Option<Ci
     let mut quotes: Vec<_> = quotes.map(|(place, quote)| (place, &quote.citation)).collect();
     quotes.sort_by_cached_key(|(place, quote)| (Reverse(shared_steps(&quote.pointer)), place.abs_diff(index)));
     quotes.into_iter().filter(|(_, quote)| binding.sources.contains(&quote.source)).find_map(|(_, quote)| {
-        let range = sources[&quote.source].find_number(number, &quote.range)?;
+        let range = sources[&quote.source].find_number(number, binding.unit, &quote.range)?;
         Some(Citation { pointer: citation.pointer.clone(), source: quote.source.clone(), range })
     })
 }

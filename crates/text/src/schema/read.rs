@@ -236,6 +236,31 @@ fn declares_its_properties(node: &Node) -> bool {
     !(open || bounded || node.properties().is_empty()) && node.required().all(|name| node.property(name).is_some())
 }
 
+/// Whether the keyword has a number that llguidance, which holds each as a double, might change.
+fn is_inexact(keyword: &str, value: &Value) -> bool {
+    /// No output has an integer this long, so a bound beyond it, such as that of a 64-bit type, decides nothing.
+    const UNREACHED: f64 = 1e18;
+    fn has_large_number(value: &Value) -> bool {
+        match value {
+            Value::Number(number) => number.as_i64().map_or_else(
+                || number.as_f64().is_some_and(|float| float.abs() > (1u64 << 53) as f64),
+                |integer| integer.unsigned_abs() > 1 << 53,
+            ),
+            Value::Array(items) => items.iter().any(has_large_number),
+            Value::Object(fields) => fields.values().any(has_large_number),
+            _ => false,
+        }
+    }
+    match (keyword, value.as_f64()) {
+        ("maximum" | "exclusiveMaximum", Some(bound)) if bound >= UNREACHED => false,
+        ("minimum" | "exclusiveMinimum", Some(bound)) if bound <= -UNREACHED => false,
+        ("const" | "enum" | "multipleOf" | "maximum" | "exclusiveMaximum" | "minimum" | "exclusiveMinimum", _) => {
+            has_large_number(value)
+        }
+        _ => false,
+    }
+}
+
 /// The keywords that hold no subschema and can be enforced, and an obstacle if there is one that cannot.
 fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<String, Value>, Option<Obstacle>)> {
     let mut keywords = Map::new();
@@ -259,7 +284,14 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<Str
                 return Err(unenforceable(pointer, keyword, reason));
             }
             (keyword, _) if binding::is_misspelt(keyword) => {
-                return Err(unenforceable(pointer, keyword, "did you mean `x-quote-from` or `x-number-from`?"));
+                return Err(unenforceable(
+                    pointer,
+                    keyword,
+                    "did you mean `x-quote-from`, `x-number-from` or `x-number-unit`?",
+                ));
+            }
+            (keyword, value) if PLAIN.contains(&keyword) && is_inexact(keyword, value) => {
+                obstacle = Some(Obstacle::new(keyword, "a number past 2^53 would be rounded; make the value a string"));
             }
             (keyword, _) if PLAIN.contains(&keyword) => drop(keywords.insert(keyword.into(), value.clone())),
             _ => {}

@@ -93,7 +93,10 @@ impl Schema {
 /// A canonical key for a value. Values that JSON Schema takes as equal, such as 1 and 1.0, get the same key.
 pub(super) fn identity(value: &Value) -> String {
     match value {
-        Value::Number(number) => format!("{:?}", number.as_f64().map(|number| number + 0.0)),
+        Value::Number(number) => match number.as_f64() {
+            Some(float) if number.is_f64() => format!("{}", float + 0.0),
+            _ => number.to_string(),
+        },
         Value::Array(items) => format!("[{}]", items.iter().map(identity).collect::<Vec<_>>().join(",")),
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().map(|(key, field)| format!("{key:?}:{}", identity(field))).collect();

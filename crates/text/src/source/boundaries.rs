@@ -7,7 +7,9 @@ use std::sync::LazyLock;
 /// A word, or one other symbol. Marks and joiners stay with what they follow. A point, comma or apostrophe stays inside
 /// a numeral or word, and so do the signs of C++ and C#, so that no quote turns `1,200` into `200`.
 static PIECE: LazyLock<Regex> = LazyLock::new(|| {
-    let word = r"(?:\p{N}(?:[.,．，]\p{N})+|\p{L}['’]\p{L}|[CcFf](?:\+\+|#)|[\p{L}\p{N}\p{M}_])+";
+    // Unicode takes the dot of Korean lists for a letter, and a circled bullet for a digit.
+    let letter = r"[[\p{L}\p{N}\p{M}_]--[ㆍᆞ①-⓿❶-➓㈠-㈩㉑-㉟㊀-㊉㊱-㊿]]";
+    let word = format!(r"(?:\d(?:[.,．，]\d)+|\p{{L}}['’]\p{{L}}|[CcFf](?:\+\+|#)|{letter})+");
     Regex::new(&format!(r"{word}|\S(?:[\p{{M}}\p{{Emoji_Modifier}}]|\u{{200d}}\S)*")).expect("the pattern is valid")
 });
 

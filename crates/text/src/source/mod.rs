@@ -4,21 +4,21 @@ mod boundaries;
 mod index;
 mod korean;
 mod numerals;
+mod plain;
 
 pub use index::{Bounds, Index, Prefix};
 
 use crate::{Result, Vocabulary};
 use numerals::Numeral;
+use plain::normalize;
 use std::{
     ops::Range,
     sync::{Arc, OnceLock},
 };
-use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
 /// A source text. The ranges that its methods take and return count code points of the text as it was sent.
 pub struct Source {
-    /// The text in NFC. Each run of white space is one byte: a space if it was a single space, and otherwise a line
-    /// feed.
+    /// The text as [`normalize`] gives it.
     text: String,
     /// For each byte of `text` and for its end, the code point of the original that it comes from.
     origins: Vec<u32>,
@@ -78,44 +78,19 @@ impl Source {
         self.index().find(&normalize(quote.trim()).0.replace('\n', " "))
     }
 
-    /// The first place of the number within `range`.
-    pub fn find_number(&self, number: f64, range: &Range<usize>) -> Option<Range<usize>> {
-        let equal = self.numerals.iter().filter(|numeral| numeral.value == number);
+    /// The first place of the number within `range`, as a count of `unit`.
+    pub fn find_number(&self, number: f64, unit: u64, range: &Range<usize>) -> Option<Range<usize>> {
+        let equal = self.numerals.iter().filter(|numeral| numeral.value / unit as f64 == number);
         equal
             .map(|numeral| self.origins[numeral.bytes.start] as usize..self.origins[numeral.bytes.end] as usize)
             .find(|place| range.start <= place.start && place.end <= range.end)
     }
 }
 
-/// Gives a source's `text` and `origins`.
-fn normalize(original: &str) -> (String, Vec<u32>) {
-    const VOWEL_AND_FINAL_JAMO: std::ops::RangeInclusive<char> = '\u{1160}'..='\u{11ff}';
-    let mut text = String::new();
-    let mut origins = Vec::new();
-    let mut point = 0;
-    let mut rest = original;
-    while let Some(first) = rest.chars().next() {
-        let continues = |c: char| match first.is_whitespace() {
-            true => c.is_whitespace(),
-            false => is_combining_mark(c) || VOWEL_AND_FINAL_JAMO.contains(&c),
-        };
-        let (cluster, later) = rest.split_at(rest.len() - rest[first.len_utf8()..].trim_start_matches(continues).len());
-        match cluster {
-            " " | "\u{a0}" => text.push(' '),
-            _ if first.is_whitespace() => text.push('\n'),
-            _ => text.extend(cluster.nfc()),
-        }
-        origins.resize(text.len(), point);
-        point += cluster.chars().count() as u32;
-        rest = later;
-    }
-    origins.push(point);
-    (text, origins)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use unicode_normalization::UnicodeNormalization;
 
     fn numbers(text: &str) -> Vec<f64> {
         Source::new(text, &[]).numbers().collect()
@@ -132,10 +107,10 @@ mod tests {
     fn only_whole_numerals_are_offered() {
         assert_eq!(numbers("2015년 3월, 1,200명"), [2015.0, 3.0, 1200.0]);
         assert_eq!(numbers("학점 3.85/4.5, 2015.03.01 입사."), [3.85, 4.5, 2015.0, 3.0, 1.0]);
-        assert_eq!(numbers("2019.03 ~ 현재, 2000.5점"), [2019.03, 2019.0, 3.0, 2000.5]);
+        assert_eq!(numbers("2019.03 ~ 현재, 2000.5점"), [2019.0, 3.0, 2000.5]);
         assert_eq!(numbers("2015-2018, 성장률 -5%"), [2015.0, 2018.0, 5.0, -5.0]);
         assert_eq!(numbers("３년, １，２００명, 1234567890123456"), [3.0, 1200.0]);
-        assert_eq!(Source::new("총1,200명", &[]).find_number(1200.0, &(0..9)), Some(1..6));
+        assert_eq!(Source::new("총1,200명", &[]).find_number(1200.0, 1, &(0..9)), Some(1..6));
     }
 
     #[test]
@@ -192,13 +167,10 @@ mod tests {
         }
         assert_eq!(
             numbers("5,000~6,000만원, 4~5천만원, 3천 ~ 4천만 원, 5천만~1억"),
-            [5e7, 5e3, 6e7, 6e3, 4e7, 5e7, 3e7, 4e7, 5e7, 1e8, 1.0]
+            [5e7, 6e7, 4e7, 5e7, 3e7, 4e7, 5e7, 1e8]
         );
-        assert_eq!(
-            numbers("4조3교대, 3조 2교대, 2019.3~'21.12"),
-            [4.0, 3.0, 3.0, 2.0, 2019.3, 2019.0, 3.0, 21.12, 21.0, 12.0]
-        );
-        assert_eq!(numbers("10만 3년, 3만\n5천"), [1e5, 10.0, 3.0, 3e4, 3.0, 5e3]);
+        assert_eq!(numbers("4조3교대, 3조 2교대, 2019.3~'21.12"), [4.0, 3.0, 3.0, 2.0, 2019.0, 3.0, 21.0, 12.0]);
+        assert_eq!(numbers("10만 3년, 매출 1억\n3명 관리"), [1e5, 3.0, 1e8, 3.0]);
         assert_eq!(
             numbers("이 회사의 사원, 백엔드, 이번 일, 이 점, 만점, 세대, 한 분야, 구조 개선, 일명, 천만에요"),
             [0.0; 0]
@@ -206,19 +178,60 @@ mod tests {
     }
 
     #[test]
-    fn digits_before_one_large_unit_are_offered_in_that_unit_too() {
-        for (text, values) in [
-            ("4,500만원", [4.5e7, 4500.0]),
-            ("1.1억", [1.1e8, 1.1]),
-            ("3 만 원", [3e4, 3.0]),
-            ("100만유저", [1e6, 100.0]),
-            ("30여억 원", [3e9, 30.0]),
-            ("MAU300만명", [3e6, 300.0]),
+    fn only_the_stated_value_is_offered() {
+        for (text, value) in [
+            ("4,500만원", 4.5e7),
+            ("1.1억", 1.1e8),
+            ("3 만 원", 3e4),
+            ("100만유저", 1e6),
+            ("30여억 원", 3e9),
+            ("MAU300만명", 3e6),
+            ("10k", 1e4),
+            ("DAU 2.5K명", 2500.0),
+            ("$1.2M의 매출", 1.2e6),
+            ("3 million users", 3e6),
+            ("10km, ", 10.0),
+            ("16MB", 16.0),
+            ("2년 반 동안", 2.5),
+            ("1년반을", 1.5),
+            ("한 달 반", 1.5),
+            ("반년간", 0.5),
+            ("2년 반도체 설계", 2.0),
+            ("석 달", 3.0),
+            ("넉달간", 4.0),
         ] {
-            assert_eq!(numbers(text), values, "{text}");
-            assert_eq!(numbers(&text.nfd().collect::<String>()), values, "{text}");
+            assert_eq!(numbers(text), [value], "{text}");
+            assert_eq!(numbers(&text.nfd().collect::<String>()), [value], "{text}");
         }
-        assert_eq!(numbers("손익 -500만 원"), [5e6, 500.0, -5e6, -500.0]);
+        assert_eq!(numbers("손익 -500만 원"), [5e6, -5e6]);
+        assert_eq!(numbers("10~20k, 석사, 넉넉한 반면"), [1e4, 2e4]);
+        assert_eq!(Source::new("연봉 4,500만원", &[]).find_number(4500.0, 10_000, &(0..99)), Some(3..9));
+    }
+
+    #[test]
+    fn a_wrapped_amount_is_one_and_a_blank_line_a_bullet_or_a_tab_parts_it() {
+        for space in ["\n", "\r\n", "  ", "\u{3000}", " \n "] {
+            assert_eq!(numbers(&format!("1억{space}2천만 원, 4,500{space}만원")), [1.2e8, 4.5e7], "{space:?}");
+        }
+        for parting in ["\n\n", "\r\n \r\n", "\n• ", "\t"] {
+            assert_eq!(numbers(&format!("1억{parting}2천만 원")), [1e8, 2e7], "{parting:?}");
+        }
+    }
+
+    #[test]
+    fn unseen_characters_part_nothing() {
+        for unseen in ["\u{200b}", "\u{ad}", "\u{ad}\n", "\u{feff}", "\u{2060}", "\u{200d}"] {
+            let text = format!("불{unseen}합격, Java{unseen}Script, 1,{unseen}200명");
+            check_quotes(&text, &["불합격", "JavaScript", "1,200명"], &["합격", "Java", "200명"]);
+            assert_eq!(numbers(&text), [1200.0]);
+        }
+    }
+
+    #[test]
+    fn list_dots_circled_bullets_and_ligatures_leave_each_item_quotable() {
+        let text = "JavaㆍPythonㆍGo ①삼성전자 ❷카카오에서 Air\u{fb02}ow";
+        check_quotes(text, &["Java", "Python", "Go", "삼성전자", "카카오", "Airflow"], &["Air"]);
+        assert_eq!(Source::new(text, &[]).find_quote("Airflow"), Some(28..34));
     }
 
     #[test]

@@ -23,6 +23,8 @@ const NATIVE_COUNTERS: &str = "명 개 번 살 달 시간 시 가지 대 권 건
 const PLAIN_COUNTERS: &str = "년 개월 학년 퍼센트 달 시간 가지";
 /// These may come between a counter and its particles.
 const COUNTER_SUFFIXES: [&str; 10] = ["", "정", "간", "째", "차", "동안", "씩", "쯤", "정도", "짜리"];
+/// `반` after one of these adds a half.
+const HALVED_COUNTERS: [&str; 6] = ["년", "개월", "달", "주", "시간", "배"];
 const CURRENCY_CODES: [&str; 5] = ["KRW", "USD", "EUR", "JPY", "CNY"];
 
 fn regex(pattern: &str) -> Regex {
@@ -32,6 +34,9 @@ fn regex(pattern: &str) -> Regex {
 static DIGITS: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9０-９]+(?:[.,．，][0-9０-９]+)*"));
 static ONE_NUMERAL: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?$"));
 static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9]{2}\.(?:0?[1-9]|1[0-2])$"));
+/// A factor in English, as in `10k` and `3 million`.
+static FACTOR: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"^(?-u)(?:([kK]| ?(?i:thousand))|(M| ?(?i:million|mn))|(B| ?(?i:billion|bn)))\b"));
 /// What follows the first letters of a name such as `S3`, `GPT-4` or `Qwen2.5-7B`.
 static REST_OF_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9]+(?:[.][0-9]+)*(?:[-_]?[A-Za-z]+|[-_][0-9]+)*"));
 
@@ -57,7 +62,11 @@ pub fn find(text: &str) -> Vec<Numeral> {
                 numerals.extend(read_digits(text, at..end));
             }
         } else if korean::is_syllable(first) && !before.ends_with(char::is_alphanumeric) {
-            numerals.extend(read_amount(text, at));
+            let half_a_year = rest.strip_prefix('반').filter(|after| has_counter(after, &["년"]));
+            numerals.extend(match half_a_year {
+                Some(_) => Some(Numeral { value: 0.5, bytes: at..end }),
+                None => read_amount(text, at).map(|amount| with_its_half(text, amount)),
+            });
         }
         at = numerals[count..].iter().map(|numeral| numeral.bytes.end).fold(end, usize::max);
     }
@@ -90,12 +99,11 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     let ascii: String = digits.nfkc().collect();
     let whole = parse(digits).map(|value| Numeral { value, bytes: bytes.clone() });
     let mut numerals = Vec::new();
-    // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals. 2015.03 may be one or two.
+    // A date such as 2015.03.01, or a list such as 1,2,3, is several numerals, and so is 2015.03.
     let century = if before.ends_with(['\'', '’', '‘']) { "20" } else { "" };
     let is_date =
         YEAR_AND_MONTH.is_match(&format!("{century}{ascii}")) && !has_counter(&text[bytes.end..], &[MONEY, "점 %"]);
     if is_date || !ONE_NUMERAL.is_match(&ascii) {
-        numerals.extend(whole);
         let mut start = bytes.start;
         for part in digits.split_inclusive(['.', ',', '．', '，']) {
             let number = part.trim_end_matches(|c: char| !c.is_numeric());
@@ -106,15 +114,8 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     }
     // After 제, as in `제3조` (Article 3), 조 is not the unit for a trillion.
     let amount = if before.ends_with('제') { None } else { read_amount(text, bytes.start) };
-    let amount = amount.or(whole.clone()).map(|first| with_units_of_its_range(text, first));
-    // Salaries and sales are often asked for in their unit, so `5,500만` is also 5500.
-    let in_its_unit = whole.filter(|whole| {
-        whole.value != 0.0
-            && amount
-                .as_ref()
-                .is_some_and(|amount| [1e4, 1e8, 1e12].map(|unit| (whole.value * unit).round()).contains(&amount.value))
-    });
-    numerals.extend(amount.into_iter().chain(in_its_unit));
+    let amount = amount.or(whole.map(|whole| with_its_factor(text, whole)));
+    numerals.extend(amount.map(|first| with_its_half(text, with_units_of_its_range(text, first))));
     // A hyphen is a minus sign only at the start of a word, and even there it may be a bullet.
     if let Some(unsigned) = before.strip_suffix(['-', '−'])
         && unsigned.chars().next_back().is_none_or(|c| c.is_whitespace() || c == '(')
@@ -126,10 +127,50 @@ fn read_digits(text: &str, bytes: Range<usize>) -> Vec<Numeral> {
     numerals
 }
 
+/// The factor that the text begins with, and its bytes.
+fn factor(text: &str) -> Option<(f64, usize)> {
+    let found = FACTOR.captures(text)?;
+    let group = (1..=3).find(|&group| found.get(group).is_some())?;
+    Some((1000f64.powi(group as i32), found[0].len()))
+}
+
+/// A range names its factor once, as in `10~20k`.
+fn with_its_factor(text: &str, numeral: Numeral) -> Numeral {
+    let Numeral { value, bytes } = numeral;
+    let after = &text[bytes.end..];
+    let of_its_range = || {
+        let rest = after_range_sign(after)?;
+        let last = DIGITS.find(rest)?;
+        let (factor, _) = factor(&rest[last.len()..])?;
+        (value < parse(last.as_str())?).then_some((factor, 0))
+    };
+    match factor(after).or_else(of_its_range) {
+        Some((factor, length)) => Numeral { value: (value * factor).round(), bytes: bytes.start..bytes.end + length },
+        None => Numeral { value, bytes },
+    }
+}
+
+/// `2년 반` is 2.5.
+fn with_its_half(text: &str, numeral: Numeral) -> Numeral {
+    let after = text[numeral.bytes.end..].trim_start_matches(' ');
+    let half =
+        HALVED_COUNTERS.iter().find_map(|counter| after.strip_prefix(counter)).map(|rest| rest.trim_start_matches(' '));
+    match half.filter(|half| half.starts_with('반') && has_counter(half, &["반"])) {
+        Some(half) => {
+            Numeral { value: numeral.value + 0.5, bytes: numeral.bytes.start..text.len() - half.len() + "반".len() }
+        }
+        None => numeral,
+    }
+}
+
+fn after_range_sign(text: &str) -> Option<&str> {
+    Some(text.trim_start().strip_prefix(['~', '～', '∼', '-', '–'])?.trim_start())
+}
+
 /// A range names its units once: `4~5천만` starts at 4천만.
 fn with_units_of_its_range(text: &str, first: Numeral) -> Numeral {
     let completed = || {
-        let rest = text[first.bytes.end..].trim_start().strip_prefix(['~', '～', '∼', '-', '–'])?.trim_start();
+        let rest = after_range_sign(&text[first.bytes.end..])?;
         let last = read_amount(text, text.len() - rest.len())?;
         let [own, units] = [&first, &last].map(|numeral| {
             let written = &text[numeral.bytes.clone()];
@@ -166,6 +207,7 @@ impl Part {
         among(&NATIVE_TENS, |n| Self::NativeTens(f64::from(10 * n)))
             .or_else(|| among(&["스무"], |_| Self::NativeTens(20.0)))
             .or_else(|| among(&NATIVE_DIGITS, |n| Self::NativeDigit(n.into())))
+            .or_else(|| among(&["석", "넉"], |n| Self::NativeDigit((n + 2).into())))
             .or_else(|| among(&SINO_DIGITS, |n| Self::SinoDigit(n.into())))
             .or_else(|| among(&SMALL_UNITS, |n| Self::SmallUnit(10f64.powi(n))))
             .or_else(|| among(&LARGE_UNITS, |n| Self::LargeUnit(1e4f64.powi(n))))
@@ -256,7 +298,12 @@ fn is_confirmed(amount: &str, last: Part, after: &str) -> bool {
         // `4조3교대` is four teams.
         Part::Digits(_) if amount.contains('조') => has_counter(after, &[MONEY]),
         Part::LargeUnit(1e12) if after.trim_start().starts_with(char::is_numeric) => false,
-        Part::Digits(_) => word.contains(korean::is_syllable) || has_counter(after, &[MONEY, "명 개 건 회 대"]),
+        Part::Digits(_) if word.contains(korean::is_syllable) => true,
+        // In `1억 3명`, the 3 begins the next item.
+        Part::Digits(value) => {
+            has_counter(after, &[MONEY]) || (value >= 100.0 && has_counter(after, &["명 개 건 회 대"]))
+        }
+        _ if word.ends_with(['석', '넉']) => has_counter(after, &["달"]),
         // `4.5만점` is a full mark of 4.5.
         Part::LargeUnit(1e4) if after.starts_with(['점', '큼', '족', '료']) => false,
         Part::SmallUnit(_) | Part::LargeUnit(_) if follows_digits => !after.starts_with(['만', '억']),

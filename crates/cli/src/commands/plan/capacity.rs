@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use vivad_engine::{
     Config, Costs, MAX_SIMULATED_INTERVIEWS, Plan, Profile, Role, T4, T4Settings,
-    config::{Kernels, KvCache, Quantization, Window},
+    config::{Kernels, KvCache, Precision, Window},
     read_text,
     simulation::{Capacity, Report, Scenario, turns::Prompts},
 };
@@ -112,8 +112,8 @@ impl Setup {
         let costs = match &self.measured {
             Some(measured) => measured.costs,
             None => self.card.costs(T4Settings {
-                speech_is_w8a8: self.config.speech.as_ref().is_some_and(|own| own.quantization == Quantization::W8a8),
-                vision_is_w8a8: self.config.vision.as_ref().is_some_and(|own| own.quantization == Quantization::W8a8),
+                speech_is_w8a8: self.config.speech.as_ref().is_some_and(|own| own.precision.is_eight_bit()),
+                vision_is_w8a8: self.config.vision.as_ref().is_some_and(|own| own.precision.is_eight_bit()),
                 kv_token_bytes: self.plan.kv_token_bytes().unwrap_or(0),
             }),
         };
@@ -178,11 +178,11 @@ impl Setup {
         set("`llm.kv_cache = \"int8\"`", |config| config.llm.as_mut().map(|llm| llm.kv_cache = KvCache::Int8));
         // Measured costs say nothing of another precision.
         if self.measured.is_none() {
-            set("`speech.quantization = \"w8a8\"`", |config| {
-                config.speech.as_mut().map(|speech| speech.quantization = Quantization::W8a8)
+            set("`speech.precision = \"int8\"`", |config| {
+                config.speech.as_mut().map(|speech| speech.precision = Precision::Int8)
             });
-            set("`vision.quantization = \"w8a8\"`", |config| {
-                config.vision.as_mut().map(|vision| vision.quantization = Quantization::W8a8)
+            set("`vision.precision = \"int8\"`", |config| {
+                config.vision.as_mut().map(|vision| vision.precision = Precision::Int8)
             });
         }
         let Self { prompts, frames_a_second, .. } = *self;

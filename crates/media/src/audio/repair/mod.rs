@@ -1,14 +1,21 @@
 //! Passes a WebM or fragmented MP4 file on without its damaged parts. The demuxer would give up at the first.
 
 mod mp4;
+mod repeats;
 mod webm;
 
-use super::{headers, unread::Unread};
+use super::{headers, movie::Index, unread::Unread};
 use bytes::{Buf, BytesMut};
 use std::io::{self, Read};
 
-/// `start` is the file's first bytes, which `source` still gives.
-pub(super) fn repaired<R>(start: &[u8], source: R, unread: &Unread) -> Box<dyn Read + Send + Sync>
+/// `start` is the file's first bytes, which `source` still gives. `track` is the number of the audio track that is read.
+pub(super) fn repaired<R>(
+    start: &[u8],
+    source: R,
+    track: usize,
+    index: &Index,
+    unread: &Unread,
+) -> Box<dyn Read + Send + Sync>
 where
     R: Read + Send + Sync + 'static,
 {
@@ -22,7 +29,7 @@ where
     if headers::is_webm(start) {
         boxed(webm::Webm::new(unread.clone()), source)
     } else if headers::is_mp4(start) {
-        boxed(mp4::Mp4::new(unread.clone()), source)
+        boxed(mp4::Mp4::new(track, index.clone(), unread.clone()), source)
     } else {
         Box::new(source)
     }

@@ -1,8 +1,9 @@
 //! WebM. After damage, reading goes on at the next cluster or at the next block that another follows.
 //!
-//! Blocks are passed on whole, in clusters of unknown size, as a browser writes them. Indexes and tags are left out.
+//! Blocks are passed on whole, in clusters of unknown size, as a browser writes them. Indexes, tags and blocks
+//! that come twice are left out.
 
-use super::{Format, Input, Unread};
+use super::{Format, Input, Unread, repeats::Seen};
 use crate::audio::container::LONGEST_GAP_S;
 use bytes::{Buf, BytesMut};
 
@@ -29,6 +30,10 @@ const LARGEST_ELEMENT: u64 = 16 << 20;
 const LARGEST_AUDIO_BLOCK: u64 = 4096;
 /// Blocks that follow each other are no further apart than this, in either direction.
 const NEIGHBOURS_S: f64 = 0.125;
+/// A smaller block is silence, and the same bytes may well come again.
+const SMALLEST_SOUND: usize = 16;
+/// A recorder's clusters are equally long within this share.
+const REGULAR: f64 = 0.15;
 
 pub struct Webm {
     unread: Unread,
@@ -43,6 +48,11 @@ pub struct Webm {
     block_s: f64,
     /// Bytes have been skipped, and no timestamp has shown yet how much audio they held.
     is_damaged: bool,
+    seen: Seen,
+    is_repeating: bool,
+    /// The time of the cluster that holds the last block, and the length of the one before it.
+    last_cluster_time: i64,
+    usual_cluster_s: Option<f64>,
 }
 
 #[derive(Clone, Copy)]
@@ -102,6 +112,10 @@ impl Webm {
             last_block_time: 0,
             block_s: 0.06,
             is_damaged: false,
+            seen: Seen::default(),
+            is_repeating: false,
+            last_cluster_time: 0,
+            usual_cluster_s: None,
         }
     }
 
@@ -113,6 +127,15 @@ impl Webm {
 
     fn pass_block(&mut self, block: &[u8], time_in_cluster: i64, output: &mut BytesMut) {
         let after_last_s = (self.cluster_time + time_in_cluster - self.last_block_time) as f64 * self.seconds_a_tick;
+        // A sound that loops can give the same block again too, but then in its proper place.
+        let is_out_of_place = block.len() >= SMALLEST_SOUND && !(f64::EPSILON..=NEIGHBOURS_S).contains(&after_last_s);
+        self.is_repeating = !self.seen.insert(block) && (self.is_repeating || is_out_of_place);
+        if self.is_repeating {
+            return;
+        }
+        if self.cluster_time != self.last_cluster_time && !self.is_damaged {
+            self.count_missing_clusters();
+        }
         if self.is_damaged {
             // Only a cluster's own timestamp ends the damage. Until then, a block may lie in a later cluster than it
             // seems to.
@@ -135,6 +158,24 @@ impl Webm {
         }
         output.extend_from_slice(block);
         self.last_block_time = self.cluster_time + time_in_cluster;
+        self.last_cluster_time = self.cluster_time;
+    }
+
+    /// A muted microphone leaves a gap of any length, anywhere. Lost pieces leave one that follows a cluster of the usual
+    /// length, and lasts a whole number of them.
+    fn count_missing_clusters(&mut self) {
+        let since_last_cluster = |time: i64| (time - self.last_cluster_time) as f64 * self.seconds_a_tick;
+        let last_s = since_last_cluster(self.last_block_time) + self.block_s;
+        let gap_s = since_last_cluster(self.cluster_time) - last_s;
+        let clusters = gap_s / last_s;
+        let is_usual = match self.usual_cluster_s.replace(last_s) {
+            Some(usual_s) => (last_s / usual_s - 1.0).abs() <= REGULAR,
+            None => clusters < 2.5,
+        };
+        let is_whole = clusters > 0.5 && (clusters - clusters.round()).abs() <= REGULAR;
+        if is_usual && is_whole && (NEIGHBOURS_S..=LONGEST_GAP_S).contains(&gap_s) {
+            self.unread.add_seconds(gap_s);
+        }
     }
 
     /// Skips to a place from which reading can go on.

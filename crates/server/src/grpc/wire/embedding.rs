@@ -4,9 +4,9 @@ use vivad_proto::{embed_request, embed_response};
 
 pub fn overflow(value: i32) -> Result<Overflow> {
     Ok(match known(value, "overflow")? {
-        embed_request::Overflow::Unspecified => Overflow::Truncate,
+        embed_request::Overflow::Truncate => Overflow::Truncate,
         embed_request::Overflow::Reject => Overflow::Reject,
-        embed_request::Overflow::Average => Overflow::Average,
+        embed_request::Overflow::Unspecified | embed_request::Overflow::Average => Overflow::Average,
         embed_request::Overflow::Split => Overflow::Split,
     })
 }

@@ -1,11 +1,12 @@
 use super::{known, origin, priority, unless_zero};
+use crate::access::Caller;
 use vivad_engine::{
     Citation, Constraint, Done, Error, Finish, GenerateRequest, Generated, Message, Piece, Priority, Result, Rules,
     Sampling, Tool, ToolCall, ToolChoice,
 };
 use vivad_proto::{self as proto, generate_request, generate_stream_response::Event};
 
-pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
+pub fn request(request: proto::GenerateRequest, caller: Caller) -> Result<GenerateRequest> {
     let proto::Sampling { temperature, top_p, top_k, presence_penalty, seed, frequency_penalty, repetition_penalty } =
         request.sampling.unwrap_or_default();
     let constraint = request.constraint.map(|constraint| match constraint {
@@ -43,6 +44,7 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
         max_reasoning_tokens: unless_zero(request.max_reasoning_tokens),
         background: priority(request.priority)? == Priority::Background,
         cache_salt: request.cache_salt,
+        cache_owner: caller.0,
         continue_final_message: request.continue_final_message,
         max_draft_tokens: None,
     })
@@ -50,7 +52,13 @@ pub fn request(request: proto::GenerateRequest) -> Result<GenerateRequest> {
 
 fn message(proto::ChatMessage { role, content, tool_calls, tool_call_id }: proto::ChatMessage) -> Message {
     let call = |call: proto::ToolCall| ToolCall { id: call.id, name: call.name, arguments: call.arguments_json };
-    Message { role, content, tool_calls: tool_calls.into_iter().map(call).collect(), tool_call_id }
+    Message {
+        role,
+        content,
+        tool_calls: tool_calls.into_iter().map(call).collect(),
+        tool_call_id,
+        ..Message::default()
+    }
 }
 
 fn tool_choice(choice: i32, name: String) -> Result<ToolChoice> {
@@ -75,7 +83,7 @@ pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
         source,
         start: range.start as u32,
         end: range.end as u32,
-        time: None,
+        ..Default::default()
     };
     let finish = match outcome.finish {
         Finish::Stop => proto::FinishReason::Stop,

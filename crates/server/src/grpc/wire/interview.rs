@@ -1,9 +1,9 @@
 use super::{generation, provenance, speech, vision};
-use crate::grpc::status::status;
+use crate::{access::Caller, grpc::status::status};
 use std::time::Duration;
 use vivad_engine::{
     Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, ReplyEvent, ReplyRequest,
-    Result, ResumePoint, Skipped, Speaker,
+    Result, ResumePoint, Said, Skipped, Speaker,
 };
 use vivad_proto::{
     self as proto, StreamInterviewRequest, StreamInterviewResponse,
@@ -11,13 +11,11 @@ use vivad_proto::{
     stream_interview_response::{self as out, Event as Out, answer, reply},
 };
 
-const DEFAULT_END_SILENCE_MS: u32 = 3000;
-
 pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> {
     let Some(In::Start(start)) = first.and_then(|first| first.event) else {
         return Err(Error::Invalid("an interview's first message must be `start`".into()));
     };
-    let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(DEFAULT_END_SILENCE_MS).into());
+    let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(0).into());
     let proto::ResumePoint { answer_index, start_s, file_offset, skip_s } = start.resume.unwrap_or_default();
     Ok(InterviewOptions {
         format: speech::format(start.format)?,
@@ -26,11 +24,12 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         partials: start.partials,
         frame_embeddings: start.frame_embeddings,
         voice_events: false,
+        without_replies: start.without_replies,
         resume: ResumePoint { answer_index, start_s, file_offset, skip_s },
     })
 }
 
-pub fn input(request: StreamInterviewRequest) -> Result<Input> {
+pub fn input(request: StreamInterviewRequest, caller: Caller) -> Result<Input> {
     match request.event {
         Some(In::Audio(piece)) => Ok(Input::Audio(piece)),
         Some(In::Frame(frame)) => {
@@ -40,7 +39,7 @@ pub fn input(request: StreamInterviewRequest) -> Result<Input> {
         Some(In::EndAnswer(end)) => Ok(Input::EndAnswer { id: end.id }),
         Some(In::Options(options)) => Ok(Input::Options(speech::options(Some(options)))),
         Some(In::Reply(reply)) => {
-            let request = generation::request(reply.request.unwrap_or_default());
+            let request = generation::request(reply.request.unwrap_or_default(), caller);
             let request = request.map(|request| Box::new(ReplyRequest { request, after: reply.after }));
             Ok(Input::Reply { id: reply.id, request })
         }
@@ -74,10 +73,13 @@ fn reply_event(event: ReplyEvent) -> reply::Event {
     match event {
         ReplyEvent::Piece(Piece::Text(text)) => reply::Event::Text(text),
         ReplyEvent::Piece(Piece::Reasoning(text)) => reply::Event::Reasoning(text),
-        ReplyEvent::Done { done, citation_times } => {
+        ReplyEvent::Done { done, cited } => {
             let mut response = generation::response(*done);
-            for (citation, time) in response.citations.iter_mut().zip(citation_times) {
-                citation.time = time.map(|time| proto::transcript::Interval { start_s: time.start, end_s: time.end });
+            for (citation, said) in response.citations.iter_mut().zip(cited) {
+                if let Some(Said { time_s, doubtful }) = said {
+                    citation.time = Some(proto::transcript::Interval { start_s: time_s.start, end_s: time_s.end });
+                    citation.doubtful = doubtful;
+                }
             }
             reply::Event::Done(response)
         }
@@ -86,6 +88,7 @@ fn reply_event(event: ReplyEvent) -> reply::Event {
             reply::Event::Failed(reply::Failure { code: status.code().into(), message: status.message().into() })
         }
         ReplyEvent::Skipped(Skipped::EmptyAnswer) => reply::Event::Skipped(reply::Skipped::EmptyAnswer.into()),
+        ReplyEvent::Skipped(Skipped::UnheardAnswer) => reply::Event::Skipped(reply::Skipped::UnheardAnswer.into()),
         ReplyEvent::Skipped(Skipped::Cancelled) => reply::Event::Skipped(reply::Skipped::Cancelled.into()),
         ReplyEvent::Skipped(Skipped::Replaced) => reply::Event::Skipped(reply::Skipped::Replaced.into()),
     }
@@ -98,6 +101,7 @@ fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: A
         EndReason::EndAnswer => answer::EndReason::EndAnswer,
         EndReason::StreamClosed => answer::EndReason::StreamClosed,
         EndReason::ServerStopping => answer::EndReason::ServerStopping,
+        EndReason::ModelFailed => answer::EndReason::ModelFailed,
     };
     let transcript = Some(speech::transcript(transcript));
     let features = Some(vision::summary(&features));

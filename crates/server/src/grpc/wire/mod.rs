@@ -10,8 +10,16 @@ use vivad_engine::{Done, Error, Priority, Provenance, Result};
 use vivad_proto as proto;
 
 pub fn provenance(provenance: &Provenance) -> proto::Provenance {
-    let Provenance { model, revision, precision, adapter, adapter_digest, engine } = provenance.clone();
-    proto::Provenance { model, revision, adapter, adapter_digest, precision, engine: engine.into() }
+    let Provenance { model, revision, precision, adapter, adapter_digest, engine, kv_cache } = provenance.clone();
+    proto::Provenance {
+        model,
+        revision,
+        adapter,
+        adapter_digest,
+        precision,
+        engine: engine.into(),
+        kv_cache: kv_cache.into(),
+    }
 }
 
 pub fn origin<T>(done: &Done<T>) -> (Option<proto::Provenance>, Option<proto::Timing>) {

@@ -33,7 +33,9 @@ fn rejected_sound(Rejected { channel, time_s }: Rejected) -> transcript::Rejecte
     transcript::Rejected { start_s: time_s.start, end_s: time_s.end, channel: channel as u32 }
 }
 
-pub fn segment(Segment { text, channel, time_s, avg_logprob, doubtful, words, .. }: Segment) -> transcript::Segment {
+pub fn segment(
+    Segment { text, channel, time_s, avg_logprob, doubtful, words, language, .. }: Segment,
+) -> transcript::Segment {
     let channel = channel as u32;
     let word = |Word { text, time_s, probability }| transcript::Word {
         text,
@@ -43,7 +45,16 @@ pub fn segment(Segment { text, channel, time_s, avg_logprob, doubtful, words, ..
         channel,
     };
     let words = words.into_iter().map(word).collect();
-    transcript::Segment { text, start_s: time_s.start, end_s: time_s.end, avg_logprob, words, channel, doubtful }
+    transcript::Segment {
+        text,
+        start_s: time_s.start,
+        end_s: time_s.end,
+        avg_logprob,
+        words,
+        channel,
+        doubtful,
+        language,
+    }
 }
 
 fn speaker(speaker: Speaker) -> transcript::Speaker {

@@ -52,7 +52,7 @@ impl Writer for MessageWriter {
     fn whole(&self, done: &Done<Generated>) -> Value {
         let outcome = &done.value.outcome;
         let thinking = (!outcome.reasoning.is_empty()).then(|| thinking_block(&outcome.reasoning));
-        let text = chat::has_text(&done.value).then(|| text_block(&outcome.text));
+        let text = has_text(&done.value).then(|| text_block(&outcome.text));
         let calls = outcome
             .tool_calls
             .iter()
@@ -88,7 +88,7 @@ impl Events for MessageWriter {
     fn closing(&mut self, done: &Done<Generated>) -> Vec<Value> {
         let outcome = &done.value.outcome;
         let mut events = Vec::new();
-        if outcome.text.is_empty() && chat::has_text(&done.value) {
+        if outcome.text.is_empty() && has_text(&done.value) {
             events.extend(self.piece(Piece::Text(String::new())));
         }
         events.extend(self.stop_block());
@@ -109,6 +109,11 @@ impl Events for MessageWriter {
     fn failure(&mut self, failure: Failure) -> Value {
         failure.as_anthropic()
     }
+}
+
+/// A call with `max_tokens` 0 has no content at all.
+fn has_text(generated: &Generated) -> bool {
+    generated.outcome.tokens > 0 && chat::has_text(generated)
 }
 
 fn text_block(text: &str) -> Value {

@@ -14,14 +14,25 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
     }
     let system = chat::text(&mut fields, "system", &["text"])?;
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| chat::plain_message("system", system)));
-    messages.extend(fields.each("messages", turn)?.into_iter().flatten());
+    for message in fields.each("messages", turn)?.into_iter().flatten() {
+        // Anthropic takes turns of one role in a row as one.
+        match messages.last_mut().filter(|last| last.role == message.role && last.role != "tool") {
+            Some(last) => {
+                let separator = if last.content.is_empty() || message.content.is_empty() { "" } else { "\n" };
+                last.content.extend([separator, &message.content]);
+                last.tool_calls.extend(message.tool_calls);
+            }
+            None => messages.push(message),
+        }
+    }
     let continue_final_message = chat::ends_with_a_prefill(&messages);
 
     let mut thinking = fields.object("thinking")?;
     let mode = thinking.one_of("type", &["disabled", "enabled", "adaptive", "between_tools"])?;
     let mut choice = fields.object("tool_choice")?;
+    let mut output = fields.object("output_config")?;
     let mut format = match fields.peek("output_format") {
-        Value::Null => fields.object("output_config")?.object("format")?,
+        Value::Null => output.object("format")?,
         _ => fields.object("output_format")?,
     };
     format.one_of("type", &["json_schema"])?;
@@ -42,7 +53,7 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
             ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
-        max_tokens: fields.optional("max_tokens")?.map(NonZeroUsize::get),
+        max_tokens: fields.optional::<u32>("max_tokens")?.map(|count| count as usize),
         stop: fields.strings("stop_sequences")?,
         think: mode != "disabled",
         max_reasoning_tokens: thinking.optional("budget_tokens")?.map(NonZeroUsize::get),
@@ -50,11 +61,15 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
         continue_final_message,
         ..GenerateRequest::default()
     };
+    for (options, ignored) in [(thinking, "display"), (choice, ""), (output, "effort task_budget"), (format, "")] {
+        options.finish(ignored, &Value::Null)?;
+    }
     fields.finish(IGNORED, &json!({"stream": false})).map(|()| request)
 }
 
 /// Each tool result is a message of its own, and comes before the turn's text.
 fn turn(mut fields: Fields) -> Result<Vec<Message>> {
+    fields.refuse_misspelt("role content")?;
     if fields.peek("role").is_null() {
         return Err(fields.refuse("role", "is missing"));
     }
@@ -66,6 +81,7 @@ fn turn(mut fields: Fields) -> Result<Vec<Message>> {
     let mut texts: Vec<String> = Vec::new();
     let mut tool_calls = Vec::new();
     fields.each("content", |mut block| {
+        block.refuse_misspelt("type text name input content is_error tool_use_id")?;
         match block.one_of("type", &["text", "tool_use", "tool_result", "thinking", "redacted_thinking"])? {
             "text" => texts.push(block.required("text")?),
             "tool_use" => tool_calls.push(ToolCall {

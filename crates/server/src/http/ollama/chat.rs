@@ -1,6 +1,7 @@
 //! `/api/chat` and `/api/generate`
 
 use super::IGNORED_OPTIONS;
+use crate::access::Caller;
 use crate::http::{
     Failure, Result, Served,
     body::Object,
@@ -9,7 +10,7 @@ use crate::http::{
     names,
     stream::{Events, Framing},
 };
-use axum::{Json, extract::State, response::IntoResponse};
+use axum::{Extension, Json, extract::State, response::IntoResponse};
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 use vivad_engine::{
@@ -19,21 +20,27 @@ use vivad_engine::{
 /// Ollama's default for `repeat_last_n`.
 const REPETITION_WINDOW: i64 = 64;
 
-pub async fn chat(State(engine): Served, mut body: Object) -> Result {
+pub async fn chat(State(engine): Served, Extension(caller): Extension<Caller>, mut body: Object) -> Result {
     let messages = body.0.each("messages", chat::message)?;
-    respond(&engine, body, messages, true).await
+    respond(&engine, caller, body, messages, true).await
 }
 
-pub async fn generate(State(engine): Served, mut body: Object) -> Result {
+pub async fn generate(State(engine): Served, Extension(caller): Extension<Caller>, mut body: Object) -> Result {
     let system: String = body.0.or_default("system")?;
     let prompt: String = body.0.or_default("prompt")?;
     let turns = if prompt.is_empty() { Vec::new() } else { vec![("system", system), ("user", prompt)] };
     let turns = turns.into_iter().filter(|(_, content)| !content.is_empty());
     let messages = turns.map(|(role, content)| chat::plain_message(role, content));
-    respond(&engine, body, messages.collect(), false).await
+    respond(&engine, caller, body, messages.collect(), false).await
 }
 
-async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Vec<Message>, is_chat: bool) -> Result {
+async fn respond(
+    engine: &Engine,
+    caller: Caller,
+    Object(mut fields, held): Object,
+    messages: Vec<Message>,
+    is_chat: bool,
+) -> Result {
     let start = Instant::now();
     let model = names::chat(engine, &fields.required::<String>("model")?)?;
     let mut options = fields.object("options")?;
@@ -64,6 +71,7 @@ async fn respond(engine: &Engine, Object(mut fields, held): Object, messages: Ve
         think: think && !continue_final_message,
         continue_final_message,
         cache_salt: fields.or_default("cache_salt")?,
+        cache_owner: caller.0,
         ..GenerateRequest::default()
     };
     options.finish(IGNORED_OPTIONS, &chat::neutral_options(json!({})))?;

@@ -20,7 +20,11 @@ struct Reply {
 }
 
 pub async fn embed(State(engine): Served, Object(mut fields, _held): Object) -> Result {
-    let overflow = if fields.optional("truncate")? == Some(false) { Overflow::Reject } else { Overflow::Truncate };
+    let overflow = match fields.optional("truncate")? {
+        Some(true) => Overflow::Truncate,
+        Some(false) => Overflow::Reject,
+        None => Overflow::Average,
+    };
     let start = Instant::now();
     let vectors = embedding::embed(&engine, fields, overflow, "model keep_alive options").await?;
     let reply = Reply {
@@ -39,7 +43,7 @@ pub async fn embed(State(engine): Served, Object(mut fields, _held): Object) -> 
 pub async fn embeddings(State(engine): Served, Object(mut fields, _held): Object) -> Result<Json<Value>> {
     let texts = Vec::from_iter(fields.optional::<String>("prompt")?.filter(|prompt| !prompt.is_empty()));
     fields.finish("model keep_alive options", &Value::Null)?;
-    let mut done = engine.embed(texts, false, Overflow::Truncate, Priority::Normal).await?;
+    let mut done = engine.embed(texts, false, Overflow::Average, Priority::Normal).await?;
     let embedding = done.value.pop().unwrap_or_default();
     Ok(Json(json!({"embedding": embedding.values, "truncated": embedding.truncated, "provenance": done.provenance})))
 }

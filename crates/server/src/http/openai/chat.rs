@@ -1,6 +1,7 @@
 //! `/v1/chat/completions`
 
-use super::{BOOKKEEPING, thinks, tool_choice};
+use super::{BOOKKEEPING, thinks, tool_choice, verbosity};
+use crate::access::Caller;
 use crate::http::{
     Failure, Result, Served,
     body::Object,
@@ -9,12 +10,16 @@ use crate::http::{
     names,
     stream::{Events, Framing},
 };
-use axum::extract::State;
+use axum::{Extension, extract::State};
 use serde_json::{Value, json};
 use std::num::NonZeroUsize;
 use vivad_engine::{Constraint, Done, Finish, GenerateRequest, Generated, Piece, Rules};
 
-pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> Result {
+pub async fn create(
+    State(engine): Served,
+    Extension(caller): Extension<Caller>,
+    Object(mut fields, held): Object,
+) -> Result {
     let model = names::chat(&engine, &fields.required::<String>("model")?)?;
     let max_tokens = fields.optional("max_completion_tokens")?.or(fields.optional("max_tokens")?);
     let has_effort = thinks(&mut fields, "reasoning_effort")?;
@@ -34,12 +39,16 @@ pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> 
         stop: fields.strings("stop")?,
         think: chat::template_thinks(&mut fields)?.unwrap_or(has_effort),
         cache_salt: fields.or_default("cache_salt")?,
+        cache_owner: caller.0,
         continue_final_message: fields.or_default("continue_final_message")?,
         ..GenerateRequest::default()
     };
     let streamed = fields.or_default("stream")?;
-    let with_usage = fields.object("stream_options")?.or_default("include_usage")?;
-    let neutral = json!({"modalities": ["text"], "verbosity": "medium", "add_generation_prompt": !request.continue_final_message});
+    let mut stream_options = fields.object("stream_options")?;
+    let with_usage = stream_options.or_default("include_usage")?;
+    stream_options.finish("include_obfuscation continuous_usage_stats", &Value::Null)?;
+    verbosity(&mut fields)?;
+    let neutral = json!({"modalities": ["text"], "add_generation_prompt": !request.continue_final_message});
     fields.finish(BOOKKEEPING, &chat::neutral_options(neutral))?;
     let generation = engine.generate(request).await?;
     drop(held);
@@ -52,7 +61,12 @@ fn constraint(mut format: Fields) -> Result<Option<Constraint>> {
     let constraint = match format.one_of("type", &["text", "json_object", "json_schema"])? {
         "text" => None,
         "json_object" => Some(chat::any_object()),
-        _ => Some(chat::json_schema(format.object("json_schema")?.required("schema")?)),
+        _ => {
+            let mut named = format.object("json_schema")?;
+            let schema = named.required("schema")?;
+            named.finish("name description strict", &Value::Null)?;
+            Some(chat::json_schema(schema))
+        }
     };
     format.finish("", &Value::Null).map(|()| constraint)
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod embeddings;
+mod losses;
 mod realtime;
 mod responses;
 mod subtitles;
@@ -35,6 +36,17 @@ pub fn routes() -> Router<Arc<Engine>> {
 /// Whether the reasoning effort turns thinking on. The model has no levels, so any effort but `none` does.
 fn thinks(fields: &mut Fields, key: &str) -> Result<bool> {
     Ok(fields.one_of(key, &["none", "minimal", "low", "medium", "high", "xhigh", "max"])? != "none")
+}
+
+/// The language that a list of possible ones comes to. Among several, it is detected.
+fn language_among(fields: &mut Fields) -> Result<Option<String>> {
+    let mut languages = fields.strings("languages")?;
+    Ok(if languages.len() > 1 { Some("auto".into()) } else { languages.pop() })
+}
+
+/// Checks the hint for a reply's length. The model has no such setting.
+fn verbosity(fields: &mut Fields) -> Result<()> {
+    fields.one_of("verbosity", &["medium", "low", "high"]).map(drop)
 }
 
 /// `name` reads the function's name from a choice that is an object.

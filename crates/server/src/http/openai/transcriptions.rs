@@ -1,6 +1,10 @@
 //! `/v1/audio/transcriptions`
 
-use super::subtitles;
+use super::{
+    language_among,
+    losses::{self, rounded},
+    subtitles,
+};
 use crate::http::{
     Failure, Result, Served,
     body::Upload,
@@ -9,9 +13,7 @@ use crate::http::{
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
 use std::ops::Range;
-use vivad_engine::{
-    AudioFormat, Done, Rejected, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name,
-};
+use vivad_engine::{AudioFormat, Done, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name};
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
@@ -26,7 +28,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
         return Err(fields.refuse(GRANULARITIES, "needs the `response_format` verbose_json"));
     }
     let options = SpeechOptions {
-        language: fields.or_default("language")?,
+        language: language_among(&mut fields)?.or(fields.optional("language")?).unwrap_or_default(),
         prompt: fields.or_default("prompt")?,
         keywords: fields.strings("keywords")?,
         word_times: with_words || (matches!(format, "srt" | "vtt") && engine.has_word_times()),
@@ -37,7 +39,13 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
     if streamed && !["json", "text", "diarized_json"].contains(&format) {
         return Err(fields.refuse("stream", "needs the `response_format` json, text or diarized_json"));
     }
-    fields.finish("model", &json!({"temperature": 0, "chunking_strategy": "auto"}))?;
+    // Decoding is greedy whatever the temperature is, and vivad's own VAD cuts the audio.
+    let temperature = fields.optional::<String>("temperature")?.map(|text| text.trim().parse());
+    if temperature.is_some_and(|parsed| !parsed.is_ok_and(|value: f32| (0.0..=1.0).contains(&value))) {
+        return Err(fields.refuse("temperature", "must be a number from 0 to 1"));
+    }
+    fields.ignore_all("chunking_strategy");
+    fields.finish("model", &Value::Null)?;
     let upload = engine.upload(file, AudioFormat::File, &options).await?;
     if streamed {
         let events = TranscriptEvents { with_segments: format == "diarized_json" };
@@ -45,11 +53,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
     }
     let done = upload.run(None).await?;
     let transcript = &done.value;
-    // These go in headers, because plain text and subtitles have no other place for them.
-    let losses = [
-        ("x-vivad-unread-seconds", rounded(transcript.unread_s).to_string()),
-        ("x-vivad-prompt-truncated", transcript.prompt_truncated.to_string()),
-    ];
+    let losses = losses::headers(transcript);
     let mut reply = match format {
         "text" => return Ok((losses, format!("{}\n", transcript.text)).into_response()),
         "srt" => return Ok((losses, subtitles::srt(&transcript.segments)).into_response()),
@@ -58,7 +62,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
             return Ok((losses, kind, subtitles::vtt(&transcript.segments)).into_response());
         }
         "json" => json!({"text": transcript.text}),
-        "diarized_json" => detailed(transcript, diarized_segment),
+        "diarized_json" => with_voices(detailed(transcript, diarized_segment), transcript),
         _ => detailed(transcript, verbose_segment),
     };
     if with_words {
@@ -71,10 +75,15 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
 
 /// Adds vivad's own fields to OpenAI's reply.
 fn add_origin(reply: &mut Value, Done { value: transcript, provenance, .. }: &Done<Transcript>) {
-    reply["unread_seconds"] = rounded(transcript.unread_s).into();
-    reply["prompt_truncated"] = transcript.prompt_truncated.into();
+    losses::add_to(reply, transcript);
     reply["model"] = json!(provenance.model);
     reply["provenance"] = json!(provenance);
+}
+
+/// Speakers are told apart by channel alone, so all that is said in one channel is one speaker's.
+fn with_voices(mut reply: Value, transcript: &Transcript) -> Value {
+    reply["voices_told_apart"] = (transcript.speakers.len() > 1).into();
+    reply
 }
 
 struct TranscriptEvents {
@@ -94,6 +103,9 @@ impl Events for TranscriptEvents {
         let segments = done.value.segments.iter().enumerate().filter(|_| self.with_segments);
         let mut last = json!({"type": "transcript.text.done", "text": done.value.text});
         add_origin(&mut last, done);
+        if self.with_segments {
+            last = with_voices(last, &done.value);
+        }
         segments.map(|(id, segment)| diarized_segment(id, segment)).chain([last, "[DONE]".into()]).collect()
     }
 
@@ -102,39 +114,33 @@ impl Events for TranscriptEvents {
     }
 }
 
-fn rounded(value: f32) -> f64 {
-    (f64::from(value) * 1000.0).round() / 1000.0
-}
-
 fn detailed(transcript: &Transcript, segment: fn(usize, &Segment) -> Value) -> Value {
     json!({
         "task": "transcribe", "language": language_name(&transcript.language), "duration": rounded(transcript.duration_s),
         "text": transcript.text,
         "segments": transcript.segments.iter().enumerate().map(|(id, one)| segment(id, one)).collect::<Value>(),
         "speakers": transcript.speakers.iter().map(speaker).collect::<Value>(),
-        "rejected": transcript.rejected.iter().map(rejected).collect::<Value>(),
     })
 }
 
-fn rejected(Rejected { channel, time_s }: &Rejected) -> Value {
-    json!({"start": rounded(time_s.start), "end": rounded(time_s.end), "channel": channel})
-}
-
 /// `no_speech_prob` is always 0, because a sound that is not speech gives no segment.
-fn verbose_segment(id: usize, Segment { text, channel, time_s, avg_logprob, doubtful, tokens, .. }: &Segment) -> Value {
+fn verbose_segment(
+    id: usize,
+    Segment { text, channel, time_s, avg_logprob, doubtful, tokens, language, .. }: &Segment,
+) -> Value {
     json!({
         "id": id, "seek": (time_s.start * 100.0) as u64, "start": rounded(time_s.start), "end": rounded(time_s.end),
         "text": text, "tokens": &tokens[..], "temperature": 0.0, "avg_logprob": rounded(*avg_logprob),
         "compression_ratio": rounded(compression_ratio(text)), "no_speech_prob": 0.0,
-        "channel": channel, "doubtful": doubtful,
+        "channel": channel, "doubtful": doubtful, "language": language,
     })
 }
 
 /// OpenAI names speakers A, B and so on.
-fn diarized_segment(id: usize, Segment { text, channel, time_s, doubtful, .. }: &Segment) -> Value {
+fn diarized_segment(id: usize, Segment { text, channel, time_s, doubtful, language, .. }: &Segment) -> Value {
     json!({
         "type": "transcript.text.segment", "id": format!("seg_{id}"), "start": rounded(time_s.start), "end": rounded(time_s.end),
-        "text": text, "speaker": char::from(b'A' + *channel as u8), "channel": channel, "doubtful": doubtful,
+        "text": text, "speaker": char::from(b'A' + *channel as u8), "channel": channel, "doubtful": doubtful, "language": language,
     })
 }
 

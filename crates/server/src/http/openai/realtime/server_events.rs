@@ -1,7 +1,7 @@
 //! An interview's events, as OpenAI's. Each answer is one conversation item.
 
 use super::session::Session;
-use crate::http::Failure;
+use crate::http::{Failure, openai::losses};
 use serde_json::{Value, json};
 use vivad_engine::{EndReason, Event, Provenance, Transcript};
 
@@ -41,6 +41,12 @@ impl ServerEvents {
             }
             Event::Ended { time_s, .. } => self.ended(answer, time_s),
             Event::Segment(segment) => vec![self.delta(answer, &segment.text)],
+            Event::Answer(ended) if ended.reason == EndReason::ModelFailed => vec![json!({
+                "type": "conversation.item.input_audio_transcription.failed",
+                "item_id": self.item_id(answer),
+                "content_index": 0,
+                "error": {"type": "server_error", "message": "the speech model failed"},
+            })],
             Event::Answer(ended) if self.skipped != Some(answer) => vec![self.completed(answer, &ended.transcript)],
             _ => Vec::new(),
         }
@@ -94,9 +100,9 @@ impl ServerEvents {
             "content_index": 0,
             "transcript": transcript.text,
             "usage": {"type": "duration", "seconds": seconds},
-            "prompt_truncated": transcript.prompt_truncated,
             "provenance": self.provenance,
         });
+        losses::add_to(&mut event, transcript);
         if !transcript.language.is_empty() {
             event["languages"] = json!([{"code": transcript.language}]);
         }

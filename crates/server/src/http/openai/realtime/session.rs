@@ -1,6 +1,6 @@
 //! A session's settings, as `session.update` changes them and `session.updated` shows them.
 
-use crate::http::{Result, fields::Fields};
+use crate::http::{Result, fields::Fields, openai::language_among};
 use serde_json::{Value, json};
 use std::time::Duration;
 use vivad_engine::{AudioFormat, Input, InterviewOptions, Pcm, SampleType, SpeechOptions};
@@ -106,6 +106,7 @@ impl Session {
             speech: self.speech.clone(),
             end_silence: self.end_silence(),
             voice_events: true,
+            without_replies: true,
             ..InterviewOptions::default()
         }
     }
@@ -170,10 +171,8 @@ impl Session {
         if fields.has("language") {
             self.speech.language = fields.or_default("language")?;
         }
-        match fields.strings("languages")?.as_slice() {
-            [] => {}
-            [language] => self.speech.language = language.clone(),
-            _ => self.speech.language = "auto".into(),
+        if let Some(language) = language_among(&mut fields)? {
+            self.speech.language = language;
         }
         if fields.has("prompt") {
             self.speech.prompt = fields.or_default("prompt")?;

@@ -2,9 +2,10 @@
 
 mod reply;
 
-use super::{BOOKKEEPING, thinks, tool_choice};
+use super::{BOOKKEEPING, thinks, tool_choice, verbosity};
+use crate::access::Caller;
 use crate::http::{Result, Served, body::Object, chat, fields::Fields, names};
-use axum::extract::State;
+use axum::{Extension, extract::State};
 use reply::ResponseWriter;
 use serde_json::{Value, json};
 use std::num::NonZeroUsize;
@@ -26,7 +27,11 @@ const ECHOED: [&str; 10] = [
 ];
 const TEXT_PARTS: [&str; 3] = ["input_text", "output_text", "text"];
 
-pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> Result {
+pub async fn create(
+    State(engine): Served,
+    Extension(caller): Extension<Caller>,
+    Object(mut fields, held): Object,
+) -> Result {
     let model = names::chat(&engine, &fields.required::<String>("model")?)?;
     if let Some(key) = STORED_STATE.into_iter().find(|key| !fields.peek(key).is_null()) {
         return Err(fields.refuse(key, chat::NEEDS_STATE));
@@ -36,11 +41,14 @@ pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> 
     }
     let echoed = ECHOED.into_iter().filter(|key| !fields.peek(key).is_null());
     let writer = ResponseWriter::new(model.name, echoed.map(|key| (key.into(), fields.peek(key).clone())).collect());
+    let mut text = fields.object("text")?;
+    let mut reasoning = fields.object("reasoning")?;
+    verbosity(&mut text)?;
     let request = GenerateRequest {
         messages: messages(&mut fields)?,
         adapter: model.adapter,
         rules: Rules {
-            constraint: constraint(fields.object("text")?.object("format")?)?,
+            constraint: constraint(text.object("format")?)?,
             tools: fields.each("tools", tool)?,
             tool_choice: tool_choice(&mut fields, |mut choice| choice.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
@@ -49,10 +57,13 @@ pub async fn create(State(engine): Served, Object(mut fields, held): Object) -> 
         },
         sampling: chat::sampling(&mut fields)?,
         max_tokens: fields.optional("max_output_tokens")?.map(NonZeroUsize::get),
-        think: thinks(&mut fields.object("reasoning")?, "effort")? || chat::template_thinks(&mut fields)? == Some(true),
+        think: thinks(&mut reasoning, "effort")? || chat::template_thinks(&mut fields)? == Some(true),
         cache_salt: fields.or_default("cache_salt")?,
+        cache_owner: caller.0,
         ..GenerateRequest::default()
     };
+    text.finish("", &Value::Null)?;
+    reasoning.finish("summary generate_summary context", &Value::Null)?;
     let streamed = fields.or_default("stream")?;
     // `max_tool_calls` counts only OpenAI's built-in tools.
     let ignored = format!("{BOOKKEEPING} stream_options max_tool_calls");
@@ -75,6 +86,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
 
 /// Clients send output items back as they got them, so an item's other fields are ignored.
 fn add_item(messages: &mut Vec<Message>, mut item: Fields) -> Result<()> {
+    item.refuse_misspelt("type role content name arguments call_id output")?;
     match item.one_of("type", &["message", "function_call", "function_call_output", "reasoning", "item_reference"])? {
         "message" => {
             let role: String = item.required("role")?;
@@ -99,7 +111,9 @@ fn add_item(messages: &mut Vec<Message>, mut item: Fields) -> Result<()> {
             messages.push(Message { tool_call_id: item.required("call_id")?, ..result });
         }
         "item_reference" => {
-            return Err(item.refuse("type", &format!("is `item_reference`, which {}", chat::NEEDS_STATE)));
+            let complaint =
+                format!("is `item_reference`, which {}, as clients do with `store: false`", chat::NEEDS_STATE);
+            return Err(item.refuse("type", &complaint));
         }
         // Earlier reasoning does not reach the model.
         _ => {}

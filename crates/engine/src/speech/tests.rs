@@ -1,0 +1,112 @@
+//! The judge and the coverage check, on made texts over real speech.
+
+use super::{
+    coverage::{cut, gaps},
+    hypothesis::Hypothesis,
+    judge::{Verdict, judge, repeats_a_phrase},
+};
+use crate::{Architecture, AudioFormat, Config, Mixing, ModelSpec, Role, Shapes, whisper::Tokens};
+use std::{ops::Range, sync::Arc};
+use vivad_media::{Recording, SAMPLE_RATE, Segment, Segmenter};
+
+const PHRASE: &str = "저는 결제 시스템을";
+
+/// Three phrases of 2 s, each with a second of silence after it.
+fn three_phrases() -> Segment {
+    let file = include_bytes!("../../../cli/samples/answer.opus");
+    let samples = Recording::open(file[..].into(), AudioFormat::File, Mixing::Mono, 60).unwrap().read_all().unwrap();
+    let onset = samples.iter().position(|sample| sample.abs() > 0.05).unwrap();
+    let mut segmenter = Segmenter::default();
+    segmenter.push(&[&samples[onset..][..2 * SAMPLE_RATE], &[0.0; SAMPLE_RATE]].concat().repeat(3));
+    segmenter.finish().unwrap()
+}
+
+fn seconds(range: Range<f32>) -> Range<usize> {
+    (range.start * SAMPLE_RATE as f32) as usize..(range.end * SAMPLE_RATE as f32) as usize
+}
+
+/// A sure Korean text, whose tokens are spread evenly over these of the three phrases.
+fn written(text: &str, phrases: &[usize]) -> Hypothesis {
+    let config = Config { synthetic: Some(Shapes::Tiny), ..Config::default() };
+    let spec = ModelSpec::read(Role::Speech, &config, None).unwrap();
+    let Architecture::Speech(model) = &spec.architecture else { unreachable!() };
+    let vocabulary = Arc::new(Tokens::read(&spec.files, model).unwrap());
+    let tokens = vocabulary.encode(text).unwrap();
+    let peak = |token: usize| {
+        let spoken = token * 2 * SAMPLE_RATE * phrases.len() / tokens.len();
+        3 * SAMPLE_RATE * phrases[spoken / (2 * SAMPLE_RATE)] + spoken % (2 * SAMPLE_RATE)
+    };
+    let language = vocabulary.language("ko").unwrap();
+    Hypothesis {
+        peaks: (0..tokens.len()).map(peak).collect(),
+        logprobs: vec![-0.2; tokens.len() + 1],
+        language,
+        likeliest_language: language,
+        language_probability: Some(0.99),
+        looped: false,
+        starts: Vec::new(),
+        tokens,
+        vocabulary,
+    }
+}
+
+#[test]
+fn a_skipped_phrase_is_a_gap_and_is_cut_off_within_a_pause() {
+    let audio = three_phrases();
+    assert!(gaps(&written(PHRASE, &[0, 1, 2]), &audio).is_empty());
+    let pauses = [seconds(2.0..3.05), seconds(5.0..6.05)];
+    for (covered, skipped, pauses) in
+        [([1, 2], 0.3..1.7, &pauses[..1]), ([0, 2], 3.3..4.7, &pauses[..]), ([0, 1], 6.3..7.7, &pauses[1..])]
+    {
+        let found = gaps(&written(PHRASE, &covered), &audio);
+        let [gap] = &found[..] else { panic!("{found:?}") };
+        let skipped = seconds(skipped);
+        assert!(gap.start <= skipped.start && skipped.end <= gap.end && gap.len() < 4 * SAMPLE_RATE, "{gap:?}");
+        let at = cut(&found, &audio).unwrap();
+        assert!(pauses.iter().any(|pause| pause.contains(&at)), "{at}");
+    }
+}
+
+#[test]
+fn one_stray_peak_hides_no_gap() {
+    let mut hypothesis = written(PHRASE, &[0, 2]);
+    hypothesis.peaks[3] = 4 * SAMPLE_RATE;
+    assert_eq!(gaps(&hypothesis, &three_phrases()).len(), 1);
+}
+
+#[test]
+fn a_single_phrase_is_never_cut() {
+    let phrase = three_phrases().part(seconds(0.0..1.0)).unwrap();
+    assert_eq!(cut(&[], &phrase), None);
+}
+
+#[test]
+fn in_a_clear_language_a_strange_text_is_doubtful_and_never_dropped() {
+    let audio = three_phrases();
+    let verdict = |text: &str| judge(&written(text, &[0, 1, 2]), &audio);
+    assert_eq!(verdict(PHRASE), Verdict::Spoken);
+    assert_eq!(verdict("안녕하세요. MBC 뉴스 김철수입니다."), Verdict::Doubtful);
+    assert_eq!(verdict(&PHRASE.repeat(6)), Verdict::Doubtful);
+    let too_quick: String = ('가'..).step_by(37).take(120).collect();
+    assert_eq!(verdict(&too_quick), Verdict::Doubtful);
+    assert_eq!(judge(&Hypothesis { logprobs: vec![-1.2; 9], ..written(PHRASE, &[0]) }, &audio), Verdict::Doubtful);
+    assert_eq!(judge(&Hypothesis { looped: true, ..written(PHRASE, &[0]) }, &audio), Verdict::Doubtful);
+}
+
+#[test]
+fn with_no_clear_language_a_text_must_be_fluent_and_fill_its_time() {
+    let audio = three_phrases();
+    let unclear = |text: &str| Hypothesis { language_probability: Some(0.2), ..written(text, &[0, 1, 2]) };
+    assert_eq!(judge(&unclear(PHRASE), &audio), Verdict::Spoken);
+    assert_eq!(judge(&unclear("네"), &audio), Verdict::MadeUp);
+    assert_eq!(judge(&unclear(" "), &audio), Verdict::MadeUp);
+    let mut guessed = unclear(PHRASE);
+    guessed.logprobs[0] = -4.0;
+    assert_eq!(judge(&guessed, &audio), Verdict::MadeUp);
+}
+
+#[test]
+fn a_repeated_word_is_no_repeated_phrase() {
+    assert!(repeats_a_phrase(&[1, 2, 3, 4, 9, 1, 2, 3, 4]));
+    assert!(!repeats_a_phrase(&[1, 2, 1, 2, 9, 1, 2, 3, 4]));
+}
