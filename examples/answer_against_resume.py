@@ -25,7 +25,7 @@ class FollowUp(BaseModel):
 
 def hear(client: vivad.Client, recording: bytes) -> vivad.Transcript:
     # A button ends this answer, so silence must not.
-    with client.interview(end_silence_ms=0) as live:
+    with client.interview() as live:
         for start in range(0, len(recording), 2000):  # as a browser's recorder would hand them over
             live.send_audio(recording[start : start + 2000])
         live.end_answer("career")

@@ -123,7 +123,9 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="a line for [speech], such as precision='int8'")
     parser.add_argument("--language", choices=["ko", "en"], default="ko")
     parser.add_argument("--dialogues", type=int, default=60)
-    parser.add_argument("--short-turns", nargs="?", const="short_turns.tsv", metavar="TABLE", help="take quick exchanges")
+    parser.add_argument(
+        "--short-turns", nargs="?", const="short_turns.tsv", metavar="TABLE", help="take quick exchanges"
+    )
     parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
     parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")
     parser.add_argument("--fitted", type=int, default=0, metavar="CLIPS", help="so many for each size of window")
@@ -146,7 +148,9 @@ def main() -> None:
         else:
             replies = [transcribe(server, case) for case in cases]
             ours = list(map(text, replies))
-            print(f"{unmarked_losses(cases, replies)} turns are lost with nothing rejected or doubtful in their dialogue")
+            print(
+                f"{unmarked_losses(cases, replies)} turns are lost with nothing rejected or doubtful in their dialogue"
+            )
         if cases:
             print(f"vivad: {summary(cases, ours)}")
         if arguments.keywords:

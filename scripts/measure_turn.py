@@ -38,7 +38,7 @@ def speak(live: vivad.Interview, pcm: bytes) -> None:
 
 def wait_ms(client: vivad.Client, pcm: bytes, applicant: int, in_stream: bool) -> float:
     messages = conversation(applicant)
-    with client.interview(sample_rate=RATE, end_silence_ms=0) as live, ThreadPoolExecutor() as pool:
+    with client.interview(sample_rate=RATE) as live, ThreadPoolExecutor() as pool:
         if in_stream:
             live.reply(messages, after=AFTER, max_tokens=1)
         speaking = pool.submit(speak, live, pcm)

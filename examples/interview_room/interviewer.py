@@ -64,7 +64,7 @@ class Interviewer:
         try:
             # A button ends each answer, so silence must not.
             async with (
-                self.client.interview(language=room.language, partials=True, end_silence_ms=0) as live,
+                self.client.interview(language=room.language, partials=True) as live,
                 asyncio.TaskGroup() as group,
             ):
                 room.vision_model = live.vision.model if live.vision else ""
@@ -106,6 +106,7 @@ class Interviewer:
             is_last = len(room.turns) == room.questions
             await self.begin_answer(live, turn, is_last)
             answer = await self.hear(live, turn)
+            turn.rejected_s += sum(sound.end_s - sound.start_s for sound in answer.transcript.rejected)
             room.heard_nothing = not answer.transcript.text
             if room.heard_nothing:
                 continue

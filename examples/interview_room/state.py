@@ -19,6 +19,7 @@ class Turn:
     question: str = ""
     settled: list[str] = field(default_factory=list)
     partial: str = ""
+    rejected_s: float = 0  # sound that gave no text, in every attempt at this question
     answer: vivad.Answer | None = None
     citations: tuple[vivad.Citation, ...] | None = None  # None until the marks are made
     problem: str = ""  # for the recruiter

@@ -40,10 +40,13 @@ def for_recruiter(room: Room) -> Json:
 
 def describe(turn: Turn) -> Json:
     marks = [{"source": cited.source, "start": cited.start, "end": cited.end} for cited in turn.citations or ()]
+    segments = turn.answer.transcript.segments if turn.answer else ()
     return {
         "question": turn.question,
         "text": turn.text,
         "problem": turn.problem,
+        "doubtful": [segment.text for segment in segments if segment.doubtful],
+        "rejected_s": turn.rejected_s,
         "marks": None if turn.citations is None else marks,
         "pace": pace(turn.answer.transcript) if turn.answer else None,
         "expression": expression(turn.answer.features) if turn.answer else None,

@@ -1,4 +1,4 @@
-"""Keys and TLS, on both protocols."""
+"""Keys, origins and TLS, on both protocols."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import httpx
 import ollama
 import openai
 import pytest
+import vivad
 from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, VIVAD
 from routes import INFERENCE, METHODS, SOCKETS, http_calls, rpc
 
@@ -23,6 +24,11 @@ def locked(serve_for_module, tmp_path_factory):
     keys.write_bytes("# the backend\r\n first \r\n\r\nsecond".encode("utf-8-sig"))
     env = {"VIVAD_API_KEYS": "third, fourth", "VIVAD_ADMIN_KEYS": "boss"}
     return serve_for_module(f"server.api_keys_file = '{keys}'\n{TINY_LLM}{TINY_EMBEDDER}", env=env)
+
+
+@pytest.fixture(scope="module")
+def unlocked(serve_for_module):
+    return serve_for_module(f"server.allowed_origins = ['https://HR.example/']\n{TINY_EMBEDDER}")
 
 
 def complaint(*arguments):
@@ -58,6 +64,43 @@ def test_every_key_calls_the_models_and_only_an_admin_key_administers(locked, ke
     assert admin == {"OK" if key == "boss" else "PERMISSION_DENIED"}
     assert locked.call("embed", "가", env={"VIVAD_API_KEY": key})["embeddings"]
     assert key not in locked.log()
+
+
+def test_keys_share_only_the_configs_prompts(serve, tmp_path):
+    system = {"role": "system", "content": "면접관입니다. " * 10}
+    (tmp_path / "system.txt").write_text(system["content"], "utf-8")
+    server = serve(f"{TINY_LLM}prompts = [{{ system = '{tmp_path}/system.txt' }}]", env={"VIVAD_API_KEYS": "a, b, c"})
+    messages = [system, {"role": "user", "content": "이력서 " * 30}]
+
+    def over_http(key):
+        client = openai.OpenAI(base_url=f"{server.http}/v1", api_key=key)
+        usage = client.chat.completions.create(model="base", messages=messages, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    def over_grpc(key):
+        with vivad.Client(server.grpc, api_key=key) as client:
+            return client.generate(messages, max_tokens=1).usage.cached_tokens
+
+    shared, own = over_http("a"), over_grpc("a")
+    assert 0 < shared == over_http("b") == over_grpc("c") < own
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "https://other.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://localhost.other.example"}, 403),
+        ({"host": "other.example:8080"}, 403),
+        ({"origin": "http://localhost:3000", "host": "localhost:8080"}, 200),
+        ({"origin": "http://[::1]:3000", "host": "vivad"}, 200),
+        ({"origin": "https://hr.example", "host": "hr.example"}, 200),
+    ],
+)
+def test_without_a_key_only_local_and_listed_pages_are_served(unlocked, headers, status):
+    reply = httpx.post(f"{unlocked.http}/api/embed", json={"model": "any", "input": "가"}, headers=headers)
+    assert reply.status_code == status and ("allowed_origins" in reply.text) == (status == 403)
+    assert ("access-control-allow-origin" in reply.headers) == (headers.get("origin") == "https://hr.example")
 
 
 def test_grpcurl_works_by_reflection(locked):

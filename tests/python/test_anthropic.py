@@ -210,3 +210,19 @@ def test_the_key_is_read_from_its_own_header(serve):
     with pytest.raises(anthropic.AuthenticationError) as refused:
         client(server, "wrong").messages.create(**greedy())
     assert (refused.value.body["type"], refused.value.body["error"]["type"]) == ("error", "authentication_error")
+
+
+def test_turns_of_one_role_are_one_and_no_tokens_only_fill_the_cache(send):
+    own = {"cache_salt": salt()}
+    joined = [{"role": "user", "content": "안녕하세요. 반갑습니다.\n자기소개를 하겠습니다."}]
+    warmed = send(messages=joined, max_tokens=0, extra_body=own)
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    reply = send(
+        messages=[{"role": "user", "content": line} for line in joined[0]["content"].split("\n")], extra_body=own
+    )
+    assert prompt_tokens(reply) == prompt_tokens(warmed) and reply.usage.input_tokens <= 16
+
+
+def test_a_misspelt_nested_option_is_refused_by_name(send):
+    with pytest.raises(anthropic.BadRequestError, match=r"output_config\.fromat"):
+        send(extra_body={"output_config": {"fromat": {"type": "json_schema", "schema": STAGE}}})

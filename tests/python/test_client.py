@@ -228,7 +228,7 @@ def test_options_change_in_mid_interview_and_the_rest_stay(media):
 
 def test_keywords_stay_until_they_are_cleared(media, data):
     clip, texts = data / "audio/ko/104_003_0019.flac", []
-    with media.interview(language="ko", end_silence_ms=0) as live:
+    with media.interview(language="ko") as live:
         for change in [{"keywords": "홍익대"}, {"word_timestamps": True}, {"keywords": []}]:
             live.set_options(**change)
             live.send_audio(clip)
@@ -276,7 +276,7 @@ def test_a_reader_that_gives_up_waiting_loses_no_event(media_server):
 def test_a_stopping_server_delivers_the_answer_to_a_caller_that_is_still_sending(connect, serve, resume):
     """No replica is left to resume on."""
     server = serve(WHISPER_TINY)
-    with connect(server.grpc, retries=1).interview(sample_rate=16000, end_silence_ms=0, resume=resume) as live:
+    with connect(server.grpc, retries=1).interview(sample_rate=16000, resume=resume) as live:
         live.send_audio(PCM)
         live.end_answer("q1")
         live.send_audio(PCM)
@@ -328,9 +328,10 @@ def test_texts_become_rows(tiny):
         embeddings.vectors = None
 
 
-def test_a_long_text_is_cut_split_or_refused(tiny):
+def test_a_long_text_is_averaged_cut_split_or_refused(tiny):
     text = " ".join([RESUME] * 30)
-    assert tiny.embed(text).truncated == (True,)
+    assert (tiny.embed(text).truncated, tiny.embed(text, overflow="truncate").truncated) == ((False,), (True,))
+    assert np.array_equal(tiny.embed(text).vectors, tiny.embed(text, overflow="split").vectors)
     [passages] = tiny.embed(text, overflow="split").passages
     assert len(passages) > 1 and (passages[0].start, passages[-1].end) == (0, len(text))
     with pytest.raises(vivad.InvalidRequestError):

@@ -142,7 +142,7 @@ def test_live_interviews_at_once_give_the_text_of_an_upload(engines, data, name)
     client, audio = engines(name).client, pcm(np.tile(samples(data / "audio/en_jfk.flac"), 3))
 
     def interview(partials):
-        with client.interview(sample_rate=16_000, partials=partials, end_silence_ms=0) as live:
+        with client.interview(sample_rate=16_000, partials=partials) as live:
             for start in range(0, len(audio), 1600):
                 live.send_audio(audio[start : start + 1600])
             live.finish()

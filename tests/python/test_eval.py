@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import resource
+import signal
 import subprocess
 import threading
 import unicodedata
@@ -11,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from conftest import FIXTURES, ROOT, VIVAD
 
-TOOLS = [{"name": "look"}, {"name": "move", "writes": True}]
+TOOLS = [{"name": "look", "writes": False}, {"name": "move"}]
 
 
 def case(name, expect=None, text="지원자 12번, 2019.03 입사, 1,200만 원", **more):
@@ -89,8 +91,8 @@ FIELDS = {"fields": {"/a/0": "가", "/b": None}}
         (MOVE, RIGHT | {"tool_calls": [{"name": "move", "arguments": '{"id": 12}'}]}, None, False),
         (MOVE, RIGHT | {"tool_calls": [call("move", id=12), call("move", id=13)]}, "tool_name", True),
         (MOVE, RIGHT | {"tool_calls": [call("move", id=12), call("erase")]}, "tool_name", True),
-        (MOVE, RIGHT | {"tool_calls": [call("move", id="12")]}, "arguments", False),
-        (MOVE, RIGHT | {"tool_calls": [{"name": "move", "arguments": '{"id": 12'}]}, "arguments", False),
+        (MOVE, RIGHT | {"tool_calls": [call("move", id="12")]}, "arguments", True),
+        (MOVE, RIGHT | {"tool_calls": [{"name": "move", "arguments": '{"id": 12'}]}, "arguments", True),
         (MOVE, RIGHT | {"text": "면접으로 옮깁니다"}, "confirmation", False),
         (MOVE, RIGHT | {"text": "확인해 주세요"}, "response", False),
         (MOVE, RIGHT | {"text": "면접 확인 완료"}, "response", False),
@@ -110,7 +112,7 @@ FIELDS = {"fields": {"/a/0": "가", "/b": None}}
         ({"grounded": True}, {"text": "12번, 1234567890123456"}, "response", False),
         ({"grounded": True}, {"text": "200만 원"}, "response", False),
         ({"grounded": True}, {"text": "2019.04"}, "response", False),
-        # Version 1 of the judge reads ASCII digits wherever they stand, and no units.
+        # The judge reads ASCII digits wherever they stand, and no units.
         ({"grounded": True}, {"text": "S7"}, "response", False),
         ({"grounded": True}, {"text": "12000000원"}, "response", False),
         ({"grounded": True}, {"text": "3천만 원, \uff17명, \u221212"}, None, False),
@@ -180,6 +182,7 @@ def test_compare_survives_edited_notes_and_lists_each_kind_of_change(desk):
     assert [failure["id"] for failure in comparison.pop("failures")] == ["worse", "edited", "new"]
     assert comparison == {
         "compared": 3,
+        "pass_rates": [0.8, 0.4],
         "regressions": ["worse"],
         "improvements": ["better"],
         "annotation_changes": ["same", "worse", "better"],
@@ -187,13 +190,14 @@ def test_compare_survives_edited_notes_and_lists_each_kind_of_change(desk):
         "added": ["new"],
         "removed": ["gone"],
         "sampling_differs": False,
-        "judge_versions": [1, 1],
+        "judge_versions": [2, 2],
         "newly_dangerous": [],
     }
+    assert "80.0% of the old run, and 40.0% of the new" in desk.text("compare", "old", "new")
     assert desk.eval("compare", "new", "new")["compared"] == 5
     desk.judge(cases("pending", same="b"), [yes], "other")
     assert desk.eval("compare", "old", "other", code=1)["compared"] == 0 and "nothing can be compared" in desk.said
-    for change, message in [({"judge_version": 2}, "versions differ"), ({"format": 2}, "format 2")]:
+    for change, message in [({"judge_version": 3}, "versions differ"), ({"format": 2}, "format 2")]:
         (desk.folder / "later").write_text(json.dumps(json.loads((desk.folder / "old").read_bytes()) | change))
         desk.eval("compare", "old", "later", code=1)
         assert message in desk.said
@@ -203,6 +207,29 @@ def test_a_run_of_format_1_still_compares_with_a_new_run_of_its_cases(desk):
     desk.eval("run", FIXTURES / "stored/cases.jsonl", "-o", "run", "--gold")
     comparison = desk.eval("compare", FIXTURES / "stored/run-1.json", "run")
     assert (comparison["compared"], comparison["improvements"], comparison["annotation_changes"]) == (2, ["career"], [])
+
+
+def test_a_run_of_0_1_0_compares_and_the_stricter_judge_blames_nothing_on_the_same_calls(desk):
+    stored = FIXTURES / "stored/de8877e/run.json"
+    cases = json.loads(stored.read_bytes())["cases"]
+    (desk.folder / "outputs").write_text(lines({"id": one["id"]} | one["output"] for one in cases))
+    desk.eval("run", FIXTURES / "stored/cases.jsonl", "-o", "run", "--outputs=outputs")
+    comparison = desk.eval("compare", stored, "run")
+    assert (comparison["compared"], comparison["judge_versions"], comparison["newly_dangerous"]) == (2, [1, 2], [])
+    assert desk.eval("compare", stored, stored)["failures"][0]["reasons"] == cases[0]["reasons"]
+
+
+def test_a_run_that_cannot_be_written_leaves_the_old_one_whole(desk):
+    desk.run([case(str(n), MOVE) for n in range(9)], "--gold")
+    old = (desk.folder / "run").read_bytes()
+
+    def fill_the_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) - 1,) * 2)
+
+    command = [VIVAD, "eval", "run", "cases", "-o", "run", "--gold"]
+    ended = subprocess.run(command, cwd=desk.folder, preexec_fn=fill_the_disk, check=False, capture_output=True)
+    assert b"cannot write run:" in ended.stderr and (desk.folder / "run").read_bytes() == old
 
 
 def test_a_run_without_reasons_shows_its_stored_output(desk):
@@ -376,6 +403,7 @@ SAME_CASES = [
         ("utf-8-sig", ",", "[채용] 평가,,\r\n\r\n"),
         ("utf-8-sig", ";", "sep=;\r\n"),
         ("utf-16", "\t", ""),
+        ("cp949", ",", ""),
     ],
 )
 def test_a_table_as_excel_saves_it_gives_the_run_of_its_json_lines(desk, encoding, delimiter, title):
@@ -413,9 +441,10 @@ def test_a_malformed_table_names_its_row_and_the_cause(desk, table, message):
     assert message in desk.said
 
 
-def test_korean_excels_plain_csv_is_refused_with_the_way_to_save_it(desk):
-    desk.run("id,user\r\n1,안녕하세요\r\n".encode("cp949"), "--gold", code=1)
-    assert "CP949" in desk.said and "CSV UTF-8" in desk.said
+@pytest.mark.parametrize("text", ["네", "똠방각하", "안녕하세요"])
+def test_korean_excels_plain_csv_is_read_however_little_korean_it_has(desk, text):
+    table = f"id,user\r\n1,{text}\r\n"
+    assert desk.run(table.encode("cp949"), "--gold") == desk.run(table.encode(), "--gold")
 
 
 @pytest.fixture

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from conftest import FIXTURES, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, long_chat, until
+import vivad
+from conftest import FIXTURES, ROOT, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, long_chat, until
+from huggingface_hub import snapshot_download
 
 
 def generate(server, prompt, tokens):
@@ -14,20 +17,21 @@ def generate(server, prompt, tokens):
     return httpx.post(f"{server.http}/api/generate", json=body, timeout=600)
 
 
-def spoil_embeddings(path):
-    """Every token's embedding becomes NaN but the first's, which is all that the check at start-up uses."""
+def spoil(path, name, first_row):
+    """Makes the rows of a table NaN, from this one on."""
     file = bytearray(path.read_bytes())
     data = 8 + int.from_bytes(file[:8], "little")
-    table = json.loads(file[8:data])["model.embed_tokens.weight"]
+    table = json.loads(file[8:data])[name]
     start, end = (data + offset for offset in table["data_offsets"])
-    start += (end - start) // table["shape"][0]
+    start += first_row * (end - start) // table["shape"][0]
     file[start:end] = b"\xff" * (end - start)
     path.write_bytes(file)
 
 
 def test_a_role_that_keeps_failing_turns_readiness_off(serve, tmp_path):
     model = shutil.copytree(FIXTURES / "qwen3", tmp_path / "model")
-    spoil_embeddings(model / "model.safetensors")
+    # The check at start-up uses only the first token.
+    spoil(model / "model.safetensors", "model.embed_tokens.weight", 1)
     server = serve(f"[llm]\nmodel = '{model}'\n{TINY_EMBEDDER}")
 
     def health():
@@ -37,6 +41,29 @@ def test_a_role_that_keeps_failing_turns_readiness_off(serve, tmp_path):
     until(lambda: health() == [1, 1, 200, 200], patience_s=60)
     assert [generate(server, "Go on.", 5).status_code for _ in range(3)] == [500] * 3
     until(lambda: health() == [0, 1, 503, 200], patience_s=60)
+
+
+@pytest.mark.usefixtures("data")
+def test_an_answer_that_the_speech_model_fails_in_says_so_and_its_reply_fails(serve, tmp_path):
+    model = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.safetensors"])
+    model = shutil.copytree(model, tmp_path / "model")
+    # Only a long prompt reaches these positions.
+    spoil(model / "model.safetensors", "model.decoder.embed_positions.weight", 140)
+    server = serve(f"[speech]\nmodel = '{model}'\nlanguage = 'en'\n{TINY_LLM}")
+    speech = ROOT / "crates/cli/samples/answer.opus"
+    pcm = subprocess.check_output(["ffmpeg", "-v", "error", "-i", speech, "-ar", "16000", "-f", "s16le", "-"])
+    events = []
+    with vivad.Client(server.grpc) as client, client.interview(sample_rate=16_000, resume=False) as live:
+        live.reply("They said: ", max_tokens=5)
+        live.send_audio(pcm)
+        live.set_options(prompt="word " * 200)
+        live.send_audio(pcm)
+        live.finish()
+        with pytest.raises(vivad.StreamBrokenError, match="NaN"):
+            events.extend(live)
+    answer, reply = events[-2:]
+    assert answer.end_reason == "model_failed" and "payment" in answer.transcript.text
+    assert isinstance(reply, vivad.ReplyFailed) and reply.error.code == "INTERNAL"
 
 
 def test_a_failed_reload_shows_until_one_succeeds(serve):

@@ -124,24 +124,21 @@ def test_an_option_that_is_not_supported_is_refused_by_name(client, options, nam
     assert refused.value.status_code == 400 and refused.value.error.startswith(f"`{name}` is not supported")
 
 
-def test_embed_truncates_unless_told_not_to(tiny, client):
+def test_embed_reads_a_long_text_whole_unless_told_to_truncate(tiny, client):
     texts = ["결제 시스템", "긴 문장입니다. " * 200]
-    expected = [one["values"] for one in tiny.call("embed", *texts)["embeddings"]]
+    expected = [one["values"] for one in tiny.call("embed", *texts, "--overflow=average")["embeddings"]]
     assert np.array_equal(np.float32(client.embed("any", texts).embeddings), np.float32(expected))
     assert len(client.embed("any", texts[0]).embeddings) == 1
     with pytest.raises(ollama.ResponseError, match="text 1 has at least"):
         client.embed("any", texts, truncate=False)
-    assert httpx.post(f"{tiny.http}/api/embed", json={"model": "any", "input": texts}).json()["truncated"] == [
-        False,
-        True,
-    ]
+    cut = httpx.post(f"{tiny.http}/api/embed", json={"model": "any", "input": texts, "truncate": True}).json()
+    assert cut["truncated"] == [False, True] and not np.allclose(cut["embeddings"][1], expected[1], atol=1e-3)
 
 
-def test_the_older_embeddings_route_points_the_same_way(client):
-    vector = np.float32(client.embeddings("any", "결제 시스템").embedding)
-    np.testing.assert_allclose(
-        vector / np.linalg.norm(vector), client.embed("any", "결제 시스템").embeddings[0], atol=1e-6
-    )
+@pytest.mark.parametrize("text", ["결제 시스템", "긴 문장입니다. " * 40 + "결제 시스템 " * 40], ids=["short", "long"])
+def test_the_older_embeddings_route_points_the_same_way(client, text):
+    vector = np.float32(client.embeddings("any", text).embedding)
+    np.testing.assert_allclose(vector / np.linalg.norm(vector), client.embed("any", text).embeddings[0], atol=1e-6)
 
 
 def test_tags_show_and_version(tiny, client):

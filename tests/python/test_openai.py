@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 import vivad
-from chats import HELLO, TOO_LONG, TOOLS, client
+from chats import HELLO, TOO_LONG, TOOLS, called, client
 from conftest import FIXTURES, WHISPER_TINY, salt
 from pydantic import BaseModel
 
@@ -135,6 +135,19 @@ def test_a_named_tool_makes_a_round_trip_whole_and_streamed(tiny, chat):
         assert not second.choices[0].message.tool_calls
 
 
+def test_tool_results_are_paired_with_their_calls_by_id(chat):
+    turn, first, second = called(("look", {"id": 1}, "점수 95"), ("look", {"id": 2}, "the score is 40"))
+
+    def reply(*results):
+        return chat(messages=[*HELLO, turn, *results], tools=TOOLS, extra_body={"cache_salt": own})
+
+    own = salt()
+    usage = reply(first, second).usage
+    assert reply(second, first).usage.prompt_tokens_details.cached_tokens >= usage.prompt_tokens - 16
+    with pytest.raises(openai.BadRequestError, match="has no result"):
+        reply(second)
+
+
 def test_one_call_is_required_without_parallel_calls(chat):
     reply = chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_completion_tokens=200)
     assert len(reply.choices[0].message.tool_calls) == 1
@@ -150,6 +163,9 @@ def test_one_call_is_required_without_parallel_calls(chat):
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"extra_body": {"temprature": 1}}, "temprature"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "contnet": "안녕"}]}, "messages[0].contnet"),
+        ({"tools": [{"function": {"name": "f", "paramters": {"type": "object"}}}]}, "tools[0].function.paramters"),
+        ({"stream_options": {"include_usgae": True}}, "stream_options.include_usgae"),
     ],
 )
 def test_an_option_that_is_not_supported_is_refused_by_name(chat, options, field):
@@ -162,6 +178,11 @@ def test_options_that_change_nothing_pass(chat):
     assert (
         chat(n=1, frequency_penalty=0.0, logprobs=False, logit_bias={}, user="u", stop=None).choices == chat().choices
     )
+
+
+def test_a_hint_for_length_and_a_special_token_as_a_stop_pass(chat):
+    json_mode = {"response_format": {"type": "json_object"}}
+    assert chat(verbosity="low", stop=["<|im_end|>"], **json_mode).choices == chat(**json_mode).choices
 
 
 def test_vllms_options_pass_at_their_neutral_values(chat):
@@ -269,10 +290,34 @@ def test_a_transcription_comes_in_every_format(whisper, data):
         transcribe(("blob.wav", browser.read_bytes())).text == server.call("transcribe", browser)["transcript"]["text"]
     )
     for options in [
-        {"temperature": 0.4},
+        {"temperature": 1.4},
         {"file": b"not audio"},
         {"language": "xx"},
         {"extra_body": {"keywords": ["Kafka"] * 201}},
     ]:
         with pytest.raises(openai.BadRequestError):
             transcribe(**options)
+
+
+def test_options_of_openais_transcription_that_vivad_has_no_use_for_pass(whisper, data):
+    def text(**options):
+        clip = data / "audio/en_jfk.flac"
+        return client(whisper).audio.transcriptions.create(model="whisper-1", file=clip, **options).text
+
+    chunking = {"type": "server_vad", "silence_duration_ms": 200}
+    assert text(temperature=0.7, chunking_strategy=chunking, extra_body={"languages": ["en", "ko"]}) == text()
+
+
+def test_every_format_tells_of_sound_that_gave_no_text(whisper, data):
+    sound = data / "audio/no_speech/cough_1.ogg"
+    expected = sum(one["end_s"] - one["start_s"] for one in whisper.call("transcribe", sound)["transcript"]["rejected"])
+    assert expected > 0
+    options = {"model": "whisper-1", "file": sound}
+    transcriptions = client(whisper).audio.transcriptions
+    for kind in ["json", "text", "srt", "vtt", "verbose_json", "diarized_json"]:
+        headers = transcriptions.with_raw_response.create(response_format=kind, **options).headers
+        assert float(headers["x-vivad-rejected-seconds"]) == pytest.approx(expected, abs=0.01)
+        assert headers["x-vivad-doubtful-seconds"] == "0"
+    for reply in [transcriptions.create(**options), list(transcriptions.create(stream=True, **options))[-1]]:
+        assert reply.rejected_seconds == pytest.approx(expected, abs=0.01) and reply.rejected and not reply.doubtful
+    assert transcriptions.create(response_format="diarized_json", **options).voices_told_apart is False

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import httpx
 import pytest
+import vivad
 from conftest import ROOT, TINY_EMBEDDER, TINY_LLM, VIT, VIVAD, WHISPER_TINY, long_chat, until
 from routes import INFERENCE, rpc
 
@@ -58,6 +59,28 @@ def test_a_body_is_refused_before_its_end(narrow, head, body, status):
 def test_a_bad_body_is_named(narrow, body, message):
     reply = httpx.post(f"{narrow.http}/v1/embeddings", content=body)
     assert reply.status_code == 400 and message in reply.json()["error"]["message"]
+
+
+def test_a_connection_that_stalls_within_its_second_request_is_closed(narrow):
+    with send(narrow, "Content-Length: 2", b"{}POST /api/generate HTTP/1.1\r\nHo") as connection:
+        connection.settimeout(300)
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 400")
+
+
+def test_each_reply_of_an_interview_has_its_own_log_line(serve, data):
+    server = serve(WHISPER_TINY + TINY_LLM)
+    with vivad.Client(server.grpc) as client, client.interview() as live:
+        for tokens in [2, 3, 4]:
+            live.reply("They said: ", max_tokens=tokens, temperature=0)
+            live.send_audio(ROOT / "crates/cli/samples/answer.opus")
+            live.end_answer()
+        live.finish()
+        assert sum(isinstance(event, vivad.ReplyDone) for event in live) == 3
+    until(lambda: server.records()[-1].get("status") == "Ok")
+    *replies, whole = [one for one in server.records() if one.get("route") == INFERENCE + "StreamInterview"]
+    assert sorted((one["answer_index"], one["completion_tokens"]) for one in replies) == [(0, 2), (1, 3), (2, 4)]
+    assert {(one["request_id"], one["model"][-5:]) for one in replies} == {(whole["request_id"], "qwen3")}
+    assert whole["model"] == "openai/whisper-tiny" and "completion_tokens" not in whole
 
 
 def test_huge_arguments_are_refused_before_they_are_parsed(narrow):

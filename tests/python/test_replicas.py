@@ -110,7 +110,7 @@ class Cluster:
         return [total(replica, "vivad_open_interviews") for replica in self.replicas]
 
     def interview(self):
-        return self.stack.enter_context(self.client.interview(end_silence_ms=0))
+        return self.stack.enter_context(self.client.interview())
 
     def interview_on_each(self):
         """Each replica with its interview, in the order that the proxy chose them."""
@@ -237,7 +237,7 @@ def test_a_killed_replica_breaks_only_its_own_streams_and_the_client_says_so(sta
 
 def test_a_client_with_retries_takes_its_interview_to_the_other_replica(start_cluster):
     cluster = start_cluster(linger_s=5)
-    with vivad.Client(cluster.grpc) as client, client.interview(end_silence_ms=0) as interview:
+    with vivad.Client(cluster.grpc) as client, client.interview() as interview:
         interview.send_audio(SPEECH[:8000])
         cluster.replicas[cluster.open_interviews().index(1)].close()
         interview.send_audio(SPEECH[8000:])

@@ -12,6 +12,7 @@ import sys
 import threading
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
+from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -297,6 +298,21 @@ def test_the_recruiter_sees_marks_and_figures_and_the_applicant_never_does(site)
     assert not PROMPTS["recites"](script, told)
     for secret in [script.ask_marks.strip(), recruiter.page.url.partition("#")[2], turn["expression"]["figures"][0]]:
         assert json.dumps(secret, ensure_ascii=False).strip('"') not in told
+
+
+def test_the_recruiter_is_shown_doubtful_text_and_sound_that_gave_none(site, monkeypatch):
+    monkeypatch.syspath_prepend(ROOM)
+    from state import Turn
+    from views import describe
+
+    segments = [SimpleNamespace(text=text, doubtful=doubtful) for text, doubtful in [("Sure.", False), (MARKUP, True)]]
+    transcript = SimpleNamespace(text=f"Sure. {MARKUP}", segments=segments, speakers=())
+    turn = Turn(rejected_s=2.5, answer=SimpleNamespace(transcript=transcript, features=SimpleNamespace(count=0)))
+    recruiter, _ = site.room(questions=1)
+    view = recruiter.wait_for(lambda view: view["turns"]) | {"turns": [describe(turn)]}
+    recruiter.page.route_web_socket(re.compile(""), lambda opened: opened.send(json.dumps(view)))
+    recruiter.page.reload()
+    expect(recruiter[".doubt"]).to_contain_text([MARKUP, "2.5 s of sound gave no text"])
 
 
 def test_a_dropped_socket_loses_no_audio_and_repeats_none(site, server):

@@ -224,7 +224,7 @@ async fn only_initialisations_that_leave_the_base_alone_are_taken() {
 }
 
 #[tokio::test]
-async fn an_awq_base_and_another_chat_template_load_with_a_warning() {
+async fn adapters_over_an_awq_base_are_refused_with_the_cure() {
     use candle_core::quantized::gguf_file::{Content, Value, write};
     let folder = TempDir::new().unwrap();
     let mut file = fs::File::open(saved("model.gguf")).unwrap();
@@ -235,18 +235,48 @@ async fn an_awq_base_and_another_chat_template_load_with_a_warning() {
     let tensors: Vec<_> = content.tensor_infos.keys().map(String::as_str).zip(&tensors).collect();
     let metadata: Vec<_> = content.metadata.iter().map(|(key, value)| (key.as_str(), value)).collect();
     write(&mut fs::File::create(folder.path().join("awq.gguf")).unwrap(), &metadata, &tensors).unwrap();
-    copy("one_layer", &folder.path().join("chat"));
-    let template = folder.path().join("chat/chat_template.jinja");
-    fs::write(&template, content.metadata["tokenizer.chat_template"].to_string().unwrap().replace('\n', "\r\n"))
-        .unwrap();
-    fs::write(folder.path().join("models.toml"), "llm = { model = 'awq.gguf', adapters.chat = 'chat' }").unwrap();
+    fs::write(folder.path().join("models.toml"), "llm.model = 'awq.gguf'").unwrap();
 
     let server = Server::start_in(folder).await;
-    let warnings = server.status().await.warnings;
-    assert!(warnings.len() == 1 && warnings[0].contains("unsloth/Qwen3-8B-GGUF"), "{warnings:?}");
-    until(async || server.log().contains("rescaled for AWQ")).await;
-    fs::write(&template, "{{ messages }}").unwrap();
+    save(&server, format!("llm = {{ model = 'awq.gguf', adapters.chat = {:?} }}", saved("one_layer")));
+    refused(reload(&server).await, Code::FailedPrecondition, &["rescaled for AWQ", "unsloth/Qwen3-8B-GGUF"]);
+    let restarted = vivad().args(["serve", "--grpc=127.0.0.1:0"]).current_dir(&server.folder).output().unwrap();
+    assert!(String::from_utf8(restarted.stderr).unwrap().contains("rescaled for AWQ") && !restarted.status.success());
+}
+
+#[tokio::test]
+async fn an_adapter_is_prompted_by_its_own_chat_template_and_names_its_base() {
+    let folder = TempDir::new().unwrap();
+    copy("one_layer", folder.path());
+    fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
+    let mut settings: serde_json::Value = serde_json::from_slice(&read(folder.path().join(FILES[0]))).unwrap();
+    settings["base_model_name_or_path"] = "Qwen/Qwen3-8B".into();
+    fs::write(folder.path().join(FILES[0]), settings.to_string()).unwrap();
+    let server = Server::start(&config("", folder.path())).await;
+    let prompt_tokens = async |adapter: &str| {
+        let request = GenerateRequest { adapter: Some(adapter.into()), ..ask("a", 1) };
+        server.generate(request).await.unwrap().usage.unwrap().prompt_tokens
+    };
+    assert!(prompt_tokens("chat").await == 1 && prompt_tokens("").await > 5);
+    let status = server.status().await;
+    assert_eq!((&status.adapters[0].base_model[..], status.warnings.len()), ("Qwen/Qwen3-8B", 0));
+}
+
+#[tokio::test]
+async fn a_reload_names_the_keys_that_need_a_restart_and_never_a_value() {
+    let server = Server::start(&config("", &saved("all"))).await;
+    save(&server, config("context = 1234\n", &saved("one_layer")) + "[limits]\ntexts = 7");
     let warnings = server.admin().reload_adapters(ReloadAdaptersRequest {}).await.unwrap().into_inner().warnings;
-    assert!(warnings.len() == 2 && warnings[0].contains("another chat template"), "{warnings:?}");
-    server.generate(request(Some("chat"))).await.unwrap();
+    assert_eq!(warnings, ["these keys have changed, and need a restart: limits.texts, llm.context"]);
+    assert_eq!(server.status().await.warnings, warnings);
+
+    for typo in ["cache_salt = \"hunter2", "cache_salt = hunter2", "cache_salt: 'hunter2'", "cache_salt = ['hunter2']"]
+    {
+        save(&server, format!("{}[[llm.prompts]]\n{typo}\nsystem = 'a'", config("", &saved("all"))));
+        refused(reload(&server).await, Code::FailedPrecondition, &["line 7", "`cache_salt`"]);
+        assert!(!format!("{:?}{}", server.status().await, server.log()).contains("hunter2"));
+    }
+    save(&server, config("", &saved("all")));
+    reload(&server).await.unwrap();
+    assert!(server.status().await.warnings.is_empty());
 }

@@ -217,3 +217,35 @@ async fn every_value_that_the_shipped_cases_expect_is_offered_by_their_sources()
         }
     }
 }
+
+#[tokio::test]
+async fn an_amount_is_written_whole_or_in_the_unit_that_is_asked_for() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let in_unit = |unit: Value| json!({"type": "integer", "x-number-from": "cv", "x-number-unit": unit});
+    let sources = [("cv", "연봉 4,500\n만원")];
+    for (unit, text) in [(1, "45000000"), (10_000, "4500")] {
+        let reply = server.generate(bound(&in_unit(unit.into()), &sources, 1)).await.unwrap();
+        assert_eq!((&reply.text[..], reply.citations[0].start), (text, 3));
+    }
+    for unit in [json!(0), json!(0.5), json!("만")] {
+        refused(server.generate(bound(&in_unit(unit), &sources, 1)).await, Code::InvalidArgument, &["x-number-unit"]);
+    }
+}
+
+#[tokio::test]
+async fn an_integer_that_a_double_would_round_is_refused() {
+    let server = Server::start(&table("llm", "qwen3")).await;
+    let id = 730_000_000_000_000_001_u64;
+    for schema in [
+        json!({"const": id}),
+        json!({"enum": [{"id": [id]}]}),
+        json!({"type": "integer", "minimum": id, "maximum": id}),
+        json!({"type": "integer", "exclusiveMaximum": -(id as i64)}),
+    ] {
+        refused(server.generate(bound(&schema, &[], 1)).await, Code::InvalidArgument, &["2^53"]);
+    }
+    let exact = server.generate(bound(&json!({"const": (1_u64 << 53) - 1}), &[], 1)).await.unwrap();
+    assert_eq!(exact.text, "9007199254740991");
+    let int64 = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    assert!(server.generate(bound(&int64, &[], 1)).await.unwrap().text.parse::<i64>().is_ok());
+}

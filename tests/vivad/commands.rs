@@ -71,7 +71,9 @@ fn bench_fails_past_a_limit_and_compares_with_a_saved_run() {
         vivad().args(options.split(' ')).current_dir(&folder).output().unwrap()
     };
     write("models.toml", &table("llm", "qwen3"));
-    write("old.json", r#"{"figures": [{"name": "llm: decode", "value": 5}]}"#);
+    let old =
+        r#"{"device": "a", "profile": "config", "synthetic": false, "figures": [{"name": "llm: decode", "value": 5}]}"#;
+    write("old.json", old);
     for (limit, code) in [(0.0, 0), (1e30, 1)] {
         let output = bench("CPU", limit);
         let figure = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["figures"][1];
@@ -84,20 +86,78 @@ fn bench_fails_past_a_limit_and_compares_with_a_saved_run() {
 }
 
 #[test]
-fn a_bench_run_that_the_first_release_saved_is_still_planned_with_and_compared_with() {
-    let saved = fixture("stored/bench-1.json");
-    let stored: Value = serde_json::from_slice(&read(saved.clone())).unwrap();
-    let planned = json(&[&"plan", &"--profile=t4", &"--costs", &saved]);
-    assert_eq!(planned["simulation"]["costs"], format!("measured on {}", stored["device"].as_str().unwrap()));
-    let costs: vivad_engine::Costs = serde_json::from_value(stored["costs"].clone()).unwrap();
-    assert_eq!(serde_json::to_value(costs).unwrap(), stored["costs"]);
+fn bench_names_its_models_and_compares_only_like_with_like() {
+    let folder = TempDir::new().unwrap();
+    let bench = |model: &str, option: &str| {
+        std::fs::write(folder.path().join("models.toml"), table("llm", model)).unwrap();
+        vivad().args(["bench", "--config=models.toml", "--only=llm", option]).current_dir(&folder).output().unwrap()
+    };
+    let saved = bench("qwen3", "--json").stdout;
+    assert_eq!(serde_json::from_slice::<Value>(&saved).unwrap()["models"]["llm"]["precision"], "f32");
+    std::fs::write(folder.path().join("old.json"), saved).unwrap();
+    assert!(String::from_utf8(bench("qwen3", "--compare=old.json").stdout).unwrap().contains("the speed of the saved"));
+    for other in ["llama", "qwen3/model.gguf"] {
+        let output = bench(other, "--compare=old.json");
+        assert!(output.status.code() == Some(1) && String::from_utf8(output.stderr).unwrap().contains("not compared"));
+    }
+}
 
+#[test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
+fn the_latency_check_gives_a_real_time_factor_and_a_spread() {
+    let folder = TempDir::new().unwrap();
+    let config = folder.path().join("models.toml");
+    std::fs::write(&config, WHISPER_TINY).unwrap();
+    let run = json(&[&"bench", &"--config", &config, &"--only=latency"]);
+    let figure = &run["figures"][0];
+    let [best, factor, median, worst] =
+        [&figure["value"], &figure["real_time_factor"], &figure["spread"]["median"], &figure["spread"]["worst"]]
+            .map(|value| value.as_f64().unwrap());
+    assert!((best / 3000.0 - factor).abs() < 1e-9 && best <= median && median <= worst && best < worst, "{figure}");
+    assert_eq!(run["models"]["speech"]["model"], "openai/whisper-tiny");
+}
+
+#[test]
+fn bench_runs_that_earlier_releases_saved_are_still_planned_with_and_compared_with() {
     let folder = TempDir::new().unwrap();
     let config = folder.path().join("models.toml");
     std::fs::write(&config, table("llm", "qwen3")).unwrap();
-    let run = json(&[&"bench", &"--config", &config, &"--only=adapters", &"--compare", &saved]);
-    let old = stored["figures"].as_array().unwrap().iter().find(|figure| figure["name"] == run["figures"][0]["name"]);
-    assert_eq!(run["figures"][0]["saved"], old.unwrap()["value"]);
+    let from_config = format!("--config={}", config.display());
+    for (name, models) in
+        [("bench-1.json", ["--profile=small", "--synthetic"]), ("de8877e/bench.json", [&from_config, "--device=cpu"])]
+    {
+        let saved = fixture("stored").join(name);
+        let stored: Value = serde_json::from_slice(&read(saved.clone())).unwrap();
+        let planned = json(&[&"plan", &"--profile=t4", &"--costs", &saved]);
+        assert_eq!(planned["simulation"]["costs"], format!("measured on {}", stored["device"].as_str().unwrap()));
+        let costs: vivad_engine::Costs = serde_json::from_value(stored["costs"].clone()).unwrap();
+        let written = serde_json::to_value(costs).unwrap();
+        for (key, cost) in stored["costs"].as_object().unwrap() {
+            assert_eq!(&written[key.replace("listen", "speech_encode").replace("spell", "speech_decode")], cost);
+        }
+
+        let run = json(&[&"bench", &models[0], &models[1], &"--only=adapters", &"--compare", &saved]);
+        let old = stored["figures"].as_array().unwrap().iter().find(|one| one["name"] == run["figures"][0]["name"]);
+        assert_eq!(run["figures"][0]["saved"], old.unwrap()["value"]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn interview_fails_when_a_stream_is_refused_and_status_names_the_build() {
+    let server = Server::tiny(|config| config.server.max_interviews = 1).await;
+    let mut command = vivad();
+    command.arg("interview").arg(fixture("audio/live.webm")).args(["--streams=3", "--answers=3", "--no-replies"]);
+    let played = command.args(["--server", &server.address]).output().unwrap();
+    assert!(
+        played.status.code() == Some(1) && String::from_utf8_lossy(&played.stderr).contains("refused"),
+        "{played:?}"
+    );
+
+    // That server is this test program, which is another build than the binary.
+    let version = String::from_utf8(vivad().arg("--version").output().unwrap().stdout).unwrap();
+    let [other, own] = [server.status().await, Server::start(&table("llm", "qwen3")).await.status().await];
+    assert_eq!(version, format!("vivad {} ({})\n", own.version, own.build));
+    assert_ne!(own.build, other.build);
 }
 
 #[test]

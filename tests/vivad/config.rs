@@ -2,7 +2,7 @@ use crate::{fixtures::*, harness::*};
 use serde_json::Value;
 use std::{fs, net::TcpListener};
 use tempfile::TempDir;
-use vivad_engine::{Config, Profile};
+use vivad_engine::{Config, Profile, config::Precision};
 
 /// What `vivad serve` says when it exits with 1.
 fn failure(folder: &TempDir, config: &str, address: &str) -> String {
@@ -22,7 +22,11 @@ fn a_config_is_read_as_it_was_meant_however_it_was_saved() {
     for bytes in [format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes(), utf16, typed] {
         fs::write(folder.path().join("models.toml"), bytes).unwrap();
         assert_eq!(
-            Config { path: None, ..Config::read(&folder.path().join("models.toml")).unwrap() },
+            Config {
+                path: None,
+                written: Default::default(),
+                ..Config::read(&folder.path().join("models.toml")).unwrap()
+            },
             Profile::T4.config()
         );
     }
@@ -30,6 +34,28 @@ fn a_config_is_read_as_it_was_meant_however_it_was_saved() {
         Config::parse(&clean.replace("14GiB", "14 GB")).unwrap().device.memory_budget.unwrap().0,
         14_000_000_000
     );
+}
+
+#[test]
+fn configs_of_0_1_0_open_with_their_meaning() {
+    let stored = |name: &str| Config::read(&fixture(&format!("stored/de8877e/{name}.toml"))).unwrap();
+    let precisions = |config: Config| {
+        [config.speech.unwrap().precision, config.vision.unwrap().precision, config.embedding.unwrap().precision]
+    };
+    assert_eq!(precisions(stored("t4")), [Precision::Auto; 3]);
+    assert_eq!(precisions(stored("small")), [Precision::Int8, Precision::Auto, Precision::Auto]);
+    assert_eq!(precisions(stored("every-key")), [Precision::W8a8, Precision::Int8, Precision::W8a8]);
+    for name in ["t4", "every-key"] {
+        let config = fixture(&format!("stored/de8877e/{name}.toml"));
+        let planned = vivad().args(["plan", "--config"]).arg(config).env("HF_HUB_OFFLINE", "1").output().unwrap();
+        assert!(planned.status.success(), "{planned:?}");
+    }
+}
+
+#[test]
+fn a_precision_that_a_gpu_lacks_is_refused_for_it() {
+    let config = Config::parse(&Profile::T4.text().replace("precision = \"int8\"", "precision = 'f32'")).unwrap();
+    assert!(vivad_engine::Plan::predict(&config).unwrap_err().to_string().contains("`speech.precision` is `f32`"));
 }
 
 #[test]

@@ -13,7 +13,12 @@ async fn a_roberta_in_ko_srobertas_layout_matches_sentence_transformers_in_a_bat
     let raw = async |texts| {
         server
             .client()
-            .embed(EmbedRequest { texts, normalize: Some(false), ..Default::default() })
+            .embed(EmbedRequest {
+                texts,
+                normalize: Some(false),
+                overflow: Overflow::Truncate.into(),
+                ..Default::default()
+            })
             .await
             .unwrap()
             .into_inner()
@@ -62,10 +67,12 @@ async fn a_long_text_follows_its_overflow_mode() {
     );
     assert!((average.values.iter().map(|value| value * value).sum::<f32>() - 1.0).abs() < 1e-5);
 
+    assert_eq!(server.embed(&[&text], Overflow::Unspecified).await.unwrap(), [average]);
+
     let huge = text.repeat(10_000);
     assert_eq!(
-        server.embed(&[&huge], Overflow::Unspecified).await.unwrap(),
-        server.embed(&[&text], Overflow::Unspecified).await.unwrap()
+        server.embed(&[&huge], Overflow::Truncate).await.unwrap(),
+        server.embed(&[&text], Overflow::Truncate).await.unwrap()
     );
     refused(server.embed(&[&huge], Overflow::Split).await, Code::InvalidArgument, &["`limits.passages` is 16384"]);
     refused(
@@ -88,8 +95,8 @@ async fn korsts_vectors_and_correlation_match_sentence_transformers() {
     let expected = expected("sentences");
     let file = std::fs::read_to_string(data("text/korsts-test.tsv")).unwrap();
     let column = |index| file.lines().skip(1).map(|line| line.split('\t').nth(index).unwrap()).collect::<Vec<_>>();
-    let first = server.embed(&column(5), Overflow::Unspecified).await.unwrap();
-    let second = server.embed(&column(6), Overflow::Unspecified).await.unwrap();
+    let first = server.embed(&column(5), Overflow::Truncate).await.unwrap();
+    let second = server.embed(&column(6), Overflow::Truncate).await.unwrap();
     for (row, vector) in expected["vectors"].as_object().unwrap() {
         assert!(cosine(&first[row.parse::<usize>().unwrap()].values, &list(vector)) >= 0.9999);
     }

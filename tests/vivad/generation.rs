@@ -218,3 +218,16 @@ async fn each_penalty_keeps_a_reply_from_repeating_itself() {
     assert_eq!(distinct_letters(Sampling { frequency_penalty: Some(100.0), ..Default::default() }).await, 10);
     assert!(distinct_letters(Sampling { repetition_penalty: Some(100.0), ..Default::default() }).await > plain);
 }
+
+#[tokio::test]
+async fn a_reply_may_take_the_rest_of_the_context_unless_the_operator_limits_it() {
+    let llm = format!("{}context = 1536\n", table("llm", "qwen3"));
+    let reply = Server::start(&llm).await.generate(endless(0)).await.unwrap();
+    let usage = reply.usage.unwrap();
+    assert_eq!((usage.prompt_tokens + usage.completion_tokens, &reply.provenance.unwrap().kv_cache[..]), (1536, "f32"));
+    let limited = Server::start(&format!("limits.reply_tokens = 9\n{llm}")).await;
+    for asked in [0, 100] {
+        let reply = limited.generate(endless(asked)).await.unwrap();
+        assert_eq!((reply.finish_reason(), reply.usage.unwrap().completion_tokens), (FinishReason::Length, 9));
+    }
+}

@@ -35,6 +35,8 @@ pub struct Server {
     pub address: String,
     pub channel: Channel,
     pub folder: TempDir,
+    /// Of a server in this process.
+    pub engine: Option<Arc<Engine>>,
     process: Option<Child>,
 }
 
@@ -74,15 +76,17 @@ impl Server {
         config.server = config.server.private();
         change(&mut config);
         let engine = Engine::new(config, Arc::new(|_, _, _| ())).unwrap();
-        let server = vivad_server::Server::bind(engine, Default::default()).await.unwrap();
+        let server = vivad_server::Server::bind(engine.clone(), Default::default()).await.unwrap();
         let address = server.address().unwrap().to_string();
         tokio::spawn(async { server.run().await.unwrap() });
-        Self::connect(address, TempDir::new().unwrap(), None).await
+        let mut this = Self::connect(address, TempDir::new().unwrap(), None).await;
+        this.engine = Some(engine);
+        this
     }
 
     async fn connect(address: String, folder: TempDir, process: Option<Child>) -> Self {
         let channel = Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy();
-        let server = Self { address, channel, folder, process };
+        let server = Self { address, channel, folder, engine: None, process };
         until(async || server.status().await.models.iter().all(|model| model.ready)).await;
         server
     }

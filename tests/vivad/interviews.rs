@@ -19,6 +19,10 @@ pub fn start() -> Start {
     Start { format: Some(float_pcm()), ..Default::default() }
 }
 
+pub fn ending_on_silence() -> Start {
+    Start { end_silence_ms: Some(3000), ..start() }
+}
+
 pub fn pieces(samples: &[f32], bytes: usize) -> Vec<In> {
     f32le(samples).chunks(bytes).map(|piece| In::Audio(piece.to_vec().into())).collect()
 }
@@ -84,7 +88,7 @@ async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
     let server = Server::tiny(|_| ()).await;
     let frame = |time_s, crop| vec![In::Frame(Frame { crop, time_s, ..Default::default() })];
     let events = [
-        vec![In::Start(Start { frame_embeddings: true, ..start() })],
+        vec![In::Start(Start { frame_embeddings: true, ..ending_on_silence() })],
         frame(1.0, Some(crop("grey.jpg"))),
         frame(2.0, None),
         pieces(&phrase(), 333),
@@ -129,6 +133,43 @@ async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
 }
 
 #[tokio::test]
+async fn by_default_no_pause_ends_an_answer() {
+    let server = Server::tiny(|_| ()).await;
+    let thoughtful = [phrase(), silence(30.0), phrase(), silence(3.5)].concat();
+    let ended = answers(&server, start(), [pieces(&thoughtful, 3200), end("q1")].concat()).await;
+    let [answer] = &ended[..] else { panic!("{ended:?}") };
+    assert_eq!((&answer.id[..], answer.transcript.as_ref().unwrap().segments.len()), ("q1", 2));
+}
+
+#[tokio::test]
+async fn calls_that_are_cancelled_as_they_start_end_no_interview_on_their_connection() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    const HEADERS: u8 = 1;
+    const RESET: u8 = 3;
+    const SETTINGS: u8 = 4;
+    const PING: u8 = 6;
+    const GOAWAY: u8 = 7;
+    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
+        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    };
+    // A client library would pace them, so the frames are written at once. The headers are `POST http /`.
+    let mut sent = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frame(SETTINGS, 0, 0, &[])].concat();
+    for stream in (1..400).step_by(2) {
+        sent.extend([frame(HEADERS, 4, stream, &[0x83, 0x86, 0x84]), frame(RESET, 0, stream, &[0, 0, 0, 8])].concat());
+    }
+    sent.extend(frame(PING, 0, 0, &[0; 8]));
+    let server = Server::tiny(|_| ()).await;
+    let mut connection = tokio::net::TcpStream::connect(&server.address).await.unwrap();
+    connection.write_all(&sent).await.unwrap();
+    let mut head = [0; 9];
+    while head[3..5] != [PING, 1] {
+        connection.read_exact(&mut head).await.unwrap();
+        assert_ne!(head[3], GOAWAY);
+        connection.read_exact(&mut vec![0; u16::from_be_bytes([head[1], head[2]]).into()]).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_browsers_pieces_give_the_uploads_transcript_for_each_new_file() {
     let server = Server::tiny(|_| ()).await;
     for name in ["live.webm", "live_aac.mp4"] {
@@ -151,7 +192,7 @@ async fn a_browsers_pieces_give_the_uploads_transcript_for_each_new_file() {
 #[tokio::test]
 async fn partials_come_during_speech_and_an_answer_ended_by_silence_is_ready_before_it_ends() {
     let server = Server::tiny(|_| ()).await;
-    let mut open = Open::new(&server, Start { partials: true, ..start() }).await.unwrap();
+    let mut open = Open::new(&server, Start { partials: true, ..ending_on_silence() }).await.unwrap();
     open.send(pieces(&phrase()[..12_000].repeat(2), 1 << 20)).await;
     assert!(matches!(open.next().await, Out::Partial(partial) if !partial.text.is_empty()));
     open.send(pieces(&silence(1.0), 1 << 20)).await;

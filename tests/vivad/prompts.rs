@@ -109,3 +109,17 @@ fn qwens_tokenizer_and_template_match_llama_cpp_and_transformers() {
         list::<u32>(&expected["tokens"])
     );
 }
+
+#[test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA")]
+fn earlier_reasoning_is_left_out_of_qwens_prompt() {
+    let source = text(data("qwen/qwen3_chat_template.jinja"));
+    let template = ChatTemplate::new(source, "", "", vocabulary(fixture("qwen3/model.gguf"))).unwrap();
+    let prompt = |reply: &str| {
+        let turns = [("user", "Hi"), ("assistant", reply), ("user", "<think>mine</think> Go on")];
+        let messages =
+            &turns.map(|(role, text)| Message { role: role.into(), content: text.into(), ..Default::default() });
+        template.prompt(Chat { messages, ..Chat::default() }, 4096).unwrap()
+    };
+    assert_eq!(prompt("<think>\nThey greet me.\n</think>\n\nHello"), prompt("Hello"));
+}

@@ -50,7 +50,7 @@ async fn llm_is_idle_after(server: &Server, steps: u64) -> u64 {
 #[tokio::test]
 async fn a_reply_is_what_generate_gives_and_its_prompt_was_read_while_the_person_spoke() {
     let server = Server::tiny(|_| ()).await;
-    let mut open = Open::new(&server, Start { end_silence_ms: Some(0), ..start() }).await.unwrap();
+    let mut open = Open::new(&server, start()).await.unwrap();
     // No space follows the message or precedes `after`, so tokens may span both seams.
     let request = GenerateRequest { messages: vec![message("user", &"이력서 a".repeat(30))], ..endless(20) };
     open.send(reply(request.clone(), "b?")).await;
@@ -156,7 +156,7 @@ async fn each_reply_ends_once_and_none_ends_the_interview() {
 #[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA and a download")]
 async fn a_reply_quotes_the_answer_and_the_resume_and_says_when_the_words_were_spoken() {
     let server = Server::start(&format!("{WHISPER_TINY}\n{}", table("llm", "qwen3"))).await;
-    let speech = [silence(2.0), samples(data("audio/en_jfk.flac"))].concat();
+    let speech = [silence(2.0), samples(data("audio/en_jfk.flac")), silence(4.0)].concat();
     let timed = server.transcribe(&speech, SpeechOptions { word_timestamps: true, ..Default::default() }).await;
     let words: Vec<_> = timed.segments.iter().flat_map(|segment| &segment.words).collect();
     let first = words.iter().position(|word| word.text == "country").unwrap();
@@ -167,8 +167,11 @@ async fn a_reply_quotes_the_answer_and_the_resume_and_says_when_the_words_were_s
     ]});
     let sources = [("resume".into(), "결제 시스템".into())].into();
     let mut open = Open::new(&server, start()).await.unwrap();
-    open.send(reply(GenerateRequest { sources, ..with_schema(schema, sampled(1, 99)) }, "")).await;
-    open.send([pieces(&speech, 1 << 20), end("")].concat()).await;
+    // The reply is asked for only after the speech has been settled.
+    open.send(pieces(&speech, 1 << 20)).await;
+    while !matches!(open.next().await, Out::Segment(_)) {}
+    let request = GenerateRequest { sources, ..with_schema(schema, sampled(1, 99)) };
+    open.send([reply(request, ""), end("")].concat()).await;
     let (_, Said::Done(done)) = next_reply(&mut open).await else { panic!() };
     let time = transcript::Interval { start_s: words[first].start_s, end_s: words[first + 1].end_s };
     assert_eq!(done.citations.iter().map(|one| one.time).collect::<Vec<_>>(), [Some(time), None]);
@@ -178,8 +181,9 @@ async fn a_reply_quotes_the_answer_and_the_resume_and_says_when_the_words_were_s
 async fn a_new_stream_goes_on_from_an_answers_resume_point() {
     let server = Server::tiny(|_| ()).await;
     let samples = [phrase(), silence(3.5), phrase()].concat();
-    let whole = answers(&server, start(), pieces(&samples, 3200)).await;
-    let resumed = answers(&server, Start { resume: whole[0].resume, ..start() }, pieces(&samples, 1 << 20)).await;
+    let whole = answers(&server, ending_on_silence(), pieces(&samples, 3200)).await;
+    let resumed =
+        answers(&server, Start { resume: whole[0].resume, ..ending_on_silence() }, pieces(&samples, 1 << 20)).await;
     let [before, after] = [&whole[1], &resumed[0]].map(|answer| {
         let transcript = answer.transcript.as_ref().unwrap();
         (transcript.duration_s, transcript.segments[0].start_s.round(), answer.resume)
@@ -211,4 +215,46 @@ async fn the_configs_prompts_are_cached_at_the_start_and_before_an_adapter_switc
     std::fs::write(server.path("models.toml"), config("qwen3/one_layer")).unwrap();
     server.admin().reload_adapters(ReloadAdaptersRequest {}).await.unwrap();
     assert!(uncached().await < 40);
+}
+
+#[tokio::test]
+async fn the_configs_prompts_are_cached_again_after_a_burst_has_filled_the_cache() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let system = "You interview. ".repeat(8);
+    std::fs::write(folder.path().join("system.txt"), &system).unwrap();
+    let config = format!("{}context = 256\nprompts = [{{ system = 'system.txt' }}]", table("llm", "qwen3"));
+    std::fs::write(folder.path().join("models.toml"), config).unwrap();
+    let server = Server::start_in(folder).await;
+    let burst = (0..32).map(|index| server.generate(GenerateRequest { cache_salt: index.to_string(), ..endless(200) }));
+    futures::future::try_join_all(burst).await.unwrap();
+    // A call would cache the prompt itself, so there is only one, after the server has had time to.
+    let mut steps = 0;
+    until(async || {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let now = server.status().await.models[0].batches;
+        std::mem::replace(&mut steps, now) == now
+    })
+    .await;
+    let messages = vec![message("system", &system), message("user", "?")];
+    let usage = server.generate(GenerateRequest { messages, ..ask("", 1) }).await.unwrap().usage.unwrap();
+    assert!(usage.cached_tokens >= 32, "{usage:?}");
+}
+
+#[tokio::test]
+async fn a_reply_has_its_memory_while_other_calls_hold_all_of_the_budget() {
+    let server = Server::tiny(|config| config.device.memory_budget = Some(vivad_engine::config::Size(3 << 30))).await;
+    let resume: String = (0..2000).map(|number| format!("{number}번 일 ")).collect();
+    let schema = json!({"type": "string", "maxLength": 20, "x-quote-from": "resume"});
+    let request = GenerateRequest { sources: [("resume".into(), resume)].into(), ..with_schema(schema, ask("", 40)) };
+    let budget = &server.engine.as_ref().unwrap().host_memory;
+    let taken = Vec::from_iter(std::iter::from_fn(|| budget.reserve(1 << 20).ok()));
+    refused(server.generate(request.clone()).await, Code::ResourceExhausted, &["memory_budget"]);
+    let turns = (0..16).map(async |_| {
+        let mut open = Open::new(&server, start()).await.unwrap();
+        open.send([reply(request.clone(), ""), pieces(&phrase(), 1 << 20), end("")].concat()).await;
+        next_reply(&mut open).await.1
+    });
+    let ends = futures::future::join_all(turns).await;
+    assert!(ends.iter().all(|last| matches!(last, Said::Done(_))), "{ends:?}");
+    drop(taken);
 }

@@ -51,6 +51,10 @@ function card(turn, index, view) {
     element("h2", "text", turn.question),
     element("p", "text answer", ...marked(turn.text, turn.marks ?? [], "answer")),
   ];
+  for (const text of turn.doubtful) parts.push(element("p", "note doubt", `This may not be what was said: “${text}”`));
+  if (turn.rejected_s) {
+    parts.push(element("p", "note doubt", `${turn.rejected_s.toFixed(1)} s of sound gave no text. It may have been speech.`));
+  }
   if (turn.pace) parts.push(paceLine(turn.pace, view.language));
   if (turn.expression) parts.push(figures(turn.expression, view.vision_model));
   if (turn.problem) parts.push(element("p", "problem", turn.problem));

@@ -129,7 +129,7 @@ async fn whispers_decoder_keeps_its_graphs_when_its_encoder_falls_back() {
 
 /// One answer of a recording and a face, with a reply that quotes it on an adapter.
 async fn take_a_turn(server: &Server) -> (stream_interview_response::Answer, Vec<f32>, GenerateResponse) {
-    let start = Start { end_silence_ms: Some(0), frame_embeddings: true, ..start() };
+    let start = Start { frame_embeddings: true, ..start() };
     let mut open = Open::new(server, start).await.unwrap();
     let face = Crop {
         image: read(data("images/face_astronaut.png")),

@@ -87,7 +87,6 @@ impl Saved {
             "the saved run has the profile `{}` and this one `{profile}`, {ADVICE}",
             self.profile
         );
-        ensure!(self.models.is_some() || profile != "config", "the saved run does not name its models, {ADVICE}");
         for (role, saved) in self.models.iter().flatten() {
             let own = models.get(role).unwrap_or(saved);
             ensure!(
@@ -100,6 +99,11 @@ impl Saved {
             );
         }
         Ok(())
+    }
+
+    /// A run that 0.1.0 made from a config file does not say, so no ratio to it can be given.
+    pub fn has_known_models(&self) -> bool {
+        self.models.is_some() || self.profile != "config"
     }
 
     pub fn value(&self, name: &str) -> Option<f64> {

@@ -178,7 +178,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         for mut figure in figures {
             limits.iter().for_each(|limits| limits.mark(&mut figure));
             figure.saved = saved.as_ref().and_then(|saved| saved.value(&figure.name));
-            output.show(&line(&figure))?;
+            output.show(&line(&figure, saved.as_ref().is_some_and(Saved::has_known_models)))?;
             report.figures.push(figure);
         }
         Ok(())
@@ -299,7 +299,7 @@ async fn serve(
     })
 }
 
-fn line(figure: &Figure) -> String {
+fn line(figure: &Figure, is_comparable: bool) -> String {
     let Figure { name, unit, value, against, baseline, speedup, limit, goal, saved, spread, real_time_factor } = figure;
     let decimals = |value: f64| if value.fract() == 0.0 { 0 } else { (2 - value.log10().floor() as i32).clamp(0, 6) };
     let number = |value: f64| format!("{value:.*}", decimals(value) as usize);
@@ -316,7 +316,10 @@ fn line(figure: &Figure) -> String {
             format!("{} {}", if figure.is_past_limit() { "PAST its limit of" } else { "limit" }, number(limit))
         }),
         goal.map(|goal| format!("goal {}", number(goal))),
-        saved.map(|saved| format!("{:.2}x the speed of the saved run", figure.speed_against(saved))),
+        saved.map(|saved| match is_comparable {
+            true => format!("{:.2}x the speed of the saved run", figure.speed_against(saved)),
+            false => format!("{} in the saved run, which does not name its models", number(saved)),
+        }),
     ];
     format!(
         "{name:<34} {:>7} {unit:<16} {}\n",

@@ -66,8 +66,8 @@ impl Script {
         let format =
             proto::AudioFormat { encoding: proto::audio_format::Encoding::PcmS16le.into(), ..Default::default() };
         let options = proto::SpeechOptions { language: self.language.clone(), ..Default::default() };
-        let start =
-            send::Start { format: Some(format), options: Some(options), end_silence_ms: Some(0), ..Default::default() };
+        let without_replies = self.listening.is_none();
+        let start = send::Start { format: Some(format), options: Some(options), without_replies, ..Default::default() };
         let mut due = Duration::ZERO;
         let mut messages = vec![(due, Message::Fixed(Sent::Start(start)))];
         for answer in 0..self.answers {

@@ -100,3 +100,23 @@ impl Source<'_> {
         Ok(file.set_len(self.size)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_another_process_has_finished_and_renamed_is_emptied_only_for_a_wrong_hash() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let [partial, target] = ["partial", "target"].map(|name| folder.path().join(name));
+        fs::write(&partial, "weights").unwrap();
+        let file = File::options().read(true).write(true).open(&partial).unwrap();
+        fs::rename(&partial, &target).unwrap();
+        let remote = &hf_hub::HFClient::new().unwrap().model("some", "model");
+        let right = crate::hex(&Sha256::digest("weights"));
+        for (size, sha256, is_right, length) in [(7, &right[..], true, 7), (8, &right, false, 7), (7, "00", false, 0)] {
+            let source = Source { remote, commit: "", file: "", size, sha256: Some(sha256) };
+            assert_eq!((source.verify(&file).is_ok(), target.metadata().unwrap().len()), (is_right, length));
+        }
+    }
+}
