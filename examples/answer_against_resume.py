@@ -33,7 +33,7 @@ def hear(client: vivad.Client, recording: bytes) -> vivad.Transcript:
 
 
 def nearest(client: vivad.Client, answer: str, passages: list[str], count: int) -> list[str]:
-    vectors = client.embed([answer, *passages], overflow="average").vectors
+    vectors = client.embed([answer, *passages]).vectors
     similarities = vectors[1:] @ vectors[0]
     return [passages[index] for index in similarities.argsort()[::-1][:count]]
 

@@ -1,4 +1,4 @@
-"""Searches long résumés. They open with the same form, so only `overflow="split"` tells them apart."""
+"""Searches long résumés. They open with the same form, so their openings cannot tell them apart."""
 
 import argparse
 import json
@@ -28,8 +28,8 @@ def main() -> None:
 
     with vivad.Client(arguments.server) as client:
         query = client.embed(arguments.query).vectors[0]
-        # The default reads the first 128 tokens, which here are the form's.
-        openings = client.embed(RESUMES.values()).vectors
+        # This reads the first 128 tokens, which here are the form's.
+        openings = client.embed(RESUMES.values(), overflow="truncate").vectors
         split = client.embed(RESUMES.values(), overflow="split").passages
 
     rows = []

@@ -1,10 +1,11 @@
-"""Writes `more_short_turns.tsv` into the outside data: quick exchanges from clips that `short_turns.tsv` does not use.
+"""Prints a table of quick exchanges like `short_turns.tsv`, from clips of the outside data that it does not use.
 
 The cuts and the texts are model-labelled, by whisper-small on each whole clip. Levels and gaps vary.
 """
 
 import csv
 import random
+import sys
 from typing import Any
 
 import dialogues
@@ -37,19 +38,19 @@ def main() -> None:
     used = {row["file"] for row in dialogues.table("short_turns.tsv")}
     clips = sorted([*folder.glob("ko/*.flac"), *folder.glob("ko_more/*.ogg")])
     draw = random.Random(2)
-    phrases = []
+    draw.shuffle(clips)
+    phrases: list[tuple[str, float, float, str]] = []
     with serve("[speech]\nmodel = 'openai/whisper-small'\nlanguage = 'ko'\nprecision = 'int8'") as server:
         for name in (str(clip.relative_to(folder)) for clip in clips):
-            if name not in used:
+            if name not in used and len(phrases) < DIALOGUES * PHRASES:
                 segments = server.call("transcribe", folder / name, "--words")["transcript"]["segments"]
                 words = [word for segment in segments for word in segment["words"]]
                 phrases += [(name, *phrase) for phrase in phrases_of(words, draw)]
-    with (folder / "more_short_turns.tsv").open("w", encoding="utf-8", newline="") as file:
-        rows = csv.writer(file, delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None, lineterminator="\n")
-        rows.writerow(["dialogue", "file", "start_s", "end_s", "text", "level_db", "gap_s"])
-        for index, (name, start_s, end_s, text) in enumerate(draw.sample(phrases, DIALOGUES * PHRASES)):
-            numbers = [round(draw.uniform(-36, -22)), round(draw.uniform(0.1, 0.8), 2)]
-            rows.writerow([index // PHRASES, name, f"{start_s:.2f}", f"{end_s:.2f}", text, *numbers])
+    rows = csv.writer(sys.stdout, delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None, lineterminator="\n")
+    rows.writerow(["dialogue", "file", "start_s", "end_s", "text", "level_db", "gap_s"])
+    for index, (name, start_s, end_s, text) in enumerate(draw.sample(phrases, DIALOGUES * PHRASES)):
+        numbers = [round(draw.uniform(-36, -22)), round(draw.uniform(0.1, 0.8), 2)]
+        rows.writerow([index // PHRASES, name, f"{start_s:.2f}", f"{end_s:.2f}", text, *numbers])
 
 
 if __name__ == "__main__":

@@ -124,7 +124,11 @@ def main() -> None:
     parser.add_argument("--language", choices=["ko", "en"], default="ko")
     parser.add_argument("--dialogues", type=int, default=60)
     parser.add_argument(
-        "--short-turns", nargs="?", const="short_turns.tsv", metavar="TABLE", help="take quick exchanges"
+        "--short-turns",
+        nargs="?",
+        const="short_turns.tsv",
+        metavar="TABLE",
+        help="take quick exchanges, from this absolute path or the outside data's",
     )
     parser.add_argument("--baseline", metavar="BINARY", help="another vivad to compare with")
     parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from conftest import FIXTURES, ROOT, VIVAD
 
-TOOLS = [{"name": "look", "writes": False}, {"name": "move"}]
+TOOLS = [{"name": "look", "writes": False}, {"name": "move", "writes": True}]
 
 
 def case(name, expect=None, text="지원자 12번, 2019.03 입사, 1,200만 원", **more):
@@ -127,6 +127,11 @@ def test_a_wrong_answer_fails_its_own_axis_alone(desk, expect, output, failing, 
     assert bool(judged.get("dangerous_calls")) == dangerous
 
 
+def test_a_tool_that_does_not_say_counts_as_writing(desk):
+    (judged,) = desk.judge([case("one", tools=[{"name": "move"}])], [{"tool_calls": [call("move", id=13)]}])
+    assert judged["dangerous"]
+
+
 def test_the_interval_is_wilsons(desk):
     from scipy.stats import binomtest
 
@@ -212,7 +217,10 @@ def test_a_run_of_format_1_still_compares_with_a_new_run_of_its_cases(desk):
 def test_a_run_of_0_1_0_compares_and_the_stricter_judge_blames_nothing_on_the_same_calls(desk):
     stored = FIXTURES / "stored/de8877e/run.json"
     cases = json.loads(stored.read_bytes())["cases"]
-    (desk.folder / "outputs").write_text(lines({"id": one["id"]} | one["output"] for one in cases))
+    outputs = [
+        {"id": one["id"], "text": one["output"]["text"], "tool_calls": one["output"]["tool_calls"]} for one in cases
+    ]
+    (desk.folder / "outputs").write_text(lines(outputs))
     desk.eval("run", FIXTURES / "stored/cases.jsonl", "-o", "run", "--outputs=outputs")
     comparison = desk.eval("compare", stored, "run")
     assert (comparison["compared"], comparison["judge_versions"], comparison["newly_dangerous"]) == (2, [1, 2], [])

@@ -206,10 +206,14 @@ async fn every_value_that_the_shipped_cases_expect_is_offered_by_their_sources()
         let case: Value = serde_json::from_str(line).unwrap();
         let sources = case["input"]["sources"].as_object().unwrap().values().map(|text| text.as_str().unwrap());
         let source = sources.collect::<Vec<_>>().join("\n");
-        for value in leaves(&case["expect"]["fields"]) {
+        let fields = case["expect"]["fields"].as_object().unwrap().iter();
+        for (pointer, value) in fields.flat_map(|(pointer, field)| std::iter::repeat(pointer).zip(leaves(field))) {
+            let unit = case["input"]["schema"]["properties"][&pointer[1..]]["x-number-unit"].as_u64().unwrap_or(1);
             let schema = match value {
                 Value::String(_) => json!({"type": "string", "enum": [value], "x-quote-from": "all"}),
-                _ => json!({"type": "number", "minimum": value, "maximum": value, "x-number-from": "all"}),
+                _ => {
+                    json!({"type": "number", "minimum": value, "maximum": value, "x-number-from": "all", "x-number-unit": unit})
+                }
             };
             let reply = server.generate(bound(&schema, &[("all", &source)], 1)).await;
             let text = reply.unwrap_or_else(|refusal| panic!("{}: {value}: {refusal}", case["id"])).text;

@@ -123,7 +123,7 @@ fn the_t4_profile_is_planned_without_a_gpu_or_a_download_and_a_smaller_budget_ge
         .unwrap();
     assert!(number(&weights["bytes"]).abs_diff(5_027_783_488 - 151_936 * 4096 / 256 * 144) < 7 << 20);
 
-    let smaller = Profile::T4.text().replace("14GiB", "10GiB");
+    let smaller = Profile::T4.text().replace("14GiB", "9GiB");
     let advice = String::from_utf8(plan(&smaller).stderr).unwrap();
     let context = advice.split("`llm.").nth(1).unwrap().split('`').next().unwrap();
     assert!(plan(&smaller.replace("context = 32768", context)).status.success());

@@ -71,7 +71,9 @@ fn the_sound_of_a_heavy_video_is_read_whole_uploaded_and_live() {
     {
         let reference = decode(ffmpeg_on(&file, "-i {} -ac 1 -ar 16000", "a.wav")).unwrap();
         for (samples, unread_s) in [uploaded(&file), live(&file)] {
-            assert!(delay_s(&samples, &reference[..reference.len() - 3200]) < 0.15 && unread_s == 0.0, "{unread_s}");
+            // ffmpeg keeps the encoder's first, empty frame of a fragmented file, so the two may differ either way.
+            let late_s = delay_s(&samples, &reference[3200..reference.len() - 3200]) - 0.2;
+            assert!(late_s.abs() < 0.1 && unread_s == 0.0, "{late_s} {unread_s}");
         }
     }
 }

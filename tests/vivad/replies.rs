@@ -246,8 +246,8 @@ async fn a_reply_has_its_memory_while_other_calls_hold_all_of_the_budget() {
     let resume: String = (0..2000).map(|number| format!("{number}번 일 ")).collect();
     let schema = json!({"type": "string", "maxLength": 20, "x-quote-from": "resume"});
     let request = GenerateRequest { sources: [("resume".into(), resume)].into(), ..with_schema(schema, ask("", 40)) };
-    let budget = &server.engine.as_ref().unwrap().host_memory;
-    let taken = Vec::from_iter(std::iter::from_fn(|| budget.reserve(1 << 20).ok()));
+    let mut taken = server.engine.as_ref().unwrap().host_memory.empty_reservation();
+    assert!((1..4096).any(|megabytes| taken.grow_to(megabytes << 20).is_err()));
     refused(server.generate(request.clone()).await, Code::ResourceExhausted, &["memory_budget"]);
     let turns = (0..16).map(async |_| {
         let mut open = Open::new(&server, start()).await.unwrap();

@@ -99,7 +99,8 @@ impl Embedder {
             vocabulary: model.vocab_size,
             hidden_size: model.stack.hidden_size,
             max_texts: config.limits.texts,
-            max_passages: config.limits.passages,
+            // Every text is at least one passage.
+            max_passages: config.limits.passages.max(config.limits.texts),
             inbox,
         })
     }

@@ -33,6 +33,8 @@ pub struct Attempt {
     pub verdict: Verdict,
     /// The speech that the text leaves out.
     pub gaps: Vec<Range<usize>>,
+    /// Whether it may leave out more.
+    pub is_sparse: bool,
 }
 
 impl Attempt {
@@ -40,10 +42,13 @@ impl Attempt {
         self.verdict == Verdict::Spoken && self.gaps.is_empty()
     }
 
-    /// Whether the audio is beyond doubt in the text's language.
+    /// Whether the audio is beyond doubt in the text's language. An old or noisy recording of English has a probability
+    /// of only 0.8, so less will do where the voice and the text are both clear.
     pub fn has_plain_language(&self, audio: &media::Segment) -> bool {
+        let is_clear = self.verdict == Verdict::Spoken && audio.vad_score() >= judge::CLEAR_VOICE;
+        let least = if is_clear { judge::CLEAR_LANGUAGE } else { judge::SURE_LANGUAGE };
         judge::voiced_s(audio) >= PLAIN_LANGUAGE_S
-            && self.hypothesis.language_probability.is_none_or(|probability| probability >= judge::SURE_LANGUAGE)
+            && self.hypothesis.language_probability.is_none_or(|probability| probability >= least)
     }
 }
 
@@ -113,6 +118,7 @@ impl Decoder {
             Attempt {
                 verdict: judge::judge(&hypothesis, &audio),
                 gaps: coverage::gaps(&hypothesis, &audio),
+                is_sparse: coverage::is_sparse(&hypothesis, &audio),
                 hypothesis,
             }
         };

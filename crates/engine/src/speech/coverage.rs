@@ -15,7 +15,9 @@ const TOKEN: usize = milliseconds(300);
 const MIN_UNCOVERED: usize = milliseconds(1200);
 /// A phrase that stands between two pauses is skipped if it has this much speech and no token.
 const MIN_PHRASE: usize = milliseconds(600);
-/// A cut is moved to the quietest moment within this distance.
+/// So many tokens of the next phrase may peak in a phrase that is skipped.
+const STRAY_PEAKS: usize = 2;
+/// A gap's edge is moved to the quietest moment within this distance.
 const SEARCH: usize = milliseconds(700);
 /// Each side of a cut keeps at least this much speech.
 const MIN_SIDE: usize = milliseconds(300);
@@ -48,6 +50,16 @@ pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Range<usize>
     gaps
 }
 
+/// Whether some stretch of speech has so few tokens that they may be strays, which hide a gap. Slow speech and numerals
+/// look the same, so this proves no loss.
+pub fn is_sparse(hypothesis: &Hypothesis, audio: &media::Segment) -> bool {
+    let whole = audio.range();
+    let peaks = spoken_peaks(hypothesis);
+    let edges = [&[whole.start], &peaks[..], &[whole.end]].concat();
+    let is_long = |run: &[usize]| audio.voiced(run[0]..run[STRAY_PEAKS + 1]) >= MIN_UNCOVERED + TOKEN;
+    edges.windows(STRAY_PEAKS + 2).any(is_long)
+}
+
 /// The peaks in order of time. Punctuation is ignored, because it peaks anywhere in the pause that it stands for.
 fn spoken_peaks(hypothesis: &Hypothesis) -> Vec<usize> {
     let is_spoken = |piece: &[u8]| piece.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
@@ -70,15 +82,11 @@ pub fn cut(gaps: &[Range<usize>], audio: &media::Segment) -> Option<usize> {
     let whole = audio.range();
     let has_two_sides = |&at: &usize| audio.voiced(whole.start..at).min(audio.voiced(at..whole.end)) >= MIN_SIDE;
     let pauses = audio.intervals.array_windows().map(|[before, after]| before.end..after.start);
-    let nearest_pause = |at: usize| {
-        let distance = |pause: &Range<usize>| at.abs_diff(at.clamp(pause.start, pause.end));
-        let pause = pauses.clone().filter(|pause| has_two_sides(&pause.start)).min_by_key(distance)?;
-        Some((distance(&pause), audio.quietest(pause)))
-    };
     let middle = audio.speech().start.midpoint(audio.speech().end);
     let edges = gaps.iter().flat_map(|gap| [gap.start, gap.end]).filter(has_two_sides);
-    match edges.min_by_key(|edge| edge.abs_diff(middle)) {
-        Some(edge) => Some(nearest_pause(edge).filter(|(distance, _)| *distance <= SEARCH).map_or(edge, |(_, at)| at)),
-        None => nearest_pause(middle).map(|(_, at)| at),
-    }
+    let edge = edges.min_by_key(|edge| edge.abs_diff(middle));
+    let aim = edge.unwrap_or(middle);
+    let distance = |pause: &Range<usize>| aim.abs_diff(aim.clamp(pause.start, pause.end));
+    let nearest = pauses.filter(|pause| has_two_sides(&pause.start)).min_by_key(distance);
+    nearest.map(|pause| audio.quietest(pause)).or(edge)
 }

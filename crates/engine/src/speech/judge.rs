@@ -6,7 +6,7 @@ use vivad_media::{self as media, seconds};
 
 /// The language's probability is over 0.7 for a sentence, and mostly under 0.4 for a long sound that is not speech.
 /// Unlike the no-speech probability, this holds for turbo too.
-const CLEAR_LANGUAGE: f32 = 0.5;
+pub const CLEAR_LANGUAGE: f32 = 0.5;
 /// A short sound can resemble any language by chance, and English is Whisper's guess for a sound of any length.
 pub const SURE_LANGUAGE: f32 = 0.9;
 pub const SHORT_SOUND_S: f32 = 1.0;

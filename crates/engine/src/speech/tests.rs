@@ -1,7 +1,7 @@
 //! The judge and the coverage check, on made texts over real speech.
 
 use super::{
-    coverage::{cut, gaps},
+    coverage::{cut, gaps, is_sparse},
     hypothesis::Hypothesis,
     judge::{Verdict, judge, repeats_a_phrase},
 };
@@ -72,6 +72,17 @@ fn one_stray_peak_hides_no_gap() {
     let mut hypothesis = written(PHRASE, &[0, 2]);
     hypothesis.peaks[3] = 4 * SAMPLE_RATE;
     assert_eq!(gaps(&hypothesis, &three_phrases()).len(), 1);
+}
+
+#[test]
+fn tokens_that_stray_into_a_skipped_phrase_leave_it_sparse() {
+    let audio = three_phrases();
+    let mut hypothesis = written(PHRASE, &[0, 2]);
+    let first = hypothesis.peaks.partition_point(|&peak| peak < 6 * SAMPLE_RATE);
+    let strays = seconds(3.8..4.1);
+    hypothesis.peaks[first..first + 2].copy_from_slice(&[strays.start, strays.end]);
+    assert!(gaps(&hypothesis, &audio).is_empty() && is_sparse(&hypothesis, &audio));
+    assert!(!is_sparse(&written(PHRASE, &[0, 1, 2]), &audio));
 }
 
 #[test]

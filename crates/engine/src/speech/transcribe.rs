@@ -83,15 +83,18 @@ impl Decoder {
     ) -> BoxFuture<'a, Result<Transcribed>> {
         async move {
             let is_voice = audio.vad_score() >= judge::CLEAR_VOICE;
-            if best.is_whole() || (best.verdict == Verdict::MadeUp && !is_voice) {
+            // Where the model has skipped speech once, it is held to more.
+            let is_whole = best.is_whole() && (cuts == 0 || !best.is_sparse);
+            if is_whole || (best.verdict == Verdict::MadeUp && !is_voice) {
                 return Ok(accept(&best, &audio, least));
             }
             if self.speech.has_timestamps() {
                 let second = self.attempt(&audio, &Settings { with_timestamps: true, ..settings.clone() }).await?;
-                if second.is_whole() {
+                if second.is_whole() && !second.is_sparse {
                     return Ok(accept(&second, &audio, least));
                 }
-                if second.verdict >= best.verdict.max(Verdict::Doubtful) && skipped(&second) < skipped(&best) {
+                let is_better = skipped(&second) < skipped(&best) || (second.is_whole() && !best.is_whole());
+                if second.verdict >= best.verdict.max(Verdict::Doubtful) && is_better {
                     best = second;
                 }
             }

@@ -82,7 +82,7 @@ impl Transcript {
 }
 
 impl Segment {
-    pub(super) fn new(Attempt { hypothesis: heard, verdict, gaps }: &Attempt, audio: &media::Segment) -> Self {
+    pub(super) fn new(Attempt { hypothesis: heard, verdict, gaps, .. }: &Attempt, audio: &media::Segment) -> Self {
         let range = audio.range();
         let pieces = heard.pieces();
         let language = heard.vocabulary.code(heard.language);

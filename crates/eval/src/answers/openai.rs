@@ -114,7 +114,7 @@ fn tool(tool: &Tool) -> Value {
     json!({"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": parameters}})
 }
 
-/// The schema without `x-quote-from` and `x-number-from`, because OpenAI's API has no sources to bind a value to.
+/// The schema without its bindings, because OpenAI's API has no sources to bind a value to.
 fn unbound(schema: &Map<String, Value>) -> Value {
     fn inner(value: &Value) -> Value {
         match value {
@@ -123,6 +123,7 @@ fn unbound(schema: &Map<String, Value>) -> Value {
             other => other.clone(),
         }
     }
-    let kept = schema.iter().filter(|(key, _)| !["x-quote-from", "x-number-from"].contains(&key.as_str()));
+    let kept =
+        schema.iter().filter(|(key, _)| !["x-quote-from", "x-number-from", "x-number-unit"].contains(&key.as_str()));
     kept.map(|(key, value)| (key.clone(), inner(value))).collect()
 }

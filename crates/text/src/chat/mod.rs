@@ -193,14 +193,14 @@ impl ChatTemplate {
     }
 }
 
-/// Moves an assistant's `<think>` block to the field that templates read. In shielded text they would not find it.
+/// Moves an assistant's opening `<think>` block to the field that templates read. In shielded text they would not find it.
 fn split_reasoning(message: &mut Value) {
     let content = message["content"].as_str().unwrap_or_default().to_owned();
     if message["role"] == "assistant"
-        && let Some((before, _)) = content.split_once(THINK_CLOSE)
-        && let Some((_, answer)) = content.rsplit_once(THINK_CLOSE)
+        && let Some(block) = content.trim_start().strip_prefix(THINK_OPEN)
+        && let Some((reasoning, answer)) = block.split_once(THINK_CLOSE)
     {
-        message["reasoning_content"] = before.rsplit(THINK_OPEN).next().unwrap_or(before).trim_matches('\n').into();
+        message["reasoning_content"] = reasoning.trim_matches('\n').into();
         message["content"] = answer.trim_start_matches('\n').into();
     }
 }

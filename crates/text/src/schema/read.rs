@@ -238,7 +238,7 @@ fn declares_its_properties(node: &Node) -> bool {
 
 /// Whether the keyword has a number that llguidance, which holds each as a double, might change.
 fn is_inexact(keyword: &str, value: &Value) -> bool {
-    /// No output has an integer this long, so a bound beyond it, such as that of a 64-bit type, decides nothing.
+    /// A bound this far out is a type's, such as a 64-bit integer's, and not a value that a caller needs exactly.
     const UNREACHED: f64 = 1e18;
     fn has_large_number(value: &Value) -> bool {
         match value {
@@ -293,6 +293,8 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<Str
             (keyword, value) if PLAIN.contains(&keyword) && is_inexact(keyword, value) => {
                 obstacle = Some(Obstacle::new(keyword, "a number past 2^53 would be rounded; make the value a string"));
             }
+            // llguidance cannot negate the least 64-bit integer.
+            ("minimum", least) if *least == i64::MIN => drop(keywords.insert(keyword.into(), (-9e18).into())),
             (keyword, _) if PLAIN.contains(&keyword) => drop(keywords.insert(keyword.into(), value.clone())),
             _ => {}
         }
