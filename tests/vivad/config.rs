@@ -76,6 +76,7 @@ fn a_wrong_config_or_model_is_named_with_what_to_do() {
         (format!("{llm}contxt = 5"), ["line 3", "contxt"]),
         (format!("{llm}[device]\nmemory_budget = 14"), ["line 4", "14GiB"]),
         (format!("{llm}[device]\nmemory_budget = '100MiB'"), ["100.0 MiB", "raise `device.memory_budget`"]),
+        (format!("server.allowed_origins = ['*.example.com']\n{llm}"), ["allowed_origins", "list each site"]),
         (format!("{llm}context = 5000"), ["5000", "4096"]),
         (format!("{llm}default_adapter = 'chat'"), ["`chat`", "[llm.adapters]"]),
         (format!("{llm}file = 'other.gguf'"), ["has no", "other.gguf"]),

@@ -22,7 +22,7 @@ impl Lane {
     fn weight(self) -> f64 {
         match self {
             Self(Priority::Awaited | Priority::Reply, _) => 128.0,
-            Self(Priority::Frame, _) => 64.0,
+            Self(Priority::Frame, _) => 256.0,
             Self(Priority::Live, _) => 24.0,
             Self(Priority::Normal, _) => 8.0,
             // A prompt that is prefilled ahead is sure to be needed, and a draft transcript is not.

@@ -223,6 +223,10 @@ impl Config {
         let mut config: Self = toml::from_str(text).map_err(|error| text::without_values(&error, text))?;
         config.migrate();
         ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
+        for origin in config.server.allowed_origins.iter().map(|origin| origin.trim()).filter(|origin| *origin != "*") {
+            let host = origin.rsplit("://").next().unwrap_or(origin).trim_end_matches('/');
+            ensure!(!host.contains(['*', '/']), "`server.allowed_origins` takes no pattern or path; list each site");
+        }
         ensure!(config.limits.open_calls > 0, "`limits.open_calls` is 0, which would refuse every call");
         config.roles().try_for_each(|role| config.runner(role).check(role))?;
         if let Some(llm) = &mut config.llm {

@@ -134,7 +134,8 @@ fn window_s(audio: &media::Segment, settings: &Settings) -> usize {
 fn other_language(hypothesis: &Hypothesis, audio: &media::Segment) -> Option<u32> {
     let is_unlikely = hypothesis.language_probability? < UNLIKELY_LANGUAGE;
     let other = hypothesis.likeliest_language?;
-    (is_unlikely && Some(other) != hypothesis.language && judge::voiced_s(audio) >= PLAIN_LANGUAGE_S).then_some(other)
+    let is_speech = judge::voiced_s(audio) >= PLAIN_LANGUAGE_S && audio.vad_score() >= judge::CLEAR_VOICE;
+    (is_unlikely && is_speech && Some(other) != hypothesis.language).then_some(other)
 }
 
 /// The settings for a second try, if the first is in doubt and there is anything to change: the full window, and no

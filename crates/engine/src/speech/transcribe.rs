@@ -1,6 +1,6 @@
 //! One segment from audio to checked text.
 //!
-//! Whisper hears a fragment badly, so skipped speech is never decoded by itself while there is another way. A text
+//! Whisper hears a fragment badly, so clear speech that was skipped is never decoded alone while there is another way. A text
 //! that fails the judge or the coverage check is written again with timestamp tokens. If that fails too, the audio is
 //! cut at a pause, and each side starts over.
 
@@ -88,6 +88,9 @@ impl Decoder {
             if is_whole || (best.verdict == Verdict::MadeUp && !is_voice) {
                 return Ok(accept(&best, &audio, least));
             }
+            if best.verdict == Verdict::Spoken && self.are_only_sounds(&best.gaps, &audio, settings).await? {
+                return Ok(accept(&best, &audio, least));
+            }
             if self.speech.has_timestamps() {
                 let second = self.attempt(&audio, &Settings { with_timestamps: true, ..settings.clone() }).await?;
                 if second.is_whole() && !second.is_sparse {
@@ -119,6 +122,27 @@ impl Decoder {
             Ok(if is_worse { accept(&best, &audio, least) } else { parts })
         }
         .boxed()
+    }
+
+    /// Whether there are gaps, and none holds speech. A cough beside an answer then costs one more pass, and not three.
+    async fn are_only_sounds(
+        &mut self,
+        gaps: &[Range<usize>],
+        audio: &media::Segment,
+        settings: &Settings,
+    ) -> Result<bool> {
+        let sounds: Vec<_> = gaps.iter().filter_map(|gap| audio.part(gap.clone())).collect();
+        if sounds.is_empty() || sounds.iter().any(|sound| sound.vad_score() >= judge::CLEAR_VOICE) {
+            return Ok(false);
+        }
+        let draft = self.draft.clone();
+        for sound in sounds {
+            if self.attempt(&sound.into(), settings).await?.verdict > Verdict::MadeUp {
+                self.draft = draft;
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 

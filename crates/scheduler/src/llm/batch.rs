@@ -18,7 +18,7 @@ const PREFILL_STRETCH: f64 = 2.0;
 /// to this much context, which is about four usual ones. More replies, or longer ones, are near their slowest rate, and
 /// it may then stretch their step by only `CROWDED_STRETCH`. Both were chosen in the simulation, on a T4's costs.
 const UNCROWDED_CONTEXT: f64 = 12_500.0;
-const CROWDED_STRETCH: f64 = 1.5;
+const CROWDED_STRETCH: f64 = 1.35;
 /// Work of a lower priority may make a step this many times as long. That leaves room on a GPU, where reading the
 /// weights takes as long as computing about 20 rows, and a bucket has 24.
 const SPARE_ROWS_STRETCH: f64 = 1.12;

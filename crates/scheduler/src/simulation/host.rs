@@ -16,7 +16,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// `cargo bench --bench host` on a Xeon at 2.6 GHz. Retries add 2.3% to the time of read speech.
+    /// `cargo bench --bench host` on a Xeon at 2.6 GHz. Turbo decoded 2 of 67 segments of read speech twice.
     pub const MEASURED: Self =
-        Self { mel_ms: 0.5, word_times_ms: 14.0, reply_ms: [4.0, 0.15], token_trip_ms: 0.2, segments_for_a_retry: 43 };
+        Self { mel_ms: 0.5, word_times_ms: 14.0, reply_ms: [4.0, 0.15], token_trip_ms: 0.2, segments_for_a_retry: 33 };
 }

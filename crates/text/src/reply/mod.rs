@@ -93,7 +93,7 @@ impl Reply {
         let ReplyOptions { max_tokens, mut stop, think, max_reasoning_tokens } = options;
         // Clients list special tokens, such as the one that ends a turn. Those cut no constrained output short.
         let is_special = |stop: &str| compiler.vocabulary.markup(stop).is_some();
-        stop.retain(|stop| !stop.is_empty() && !(grammar.constrained && is_special(stop)));
+        stop.retain(|stop| !(stop.is_empty() || (grammar.constrained && is_special(stop))));
         if grammar.constrained && !stop.is_empty() {
             refuse!("`stop` could cut a constrained output short; leave out one or the other");
         }

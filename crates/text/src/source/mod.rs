@@ -209,6 +209,23 @@ mod tests {
     }
 
     #[test]
+    fn a_unit_in_brackets_or_at_the_end_of_a_range_counts() {
+        for text in ["연봉 4,500(만원)", "연봉(만원) 4,500", "연봉 [만 원]: 4,500", "45,000 (천원)", "0.45(억원)"]
+        {
+            assert_eq!(numbers(text), [4.5e7], "{text}");
+        }
+        assert_eq!(numbers("(단위: 백만원) 2023 120, 매출(억원) 2024년"), [2023.0, 120.0, 2024.0]);
+        assert_eq!(numbers("8천~1억, 8,000~1억 원, 5천에서 6천만원"), [8e7, 1e8, 8e7, 1e8, 5e7, 6e7]);
+        assert_eq!(numbers("3에서 4억, 4,000부터 4,500만원까지, 0에서 10만"), [3e8, 4e8, 4e7, 4.5e7, 0.0, 1e5]);
+    }
+
+    #[test]
+    fn words_bullets_and_hangul_fillers_are_spaces() {
+        check_quotes("\u{f0b7}Java\u{f0a7}Python\u{3164}Go", &["Java", "Python", "Go", "Python Go"], &[]);
+        assert_eq!(numbers("1억 \u{f0b7} 2천만 원"), [1e8, 2e7]);
+    }
+
+    #[test]
     fn a_wrapped_amount_is_one_and_a_blank_line_a_bullet_or_a_tab_parts_it() {
         for space in ["\n", "\r\n", "  ", "\u{3000}", " \n "] {
             assert_eq!(numbers(&format!("1억{space}2천만 원, 4,500{space}만원")), [1.2e8, 4.5e7], "{space:?}");

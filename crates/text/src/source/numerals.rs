@@ -37,6 +37,9 @@ static YEAR_AND_MONTH: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:19|20)[0-9
 /// A factor in English, as in `10k` and `3 million`.
 static FACTOR: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^(?-u)(?:([kK]| ?(?i:thousand))|(M| ?(?i:million|mn))|(B| ?(?i:billion|bn)))\b"));
+/// A form's unit, as in `4,500(만원)`, or a table's, as in `(단위: 천원)`.
+static BRACKETED_UNIT: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"[(\[（](단위 ?:? ?)?([십백천만억]{1,3}) ?(?:원|달러|명)[)\]）]"));
 /// What follows the first letters of a name such as `S3`, `GPT-4` or `Qwen2.5-7B`.
 static REST_OF_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^[0-9]+(?:[.][0-9]+)*(?:[-_]?[A-Za-z]+|[-_][0-9]+)*"));
 
@@ -70,7 +73,34 @@ pub fn find(text: &str) -> Vec<Numeral> {
         }
         at = numerals[count..].iter().map(|numeral| numeral.bytes.end).fold(end, usize::max);
     }
-    numerals
+    with_bracketed_units(text, numerals)
+}
+
+/// A unit in brackets is no number. It multiplies the bare digits just before it, or else those just after it. Which
+/// numbers a table's unit is meant for cannot be told.
+fn with_bracketed_units(text: &str, mut numerals: Vec<Numeral>) -> Vec<Numeral> {
+    let mut is_a_unit = vec![false; numerals.len()];
+    for found in BRACKETED_UNIT.captures_iter(text) {
+        let brackets = found.get_match().range();
+        let [first, after] =
+            [brackets.start, brackets.end].map(|at| numerals.partition_point(|numeral| numeral.bytes.end <= at));
+        is_a_unit[first..after].fill(true);
+        let is_bare = |index: &usize| parse(&text[numerals[*index].bytes.clone()]).is_some();
+        let ends_before = |index: &usize| matches!(&text[numerals[*index].bytes.end..brackets.start], "" | " ");
+        let starts_after = |index: &usize| {
+            numerals.get(*index).is_some_and(|Numeral { bytes, .. }| {
+                matches!(text.get(brackets.end..bytes.start), Some("" | " " | ":" | ": " | " : "))
+                    && !text[bytes.end..].starts_with(char::is_alphabetic)
+            })
+        };
+        let counted = first.checked_sub(1).filter(ends_before).or(Some(after).filter(starts_after)).filter(is_bare);
+        if let Some(index) = counted.filter(|_| found.get(1).is_none())
+            && let Some(amount) = read_amount(&format!("{}{}", &text[numerals[index].bytes.clone()], &found[2]), 0)
+        {
+            numerals[index].value = amount.value;
+        }
+    }
+    numerals.into_iter().zip(is_a_unit).filter_map(|(numeral, is_a_unit)| (!is_a_unit).then_some(numeral)).collect()
 }
 
 /// Whether digits belong to the Latin name before them. An attached counter makes them a number, as in `TOEIC900점`.
@@ -164,10 +194,14 @@ fn with_its_half(text: &str, numeral: Numeral) -> Numeral {
 }
 
 fn after_range_sign(text: &str) -> Option<&str> {
-    Some(text.trim_start().strip_prefix(['~', '～', '∼', '-', '–'])?.trim_start())
+    let text = text.trim_start();
+    ["~", "～", "∼", "〜", "-", "–", "에서", "부터", "내지"]
+        .iter()
+        .find_map(|sign| text.strip_prefix(sign))
+        .map(str::trim_start)
 }
 
-/// A range names its units once: `4~5천만` starts at 4천만.
+/// A range names its units once: `4~5천만` starts at 4천만, and `8천~1억` at 8천만.
 fn with_units_of_its_range(text: &str, first: Numeral) -> Numeral {
     let completed = || {
         let rest = after_range_sign(&text[first.bytes.end..])?;
@@ -176,9 +210,12 @@ fn with_units_of_its_range(text: &str, first: Numeral) -> Numeral {
             let written = &text[numeral.bytes.clone()];
             &written[written.trim_end_matches(UNITS).len()..]
         });
-        let missing = units.strip_prefix(own).filter(|missing| !missing.is_empty())?;
-        let value = read_amount(&format!("{}{missing}", &text[first.bytes.clone()]), 0)?.value;
-        (value < last.value).then_some(value)
+        let with = |missing: &str| {
+            let value = read_amount(&format!("{}{missing}", &text[first.bytes.clone()]), 0)?.value;
+            (first.value < value && value < last.value).then_some(value)
+        };
+        let in_the_unit_below = || with("만").filter(|value| last.value >= 1e8 && 10.0 * value >= last.value);
+        units.strip_prefix(own).and_then(with).or_else(in_the_unit_below)
     };
     Numeral { value: completed().unwrap_or(first.value), ..first }
 }

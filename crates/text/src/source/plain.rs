@@ -18,13 +18,13 @@ pub fn normalize(original: &str) -> (String, Vec<u32>) {
         let continues = |c: char| match first {
             // The line was broken inside a word.
             SOFT_HYPHEN => c == '\r' || c == '\n',
-            _ if first.is_whitespace() => c.is_whitespace() || is_unseen(c, " "),
+            _ if is_space(first) => is_space(c) || is_unseen(c, " "),
             _ => is_combining_mark(c) || (VOWEL_AND_FINAL_JAMO.contains(&c) && c != 'ᆞ'),
         };
         let (cluster, later) = rest.split_at(rest.len() - rest[first.len_utf8()..].trim_start_matches(continues).len());
         match first {
             _ if is_unseen(first, &text) => {}
-            _ if first.is_whitespace() => text.push(if is_a_break(cluster) { '\n' } else { ' ' }),
+            _ if is_space(first) => text.push(if is_a_break(cluster) { '\n' } else { ' ' }),
             'ﬀ'..='ﬆ' => text.extend(cluster.nfkc()),
             _ => text.extend(cluster.nfc()),
         }
@@ -36,8 +36,20 @@ pub fn normalize(original: &str) -> (String, Vec<u32>) {
     (text, origins)
 }
 
+/// Word's bullets come out of a PDF as private characters of its symbol fonts.
+fn is_a_bullet(c: char) -> bool {
+    ('\u{f020}'..='\u{f0ff}').contains(&c)
+}
+
+/// The Hangul fillers are blanks too.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() || is_a_bullet(c) || matches!(c, '\u{3164}' | '\u{ffa0}')
+}
+
 fn is_a_break(space: &str) -> bool {
-    space.contains(['\t', '\u{2029}']) || space.matches('\n').count().max(space.matches('\r').count()) > 1
+    space.contains(['\t', '\u{2029}'])
+        || space.contains(is_a_bullet)
+        || space.matches('\n').count().max(space.matches('\r').count()) > 1
 }
 
 fn is_unseen(c: char, before: &str) -> bool {
