@@ -268,6 +268,7 @@ impl Sum {
 
     /// Adds the part, or returns `false` if it cannot come next.
     fn add(&mut self, part: Part) -> bool {
+        let has_count = self.group > 0.0 || self.digit.is_some();
         match part {
             Part::Digits(value) | Part::SinoDigit(value) | Part::NativeDigit(value) => {
                 return self.digit.replace(value).is_none() && value < self.last_small.min(self.last_large);
@@ -281,8 +282,8 @@ impl Sum {
                 self.last_small = unit;
             }
             // Only 만 stands without a digit.
-            Part::LargeUnit(unit) if unit < self.last_large && (self.value() > self.total || unit == 1e4) => {
-                let count = if self.value() > self.total { self.group + self.digit.unwrap_or(0.0) } else { 1.0 };
+            Part::LargeUnit(unit) if unit < self.last_large && (has_count || unit == 1e4) => {
+                let count = if has_count { self.group + self.digit.unwrap_or(0.0) } else { 1.0 };
                 *self = Self { total: self.total + (count * unit).round(), last_large: unit, ..Self::EMPTY };
             }
             _ => return false,
