@@ -139,7 +139,7 @@ async fn take_a_turn(server: &Server) -> (stream_interview_response::Answer, Vec
     let mut vector = None;
     for _ in 0..10 {
         open.send(vec![Event::Frame(Frame { crop: Some(face.clone()), ..Default::default() })]).await;
-        if let Ok(Out::Frame(frame)) = tokio::time::timeout(std::time::Duration::from_secs(10), open.next()).await {
+        if let Ok(Out::Frame(frame)) = tokio::time::timeout(std::time::Duration::from_secs(60), open.next()).await {
             vector = frame.features.map(|features| features.embedding);
             break;
         }

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 use tokio::{task::JoinSet, time::timeout};
+use vivad_scheduler::Cost;
 
 const IN_FLIGHT: usize = 8;
 
@@ -16,6 +17,8 @@ pub struct FrameContext {
     pub events: Events,
     pub host_memory: MemoryBudget,
     pub with_embeddings: bool,
+    /// The cost of a step of the ViT.
+    pub cost: Cost,
 }
 
 enum Outcome {
@@ -48,19 +51,18 @@ impl Frames {
         }
         let FrameContext { vision, events, with_embeddings, .. } = self.context.clone();
         let answer = self.answer;
+        // The time of a frame's own step is not waiting. It counts twice, since a slow device's steps vary.
+        let Cost { fixed_ms, unit_ms, .. } = self.context.cost;
+        let patience = Duration::from_millis((STALE_FRAME_MS + 2.0 * (fixed_ms + unit_ms)) as u64);
         self.running.spawn(async move {
             let _reservation = reservation;
             let mut features = match vision {
                 None => Err("this server has no vision model".to_owned()),
-                Some(vision) => {
-                    match timeout(Duration::from_millis(STALE_FRAME_MS as u64), vision.infer(vec![crop], Some(awaited)))
-                        .await
-                    {
-                        Ok(Ok(mut read)) => read.remove(0).0,
-                        Ok(Err(error)) => Err(error.to_string()),
-                        Err(_) => return Outcome::Dropped,
-                    }
-                }
+                Some(vision) => match timeout(patience, vision.infer(vec![crop], Some(awaited))).await {
+                    Ok(Ok(mut read)) => read.remove(0).0,
+                    Ok(Err(error)) => Err(error.to_string()),
+                    Err(_) => return Outcome::Dropped,
+                },
             };
             let outcome = features.as_mut().map_or(Outcome::Unreadable, |CropFeatures { features, is_blank }| {
                 features.embedding.truncate(if with_embeddings { usize::MAX } else { 0 });
@@ -106,6 +108,7 @@ mod tests {
             events,
             host_memory: MemoryBudget::default(),
             with_embeddings: false,
+            cost: Cost::default(),
         };
         let mut frames = Frames::new(context, 0);
         for _ in 0..IN_FLIGHT + 3 {

@@ -213,6 +213,7 @@ impl Interview {
             events: events.clone(),
             host_memory: engine.host_memory.live(),
             with_embeddings: options.frame_embeddings,
+            cost: engine.costs().crops,
         };
         let failure = Arc::<OnceLock<Error>>::default();
         let mut replies = Replies::new(engine.clone(), events.clone(), failure.clone());
