@@ -37,7 +37,7 @@ def main() -> None:
     folder = data() / "audio"
     used = {row["file"] for row in dialogues.table("short_turns.tsv")}
     clips = sorted([*folder.glob("ko/*.flac"), *folder.glob("ko_more/*.ogg")])
-    draw = random.Random(2)
+    draw = random.Random(3)
     draw.shuffle(clips)
     phrases: list[tuple[str, float, float, str]] = []
     with serve("[speech]\nmodel = 'openai/whisper-small'\nlanguage = 'ko'\nprecision = 'int8'") as server:

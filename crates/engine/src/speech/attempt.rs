@@ -25,27 +25,34 @@ use vivad_scheduler::{FULL_WINDOW_S, fitted_window_s};
 const PLAIN_LANGUAGE_S: f32 = 1.5;
 /// Another language is tried where the stated one is less likely than this.
 const UNLIKELY_LANGUAGE: f32 = 0.1;
-/// A short window's text is tried again below this mean log-probability.
-const SURE: f32 = -0.6;
 
 pub struct Attempt {
     pub hypothesis: Hypothesis,
     pub verdict: Verdict,
     /// The speech that the text leaves out.
     pub gaps: Vec<Range<usize>>,
-    /// Whether it may leave out more.
-    pub is_sparse: bool,
+    /// Where the text is too thin for the speech, and so may leave some out.
+    pub thin_stretch: Option<Range<usize>>,
 }
 
 impl Attempt {
-    pub fn is_whole(&self) -> bool {
+    pub fn has_no_fault(&self) -> bool {
         self.verdict == Verdict::Spoken && self.gaps.is_empty()
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.has_no_fault() && self.thin_stretch.is_none()
+    }
+
+    /// The speech that is missing, or else the speech that may be.
+    pub fn suspects(&self) -> &[Range<usize>] {
+        if self.gaps.is_empty() { self.thin_stretch.as_slice() } else { &self.gaps }
     }
 
     /// Whether the audio is beyond doubt in the text's language. An old or noisy recording of English has a probability
     /// of only 0.8, so less will do where the voice and the text are both clear.
     pub fn has_plain_language(&self, audio: &media::Segment) -> bool {
-        let is_clear = self.verdict == Verdict::Spoken && audio.vad_score() >= judge::CLEAR_VOICE;
+        let is_clear = self.verdict == Verdict::Spoken && judge::is_clear_voice(audio);
         let least = if is_clear { judge::CLEAR_LANGUAGE } else { judge::SURE_LANGUAGE };
         judge::voiced_s(audio) >= PLAIN_LANGUAGE_S
             && self.hypothesis.language_probability.is_none_or(|probability| probability >= least)
@@ -118,7 +125,7 @@ impl Decoder {
             Attempt {
                 verdict: judge::judge(&hypothesis, &audio),
                 gaps: coverage::gaps(&hypothesis, &audio),
-                is_sparse: coverage::is_sparse(&hypothesis, &audio),
+                thin_stretch: coverage::thin_stretch(&hypothesis, &audio),
                 hypothesis,
             }
         };
@@ -134,7 +141,7 @@ fn window_s(audio: &media::Segment, settings: &Settings) -> usize {
 fn other_language(hypothesis: &Hypothesis, audio: &media::Segment) -> Option<u32> {
     let is_unlikely = hypothesis.language_probability? < UNLIKELY_LANGUAGE;
     let other = hypothesis.likeliest_language?;
-    let is_speech = judge::voiced_s(audio) >= PLAIN_LANGUAGE_S && audio.vad_score() >= judge::CLEAR_VOICE;
+    let is_speech = judge::voiced_s(audio) >= PLAIN_LANGUAGE_S && judge::is_clear_voice(audio);
     (is_unlikely && is_speech && Some(other) != hypothesis.language).then_some(other)
 }
 
@@ -145,12 +152,13 @@ fn retry_settings(first: &Attempt, audio: &media::Segment, settings: &Settings) 
     let is_biased = !settings.prompt.is_empty() || !settings.keywords.is_empty();
     // A prompt makes the model sure of the language, whatever the sound is.
     let may_be_prompted = !settings.prompt.is_empty()
-        && (audio.vad_score() < judge::CLEAR_VOICE || judge::echoes(&hypothesis.text(), &settings.prompt_text));
+        && (!judge::is_clear_voice(audio) || judge::echoes(&hypothesis.text(), &settings.prompt_text));
     let full = Settings { window: Window::Full, ..settings.clone() };
     if is_biased && (*verdict < Verdict::Spoken || may_be_prompted) {
         return Some(Settings { prompt: Vec::new(), keywords: Arc::default(), ..full });
     }
-    let is_unsure =
-        *verdict < Verdict::Spoken || hypothesis.mean_logprob() < SURE || judge::repeats_a_phrase(&hypothesis.tokens);
+    let is_unsure = *verdict < Verdict::Spoken
+        || hypothesis.mean_logprob() < judge::FLUENT_LOGPROB
+        || judge::repeats_a_phrase(&hypothesis.tokens);
     (is_unsure && window_s(audio, settings) < FULL_WINDOW_S).then_some(full)
 }

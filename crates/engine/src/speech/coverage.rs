@@ -15,8 +15,9 @@ const TOKEN: usize = milliseconds(300);
 const MIN_UNCOVERED: usize = milliseconds(1200);
 /// A phrase that stands between two pauses is skipped if it has this much speech and no token.
 const MIN_PHRASE: usize = milliseconds(600);
-/// So many tokens of the next phrase may peak in a phrase that is skipped.
-const STRAY_PEAKS: usize = 2;
+/// A written syllable accounts for this much speech, or for a slow speaker `SLOWER` times the segment's average.
+const SYLLABLE: usize = milliseconds(300);
+const SLOWER: f32 = 1.3;
 /// A gap's edge is moved to the quietest moment within this distance.
 const SEARCH: usize = milliseconds(700);
 /// Each side of a cut keeps at least this much speech.
@@ -24,7 +25,7 @@ const MIN_SIDE: usize = milliseconds(300);
 
 /// The stretches of speech that the hypothesis leaves out, in order of time. Each is cut at quiet moments.
 pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Range<usize>> {
-    let peaks = spoken_peaks(hypothesis);
+    let peaks: Vec<_> = spoken_tokens(hypothesis).iter().map(|token| token.peak).collect();
     if peaks.is_empty() {
         return Vec::new();
     }
@@ -50,30 +51,71 @@ pub fn gaps(hypothesis: &Hypothesis, audio: &media::Segment) -> Vec<Range<usize>
     gaps
 }
 
-/// Whether some stretch of speech has so few tokens that they may be strays, which hide a gap. Slow speech and numerals
-/// look the same, so this proves no loss.
-pub fn is_sparse(hypothesis: &Hypothesis, audio: &media::Segment) -> bool {
+/// The stretch with the most speech that its syllables cannot account for, if that is enough for a phrase. The first
+/// token after a skipped phrase often peaks within it, which hides a short one from [`gaps`]. A drawn-out word looks
+/// the same, so this proves no loss.
+pub fn thin_stretch(hypothesis: &Hypothesis, audio: &media::Segment) -> Option<Range<usize>> {
+    let tokens = spoken_tokens(hypothesis);
+    let syllables: f32 = tokens.iter().map(|token| token.syllables).sum();
+    if syllables == 0.0 {
+        return None;
+    }
     let whole = audio.range();
-    let peaks = spoken_peaks(hypothesis);
-    let edges = [&[whole.start], &peaks[..], &[whole.end]].concat();
-    let is_long = |run: &[usize]| audio.voiced(run[0]..run[STRAY_PEAKS + 1]) >= MIN_UNCOVERED + TOKEN;
-    edges.windows(STRAY_PEAKS + 2).any(is_long)
+    let syllable = (SLOWER * audio.voiced(whole.clone()) as f32 / syllables).max(SYLLABLE as f32);
+    let edge = |peak| SpokenToken { peak, syllables: 0.0 };
+    let tokens = [&[edge(whole.start)], &tokens[..], &[edge(whole.end)]].concat();
+
+    let mut thinnest = None;
+    let mut most = MIN_PHRASE as f32;
+    let mut start = whole.start;
+    let mut unaccounted = 0.0;
+    for [token, next] in tokens.array_windows() {
+        unaccounted += audio.voiced(token.peak..next.peak) as f32 - token.syllables * syllable;
+        if unaccounted <= 0.0 {
+            unaccounted = 0.0;
+            start = next.peak;
+        } else if unaccounted >= most {
+            most = unaccounted;
+            thinnest = Some(start..next.peak);
+        }
+    }
+    thinnest
 }
 
-/// The peaks in order of time. Punctuation is ignored, because it peaks anywhere in the pause that it stands for.
-fn spoken_peaks(hypothesis: &Hypothesis) -> Vec<usize> {
-    let is_spoken = |piece: &[u8]| piece.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
-    let tokens = hypothesis.pieces().into_iter().zip(&hypothesis.peaks);
-    let raw: Vec<_> = tokens.filter(|(piece, _)| is_spoken(piece)).map(|(_, peak)| *peak).collect();
-    let mut peaks = raw.clone();
+#[derive(Clone, Copy)]
+struct SpokenToken {
+    peak: usize,
+    syllables: f32,
+}
+
+/// The tokens in order of time. Punctuation is ignored, because it peaks anywhere in the pause that it stands for.
+fn spoken_tokens(hypothesis: &Hypothesis) -> Vec<SpokenToken> {
+    let mut raw = Vec::new();
+    for (piece, &peak) in hypothesis.pieces().into_iter().zip(&hypothesis.peaks) {
+        let syllables: f32 = piece.iter().map(|&byte| share_of_a_syllable(byte)).sum();
+        if syllables > 0.0 {
+            raw.push(SpokenToken { peak, syllables });
+        }
+    }
+    let mut peaks: Vec<_> = raw.iter().map(|token| token.peak).collect();
     // A median of three keeps one stray peak from hiding a gap or splitting it in two.
     for (index, three) in raw.array_windows::<3>().enumerate() {
-        let mut three = *three;
+        let mut three = three.map(|token| token.peak);
         three.sort_unstable();
         peaks[index + 1] = three[1];
     }
     peaks.sort_unstable();
-    peaks
+    raw.into_iter().zip(peaks).map(|(token, peak)| SpokenToken { peak, ..token }).collect()
+}
+
+/// A token may end within a character, so syllables are counted in bytes: three for Hangul, and about three letters.
+fn share_of_a_syllable(byte: u8) -> f32 {
+    match byte {
+        b'%' => 3.0,
+        b'0'..=b'9' => 4.0 / 3.0,
+        _ if byte.is_ascii_alphabetic() || !byte.is_ascii() => 1.0 / 3.0,
+        _ => 0.0,
+    }
 }
 
 /// Where to cut the audio in two, so that each side is whole phrases. That is the pause nearest to a gap's edge, or

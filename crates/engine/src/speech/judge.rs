@@ -11,7 +11,7 @@ pub const CLEAR_LANGUAGE: f32 = 0.5;
 pub const SURE_LANGUAGE: f32 = 0.9;
 pub const SHORT_SOUND_S: f32 = 1.0;
 /// The VAD scores a word over 0.85, and most coughs and knocks less.
-pub const CLEAR_VOICE: f32 = 0.9;
+const CLEAR_VOICE: f32 = 0.9;
 const FAINT_VOICE: f32 = 0.85;
 /// Thresholds on the first token's log-probability. The later tokens of a hallucinated stock phrase are likely whatever
 /// the sound was.
@@ -20,7 +20,7 @@ const SURE_START: f32 = -0.8;
 /// Whisper's own thresholds for a failed decoding.
 const MIN_LOGPROB: f32 = -1.0;
 const MAX_COMPRESSION: f32 = 2.4;
-const FLUENT_LOGPROB: f32 = -0.6;
+pub const FLUENT_LOGPROB: f32 = -0.6;
 /// A text of this many tokens counts as a sentence. Whisper's hallucinated stock phrases are shorter.
 const SENTENCE_TOKENS: usize = 16;
 const MIN_TOKENS_A_SECOND: f32 = 1.4;
@@ -58,10 +58,11 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
         return Verdict::MadeUp;
     }
     let spoken: usize = text.split_whitespace().map(syllables).sum();
+    let letters = letters(&text);
     let is_suspect = hypothesis.looped
         || compression_ratio(&text) > MAX_COMPRESSION
         || spoken as f32 > MAX_SYLLABLES_A_SECOND * (voiced_s + 0.3)
-        || STOCK_PHRASES.iter().any(|phrase| letters(&text).contains(phrase));
+        || STOCK_PHRASES.iter().any(|phrase| letters.contains(phrase));
     if has_clear_language(hypothesis, voiced_s) {
         return if is_suspect || mean < MIN_LOGPROB { Verdict::Doubtful } else { Verdict::Spoken };
     }
@@ -79,6 +80,10 @@ pub fn judge(hypothesis: &Hypothesis, audio: &media::Segment) -> Verdict {
         (true, true) => Verdict::Doubtful,
         _ => Verdict::MadeUp,
     }
+}
+
+pub fn is_clear_voice(audio: &media::Segment) -> bool {
+    audio.vad_score() >= CLEAR_VOICE
 }
 
 pub fn voiced_s(audio: &media::Segment) -> f32 {

@@ -1,7 +1,7 @@
 //! The judge and the coverage check, on made texts over real speech.
 
 use super::{
-    coverage::{cut, gaps, is_sparse},
+    coverage::{cut, gaps, thin_stretch},
     hypothesis::Hypothesis,
     judge::{Verdict, judge, repeats_a_phrase},
 };
@@ -75,14 +75,24 @@ fn one_stray_peak_hides_no_gap() {
 }
 
 #[test]
-fn tokens_that_stray_into_a_skipped_phrase_leave_it_sparse() {
+fn tokens_that_stray_into_a_skipped_phrase_leave_it_thin() {
     let audio = three_phrases();
-    let mut hypothesis = written(PHRASE, &[0, 2]);
+    let text = PHRASE.repeat(2);
+    let mut hypothesis = written(&text, &[0, 2]);
     let first = hypothesis.peaks.partition_point(|&peak| peak < 6 * SAMPLE_RATE);
     let strays = seconds(3.8..4.1);
     hypothesis.peaks[first..first + 2].copy_from_slice(&[strays.start, strays.end]);
-    assert!(gaps(&hypothesis, &audio).is_empty() && is_sparse(&hypothesis, &audio));
-    assert!(!is_sparse(&written(PHRASE, &[0, 1, 2]), &audio));
+    assert!(gaps(&hypothesis, &audio).is_empty());
+    let thin = thin_stretch(&hypothesis, &audio).unwrap();
+    assert!(thin.contains(&strays.start) && thin.len() < 5 * SAMPLE_RATE, "{thin:?}");
+    assert_eq!(thin_stretch(&written(&text, &[0, 1, 2]), &audio), None);
+}
+
+#[test]
+fn slow_speech_and_numerals_are_not_thin() {
+    for text in ["저는 결제를", "2013년에 30%"] {
+        assert_eq!(thin_stretch(&written(text, &[0, 1, 2]), &three_phrases()), None, "{text}");
+    }
 }
 
 #[test]

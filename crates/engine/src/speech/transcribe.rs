@@ -82,34 +82,31 @@ impl Decoder {
         cuts: usize,
     ) -> BoxFuture<'a, Result<Transcribed>> {
         async move {
-            let is_voice = audio.vad_score() >= judge::CLEAR_VOICE;
-            // Where the model has skipped speech once, it is held to more.
-            let is_whole = best.is_whole() && (cuts == 0 || !best.is_sparse);
-            if is_whole || (best.verdict == Verdict::MadeUp && !is_voice) {
+            if best.is_whole() || (best.verdict == Verdict::MadeUp && !judge::is_clear_voice(&audio)) {
                 return Ok(accept(&best, &audio, least));
             }
-            if best.verdict == Verdict::Spoken && self.are_only_sounds(&best.gaps, &audio, settings).await? {
+            if best.verdict == Verdict::Spoken && self.are_only_sounds(best.suspects(), &audio, settings).await? {
                 return Ok(accept(&best, &audio, least));
             }
             if self.speech.has_timestamps() {
                 let second = self.attempt(&audio, &Settings { with_timestamps: true, ..settings.clone() }).await?;
-                if second.is_whole() && !second.is_sparse {
+                if second.is_whole() {
                     return Ok(accept(&second, &audio, least));
                 }
-                let is_better = skipped(&second) < skipped(&best) || (second.is_whole() && !best.is_whole());
+                let is_better = skipped(&second) < skipped(&best) || (second.has_no_fault() && !best.has_no_fault());
                 if second.verdict >= best.verdict.max(Verdict::Doubtful) && is_better {
                     best = second;
                 }
             }
             let whole = audio.range();
-            let sides = coverage::cut(&best.gaps, &audio)
+            let sides = coverage::cut(best.suspects(), &audio)
                 .and_then(|at| Some([audio.part(whole.start..at)?, audio.part(at..whole.end)?]));
             let Some(sides) = sides.filter(|_| cuts < MAX_CUTS) else { return Ok(accept(&best, &audio, least)) };
 
             let mut parts = Transcribed::default();
             for side in sides.map(Arc::new) {
                 // Music or a cough beside speech must not become a doubtful text.
-                let is_speech = best.verdict > Verdict::MadeUp && side.vad_score() >= judge::CLEAR_VOICE;
+                let is_speech = best.verdict > Verdict::MadeUp && judge::is_clear_voice(&side);
                 let least = if is_speech { least } else { Verdict::Spoken };
                 let first = self.attempt(&side, settings).await?;
                 let part = self.complete(first, side, settings, least, cuts + 1).await?;
@@ -132,7 +129,7 @@ impl Decoder {
         settings: &Settings,
     ) -> Result<bool> {
         let sounds: Vec<_> = gaps.iter().filter_map(|gap| audio.part(gap.clone())).collect();
-        if sounds.is_empty() || sounds.iter().any(|sound| sound.vad_score() >= judge::CLEAR_VOICE) {
+        if sounds.is_empty() || sounds.iter().any(judge::is_clear_voice) {
             return Ok(false);
         }
         let draft = self.draft.clone();
