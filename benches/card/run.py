@@ -1,4 +1,4 @@
-"""Checks and measures vivad on a card within one deadline, and writes one report. See docs/card.md."""
+"""Checks and measures vivad on a card within one deadline, and writes one report. See docs/internals/card.md."""
 
 import argparse
 import shutil
