@@ -7,7 +7,7 @@ mod qwen;
 use anyhow::{Context, Result};
 use candle_core::DType;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use serde_json::{Value, json};
+use serde_json::json;
 use std::{hint::black_box, path::Path, sync::Arc, time::Instant};
 use vivad_media::{LogMel, SAMPLE_RATE};
 use vivad_models::whisper::Alignment;
@@ -108,7 +108,8 @@ impl Language {
         let reply = Reply::new(self.compiler.clone(), self.compiler.compile(&rules)?, options)?;
         let params = SamplingParams::new(Sampling::default(), Sampling::default())?;
         let mut guide = Guide::new(reply, &params, &prompt, 15)?;
-        guide.next(&[], f64::INFINITY)?;
+        guide.advance(&[], f64::INFINITY)?;
+        guide.choices()?;
         Ok((guide, prompt.len()))
     }
 }
@@ -120,13 +121,7 @@ fn replies(data: &Path) -> Result<()> {
     let text = pairs.lines().skip(1).filter_map(|line| line.rsplit('\t').next()).collect::<Vec<_>>().join(" ");
     let language = Language { template, compiler, text };
     let answer = language.bytes(90_000, 600);
-    let tool = |entry: &Value| {
-        let function = entry.get("function").unwrap_or(entry);
-        let text = |key: &str| function[key].as_str().unwrap_or_default().into();
-        Tool { name: text("name"), description: text("description"), parameters: function["parameters"].to_string() }
-    };
-    let tools: Vec<Value> = serde_json::from_str(include_str!("../evals/recruiting-tools.json"))?;
-    let tools: Vec<_> = tools.iter().map(tool).collect();
+    let tools = Tool::list(serde_json::from_str(include_str!("../evals/recruiting-tools.json"))?)?;
 
     for (prompt_bytes, tools) in [(11_000, &[][..]), (60_000, &[]), (11_000, &tools)] {
         let prepare = |answer, memo: &Memo| language.prepare(prompt_bytes, tools, answer, memo);

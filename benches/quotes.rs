@@ -8,7 +8,9 @@ use anyhow::{Context, Result};
 use rand::{SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 use std::{path::Path, sync::Arc, time::Instant};
-use vivad_text::{Compiler, Constraint, Guide, Reply, ReplyOptions, Rules, Sampling, SamplingParams, read_text};
+use vivad_text::{
+    Compiler, Constraint, Guide, Reply, ReplyOptions, Rules, Sampled, Sampling, SamplingParams, read_text,
+};
 
 const REPLIES: usize = 9;
 
@@ -31,12 +33,14 @@ fn measure(compiler: &Arc<Compiler>, source: &str, min: usize, max: usize) -> Re
         let mut chosen = Vec::new();
         loop {
             let start = Instant::now();
-            let Some(guidance) = guide.next(&chosen, f64::INFINITY)? else { break };
+            let Some(_) = guide.advance(&chosen, f64::INFINITY)? else { break };
+            let mask = &guide.choices()?[0].allowed;
             masks.push(start.elapsed().as_secs_f64() * 1000.0);
-            let mask = &guidance.choices[0].allowed;
             let words = mask.words().iter().zip(0..).filter(|(word, _)| **word != 0);
             let tokens = words.flat_map(|(_, index)| 32 * index..32 * index + 32).filter(|&token| mask.allows(token));
-            chosen = Vec::from_iter(tokens.collect::<Vec<_>>().choose(&mut random).copied());
+            chosen = Vec::from_iter(
+                tokens.collect::<Vec<_>>().choose(&mut random).map(|&token| Sampled { token, logprob: 0.0 }),
+            );
         }
     }
     Ok([preparations, masks].map(|mut times| {

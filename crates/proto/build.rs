@@ -11,7 +11,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let named = |function| format!("#[serde(serialize_with = \"crate::{function}\")]");
     let builder = builder.field_attribute("finish_reason", named("finish_reason"));
     let builder = builder.field_attribute("end_reason", named("end_reason"));
-    let builder =
-        ["audio", "image"].into_iter().fold(builder, |builder, field| builder.field_attribute(field, "#[serde(skip)]"));
+    let builder = ["audio", "image", "header", "utf8"]
+        .into_iter()
+        .fold(builder, |builder, field| builder.field_attribute(field, "#[serde(skip)]"));
     Ok(builder.compile_fds(compiler.file_descriptor_set())?)
 }

@@ -54,6 +54,6 @@ def test_the_hot_kernels_spill_nothing_and_keep_eight_warps_on_a_t4s_multiproces
     kernels = {name.split(":")[0] for name in figures}
     assert {"quantized_matmul_24", "paged_attention_128_int8", "attention_128_f32_f16", "sample"} <= kernels
     assert {"prefill_attention_128_int8", "add_rms_norm", "silu_and_mul"} <= kernels
-    assert {"tiled_matmul_128_f16", "tiled_matmul_128_int8", "skinny_matmul_8_f16", "greedy"} <= kernels
+    assert {"tiled_matmul_128_f16", "tiled_matmul_128_int8", "skinny_matmul_8_f16", "sample_f16"} <= kernels
     for kernel in kernels:
         assert figures[f"{kernel}: spills"] == 0 and figures[f"{kernel}: warps"] >= 8, kernel

@@ -38,6 +38,40 @@ def test_a_stream_adds_up_to_the_whole_reply_and_ends_with_usage(chat):
     assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 24)
 
 
+def test_a_scores_log_probability_is_transformers_own_among_the_allowed_scores(tiny):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FIXTURES / "qwen3")
+    model = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "qwen3", dtype="float32")
+    prompt = tokenizer.apply_chat_template(
+        HELLO, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    )
+    scores = model(**prompt).logits[0, -1, tokenizer.convert_tokens_to_ids(list("12345"))].log_softmax(0).tolist()
+    with vivad.Client(tiny.grpc) as own:
+        options = {"regex": "[1-5]", "adapter": "", "logprobs": True, "temperature": 50, "top_k": 0, "top_p": 1}
+        replies = [own.generate(HELLO, seed=seed, **options) for seed in range(8)]
+        assert own.generate(HELLO, max_tokens=3).logprobs == ()
+    assert len({reply.text for reply in replies}) > 1
+    for reply in replies:
+        [token] = reply.logprobs
+        assert (token.token, token.logprob) == (reply.text, pytest.approx(scores[int(reply.text) - 1], abs=1e-3))
+
+
+def test_log_probabilities_spell_the_text_whole_or_streamed(chat):
+    schema = {"type": "object", "properties": {"점수": {"enum": [1, 2, 3]}}, "required": ["점수"]}
+    options = {
+        "logprobs": True,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
+    }
+    [choice] = chat(max_completion_tokens=99, **options).choices
+    tokens = choice.logprobs.content
+    assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content
+    assert min(token.logprob for token in tokens) < 0 == max(token.logprob for token in tokens)
+    streamed = list(chat(max_completion_tokens=99, stream=True, **options))[-1].choices[0].logprobs.content
+    assert [token.logprob for token in streamed] == pytest.approx([token.logprob for token in tokens], abs=1e-4)
+    assert chat().choices[0].logprobs is None
+
+
 def test_parts_and_the_developer_role_read_like_plain_messages(chat):
     parts = [
         {"role": "developer", "content": "짧게"},
@@ -158,7 +192,7 @@ def test_one_call_is_required_without_parallel_calls(chat):
     [
         ({"n": 2}, "n"),
         ({"extra_body": {"min_p": 0.1}}, "min_p"),
-        ({"logprobs": True}, "logprobs"),
+        ({"logprobs": True, "top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"extra_body": {"temprature": 1}}, "temprature"),

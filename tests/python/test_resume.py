@@ -1,6 +1,7 @@
 """An interview whose streams break gives what an unbroken one gives."""
 
 import asyncio
+import math
 import random
 import re
 import socket
@@ -11,12 +12,13 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Annotated
 
+import grpc
 import numpy as np
 import pytest
 import vivad
 from conftest import ROOT, TINY_LLM, VIT, WHISPER_TINY, until
 from pydantic import BaseModel, Field
-from vivad import _webm
+from vivad import _proto as pb
 
 CONFIG = f"{WHISPER_TINY}window = 'fitted'\n{TINY_LLM}"
 SPEECH = ROOT / "crates/cli/samples/answer.opus"
@@ -74,6 +76,12 @@ def chrome_webm(pcm, tick_ms=20.0):
         padded = bytes([packet[0] | 3, 0x41, len(decoy)]) + packet[1:] + decoy
         file += element("a3", b"\x81", (round(index * tick_ms) - cluster_ms).to_bytes(2), b"\x80", padded)
     return file
+
+
+def offset_of(file, time_s):
+    """How many bytes of a `chrome_webm` hold its audio up to the time. Each block ends with its decoy."""
+    blocks = list(re.finditer(re.escape(CLUSTER + UNKNOWN_SIZE + b"\xe7\x81\x00"), file))
+    return blocks[math.ceil(time_s * 50) - 1].end()
 
 
 class Relay:
@@ -229,7 +237,7 @@ def recording(format, speech, phrase):
     }[format]()
     times_s = [len(b"".join(parts[:count])) / SECOND - 0.3 for count in (1, 2, 3)]
     if format == "chrome":
-        offsets = [_webm.cut(file, time_s).reached + 7 for time_s in times_s]
+        offsets = [offset_of(file, time_s) + 7 for time_s in times_s]
     else:
         offsets = [int(len(file) * time_s * SECOND / len(pcm)) for time_s in times_s]
     return three_answers(file, *offsets), {"end_silence_ms": 2000}
@@ -358,9 +366,7 @@ def test_a_reply_that_outlives_its_stream_is_written_again(word_timestamps, serv
     assert (result.parsed.quote, result.usage.prompt_tokens) == (expected.parsed.quote, expected.usage.prompt_tokens)
     [citation], [exact] = result.citations, expected.citations
     assert (citation.start, citation.end) == (exact.start, exact.end)
-    # The client knows when each word was said only if the caller asked for that.
-    segment = events[0].segment
-    assert citation.time_s == (exact.time_s if word_timestamps else (segment.start_s, segment.end_s))
+    assert citation.time_s == exact.time_s
 
 
 def test_a_reply_that_is_being_written_again_can_be_cancelled(relay, phrase):
@@ -382,7 +388,7 @@ def test_a_reply_that_is_being_written_again_can_be_cancelled(relay, phrase):
 def test_only_the_open_answer_counts_against_the_limit(format, relay, phrase):
     pcm = bytes(60 * SECOND) + phrase
     audio, options = (pcm, {"sample_rate": 16000}) if format == "pcm" else (chrome_webm(pcm), {})
-    button = 59 * SECOND if format == "pcm" else _webm.cut(audio, 59).reached
+    button = 59 * SECOND if format == "pcm" else offset_of(audio, 59)
     options["resume_limit_bytes"] = len(audio) // 2
 
     def script(live, interrupt):
@@ -440,13 +446,16 @@ def test_any_call_tries_each_replica_before_it_spends_a_retry(survivor):
         vivad.Client([])
 
 
-def test_a_webm_is_cut_by_the_time_that_the_server_hears():
+def test_a_webm_is_cut_by_the_time_that_the_server_hears(survivor):
     # These timestamps run 5% fast, which the server ignores.
     file = chrome_webm(bytes(5 * SECOND), tick_ms=21)
     clusters = [found.start() for found in re.finditer(re.escape(CLUSTER + UNKNOWN_SIZE + b"\xe7\x84"), file)]
-    cut = _webm.cut(file, 3.1)
-    assert (cut.header_end, cut.cluster, cut.cluster_s) == (clusters[0], clusters[3], pytest.approx(3))
-    assert _webm.cut(file + file, 60).cluster == clusters[-1]
-    for end in range(clusters[1] + 100):
-        cut = _webm.cut(file[:end], 60)
-        assert cut is None or (cut.cluster in clusters[:2] and cut.reached is None)
+    Request = pb.StreamInterviewRequest
+    for before in (b"", file):
+        requests = [Request(start={"resumable": True}), Request(audio=before + file[: offset_of(file, 3.1)])]
+        with grpc.insecure_channel(survivor.grpc) as channel:
+            route = "/vivad.v1.InferenceService/StreamInterview"
+            call = channel.stream_stream(route, Request.SerializeToString, pb.StreamInterviewResponse.FromString)
+            point = list(call(iter([*requests, Request(end_answer={})])))[1].checkpoint
+        assert (point.header, point.audio_offset) == (file[: clusters[0]], len(before) + clusters[3])
+        assert (point.skip_s, point.requests_read, point.pending_requests) == (pytest.approx(0.1, abs=0.015), 1, [])

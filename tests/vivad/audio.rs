@@ -36,6 +36,32 @@ pub fn stream(audio: &mut LiveAudio, bytes: &Bytes, piece: usize) -> Result<Vec<
     Ok(samples)
 }
 
+#[test]
+fn a_stream_that_is_sent_again_from_a_cut_lacks_just_the_samples_before_it() {
+    let pcm = AudioFormat::Pcm(Pcm { sample: SampleType::S16Le, rate: 44_100, channels: 2 });
+    for (format, bytes) in [(AudioFormat::File, file("live.webm")), (pcm, vec![1; 400_000].into())] {
+        let open = || LiveAudio::new(format, Mixing::Mono).unwrap();
+        let whole = stream(&mut open(), &bytes, 999).unwrap().len();
+        let mut audio = open();
+        let mut cuts = Vec::new();
+        for piece in bytes.chunks(999) {
+            audio.feed(bytes.slice_ref(piece));
+            while audio.read().unwrap().is_some() {
+                assert!(audio.place().cut.samples <= audio.place().samples);
+                cuts.push(audio.place().cut.clone());
+            }
+        }
+        cuts.dedup_by_key(|cut| cut.offset);
+        assert!(cuts.last().unwrap().samples > whole / 3, "{cuts:?}");
+        for cut in cuts {
+            let again = [&cut.header[..], &bytes[cut.offset as usize..]].concat();
+            let rest = stream(&mut open(), &again.into(), 999).unwrap().len();
+            // Opus drops its first 6.5 ms wherever it starts.
+            assert!((cut.samples + rest).abs_diff(whole) <= 110, "{} and {rest} of {whole}", cut.samples);
+        }
+    }
+}
+
 fn segments(samples: &[f32]) -> Vec<Segment> {
     let mut segmenter = Segmenter::default();
     segmenter.push(samples).into_iter().chain(segmenter.finish()).collect()

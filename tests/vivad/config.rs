@@ -55,7 +55,7 @@ fn configs_of_0_1_0_open_with_their_meaning() {
 #[test]
 fn a_precision_that_a_gpu_lacks_is_refused_for_it() {
     let config = Config::parse(&Profile::T4.text().replace("precision = \"int8\"", "precision = 'f32'")).unwrap();
-    assert!(vivad_engine::Plan::predict(&config).unwrap_err().to_string().contains("`speech.precision` is `f32`"));
+    assert!(vivad_engine::predict_plan(&config).unwrap_err().to_string().contains("`speech.precision` is `f32`"));
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn the_t4_profile_is_planned_without_a_gpu_or_a_download_and_a_smaller_budget_ge
 fn an_engine_that_the_build_lacks_names_its_feature() {
     for (role, engine) in [("speech", "whisper-cpp"), ("vision", "onnx")] {
         let config = vivad_engine::Config::parse(&format!("{role} = {{ model = 'any/model', engine = '{engine}' }}"));
-        let error = vivad_engine::Plan::predict(&config.unwrap()).unwrap_err();
+        let error = vivad_engine::predict_plan(&config.unwrap()).unwrap_err();
         assert!(format!("{error:#}").contains(&format!("`--features {engine}`")));
     }
 }

@@ -1,5 +1,5 @@
 use crate::{fixtures::*, harness::*, logits::spec};
-use vivad_engine::Architecture;
+use vivad_engine::CandleLlm;
 use vivad_models::{llm, softmax};
 use vivad_ops::Device;
 use vivad_text::Vocabulary;
@@ -19,9 +19,8 @@ struct Prediction {
 
 fn predict(config: &str, texts: &[String]) -> Vec<Prediction> {
     let spec = spec(config);
-    let Architecture::Llm(config) = &spec.architecture else { panic!() };
     let device = Device::cpu();
-    let model = llm::Llm::load(config, spec.llm_options, &spec.loader(&device).unwrap()).unwrap();
+    let model = spec.model::<CandleLlm>().unwrap().build(&device).unwrap();
     let vocabulary = Vocabulary::from_json(spec.files.json("tokenizer.json").unwrap()).unwrap();
     let blocks = &Vec::from_iter(0..TOKENS as u32 / 16);
     let outputs = &Vec::from_iter(0..CHUNK);

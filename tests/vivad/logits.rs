@@ -5,7 +5,7 @@ use candle_core::{
 };
 use serde_json::Value;
 use std::sync::Arc;
-use vivad_engine::{Architecture, Config, ModelSpec, Role};
+use vivad_engine::{CandleLlm, Config, ModelSpec, Role};
 use vivad_models::{Checkpoint, Gguf, llm, softmax};
 use vivad_ops::{Device, KernelPath, Lora};
 
@@ -30,9 +30,9 @@ impl Model {
 
     pub fn on(device: Device, kernels: KernelPath, config: &str, adapters: &'static str) -> Self {
         let spec = spec(config);
-        let Architecture::Llm(config) = &spec.architecture else { panic!() };
-        let options = llm::Options { kernels, ..spec.llm_options };
-        let llm = llm::Llm::load(config, options, &spec.loader(&device).unwrap()).unwrap();
+        let model = spec.model::<CandleLlm>().unwrap();
+        let config = &model.config;
+        let llm = model.build_with(llm::Options { kernels, ..model.options }, &device).unwrap();
         Self { cache: llm.cache(12).unwrap(), llm, config: config.clone(), adapters, device }
     }
 
@@ -159,8 +159,13 @@ fn write_gguf(spec: &ModelSpec, path: &std::path::Path) {
         .chain(["token_embd".into(), "output_norm".into()]);
     let convert = |name: std::string::String| {
         let own = Gguf::transformers_name(&format!("{name}.weight"));
-        let shape = spec.checkpoint().unwrap().shapes().find(|tensor| tensor.0 == own).unwrap().1;
-        let weight = spec.checkpoint().unwrap().get(&own, shape.try_into().unwrap_or([1, shape[0]])).unwrap();
+        let shape = spec.model::<CandleLlm>().unwrap().checkpoint().shapes().find(|tensor| tensor.0 == own).unwrap().1;
+        let weight = spec
+            .model::<CandleLlm>()
+            .unwrap()
+            .checkpoint()
+            .get(&own, shape.try_into().unwrap_or([1, shape[0]]))
+            .unwrap();
         let mut tensor = weight.to_tensor(DType::F32, &candle_core::Device::Cpu).unwrap();
         if name.ends_with("attn_q") || name.ends_with("attn_k") {
             tensor = tensor.reshape(((), 2, 32, 576)).unwrap().transpose(1, 2).unwrap();

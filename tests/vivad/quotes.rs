@@ -40,9 +40,10 @@ impl Model {
         let mut guide = Guide::new(reply, &SamplingParams::new(Sampling::default(), Sampling::default())?, &[], 0)?;
         let mut written = Vec::new();
         let mut chosen = Vec::new();
-        while let Some(guidance) = guide.next(&chosen, 1.0).unwrap_or_else(|error| panic!("{error}: {schema}")) {
-            written.extend(guidance.tokens.iter().flat_map(|&token| self.vocabulary.bytes(token)));
-            chosen = vec![choose(&guidance.choices[0].allowed, &written)];
+        while let Some(next) = guide.advance(&chosen, 1.0).unwrap_or_else(|error| panic!("{error}: {schema}")) {
+            written.extend(next.tokens.iter().flat_map(|&token| self.vocabulary.bytes(token)));
+            let token = choose(&guide.choices().unwrap()[0].allowed, &written);
+            chosen = vec![vivad_text::Sampled { token, logprob: 0.0 }];
         }
         Ok(guide.reply.finish())
     }

@@ -8,7 +8,7 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest,
 };
 use tonic_types::StatusExt;
-use vivad_engine::{Config, Engine, Error, Profile, Shapes};
+use vivad_engine::{Config, Engine, Error, Profile, Shapes, Vision};
 use vivad_proto::{embed_request::Overflow, *};
 
 #[tokio::test]
@@ -52,11 +52,12 @@ async fn calls_are_unavailable_until_their_model_is_loaded_and_once_the_server_s
     let engine =
         Engine::new(Config { synthetic: Some(Shapes::Tiny), ..Profile::Small.config() }, Arc::new(|_, _, _| ()))
             .unwrap();
-    assert!(matches!(engine.extract(Vec::new()).await, Err(Error::Unavailable(_))));
+    let extract = async || engine.front::<Vision>()?.extract(Vec::new()).await;
+    assert!(matches!(extract().await, Err(Error::Unavailable(_))));
     engine.load().await.unwrap();
-    assert!(engine.extract(Vec::new()).await.is_ok());
+    assert!(extract().await.is_ok());
     engine.stopping.cancel();
-    assert!(matches!(engine.extract(Vec::new()).await, Err(Error::Unavailable(_))));
+    assert!(matches!(extract().await, Err(Error::Unavailable(_))));
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 use candle_transformers::models::{bert, llama, quantized_qwen3, qwen3, vit, whisper};
 use serde_json::json;
 use std::io::{self, Read, Seek, SeekFrom};
-use vivad_engine::ModelSpec;
+use vivad_engine::Files;
 use vivad_models::{Checkpoint, Gguf, llm};
 use vivad_ops::Weight;
 
@@ -33,7 +33,7 @@ impl SimpleBackend for Weights<'_> {
 }
 
 pub struct Baseline<'a> {
-    pub spec: &'a ModelSpec,
+    pub files: &'a Files,
     pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
     pub dtype: DType,
@@ -49,7 +49,7 @@ impl<'a> Baseline<'a> {
 
     /// The model's config, over defaults for what candle needs and files may lack.
     fn config<T: serde::de::DeserializeOwned>(&self, mut defaults: serde_json::Value) -> Result<T> {
-        let stated: serde_json::Map<_, _> = self.spec.files.json("config.json")?;
+        let stated: serde_json::Map<_, _> = self.files.json("config.json")?;
         // transformers 5 moved `rope_theta` into `rope_parameters`.
         if let Some(theta) = stated.get("rope_parameters").and_then(|rope| rope.get("rope_theta")) {
             defaults["rope_theta"] = theta.clone();

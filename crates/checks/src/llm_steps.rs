@@ -6,7 +6,9 @@ use vivad_models::{
     Checkpoint, Loader,
     llm::{self, Llm, Sequence},
 };
-use vivad_ops::{Arithmetic, BLOCK_TOKENS, Device, KernelPath, KvType, Lora, MAX_PENALTIES, Penalty, SamplerRow};
+use vivad_ops::{
+    Arithmetic, BLOCK_TOKENS, Device, KernelPath, KvType, LogprobOf, Lora, MAX_PENALTIES, Penalty, SamplerRow,
+};
 use vivad_scheduler::{MAX_LLM_TOKENS, MAX_SEQUENCES};
 
 /// This LoRA rank needs more than one of the kernels' rank tiles, and leaves the last one partly filled.
@@ -92,7 +94,7 @@ pub fn logits(model: &Llm, cache: &mut llm::Cache, adapters: &[Lora]) -> Result<
 }
 
 /// Tokens that a step sampled, and those that the host's sampler gives for the same logits. A row that gave no token
-/// has -1.
+/// has -1, and one whose log-probability is not the host's has -2.
 pub struct Samples {
     pub got: Vec<f32>,
     pub expected: Vec<f32>,
@@ -113,11 +115,11 @@ pub fn samples(model: &Llm, cache: &mut llm::Cache) -> Result<Samples> {
         SamplerRow::greedy(&[]),
         SamplerRow { penalties: &penalties[0], ..SamplerRow::greedy(all) },
         plain,
-        SamplerRow { temperature: 0.05, allowed: some, ..plain },
+        SamplerRow { temperature: 0.05, allowed: Some(some), ..plain },
         SamplerRow { top_k: 1, ..plain },
         SamplerRow { top_k: 3, ..plain },
         SamplerRow { top_k: 600, ..plain },
-        SamplerRow { top_k: 20, allowed: &[0b111], ..plain },
+        SamplerRow { top_k: 20, allowed: Some(&[0b111]), ..plain },
         SamplerRow { top_p: 0.0, ..plain },
         SamplerRow { top_p: 0.1, ..plain },
         SamplerRow { temperature: 0.7, top_k: 20, top_p: 0.8, ..plain },
@@ -125,14 +127,21 @@ pub fn samples(model: &Llm, cache: &mut llm::Cache) -> Result<Samples> {
     ];
     let rows = settings.iter().cycle().take(2 * settings.len()).enumerate();
     let rows: Vec<_> = rows
-        .map(|(index, row)| SamplerRow { noise_key: (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15), ..*row })
+        .map(|(index, row)| SamplerRow {
+            noise_key: (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            logprob: if index % 2 == 0 { LogprobOf::Sampled } else { LogprobOf::Nothing },
+            ..*row
+        })
         .collect();
     let outputs = &Vec::from_iter(0..rows.len());
     let sequence = [Sequence { tokens: &tokens(0, rows.len()), past: 0, blocks: &[1, 0], adapter: None, outputs }];
-    let number = |token: Option<u32>| token.map_or(-1.0, |token| token as f32);
     let logits = model.logits(cache, &sequence)?;
-    Ok(Samples {
-        got: model.sample(cache, &sequence, &rows)?.into_iter().map(number).collect(),
-        expected: rows.iter().zip(logits).map(|(row, logits)| number(row.sample(&logits))).collect(),
-    })
+    let mut samples = Samples { got: Vec::new(), expected: Vec::new() };
+    for ((got, row), logits) in model.step(cache, &sequence)?.sample(&rows)?.into_iter().zip(&rows).zip(logits) {
+        let expected = row.sample(&logits);
+        let is_close = got.zip(expected).is_none_or(|(got, expected)| (got.logprob - expected.logprob).abs() < 1e-3);
+        samples.got.push(if is_close { got.map_or(-1.0, |got| got.token as f32) } else { -2.0 });
+        samples.expected.push(expected.map_or(-1.0, |expected| expected.token as f32));
+    }
+    Ok(samples)
 }

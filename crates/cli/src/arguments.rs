@@ -3,17 +3,11 @@
 use crate::{
     commands::{bench, clients, demo, doctor, eval, interview, plan, serve},
     connection::Server,
+    options::{Source, profiles},
 };
-use anyhow::{Result, bail};
-use clap::{
-    Args, Parser, Subcommand,
-    builder::{PossibleValuesParser, TypedValueParser},
-};
-use std::{
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
-use vivad_engine::{BUILD, Config, Profile, config::DeviceKind};
+use clap::{Parser, Subcommand};
+use std::sync::LazyLock;
+use vivad_engine::{BUILD, Profile};
 
 static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} ({})", env!("CARGO_PKG_VERSION"), *BUILD));
 
@@ -75,37 +69,4 @@ pub enum Command {
         #[command(flatten)]
         server: Server,
     },
-}
-
-pub fn profiles() -> impl TypedValueParser<Value = Profile> {
-    PossibleValuesParser::new(["small", "t4"]).map(|name| if name == "t4" { Profile::T4 } else { Profile::Small })
-}
-
-pub fn device_kind(text: &str) -> Result<DeviceKind, String> {
-    text.to_owned().try_into()
-}
-
-#[derive(Args)]
-#[group(multiple = false)]
-pub struct Source {
-    /// A config file [default: ./models.toml]
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// A built-in config
-    #[arg(long, value_parser = profiles())]
-    profile: Option<Profile>,
-}
-
-impl Source {
-    pub fn config(self) -> Result<Config> {
-        let default = Path::new("models.toml");
-        match (self.profile, self.config) {
-            (Some(profile), _) => Ok(profile.config()),
-            (_, Some(path)) => Config::read(&path),
-            _ if default.exists() => Config::read(default),
-            _ => bail!(
-                "there is no models.toml here; use `--profile small` (any CPU), `--profile t4` (a 16 GB GPU) or `--config FILE`"
-            ),
-        }
-    }
 }

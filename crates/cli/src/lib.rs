@@ -8,6 +8,7 @@ mod connection;
 mod live;
 mod local;
 mod logging;
+mod options;
 mod terminal;
 
 use arguments::{Arguments, Command};

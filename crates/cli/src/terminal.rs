@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 use serde::Serialize;
 use std::{
     collections::HashMap,
     io::{Write, stdout},
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 use vivad_engine::Progress;
 
@@ -51,7 +52,7 @@ pub fn download_progress_to(say: fn(String)) -> Progress {
         if total < LARGE {
             return;
         }
-        let mut bars = bars.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bars = bars.lock();
         let bar = bars.entry(name.to_owned()).or_insert_with(|| {
             all.add(ProgressBar::new(total).with_style(style.clone()).with_message(name.to_owned()))
         });

@@ -11,5 +11,5 @@ pub static BUILD: LazyLock<String> = LazyLock::new(|| {
     let mut parts = vec![if vivad_ops::PTX.is_some() { "cuda" } else { "cpu" }];
     parts.extend(HAS_ONNX.then_some("onnx"));
     parts.extend(HAS_WHISPER_CPP.then_some("whisper-cpp"));
-    format!("{}, {}", parts.join(", "), crate::hex(&Sha256::digest(head)[..6]))
+    format!("{}, {}", parts.join(", "), vivad_store::hex(&Sha256::digest(head)[..6]))
 });

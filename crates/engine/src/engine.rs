@@ -1,289 +1,241 @@
-//! The calls that a server makes.
+//! Starts the models, and hands out the fronts that serve them.
 
 use crate::{
-    AdapterInfo, AudioFormat, Config, Costs, Crop, Done, Embedded, Error, Extracted, GenerateRequest, Generation,
-    KernelChoice, MemoryBudget, Overflow, Plan, Priority, Progress, Provenance, Result, Role, SpeechOptions,
-    Transcript,
-    device::{Inbox, Roles, Shared},
-    embedding::Embedder,
-    interview::REPLY_BYTES,
-    llm::{Llm, Treatment},
-    plan::CUDA_RUNTIME_BYTES,
-    simulation::Capacity,
-    speech::Speech,
-    vision::Vision,
+    KernelChoice, RoleStatus, Status, choose_kernels,
+    planning::{expect_kernels, open_device, plan, pull},
+    reload::Reloader,
+    status::used_bytes,
 };
-use bytes::Bytes;
+use anyhow::Context;
+use futures::future::try_join_all;
+use prometheus_client::registry::Registry;
 use std::{
-    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::Ordering::Relaxed},
-    thread::JoinHandle,
-    time::Duration,
+    collections::BTreeMap,
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
 };
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::{sync::watch, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
-use tracing::Span;
-use vivad_ops::Device;
-use vivad_scheduler::BLOCK_TOKENS;
+use vivad_config::{Config, Role};
+use vivad_interview::{Admission, Interview, InterviewOptions, REPLY_BYTES};
+use vivad_roles::{Front, Fronts, Llm, ModelSpec, Setup, Speech};
+use vivad_runtime::{DeviceThread, MemoryBudget, Plan, Provenance, Readiness, Result, Runtime};
+use vivad_scheduler::{BLOCK_TOKENS, Costs};
+use vivad_store::Progress;
 
 pub struct Engine {
-    pub config: Config,
-    pub(crate) device: Device,
-    pub(crate) progress: Progress,
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) device_thread: Mutex<Option<(Inbox, JoinHandle<()>)>>,
-    pub(crate) placed: OnceLock<Placed>,
-    /// `None` on a CPU, and until every model has been timed.
-    pub(crate) simulated_capacity: Mutex<Option<Capacity>>,
-    pub(crate) speech: OnceLock<Arc<Speech>>,
-    pub(crate) vision: OnceLock<Arc<Vision>>,
-    pub(crate) embedding: OnceLock<Arc<Embedder>>,
-    pub(crate) llm: OnceLock<Arc<Llm>>,
-    /// Why the last reload failed, if it did.
-    pub(crate) reload_error: Mutex<Option<String>>,
-    /// Names the keys of the config file that have changed, and that only a restart applies.
-    pub(crate) restart_warning: Mutex<Option<String>>,
+    pub config: Arc<Config>,
     /// Once cancelled, new calls are refused and interviews end their answers.
     pub stopping: CancellationToken,
     /// Once cancelled, health is off, so that a proxy sends no more. Calls are served until `stopping`.
     pub draining: CancellationToken,
     pub host_memory: MemoryBudget,
-    permits: [Arc<Semaphore>; 4],
+    pub reloader: Reloader,
+    runtime: Arc<Runtime>,
+    thread: DeviceThread,
+    fronts: Arc<Fronts>,
+    admission: Arc<Admission>,
+    progress: Progress,
+    /// Each role's weights and kernels, once those have been chosen.
+    placed: OnceLock<BTreeMap<Role, (Provenance, Option<KernelChoice>)>>,
     gpu_free_at_start: u64,
-}
-
-pub(crate) struct Placed {
-    pub plan: Plan,
-    pub provenances: Vec<(Role, Provenance)>,
-    pub kernels: Vec<(Role, KernelChoice)>,
-}
-
-pub struct Status {
-    pub device: String,
-    pub budget_bytes: u64,
-    pub used_bytes: u64,
-    pub roles: Vec<RoleStatus>,
-    pub adapters: Vec<AdapterInfo>,
-    pub open_interviews: usize,
-    pub kv_tokens_used: usize,
-    pub kv_tokens_total: usize,
-    pub reload_error: Option<String>,
-    pub warnings: Vec<String>,
-}
-
-pub struct RoleStatus {
-    pub role: Role,
-    pub provenance: Provenance,
-    pub kernels: Option<KernelChoice>,
-    pub ready: bool,
-    pub failing: bool,
-    pub bytes: u64,
-    pub queued: usize,
-    pub batches: u64,
-    pub items: u64,
 }
 
 impl Engine {
     /// Opens the device. A role's calls are refused until [`Self::load`] has loaded its model.
     pub fn new(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
-        let device = crate::open_device(config.device.kind)?;
-        let stopping = CancellationToken::new();
+        let device = open_device(config.device.kind)?;
+        let host_memory = MemoryBudget::new(config.server.max_interviews.min(1 << 20) * REPLY_BYTES);
+        let runtime = Runtime::new(config, device, host_memory.clone());
+        let fronts = Fronts::new(runtime.clone());
         Ok(Arc::new(Self {
-            permits: Role::ALL.map(|_| Arc::new(Semaphore::new(config.limits.open_calls.min(Semaphore::MAX_PERMITS)))),
-            gpu_free_at_start: device.gpu_memory().map_or(0, |(free, _)| free),
-            host_memory: MemoryBudget::new(config.server.max_interviews.min(1 << 20) * REPLY_BYTES),
-            config,
-            device,
+            config: runtime.config.clone(),
+            stopping: runtime.stopping.clone(),
+            draining: runtime.stopping.child_token(),
+            host_memory,
+            reloader: Reloader::new(runtime.config.clone(), fronts.clone()),
+            thread: DeviceThread::start(runtime.clone())?,
+            fronts,
+            admission: Admission::new(runtime.clone()),
             progress,
-            shared: Arc::default(),
-            device_thread: Mutex::default(),
             placed: OnceLock::new(),
-            simulated_capacity: Mutex::default(),
-            speech: OnceLock::new(),
-            vision: OnceLock::new(),
-            embedding: OnceLock::new(),
-            llm: OnceLock::new(),
-            reload_error: Mutex::default(),
-            restart_warning: Mutex::default(),
-            draining: stopping.child_token(),
-            stopping,
+            gpu_free_at_start: runtime.device.gpu_memory().map_or(0, |(free, _)| free),
+            runtime,
         }))
     }
 
-    pub fn readiness(&self) -> watch::Receiver<Roles> {
-        self.shared.health.roles.subscribe()
+    /// Downloads, plans the memory, and loads the models side by side. Each role serves once its steps have been timed.
+    pub async fn load(&self) -> anyhow::Result<()> {
+        let start = Instant::now();
+        let (plan, specs) = self.place(pull(&self.config, &self.progress).await?).await?;
+        self.host_memory.set_limit(plan.call_bytes);
+        let free = self.runtime.device.gpu_memory().map_or(0, |(free, _)| free);
+        let outside_budget_bytes = (free + self.used_bytes()).saturating_sub(plan.budget_bytes);
+        self.runtime.plan.get_or_init(|| plan);
+
+        // All load before any is timed, because loading one would spoil the timing of another's steps.
+        let loading = specs.into_iter().map(|spec| {
+            let setup =
+                Setup { inbox: self.thread.inbox(spec.role), progress: self.progress.clone(), outside_budget_bytes };
+            async move { spawn_blocking(move || anyhow::Ok((spec.role, spec.load(setup)?))).await? }
+        });
+        let all = try_join_all(loading).await?;
+        self.runtime.device.trim_memory()?;
+        // The LLM comes last, so its KV cache gets the memory that the other models' largest steps have left.
+        let last = self.config.roles().last();
+        for (role, loaded) in all {
+            self.thread
+                .install(role, loaded.runner)
+                .await
+                .with_context(|| format!("[{role}]: the model cannot run"))?;
+            loaded.front.start().await?;
+            self.fronts.serve(role, loaded.front);
+            if Some(role) == last {
+                self.admission.simulate_capacity().await?;
+            }
+            self.runtime.health.roles.send_modify(|roles| roles.loaded.push(role));
+            tracing::info!("{role} is ready after {:.1} s", start.elapsed().as_secs_f32());
+        }
+        Ok(())
+    }
+
+    /// Chooses the kernels, and plans the memory for them.
+    async fn place(&self, mut specs: Vec<ModelSpec>) -> anyhow::Result<(Plan, Vec<ModelSpec>)> {
+        let device = &self.runtime.device;
+        let planned = |specs: Vec<ModelSpec>| {
+            let runtime = self.runtime.clone();
+            spawn_blocking(move || anyhow::Ok((plan(&runtime.config, &specs, Some(&runtime.device))?, specs)))
+        };
+        expect_kernels(&self.config, &mut specs, Some(device))?;
+        // The first plan refuses a config that cannot fit before any trial runs.
+        let (first, mut specs) = planned(specs).await??;
+        let mut placed = BTreeMap::new();
+        for spec in &mut specs {
+            let choice = choose_kernels(spec, &self.config, device).await?;
+            if let Some(choice) = &choice {
+                match choice.warning(spec.role) {
+                    Some(warning) => tracing::warn!("{warning}"),
+                    None => tracing::info!("the {} kernels are {choice}", spec.role),
+                }
+            }
+            placed.insert(spec.role, (spec.provenance(device.target()), choice));
+        }
+        self.placed.get_or_init(|| placed);
+        if device.card().is_some() { planned(specs).await? } else { Ok((first, specs)) }
+    }
+
+    /// Returns only if a step hangs. Meanwhile failing roles check themselves, admission follows the costs, and the
+    /// config's prompts are kept cached. The models must be loaded.
+    pub async fn watch_device(&self) {
+        let keep_prompts = async {
+            match self.fronts.loaded::<Llm>() {
+                Some(llm) => llm.keep_prompts().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = self.thread.watchdog(Duration::from_secs(1)) => {}
+            () = self.admission.follow_costs() => {}
+            () = keep_prompts => {}
+        }
+    }
+
+    /// See [`DeviceThread::stop`].
+    pub fn stop_device(&self) {
+        self.thread.stop();
+    }
+
+    /// The front that takes a role's calls, or why there is none.
+    pub fn front<T: Front>(&self) -> Result<Arc<T>> {
+        self.fronts.get()
+    }
+
+    pub fn interview(&self, options: InterviewOptions) -> Result<Interview> {
+        Interview::open(self.fronts.clone(), self.admission.clone(), options)
+    }
+
+    pub fn readiness(&self) -> watch::Receiver<Readiness> {
+        self.runtime.health.roles.subscribe()
     }
 
     /// Whether new calls should be sent here, to one role or to all.
     pub fn is_serving(&self, role: Option<Role>) -> bool {
         let mut roles = self.config.roles().filter(|&own| role.is_none_or(|role| role == own));
-        let Roles { loaded, failing } = &*self.shared.health.roles.borrow();
+        let Readiness { loaded, failing } = &*self.runtime.health.roles.borrow();
         roles.all(|role| loaded.contains(&role) && !failing.contains(&role))
             && !(self.draining.is_cancelled() || self.fault().is_cancelled())
     }
 
     /// Cancelled if the device fails. Only a new process can use it again.
     pub fn fault(&self) -> &CancellationToken {
-        &self.shared.fault
+        &self.runtime.fault
     }
 
     pub fn plan(&self) -> Option<&Plan> {
-        self.placed.get().map(|placed| &placed.plan)
+        self.runtime.plan.get()
     }
 
     /// The step costs, as calibrated at start-up and corrected after each step.
     pub fn costs(&self) -> Costs {
-        *self.shared.costs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn front<'a, T>(&self, role: Role, front: &'a OnceLock<Arc<T>>) -> Result<&'a Arc<T>> {
-        let Some(location) = self.config.location(role) else {
-            return Err(Error::Precondition(format!("this server has no {role} model; add [{role}] to its config")));
-        };
-        Span::current().record("model", location.model);
-        if self.stopping.is_cancelled() {
-            return Err(Error::stopping());
-        }
-        front.get().ok_or_else(|| Error::Unavailable(format!("the {role} model is still loading")))
-    }
-
-    pub(crate) fn permit(&self, role: Role) -> Result<OwnedSemaphorePermit> {
-        self.permits[role as usize].clone().try_acquire_owned().map_err(|_| Error::Exhausted {
-            message: format!("the {role} queue is full: `limits.open_calls` is {}", self.config.limits.open_calls),
-            retry: Duration::from_secs(1),
-        })
-    }
-
-    pub async fn transcribe(
-        &self,
-        audio: Bytes,
-        format: AudioFormat,
-        options: &SpeechOptions,
-    ) -> Result<Done<Transcript>> {
-        self.upload(audio, format, options).await?.run(None).await
-    }
-
-    pub fn check_speech_options(&self, options: &SpeechOptions) -> Result<()> {
-        self.front(Role::Speech, &self.speech)?.settings(options).map(drop)
-    }
-
-    pub fn has_word_times(&self) -> bool {
-        self.speech.get().is_some_and(|speech| speech.has_word_times())
-    }
-
-    pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
-        let vision = self.front(Role::Vision, &self.vision)?;
-        let _permit = self.permit(Role::Vision)?;
-        let _reservation = self.host_memory.reserve(vision.result_bytes(crops.len()))?;
-        vision.extract(crops).await
-    }
-
-    /// The number of values in a vector.
-    pub fn embedding_size(&self) -> Result<usize> {
-        Ok(self.front(Role::Embedding, &self.embedding)?.hidden_size)
-    }
-
-    pub async fn embed(
-        &self,
-        texts: Vec<String>,
-        normalize: bool,
-        overflow: Overflow,
-        priority: Priority,
-    ) -> Result<Embedded> {
-        let embedder = self.front(Role::Embedding, &self.embedding)?;
-        let _permit = self.permit(Role::Embedding)?;
-        let done = embedder.embed(texts, normalize, overflow, priority, self.host_memory.empty_reservation()).await?;
-        Span::current().record("prompt_tokens", done.value.iter().map(|one| one.tokens).sum::<usize>());
-        Ok(done)
-    }
-
-    /// Accepts a generation. An invalid request fails here, before any token is generated.
-    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
-        let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let treatment = Treatment { priority: request.priority(), lease: None };
-        let reserved = self.host_memory.reserve(request.reserved_bytes(&self.config.limits))?;
-        llm.accept(request, treatment, self.shared.clone(), (Some(self.permit(Role::Llm)?), reserved)).await
-    }
-
-    /// Accepts a reply in an interview, which has reserved its own memory.
-    pub(crate) async fn accept_reply(&self, request: GenerateRequest, treatment: Treatment) -> Result<Generation> {
-        let llm = self.front(Role::Llm, &self.llm)?.clone();
-        // Live replies take no permit: admission already bounds them, and other calls must not crowd them out.
-        let permit = if treatment.priority == Priority::Awaited { None } else { Some(self.permit(Role::Llm)?) };
-        llm.accept(request, treatment, self.shared.clone(), (permit, self.host_memory.empty_reservation())).await
-    }
-
-    /// Counts the tokens of the request's prompt, which may be several times as long as the context.
-    pub async fn count_tokens(&self, request: GenerateRequest) -> Result<usize> {
-        let llm = self.front(Role::Llm, &self.llm)?.clone();
-        let _permits =
-            (self.permit(Role::Llm)?, self.host_memory.reserve(request.reserved_bytes(&self.config.limits))?);
-        llm.count_tokens(request).await
-    }
-
-    pub fn adapters(&self) -> Result<Vec<AdapterInfo>> {
-        Ok(self.front(Role::Llm, &self.llm)?.adapters.list())
+        self.runtime.scheduler().costs
     }
 
     pub fn status(&self) -> Status {
-        let roles = self.shared.health.roles.borrow().clone();
+        let readiness = self.runtime.health.roles.borrow().clone();
+        let scheduler = self.runtime.scheduler();
         let role = |role: Role| {
-            let counts = &self.shared.counts[role as usize];
-            let placed = self.placed.get().and_then(|placed| placed.provenances.iter().find(|one| one.0 == role));
-            let kernels = self.placed.get().and_then(|placed| placed.kernels.iter().find(|one| one.0 == role));
-            let configured = || Provenance {
-                model: self.config.location(role).map_or("", |at| at.model).into(),
-                ..Provenance::default()
-            };
+            let counts = &self.runtime.counts[role as usize];
+            let (provenance, kernels) =
+                self.placed.get().and_then(|placed| placed.get(&role)).cloned().unwrap_or_else(|| {
+                    (
+                        Provenance {
+                            model: self.config.location(role).unwrap_or_default().model.into(),
+                            ..Provenance::default()
+                        },
+                        None,
+                    )
+                });
             RoleStatus {
                 role,
-                provenance: placed.map_or_else(configured, |one| one.1.clone()),
-                kernels: kernels.map(|one| one.1.clone()),
-                ready: roles.loaded.contains(&role),
-                failing: roles.failing.contains(&role),
+                provenance,
+                kernels,
+                ready: readiness.loaded.contains(&role),
+                failing: readiness.failing.contains(&role),
                 bytes: self.plan().map_or(0, |plan| plan.bytes_of(role)),
                 queued: counts.queued.load(Relaxed),
                 batches: counts.batches.load(Relaxed),
                 items: counts.items.load(Relaxed),
             }
         };
+        let roles: Vec<_> = self.config.roles().map(role).collect();
+        let fallbacks = roles.iter().filter_map(|one| one.kernels.as_ref()?.warning(one.role));
         Status {
-            device: self.device.name(),
+            device: self.runtime.device.name(),
             budget_bytes: self.plan().map_or(0, |plan| plan.budget_bytes),
             used_bytes: self.used_bytes(),
-            roles: self.config.roles().map(role).collect(),
-            adapters: self.llm.get().map(|llm| llm.adapters.list()).unwrap_or_default(),
-            open_interviews: self.shared.interviews.demand().interviews,
-            kv_tokens_used: self.shared.kv_blocks_used.load(Relaxed) * BLOCK_TOKENS,
-            kv_tokens_total: match self.shared.kv_blocks.load(Relaxed) {
+            adapters: self.fronts.loaded::<Llm>().map(|llm| llm.adapters()).unwrap_or_default(),
+            open_interviews: self.runtime.interviews.len(),
+            kv_tokens_used: scheduler.kv_blocks_used * BLOCK_TOKENS,
+            kv_tokens_total: match scheduler.kv_blocks {
                 0 => self.plan().map_or(0, |plan| plan.kv_tokens),
                 blocks => blocks * BLOCK_TOKENS,
             },
-            reload_error: self.reload_error(),
-            warnings: self.warnings(),
+            reload_error: self.reloader.error(),
+            warnings: fallbacks.chain(self.reloader.restart_warning()).collect(),
+            roles,
         }
     }
 
-    fn warnings(&self) -> Vec<String> {
-        let choices = self.placed.get().into_iter().flat_map(|placed| &placed.kernels);
-        let fallbacks = choices.filter_map(|(role, choice)| choice.warning(*role));
-        fallbacks.chain(self.restart_warning.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+    /// Builds the registry for one scrape, with the gauges' current values.
+    pub fn registry(&self) -> Registry {
+        let mut registry = Registry::with_prefix("vivad");
+        let status = self.status();
+        self.runtime.metrics.register(&mut registry, &self.config, status.adapters.iter().map(|one| one.name.as_str()));
+        status.register(&mut registry, self.fronts.loaded::<Speech>().map(|_| self.admission.interview_capacity()));
+        registry
     }
 
-    /// On a GPU, the memory allocated since the CUDA context was created, plus an estimate for the context itself. On a
-    /// CPU, the process's resident size.
-    pub(crate) fn used_bytes(&self) -> u64 {
-        if let Some((free, total)) = self.device.gpu_memory() {
-            return self.gpu_free_at_start.saturating_sub(free)
-                + CUDA_RUNTIME_BYTES.min(total - self.gpu_free_at_start);
-        }
-        let mut system = System::new();
-        let pid = Pid::from_u32(std::process::id());
-        system.refresh_processes_specifics(
-            ProcessesToUpdate::Some(&[pid]),
-            false,
-            ProcessRefreshKind::nothing().with_memory(),
-        );
-        system.process(pid).map_or(0, |process| process.memory())
+    fn used_bytes(&self) -> u64 {
+        used_bytes(&self.runtime.device, self.gpu_free_at_start)
     }
 }

@@ -49,17 +49,8 @@ fn items<'a>(parent: &'a mut Value, pointer: &str) -> &'a mut [Value] {
 
 /// Lifts the keys of `function` into the object itself. `None` if the object is not in OpenAI's form.
 fn flatten(value: &mut Value) -> Option<&mut Map<String, Value>> {
-    let is_function = value["type"] == "function" || (value["type"].is_null() && value["function"].is_object());
-    if !is_function {
-        return None;
-    }
     let object = value.as_object_mut()?;
-    object.remove("type");
-    if let Some(Value::Object(function)) = object.remove("function") {
-        object.extend(function);
-    }
-    object.retain(|_, value| !value.is_null());
-    Some(object)
+    vivad_text::lift_function(object).then_some(object)
 }
 
 /// OpenAI's SDK writes `"refusal": null` and the like, and many callers name the tool in its result.

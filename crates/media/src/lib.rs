@@ -12,7 +12,9 @@ mod segment;
 mod segmenter;
 mod voice;
 
-pub use audio::{AudioError, AudioFormat, Channels, LiveAudio, Mixing, Pcm, Recording, SampleType};
+pub use audio::{
+    AudioError, AudioFormat, Channels, Cut, FilePlace, LiveAudio, MAX_HEADER_BYTES, Mixing, Pcm, Recording, SampleType,
+};
 pub use channels::Segmenters;
 pub use mel::{FRAME_SAMPLES, LogMel};
 pub use picture::{Filter, Picture, PictureError, Preprocessor, Region};

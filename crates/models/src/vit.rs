@@ -7,11 +7,9 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, PoisonError},
-};
+use std::collections::BTreeMap;
 use vivad_ops::{Device, EncoderGraphs, KernelPath, Linear, Norm, Spans, Target};
 
 /// Batches of up to this many images run as CUDA graphs, because launch overhead would be a noticeable share of their
@@ -136,7 +134,7 @@ impl Vit {
     pub fn forward(&self, images: &[&[f32]]) -> Result<Vec<Features>> {
         let patches = self.cut_patches(images)?;
         let outputs = match self.graphs.as_ref().filter(|_| images.len() <= MAX_GRAPH_IMAGES) {
-            Some(graphs) => graphs.lock().unwrap_or_else(PoisonError::into_inner).run(images.len(), &patches)?,
+            Some(graphs) => graphs.lock().run(images.len(), &patches)?,
             None => {
                 let outputs = self.encode(&self.device.matrix(patches, self.config.patch_values())?)?;
                 outputs.iter().map(|output| Ok(to_rows(output)?.concat())).collect::<Result<_>>()?

@@ -9,7 +9,6 @@
 #include "fused/quantized_matmul.cuh"
 #include "fused/repack.cuh"
 #include "fused/rows.cuh"
-#include "fused/sampler.cuh"
-#include "greedy.cuh"
 #include "lora.cuh"
 #include "rows.cuh"
+#include "sampler.cuh"

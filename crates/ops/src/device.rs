@@ -1,6 +1,7 @@
 //! Where operations run.
 
 use crate::{DeviceProperties, GpuCounts, cpu, gpu::Gpu};
+use crate::{Sample, SamplerRow, gpu::sampler};
 use candle_core::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc};
@@ -58,7 +59,7 @@ impl Device {
         Ok(Self { gpu: Some(Arc::new(Gpu::open()?)), ..Self::cpu() })
     }
 
-    /// A handle to this device, for a model whose dense matmuls, attention and greedy sampling take this path.
+    /// A handle to this device, for a model whose dense matmuls, attention and sampling take this path.
     pub fn with_kernels(&self, kernels: KernelPath) -> Self {
         Self { gpu: self.gpu.clone(), kernels: if self.gpu.is_some() { kernels } else { KernelPath::Plain } }
     }
@@ -123,6 +124,20 @@ impl Device {
             Some(gpu) => gpu.gather_rows(&matrix.contiguous()?, rows),
             None => matrix.index_select(&Tensor::new(rows, self.candle())?, 0),
         }
+    }
+
+    /// Samples each row of encoder-typed logits greedily. Only on the plain path are the logits copied to the host.
+    pub fn sample(&self, logits: &Tensor, rows: &[SamplerRow]) -> Result<Vec<Option<Sample>>> {
+        let (count, vocabulary) = logits.dims2()?;
+        if count != rows.len() {
+            candle_core::bail!("{} rows are asked of {count} rows of logits", rows.len());
+        }
+        let Some(gpu) = self.gpu.as_ref().filter(|_| self.kernels != KernelPath::Plain) else {
+            let logits = logits.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::F32)?.to_vec2()?;
+            return Ok(rows.iter().zip(logits).map(|(row, logits)| row.sample(&logits)).collect());
+        };
+        let requests = Tensor::new(sampler::greedy_requests(rows, vocabulary)?, self.candle())?;
+        Ok(sampler::results(&gpu.sample(&logits.contiguous()?, &requests)?.to_vec1()?, count))
     }
 
     pub fn cpu_threads(&self) -> usize {

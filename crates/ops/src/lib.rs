@@ -6,18 +6,16 @@
 #![allow(unsafe_code)]
 
 mod attention;
-mod cascade;
 mod cpu;
 mod device;
 mod gpu;
-mod graphs;
-mod greedy;
 mod kv_cache;
 mod linear;
 mod llm;
 mod lora;
 mod norm;
 mod pooling;
+mod recorded_passes;
 pub mod reference;
 mod rope;
 mod sampler;
@@ -31,18 +29,17 @@ pub use candle_core::quantized::GgmlDType as WeightType;
 pub use device::{Device, KernelPath, Target};
 pub use gpu::{
     DeviceProperties, GpuCounts, PTX,
-    fused::{FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape, padded_tokens},
+    fused::{FusedLogits, FusedOps, FusedStep, MAX_LOGIT_ROWS, StepShape, padded_tokens},
 };
-pub use graphs::{DecoderGraphs, DecoderShape, EncoderGraphs};
-pub use greedy::{Greedy, GreedyRow, greedy};
 pub use kv_cache::{KvCache, KvType};
 pub use linear::{Arithmetic, Linear, swiglu};
 pub use llm::{EagerStep, LlmBatch, LlmOps, Projection, ProjectionPart, QkNorm, Sequence};
 pub use lora::{Lora, LoraBatch, LoraWeights};
 pub use norm::Norm;
 pub use pooling::Pooling;
+pub use recorded_passes::{DecoderGraphs, DecoderShape, EncoderGraphs};
 pub use rope::Rope;
-pub use sampler::{MAX_PENALTIES, Penalty, SamplerRow};
+pub use sampler::{LogprobOf, MAX_PENALTIES, Penalty, Sample, SamplerRow, log_sum_exp, sample_rows};
 pub use spans::{BLOCK_TOKENS, Keys, Spans};
 pub use threads::lower_thread_priority;
 pub use weight::{Weight, map_file};

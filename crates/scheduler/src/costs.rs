@@ -1,10 +1,18 @@
 //! How long a step takes, and so how much goes into one.
 
-use crate::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, T4, T4Settings, TOKENS_PER_SECOND};
 use serde::{Deserialize, Serialize};
 
-/// The share of the device that live interviews may take.
-const LIVE_SHARE: f64 = 0.8;
+pub const SPEECH_SLOTS: usize = 8;
+pub const FULL_WINDOW_S: usize = 30;
+/// The seconds of speech in an average segment.
+pub const SEGMENT_S: f64 = 18.0;
+/// The tokens that Whisper outputs for each second of Korean speech.
+pub const TOKENS_PER_SECOND: f64 = 5.0;
+
+/// The most crops and the most tokens of text in one step, whatever they cost. The memory plan sizes the workspace for
+/// them.
+pub const MAX_CROPS: usize = 32;
+pub const MAX_TEXT_TOKENS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Work {
@@ -15,6 +23,17 @@ pub enum Work {
     Decode,
     Texts,
     Llm,
+}
+
+impl Work {
+    /// The most units in a step of jobs that finish in one.
+    pub(crate) fn max_units(self) -> usize {
+        match self {
+            Self::Crops => MAX_CROPS,
+            Self::Texts => MAX_TEXT_TOKENS,
+            Self::Encode | Self::Decode | Self::Llm => usize::MAX,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,10 +102,23 @@ pub fn padded_tokens(tokens: usize) -> usize {
 }
 
 impl Costs {
+    pub(crate) const FREE: Self = {
+        let free = Cost { fixed_ms: 0.0, unit_ms: 0.0, pair_ms: 0.0 };
+        Self {
+            step_ms: 0.0,
+            speech_encode: free,
+            speech_decode: free,
+            crops: free,
+            texts: free,
+            decode: free,
+            prefill: free,
+            adapters: free,
+            pads_tokens: false,
+        }
+    };
     pub const GPU_STEP_MS: f64 = 120.0;
-
-    /// The t4 profile on a typical T4.
-    pub const T4_ESTIMATE: Self = T4::TYPICAL.costs(T4Settings::PROFILE);
+    /// The share of the device that live interviews may take.
+    pub(crate) const LIVE_SHARE: f64 = 0.8;
 
     /// The tokens that the device computes for an LLM step of `tokens`.
     pub fn computed_tokens(&self, tokens: usize) -> usize {
@@ -139,21 +171,11 @@ impl Costs {
     /// The most interviews whose work the device can keep up with. `replying` is the share of them that ask for
     /// replies, each of which is assumed to cost as much as a turn in the simulation.
     pub(crate) fn interviews_kept_up_with(&self, replying: f64) -> f64 {
-        LIVE_SHARE / self.interview_load(replying)
-    }
-
-    /// The most interviews for which draft transcripts are worth running. With more, drafts would be encoded and never
-    /// finished, and each such window could delay an answer that has ended.
-    pub fn draft_capacity(&self, replying: f64) -> usize {
-        /// A draft is due about this often, for about this much speech.
-        const DRAFT_PERIOD_S: f64 = 5.0;
-        const DRAFT_S: f64 = 10.0;
-        let draft_load = self.transcription_ms(DRAFT_S) / (1000.0 * DRAFT_PERIOD_S);
-        ((LIVE_SHARE / (self.interview_load(replying) + draft_load)) as usize).max(1)
+        Self::LIVE_SHARE / self.interview_load(replying)
     }
 
     /// The device time to transcribe a segment of `seconds`, when decode steps are fully batched.
-    fn transcription_ms(&self, seconds: f64) -> f64 {
+    pub(crate) fn transcription_ms(&self, seconds: f64) -> f64 {
         let token_ms = self.speech_decode.fixed_ms / SPEECH_SLOTS as f64 + self.speech_decode.unit_ms;
         self.speech_encode.of(Load::window(FULL_WINDOW_S)) + seconds * TOKENS_PER_SECOND * token_ms
     }

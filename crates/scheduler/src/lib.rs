@@ -8,16 +8,20 @@ mod blocks;
 mod costs;
 mod llm;
 mod memory;
+pub mod policy;
 mod shares;
 pub mod simulation;
 mod speech;
 mod t4;
 
 pub use blocks::{BLOCK_TOKENS, EVERYONE, Owner, Salt};
-pub use costs::{Cost, Costs, Load, Work, padded_tokens};
+pub use costs::{
+    Cost, Costs, FULL_WINDOW_S, Load, MAX_CROPS, MAX_TEXT_TOKENS, SEGMENT_S, SPEECH_SLOTS, TOKENS_PER_SECOND, Work,
+    padded_tokens,
+};
 pub use llm::{Chunk, Generation, LlmBatch};
 pub use memory::{KvDemand, KvPlan, Shortfall, plan_kv};
-pub use speech::{FULL_WINDOW_S, SEGMENT_S, SPEECH_SLOTS, SpeechSlot, TOKENS_PER_SECOND, fitted_window_s};
+pub use speech::{SpeechSlot, fitted_window_s};
 pub use t4::{T4, T4Settings};
 
 use batches::Batches;
@@ -31,8 +35,6 @@ pub type LeaseId = u64;
 
 /// Hard limits on the size of a step, whatever its cost. The memory plan sizes the workspace for them.
 pub const MAX_WINDOWS: usize = 4;
-pub const MAX_CROPS: usize = 32;
-pub const MAX_TEXT_TOKENS: usize = 8192;
 pub const MAX_LLM_TOKENS: usize = 512;
 pub const MAX_SEQUENCES: usize = 32;
 pub const MAX_LOGIT_ROWS: usize = 64;
@@ -43,7 +45,7 @@ const FRAME_BATCH: usize = 8;
 
 /// `Awaited` always goes first, and `Live` goes next unless a live reply is ready. All other work shares the device by
 /// weight, so that none starves.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Priority {
     /// Part of a live answer that has ended, or its reply before the first token.
     Awaited,
@@ -54,10 +56,18 @@ pub enum Priority {
     /// A video frame of a live answer that goes on. Frames have their own share of the device, so it never waits in
     /// line behind photos.
     Frame,
+    #[default]
     Normal,
-    /// Partial and draft transcripts, and the prefill of a reply's prompt while the live answer goes on.
+    /// Provisional transcripts, and the prefill of a reply's prompt while the live answer goes on.
     Spare,
     Background,
+}
+
+impl Priority {
+    /// Whether it is one that only a live interview's work has.
+    pub fn is_for_an_interview(self) -> bool {
+        !matches!(self, Self::Normal | Self::Background)
+    }
 }
 
 /// One piece of work for the device.
@@ -72,8 +82,8 @@ pub enum Batch {
     Encode(Vec<SpeechSlot>),
     /// One step of Whisper's decoder.
     Decode(Vec<SpeechSlot>),
-    Crops(Vec<JobId>),
-    Texts(Vec<JobId>),
+    /// Jobs that finish in one step.
+    Items(Work, Vec<JobId>),
     Llm(LlmBatch),
 }
 
@@ -82,8 +92,7 @@ impl Step {
         match self.batch {
             Batch::Encode(_) => Work::Encode,
             Batch::Decode(_) => Work::Decode,
-            Batch::Crops(_) => Work::Crops,
-            Batch::Texts(_) => Work::Texts,
+            Batch::Items(work, _) => work,
             Batch::Llm(_) => Work::Llm,
         }
     }
@@ -91,7 +100,7 @@ impl Step {
     pub fn jobs(&self) -> Vec<JobId> {
         match &self.batch {
             Batch::Encode(slots) | Batch::Decode(slots) => slots.iter().map(|slot| slot.job).collect(),
-            Batch::Crops(jobs) | Batch::Texts(jobs) => jobs.clone(),
+            Batch::Items(_, jobs) => jobs.clone(),
             Batch::Llm(batch) => batch.chunks.iter().map(|chunk| chunk.job).collect(),
         }
     }
@@ -101,8 +110,7 @@ impl Step {
         let batch = match &self.batch {
             Batch::Encode(slots) => Batch::Encode(vec![slots[index]]),
             Batch::Decode(slots) => Batch::Decode(vec![slots[index]]),
-            Batch::Crops(jobs) => Batch::Crops(vec![jobs[index]]),
-            Batch::Texts(jobs) => Batch::Texts(vec![jobs[index]]),
+            Batch::Items(work, jobs) => Batch::Items(*work, vec![jobs[index]]),
             Batch::Llm(batch) => Batch::Llm(LlmBatch { chunks: vec![batch.chunks[index]], ..*batch }),
         };
         Self { batch, load: Load::default(), lane: self.lane }
@@ -112,8 +120,7 @@ impl Step {
 pub struct Scheduler {
     pub costs: Costs,
     speech: Speech,
-    crops: Batches,
-    texts: Batches,
+    batches: Batches,
     generations: Generations,
     shares: Shares,
     holds_frames: bool,
@@ -124,8 +131,7 @@ impl Scheduler {
         Self {
             costs,
             speech: Speech::default(),
-            crops: Batches::new(MAX_CROPS),
-            texts: Batches::new(MAX_TEXT_TOKENS),
+            batches: Batches::default(),
             generations: Generations::new(kv_blocks),
             shares: Shares::default(),
             holds_frames: false,
@@ -152,12 +158,9 @@ impl Scheduler {
         self.speech.add(job, priority, window_s);
     }
 
-    pub fn add_crop(&mut self, job: JobId, priority: Priority) {
-        self.crops.add(job, priority, 1);
-    }
-
-    pub fn add_text(&mut self, job: JobId, priority: Priority, tokens: usize) {
-        self.texts.add(job, priority, tokens);
+    /// Adds a job that finishes in one step, such as a crop or a text of so many tokens.
+    pub fn add_item(&mut self, job: JobId, priority: Priority, work: Work, units: usize) {
+        self.batches.add(job, priority, work, units);
     }
 
     /// The prompt and all that follows it must fit the pool. Job ids must increase in order of arrival.
@@ -190,6 +193,11 @@ impl Scheduler {
         self.generations.extend(job, tokens, drafts);
     }
 
+    /// Keeps a generation that has tokens to compute out of the steps, or lets it in again.
+    pub fn hold(&mut self, job: JobId, is_held: bool) {
+        self.generations.hold(job, is_held);
+    }
+
     /// Accepts the first `count` runs of draft tokens that a step computed. Call it after the step is committed.
     pub fn accept_drafts(&mut self, job: JobId, count: usize) {
         self.generations.accept_drafts(job, count);
@@ -200,18 +208,21 @@ impl Scheduler {
         self.generations.get(job)
     }
 
-    /// Raises a speech or crop job to [`Priority::Awaited`], because the answer that it belongs to has ended.
-    pub fn promote(&mut self, job: JobId) {
-        self.speech.promote(job);
-        self.crops.promote(job);
+    /// A generation keeps the priority that it was added with.
+    pub fn set_priority(&mut self, job: JobId, priority: Priority) {
+        self.speech.set_priority(job, priority);
+        self.batches.set_priority(job, priority);
     }
 
     /// Frees whatever the job holds, whether it is done or cancelled.
     pub fn remove(&mut self, job: JobId) {
         self.speech.remove(job);
-        self.crops.remove(job);
-        self.texts.remove(job);
+        self.batches.remove(job);
         self.generations.remove(job);
+    }
+
+    pub fn kv_blocks(&self) -> usize {
+        self.generations.blocks()
     }
 
     /// Blocks that running generations hold.
@@ -233,7 +244,7 @@ impl Scheduler {
     pub fn has_live_work(&self) -> bool {
         self.speech
             .ready()
-            .chain(self.crops.ready())
+            .chain(self.batches.ready().map(|(priority, _)| priority))
             .chain(self.generations.ready())
             .any(|priority| priority <= Priority::Live)
     }
@@ -243,7 +254,7 @@ impl Scheduler {
     pub fn hold_frames(&mut self, waited_ms: impl FnOnce(JobId) -> f64) -> Option<f64> {
         let crop_ms = |count: usize| self.costs.of(Work::Crops, Load::units(count)) / count as f64;
         let batches_pay = crop_ms(FRAME_BATCH) < 0.7 * crop_ms(1) && crop_ms(1) < FRAME_WAIT_MS / 10.0;
-        let queue = self.crops.queue(Priority::Frame).filter(|&(_, count)| batches_pay && count < FRAME_BATCH);
+        let queue = self.batches.crops(Priority::Frame).filter(|&(_, count)| batches_pay && count < FRAME_BATCH);
         let left_ms = queue.map(|(oldest, _)| FRAME_WAIT_MS - waited_ms(oldest)).filter(|&left_ms| left_ms >= 1.0);
         self.holds_frames = left_ms.is_some();
         left_ms
@@ -252,17 +263,15 @@ impl Scheduler {
     pub fn plan(&mut self) -> Option<Step> {
         self.generations.allocate();
         let lanes = self.speech.ready().map(|priority| Lane(priority, Work::Encode));
-        let crops = self.crops.ready().filter(|&priority| !(self.holds_frames && priority == Priority::Frame));
-        let lanes = lanes.chain(crops.map(|priority| Lane(priority, Work::Crops)));
-        let lanes = lanes.chain(self.texts.ready().map(|priority| Lane(priority, Work::Texts)));
+        let items = self.batches.ready().filter(|&(priority, _)| !(self.holds_frames && priority == Priority::Frame));
+        let lanes = lanes.chain(items.map(|(priority, work)| Lane(priority, work)));
         let lanes = lanes.chain(self.generations.ready().map(|priority| Lane(priority, Work::Llm)));
         let lane @ Lane(priority, work) = self.shares.pick(&lanes.collect::<Vec<_>>())?;
         let mut budget = self.costs.budget(work);
         let batch = match work {
             Work::Encode | Work::Decode => self.speech.take(priority, &mut budget),
-            Work::Crops => Batch::Crops(self.crops.take(priority, &mut budget)),
-            Work::Texts => Batch::Texts(self.texts.take(priority, &mut budget)),
             Work::Llm => Batch::Llm(self.generations.take(priority, self.speech.is_burst(), &mut budget)),
+            _ => Batch::Items(work, self.batches.take(priority, work, &mut budget)),
         };
         Some(Step { batch, load: budget.load, lane })
     }
@@ -274,7 +283,9 @@ impl Scheduler {
             self.costs.observe(step.work(), step.load, milliseconds);
         }
         if let Batch::Llm(batch) = &step.batch {
-            batch.chunks.iter().for_each(|chunk| self.generations.advance(chunk));
+            for chunk in &batch.chunks {
+                self.generations.advance(chunk);
+            }
         }
     }
 }

@@ -1,21 +1,14 @@
 //! Speech jobs wait for a slot, are encoded into it, and are then decoded together.
 
-use crate::{Batch, JobId, Load, MAX_WINDOWS, Priority, Work, costs::Budget};
+use crate::{Batch, FULL_WINDOW_S, JobId, Load, MAX_WINDOWS, Priority, SPEECH_SLOTS, Work, costs::Budget};
 use std::collections::BTreeMap;
 
-pub const SPEECH_SLOTS: usize = 8;
 /// While interviews are open, uploads and partials hold at most this many slots. Otherwise they leave this many free.
 const SPARE_SLOTS: usize = 2;
 /// The decode steps after which an ended answer is well under way. It was chosen in the simulation, on a T4's costs.
 const UNDER_WAY: usize = 50;
 /// A burst is at least this many segments of ended answers that are pending at once.
 const BURST_SEGMENTS: usize = 4;
-
-pub const FULL_WINDOW_S: usize = 30;
-/// The seconds of speech in an average segment.
-pub const SEGMENT_S: f64 = 18.0;
-/// The tokens that Whisper outputs for each second of Korean speech.
-pub const TOKENS_PER_SECOND: f64 = 5.0;
 
 /// The shortest window that leaves a second of silence after the audio. Whisper loops in windows under 10 s.
 pub fn fitted_window_s(audio_s: f64) -> usize {
@@ -51,8 +44,8 @@ impl Speech {
         self.jobs.insert(job, Job { priority, window_s, slot: None, decode_steps: 0 });
     }
 
-    pub fn promote(&mut self, job: JobId) {
-        self.jobs.entry(job).and_modify(|job| job.priority = Priority::Awaited);
+    pub fn set_priority(&mut self, job: JobId, priority: Priority) {
+        self.jobs.entry(job).and_modify(|job| job.priority = priority);
     }
 
     pub fn remove(&mut self, job: JobId) {

@@ -83,6 +83,7 @@ impl T4 {
         eight_crops_ms: [12.3, 9.0],
     };
 
+    #[allow(clippy::needless_update, reason = "a role that no turn uses needs no estimate")]
     pub const fn costs(&self, settings: T4Settings) -> Costs {
         let slower_clock = Self::TYPICAL.clock_mhz / self.clock_mhz;
         let slower_memory = Self::TYPICAL.gigabytes_a_second / self.gigabytes_a_second;
@@ -108,6 +109,7 @@ impl T4 {
                 pair_ms: 0.0,
             },
             pads_tokens: true,
+            ..Costs::FREE
         }
     }
 
@@ -144,4 +146,9 @@ impl T4 {
             },
         ]
     }
+}
+
+impl Costs {
+    /// The t4 profile on a typical T4.
+    pub const T4_ESTIMATE: Self = T4::TYPICAL.costs(T4Settings::PROFILE);
 }

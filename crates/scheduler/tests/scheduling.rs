@@ -152,7 +152,7 @@ fn live_speech_waits_for_nothing_else_and_an_ended_answer_goes_first() {
     assert_eq!(uploading, 2);
     scheduler.add_speech(20, Priority::Live, 30);
     scheduler.add_speech(21, Priority::Live, 30);
-    scheduler.promote(21);
+    scheduler.set_priority(21, Priority::Awaited);
     assert_eq!([(); 3].map(|()| step(&mut scheduler).unwrap().jobs()), [[21]; 3]);
     scheduler.remove(21);
     assert_eq!([(); 3].map(|()| step(&mut scheduler).unwrap().jobs()), [[20]; 3]);
@@ -264,9 +264,9 @@ proptest! {
 #[test]
 fn a_live_frame_waits_for_one_step_of_photos_at_most() {
     let mut scheduler = Scheduler::new(Costs::T4_ESTIMATE, 0);
-    (0..256).for_each(|job| scheduler.add_crop(job, Priority::Normal));
+    (0..256).for_each(|job| scheduler.add_item(job, Priority::Normal, Work::Crops, 1));
     step(&mut scheduler);
-    scheduler.add_crop(999, Priority::Frame);
+    scheduler.add_item(999, Priority::Frame, Work::Crops, 1);
     assert_eq!(step(&mut scheduler).unwrap().jobs(), [999]);
 }
 

@@ -17,7 +17,7 @@ use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
-use tracing::{Instrument, Span, field::Empty};
+use tracing::{Instrument, Span};
 
 const REQUEST_ID: &str = "x-request-id";
 /// Each cause of a refusal, with its statuses over gRPC and HTTP.
@@ -73,18 +73,7 @@ impl Guard {
         let id = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(plain);
         let id = id.map_or_else(|| format!("{:016x}", rand::random::<u64>()), Into::into);
         let route = route.unwrap_or("unknown");
-        // The engine fills in the empty fields.
-        let span = tracing::error_span!(
-            "call",
-            request_id = id,
-            route,
-            model = Empty,
-            adapter = Empty,
-            adapter_digest = Empty,
-            prompt_tokens = Empty,
-            cached_tokens = Empty,
-            completion_tokens = Empty,
-        );
+        let span = vivad_engine::call_span!("call", request_id = id, route);
         let is_probe = ["/", "/healthz", "/readyz"].contains(&route) || route.starts_with("/grpc.health.v1.Health/");
         let open = (!is_probe).then(|| self.open.token());
         Call { status: Status::default(), guard: self, route: route.into(), id, span, started: Instant::now(), open }

@@ -14,10 +14,11 @@ pub use access::Keys;
 use anyhow::{Context, Result, bail, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 use guard::Guard;
+use parking_lot::Mutex;
 use std::{
     future::pending,
     net::SocketAddr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 use tokio::{
@@ -93,7 +94,7 @@ impl Server {
         };
         let working = async {
             engine.load().await?;
-            tokio::join!(engine.watch_adapters(), engine.watch_device());
+            tokio::join!(engine.reloader.watch(), engine.watch_device());
             pending().await
         };
         let fault = async {
@@ -115,7 +116,7 @@ impl Server {
 /// Logs a failed `accept` at most once in ten seconds, since the cause lasts: usually, no file descriptor is left.
 fn log_accept_error(error: &std::io::Error) {
     static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
-    let mut logged_at = LOGGED_AT.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut logged_at = LOGGED_AT.lock();
     if logged_at.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
         tracing::error!("cannot accept a connection: {error}");
         *logged_at = Some(Instant::now());

@@ -1,7 +1,7 @@
 //! A request's constraint and tools, compiled to one grammar.
 
 use crate::{
-    Choice, Guidance, Mask, Memo, Result, TextError, Tool, Vocabulary, bad_tokenizer,
+    Mask, Memo, Result, TextError, Tool, Vocabulary, bad_tokenizer,
     chat::{CALL_CLOSE, CALL_OPEN},
     matcher::{self, MARKERS, Matcher},
     quote::Quote,
@@ -14,10 +14,11 @@ use llguidance::{
     api::{GrammarWithLexer, TopLevelGrammar},
     toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 const CACHED_GRAMMARS: usize = 64;
@@ -159,12 +160,6 @@ impl Compiler {
         })
     }
 
-    /// Guidance with no constraint, for a prefill whose sampled token is discarded.
-    pub fn any_token(&self) -> Guidance {
-        let choice = Choice { allowed: self.free.clone(), penalties: Vec::new(), noise_key: 0 };
-        Guidance { tokens: Vec::new(), drafts: Vec::new(), choices: vec![choice] }
-    }
-
     /// The tokens that open and close a tool call, where the model has them.
     pub(crate) fn call_tokens(&self) -> Option<(u32, u32)> {
         self.vocabulary.markup(CALL_OPEN).zip(self.vocabulary.markup(CALL_CLOSE))
@@ -300,7 +295,7 @@ impl Compiler {
     fn parser(&self, grammar: TopLevelGrammar) -> Result<Parser, String> {
         let text = serde_json::to_vec(&grammar).map_err(|error| error.to_string())?;
         let digest = Sha256::digest(&text).into();
-        let lock = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || self.cache.lock();
         let cached = {
             let mut cache = lock();
             cache.iter().position(|entry| entry.0 == digest).and_then(|index| cache.remove(index)).map(|entry| {

@@ -156,6 +156,10 @@ impl Matcher {
         Ok(())
     }
 
+    pub fn is_in_a_quote(&self) -> bool {
+        self.branches.iter().any(|branch| branch.quote.is_some())
+    }
+
     /// Whether nothing more can be written.
     pub fn is_finished(&self) -> bool {
         self.branches.iter().all(|branch| branch.parser.is_stopped())

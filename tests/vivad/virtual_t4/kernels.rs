@@ -90,8 +90,8 @@ fn bench_has_its_stock_baseline_and_reads_the_bandwidth() {
 fn an_allocation_or_a_wait_fails_a_capture() {
     let device = Device::cuda().unwrap();
     let spec = spec(&gguf(""));
-    let vivad_engine::Architecture::Llm(config) = &spec.architecture else { panic!() };
-    let mut step = vivad_ops::FusedStep::new(config.step_shape(&spec.llm_options), 16, &device).unwrap();
+    let vivad_engine::CandleLlm { config, options, .. } = spec.model().unwrap();
+    let mut step = vivad_ops::FusedStep::new(config.step_shape(options), 16, &device).unwrap();
     let norm = vivad_ops::Norm::rms(&[1.0; 8], 1e-6, &device).unwrap();
     let x = device.matrix(vec![1.0; 8], 8).unwrap();
     let allocating = step.capture(|_| norm.forward(&x).map(drop)).unwrap_err().to_string();

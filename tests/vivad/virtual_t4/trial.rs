@@ -7,7 +7,7 @@ use vivad_ops::KernelPath::{self, Fused, Plain};
 /// The parts of the t4 profile's models, with its settings.
 fn subjects(shapes: Shapes, roles: &[Role]) -> Vec<Subject> {
     let config = Config { synthetic: Some(shapes), ..Profile::T4.config() };
-    let parts = |&role: &Role| Part::of(&ModelSpec::read(role, &config, None).unwrap(), Kernels::Auto).unwrap();
+    let parts = |&role: &Role| ModelSpec::read(role, &config, None).unwrap().parts(Kernels::Auto).unwrap();
     let mut subjects: Vec<_> = roles.iter().flat_map(parts).map(|part| part.subject).collect();
     for subject in &mut subjects {
         // A tiny ViT's tokens would all fit one tile of keys.

@@ -226,6 +226,7 @@ def generate(
     seed: int | None = None,
     cache_salt: str = "",
     continue_final_message: bool = False,
+    logprobs: bool = False,
     background: bool = False,
 ) -> Call[Generation[Parsed]]:
     """Continues a chat; a string is one user message. `generate_stream` yields each `Delta`, and then the result.
@@ -253,6 +254,7 @@ def generate(
         max_tokens=max_tokens,
         stop=[stop] if isinstance(stop, str) else stop,
         think=think,
+        logprobs=logprobs,
         max_reasoning_tokens=max_reasoning_tokens,
         sampling=pb.Sampling(
             temperature=temperature,
@@ -299,6 +301,7 @@ class GenerateOptions(TypedDict, total=False):
     seed: int | None
     cache_salt: str
     continue_final_message: bool
+    logprobs: bool
     background: bool
 
 

@@ -127,6 +127,7 @@ def generation(reply: pb.GenerateResponse, schema: Schema | None, must_finish: b
         reply,
         tool_calls=tuple(results.ToolCall(c.id, c.name, json.loads(c.arguments_json)) for c in reply.tool_calls),
         citations=tuple(map(_citation, reply.citations)),
+        logprobs=tuple(_copy(results.TokenLogprob, token) for token in reply.logprobs),
         finish_reason=finish_reason,
         usage=_copy(results.Usage, reply.usage),
         _parsed=() if schema is None or reply.tool_calls else (_parse(reply.text, schema),),

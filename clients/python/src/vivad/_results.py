@@ -177,6 +177,15 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability among those that the constraint allows. `utf8` may be a part of a character."""
+
+    token: str
+    utf8: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
 class Generation(Generic[Parsed]):
     text: str
     reasoning: str
@@ -186,6 +195,7 @@ class Generation(Generic[Parsed]):
     usage: Usage
     provenance: Provenance
     timing: Timing
+    logprobs: tuple[TokenLogprob, ...] = ()
     # Empty or one value, since None is itself a JSON value.
     _parsed: tuple[Parsed, ...] = field(default=(), repr=False)
 

@@ -11,19 +11,14 @@ import grpc
 
 from . import _calls as calls
 from . import _proto as pb
+from . import _replies as replies
 from ._connection import Connection
-from ._errors import StreamBrokenError, VivadError, broken
-from ._journal import Entry, Journal
-from ._pending import PendingReply
-from ._results import Generation, ReplyFailed
+from ._errors import VivadError, broken
+from ._journal import Journal
+from ._results import Generation, ReplyRestarted
 from ._retries import LOST, Attempts
-from ._sequencer import Sequencer
 from ._stream import Inbox, promise
 
-Piece = pb.StreamInterviewResponse.Reply
-
-# A stopping server sends the cut-off tail of an answer just before that answer, so a segment waits this long for it.
-_SETTLING_S = 0.25
 # A stream that lasted this long has worked, even if nobody spoke.
 _STEADY_S = 60
 
@@ -35,9 +30,14 @@ class Session(Inbox):
         super().__init__()
         self._connection = connection
         self._start = plan.request
-        self._journal = Journal(plan.request.start, plan.resume_limit_bytes if plan.resume else 0)
-        self._sequencer = Sequencer(self._journal, self._put, self._detach, resume=plan.resume)
-        # Guards everything here, the journal and the sequencer.
+        self._start.start.resumable = plan.resume
+        self._journal = Journal(plan.resume_limit_bytes if plan.resume else 0)
+        self._speech = replies.provenance(pb.Provenance())
+        self._readers: dict[int, Callable[[pb.GenerateResponse], Generation[Any]]] = {}  # by the reply's id
+        self._begun_replies: dict[int, int] = {}  # the answer index of each reply that has had deltas
+        self._cut_off: list[pb.StreamInterviewResponse] = []  # held back, in case resuming fails
+        self._has_progressed = False
+        # Guards everything here, and the journal.
         self._changed = threading.Condition()
         self._rpc: Any = None
         self._connected: object = None  # the attempt whose stream has started, and takes requests
@@ -54,7 +54,7 @@ class Session(Inbox):
 
         Between streams it is done at once, as far as the limit allows. `read` reads the result of a `reply`.
         """
-        entry = Entry(request, taken := promise())
+        taken = promise()
         with self._changed:
             if self._error:
                 raise self._error
@@ -62,10 +62,8 @@ class Session(Inbox):
                 raise ValueError("the interview is finished")
             if read:
                 request.reply.id = next(self._reply_ids)
-                self._sequencer.pending.append(PendingReply(entry, read))
-            if entry.kind == "cancel_reply":
-                self._cancel(request.cancel_reply)
-            self._journal.add(entry)
+                self._readers[request.reply.id] = read
+            entry = self._journal.add(request, taken)
             if self._connected is None and not self._journal.is_full():
                 entry.release()
             self._changed.notify_all()
@@ -81,9 +79,6 @@ class Session(Inbox):
             self._finished = self._closed = True
             if self._rpc is not None:
                 self._rpc.cancel()
-            for reply in self._sequencer.pending:
-                if reply.call:
-                    reply.call.close()
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -97,9 +92,8 @@ class Session(Inbox):
             self._error = error
             for entry in self._journal.unsent:
                 entry.release(error)
-            if not self._closed:
-                self._sequencer.flush()
-            self._changed.wait_for(lambda: not any(reply.is_detached for reply in self._sequencer.pending))
+            for response in [] if self._closed else self._cut_off:
+                self._deliver(response)
             self._end(error)
 
     def _follow(self) -> None:
@@ -109,38 +103,32 @@ class Session(Inbox):
             opened = time.monotonic()
             failure, has_begun = self._stream(attempts)
             with self._changed:
-                has_progressed = self._sequencer.has_progressed
-                if has_begun:
-                    self._sequencer.rewind()
                 if failure is None or self._closed:
                     return
                 if has_begun:
                     lost = failure
                     attempts.restart_clock()
-                    if has_progressed or (time.monotonic() - opened > _STEADY_S and failure.code().name != "INTERNAL"):
+                    is_steady = time.monotonic() - opened > _STEADY_S and failure.code().name != "INTERNAL"
+                    if self._has_progressed or is_steady:
                         attempts.restore_retries()
                     self._rewind(failure)
                 try:
                     delay_s = attempts.delay_s(failure, resuming=lost is not None)
                 except VivadError as error:
                     raise (error if lost is None else broken(lost, f"resuming failed ({error})")) from None
-                for reply in list(self._sequencer.pending):
-                    if reply.index is not None and not reply.is_detached:
-                        self._detach(reply)
-                if self._sequencer.has_last_answer:
-                    return
                 if not self._journal.is_full():
                     for entry in self._journal.unsent:
                         entry.release()
                 self._changed.wait_for(lambda: self._closed, delay_s)
 
     def _rewind(self, failure: grpc.RpcError) -> None:
-        if not self._sequencer.can_resume or failure.code().name not in LOST:
+        if not self._start.start.resumable or failure.code().name not in LOST:
             raise broken(failure)
-        start = self._journal.rewind()
-        if start is None and not self._sequencer.has_last_answer:
+        if not self._journal.rewind():
             raise broken(failure, "the open answer had outgrown `resume_limit_bytes`")
-        self._start = start or self._start
+        self._start = pb.StreamInterviewRequest(start=self._start.start)
+        self._start.start.checkpoint.CopyFrom(self._journal.checkpoint or pb.Checkpoint())
+        self._has_progressed = False
 
     def _stream(self, attempts: Attempts) -> tuple[grpc.RpcError | None, bool]:
         """Follows one stream to its end. Gives its failure, if any, and whether it had started."""
@@ -149,8 +137,12 @@ class Session(Inbox):
                 return None, False
             self._attempt = attempt = object()
             self._rpc = self._connection._interview(self._requests(attempt, self._start), attempts)
+        cut_off = []
         try:
             for response in self._rpc:
+                if response.cut_off:
+                    cut_off.append(response)
+                    continue
                 with self._changed:
                     self._receive(attempt, response)
             return None, self._connected is attempt
@@ -159,6 +151,7 @@ class Session(Inbox):
         finally:
             with self._changed:
                 self._rpc.cancel()
+                self._cut_off = cut_off or self._cut_off
                 self._attempt = self._connected = None
                 self._changed.notify_all()
 
@@ -171,79 +164,45 @@ class Session(Inbox):
         while True:
             with self._changed:
                 self._changed.wait_for(is_ready)
-                if self._attempt is not attempt:
-                    return
-                if not self._journal.unsent:
-                    self._sequencer.is_half_closed = True
+                if self._attempt is not attempt or not self._journal.unsent:
                     return
                 request = self._journal.take()
             yield request
 
     def _receive(self, attempt: object, response: pb.StreamInterviewResponse) -> None:
-        if self._connected is None:
-            self._connected = attempt
-            self._changed.notify_all()
+        if response.HasField("checkpoint"):
+            self._journal.move_to(response.checkpoint)
+        kind = response.WhichOneof("event")
+        if kind == "started":
+            self._begin(attempt, response.started)
+        elif kind in ("segment", "answer"):
+            self._has_progressed = True
+            # What an earlier stream was cut off in has now come again.
+            self._cut_off = [held for held in self._cut_off if kind == "segment" and not held.HasField("segment")]
+        self._deliver(response)
+
+    def _begin(self, attempt: object, started: pb.StreamInterviewResponse.Started) -> None:
+        self._speech = replies.provenance(started.speech)
         if not self._has_started:
             self._has_started = True
-            self._put(response.started)
-        self._sequencer.receive(response)
-        if self._sequencer.settling and self._sequencer.settling[-1] is response:
-            timer = threading.Timer(_SETTLING_S, self._settle, [response])
-            timer.daemon = True
-            timer.start()
+            self._put(started)
+        for answer_index in self._begun_replies.values():
+            self._put(ReplyRestarted(answer_index))
+        self._begun_replies.clear()
+        self._connected = attempt
+        self._changed.notify_all()
 
-    def _settle(self, last: pb.StreamInterviewResponse) -> None:
-        with self._changed:
-            if not self._closed and self._sequencer.settling and self._sequencer.settling[-1] is last:
-                self._sequencer.settle()
-
-    def _cancel(self, cancel: pb.StreamInterviewRequest.CancelReply) -> None:
-        for reply in self._sequencer.pending:
-            reply.cancels.add(cancel.answer_index if cancel.HasField("answer_index") else None)
-            if reply.call and reply.is_cancelled(reply.index):
-                reply.call.close()
-
-    def _detach(self, reply: PendingReply) -> None:
-        """Writes the reply to a delivered answer from that very transcript, which a replay might not repeat."""
-        assert reply.index is not None
-        later = self._sequencer.pending[self._sequencer.pending.index(reply) + 1 :]
-        if any(other.index == reply.index for other in later):
-            self._sequencer.deliver_reply(reply, reply.index, Piece(skipped=Piece.SKIPPED_REPLACED))
-        elif not reply.transcript.text and not reply.is_cancelled(reply.index):
-            is_unheard = reply.transcript.rejected or reply.transcript.unread_s
-            reason = Piece.SKIPPED_UNHEARD_ANSWER if is_unheard else Piece.SKIPPED_EMPTY_ANSWER
-            self._sequencer.deliver_reply(reply, reply.index, Piece(skipped=reason))
+    def _deliver(self, response: pb.StreamInterviewResponse) -> None:
+        piece, index = response.reply, response.answer_index
+        if not response.HasField("reply"):
+            event = replies.event(response, self._speech)
+        elif piece.id not in self._readers:
+            return
+        elif piece.WhichOneof("event") in ("done", "failed", "skipped"):
+            self._begun_replies.pop(piece.id, None)
+            event = replies.reply_event(index, piece, self._readers.pop(piece.id))
         else:
-            reply.is_detached = True
-            threading.Thread(target=self._write, args=(reply, reply.index), name="vivad-reply", daemon=True).start()
-
-    def _write(self, reply: PendingReply, index: int) -> None:
-        try:
-            for retries in reversed(range(self._connection._retries + 1)):
-                try:
-                    return self._generate(reply, index)
-                except StreamBrokenError as error:
-                    if retries == 0 or error.code not in LOST:
-                        raise
-        except Exception as raised:  # noqa: BLE001 - the reply has to end
-            with self._changed:
-                self._put(ReplyFailed(index, raised if isinstance(raised, VivadError) else VivadError(repr(raised))))
-                self._sequencer.end_reply(reply)
-        finally:
-            with self._changed:
-                self._changed.notify_all()
-
-    def _generate(self, reply: PendingReply, index: int) -> None:
-        with self._changed:
-            if not self._closed and not reply.is_cancelled(index):
-                self._sequencer.restart(reply)
-                reply.call = self._connection._pieces(reply.request())
-        while reply.call and not reply.is_cancelled(index) and (piece := reply.call.receive()):
-            with self._changed:
-                if piece.HasField("done"):
-                    reply.add_times(piece.done)
-                    return self._sequencer.deliver_reply(reply, index, Piece(done=piece.done))
-                delta = Piece(text=piece.text) if piece.text else Piece(reasoning=piece.reasoning)
-                self._sequencer.deliver_reply(reply, index, delta)
-        with self._changed:
-            self._sequencer.deliver_reply(reply, index, Piece(skipped=Piece.SKIPPED_CANCELLED))
+            self._begun_replies[piece.id] = index
+            event = replies.reply_event(index, piece, self._readers[piece.id])
+        if event:
+            self._put(event)

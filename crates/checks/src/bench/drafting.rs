@@ -4,7 +4,7 @@ use super::Figure;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::time::Instant;
-use vivad_engine::{Constraint, Engine, GenerateRequest, Message, Rules, Sampling};
+use vivad_engine::{Constraint, Engine, GenerateRequest, Llm, Message, Rules, Sampling};
 
 const RESUME: &str = "I am a backend engineer with six years of experience in payments and logistics. \
 At my last company I designed and built a settlement service that handled two million orders a day. \
@@ -67,11 +67,16 @@ async fn compare(engine: &Engine, requests: [GenerateRequest; 3]) -> Result<[Tot
     let mut totals = [Total::default(); 2];
     for request in requests {
         // A warm-up request, which puts the prompt in the prefix cache and the grammar in its own cache.
-        engine.generate(GenerateRequest { max_tokens: Some(1), ..request.clone() }).await?.run(None).await?;
+        engine
+            .front::<Llm>()?
+            .generate(GenerateRequest { max_tokens: Some(1), ..request.clone() })
+            .await?
+            .run(None)
+            .await?;
         for side in ORDER {
             let start = Instant::now();
             let request = GenerateRequest { max_draft_tokens: [None, Some(0)][side], ..request.clone() };
-            let done = engine.generate(request).await?.run(None).await?.value;
+            let done = engine.front::<Llm>()?.generate(request).await?.run(None).await?.value;
             totals[side].seconds += start.elapsed().as_secs_f64();
             totals[side].tokens += done.outcome.tokens;
             totals[side].steps += done.steps;

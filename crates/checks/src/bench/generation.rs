@@ -4,7 +4,7 @@ use super::Figure;
 use anyhow::Result;
 use futures::future::try_join_all;
 use std::time::Instant;
-use vivad_engine::{Constraint, Engine, GenerateRequest, Generated, Message, Role, Sampling};
+use vivad_engine::{Constraint, Engine, GenerateRequest, Generated, Llm, Message, Role, Sampling};
 
 /// A model cannot complete this schema within `max_tokens`, and nearly every token needs a new token mask.
 const SCHEMA: &str =
@@ -25,8 +25,10 @@ fn request(digits: &str, question: usize, max_tokens: usize) -> GenerateRequest 
 
 async fn run(engine: &Engine, requests: Vec<GenerateRequest>) -> Result<(Vec<Generated>, f64)> {
     let start = Instant::now();
-    let done =
-        try_join_all(requests.into_iter().map(async |request| engine.generate(request).await?.run(None).await)).await?;
+    let done = try_join_all(
+        requests.into_iter().map(async |request| engine.front::<Llm>()?.generate(request).await?.run(None).await),
+    )
+    .await?;
     Ok((done.into_iter().map(|done| done.value).collect(), start.elapsed().as_secs_f64()))
 }
 

@@ -10,11 +10,10 @@ mod shapes;
 mod step;
 
 pub use drafting::drafting;
-pub use engines::other_engine;
 pub use generation::{generation, prefix};
 pub use kernels::kernel_resources;
 pub use limits::{Limits, Measured, Saved};
-pub use models::{adapters, against_baseline};
+pub use models::{adapters, forward_passes};
 pub use shapes::{latency, shapes};
 pub use step::{bandwidth, step_counts};
 
@@ -90,6 +89,10 @@ impl Figure {
     pub fn is_past_limit(&self) -> bool {
         self.limit.is_some_and(|limit| self.speed_against(limit) < 1.0)
     }
+}
+
+fn sentences() -> Vec<Vec<u32>> {
+    (0..64).map(|index| crate::tokens(index, 8 + index * 7 % 41)).collect()
 }
 
 /// The fastest run, in seconds, of as many as start within a few seconds. Work that is too slow to run twice in that

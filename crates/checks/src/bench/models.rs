@@ -1,32 +1,31 @@
 //! Forward passes, with candle-transformers as the baseline, on the same weights and device.
 
-use super::{Figure, fastest};
+use super::{Figure, engines::other_engine, fastest, sentences};
 use crate::{baseline::Baseline, flat, noise, seeded_adapter, tokens};
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use std::time::Instant;
-use vivad_engine::{Architecture, ModelSpec};
+use vivad_engine::{CandleEmbedder, CandleLlm, CandleVit, CandleWhisper, ModelSpec};
 use vivad_models::{llm, sentence, vit, whisper};
 use vivad_ops::{BLOCK_TOKENS, Device, Lora};
 
 const BASELINE: &str = "stock candle";
 
-pub fn against_baseline(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
-    let loader = spec.loader(device)?;
-    let baseline = Baseline { spec, checkpoint: spec.checkpoint()?, device: device.candle(), dtype: device.dtype() };
-    match &spec.architecture {
+/// Only a model on candle has the baseline beside it.
+pub fn forward_passes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
+    let baseline =
+        |checkpoint| Baseline { files: &spec.files, checkpoint, device: device.candle(), dtype: device.dtype() };
+    if let Some(model) = spec.model::<CandleWhisper>() {
         // candle's Whisper has its positions and its mask in f32 only.
-        Architecture::Speech(config) => {
-            speech(&spec.whisper(config, device)?, &Baseline { dtype: DType::F32, ..baseline }, device)
-        }
-        Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &baseline, device),
-        Architecture::Embedding(config, pooling) => {
-            embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &baseline, device)
-        }
-        Architecture::Llm(config) => {
-            language(llm::Llm::load(config, spec.llm_options, &loader)?, config, &baseline, device)
-        }
-        Architecture::Ggml(_) => Ok(Vec::new()),
+        speech(&model.build(device)?, &Baseline { dtype: DType::F32, ..baseline(&model.weights.checkpoint) }, device)
+    } else if let Some(model) = spec.model::<CandleVit>() {
+        vision(&model.build(device)?, &baseline(&model.weights.checkpoint), device)
+    } else if let Some(model) = spec.model::<CandleEmbedder>() {
+        embedding(&model.build(device)?, &baseline(&model.weights.checkpoint), device)
+    } else if let Some(model) = spec.model::<CandleLlm>() {
+        language(model.build(device)?, &model.config, &baseline(model.checkpoint()), device)
+    } else {
+        other_engine(spec, device)
     }
 }
 
@@ -82,10 +81,6 @@ fn vision(model: &vit::Vit, baseline: &Baseline, device: &Device) -> Result<Vec<
         }))
     };
     [1, 8].into_iter().map(batch).collect()
-}
-
-pub(super) fn sentences() -> Vec<Vec<u32>> {
-    (0..64).map(|index| tokens(index, 8 + index * 7 % 41)).collect()
 }
 
 fn embedding(model: &sentence::SentenceEncoder, baseline: &Baseline, device: &Device) -> Result<Vec<Figure>> {
@@ -147,9 +142,9 @@ fn language(model: llm::Llm, config: &llm::Config, baseline: &Baseline, device: 
 pub fn adapters(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
     const RANK: usize = 16;
     const SEQUENCE_BLOCKS: usize = 8;
-    let Architecture::Llm(config) = &spec.architecture else { bail!("only a language model takes adapters") };
-    let options = llm::Options { max_lora_rank: RANK, ..spec.llm_options };
-    let model = llm::Llm::load(config, options, &spec.loader(device)?)?;
+    let spec = spec.model::<CandleLlm>().context("only a language model takes adapters")?;
+    let config = &spec.config;
+    let model = spec.build_with(llm::Options { max_lora_rank: RANK, ..spec.options }, device)?;
     let adapters = (0..3).map(|seed| seeded_adapter(seed, RANK, config, device)).collect::<Result<Vec<_>>>()?;
     let blocks: Vec<_> = (0..32 * SEQUENCE_BLOCKS as u32).collect();
     let mut cache = model.cache(blocks.len())?;

@@ -4,7 +4,7 @@
 use super::{Figure, Spread, fastest, sorted_runs};
 use crate::{flat, noise, tokens};
 use anyhow::Result;
-use vivad_engine::{Architecture, ModelSpec};
+use vivad_engine::{CandleLlm, CandleVit, CandleWhisper, ModelSpec};
 use vivad_models::{llm, vit, whisper};
 use vivad_ops::{BLOCK_TOKENS, Device, Target};
 use vivad_scheduler::{FULL_WINDOW_S, TOKENS_PER_SECOND, fitted_window_s};
@@ -16,48 +16,43 @@ fn milliseconds<T: Send>(name: String, device: &Device, mut work: impl FnMut() -
 }
 
 pub fn latency(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
-    let loader = spec.loader(device)?;
     let length = 3 * TOKENS_PER_SECOND as usize;
-    match &spec.architecture {
-        Architecture::Speech(config) => {
-            let model = spec.whisper(config, device)?;
-            let window = |(name, window_s)| {
-                let work = Transcription { count: 1, window_s, length };
-                let figure = transcription(format!("speech: 3 s, {name} window"), &model, work, device)?;
-                Ok(Figure { real_time_factor: Some(figure.value / 3000.0), ..figure })
-            };
-            [("full", FULL_WINDOW_S), ("fitted", fitted_window_s(3.0))].into_iter().map(window).collect()
-        }
-        Architecture::Vision(config) => {
-            Ok(vec![crops("vision: a crop".into(), &vit::Vit::load(config, &loader)?, 1, device)?])
-        }
-        _ => Ok(Vec::new()),
+    if let Some(model) = spec.model::<CandleWhisper>() {
+        let model = model.build(device)?;
+        let window = |(name, window_s)| {
+            let work = Transcription { count: 1, window_s, length };
+            let figure = transcription(format!("speech: 3 s, {name} window"), &model, work, device)?;
+            Ok(Figure { real_time_factor: Some(figure.value / 3000.0), ..figure })
+        };
+        [("full", FULL_WINDOW_S), ("fitted", fitted_window_s(3.0))].into_iter().map(window).collect()
+    } else if let Some(model) = spec.model::<CandleVit>() {
+        Ok(vec![crops("vision: a crop".into(), &model.build(device)?, 1, device)?])
+    } else {
+        Ok(Vec::new())
     }
 }
 
 /// Times the workloads of `benches/peers`. Embedding is left out: it is timed from text to vectors, through a server.
 pub fn shapes(spec: &ModelSpec, device: &Device) -> Result<Vec<Figure>> {
-    let loader = spec.loader(device)?;
-    match &spec.architecture {
-        Architecture::Speech(config) => {
-            let model = spec.whisper(config, device)?;
-            let mel = noise(1, [100 * FULL_WINDOW_S, config.num_mel_bins], 1.0)?;
-            let both = |count| {
-                let encode = || flat(&model.encode(&vec![&mel[..]; count])?.get(0)?);
-                let name = format!("speech: {count} windows and 32 tokens");
-                [
-                    milliseconds(format!("speech: encoder, {count} windows"), device, encode),
-                    transcription(name, &model, Transcription { count, window_s: FULL_WINDOW_S, length: 32 }, device),
-                ]
-            };
-            [1, 8].into_iter().flat_map(both).collect()
-        }
-        Architecture::Vision(config) => {
-            let model = vit::Vit::load(config, &loader)?;
-            [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
-        }
-        Architecture::Embedding(..) | Architecture::Ggml(_) => Ok(Vec::new()),
-        Architecture::Llm(config) => language(&llm::Llm::load(config, spec.llm_options, &loader)?, device),
+    if let Some(model) = spec.model::<CandleWhisper>() {
+        let model = model.build(device)?;
+        let mel = noise(1, [100 * FULL_WINDOW_S, model.config().num_mel_bins], 1.0)?;
+        let both = |count| {
+            let encode = || flat(&model.encode(&vec![&mel[..]; count])?.get(0)?);
+            let name = format!("speech: {count} windows and 32 tokens");
+            [
+                milliseconds(format!("speech: encoder, {count} windows"), device, encode),
+                transcription(name, &model, Transcription { count, window_s: FULL_WINDOW_S, length: 32 }, device),
+            ]
+        };
+        [1, 8].into_iter().flat_map(both).collect()
+    } else if let Some(model) = spec.model::<CandleVit>() {
+        let model = model.build(device)?;
+        [1, 8, 32].into_iter().map(|count| crops(format!("vision: {count} crops"), &model, count, device)).collect()
+    } else if let Some(model) = spec.model::<CandleLlm>() {
+        language(&model.build(device)?, device)
+    } else {
+        Ok(Vec::new())
     }
 }
 

@@ -3,10 +3,10 @@
 
 use super::Figure;
 use crate::{llm_steps, tiny_llm, tokens};
-use anyhow::{Context, Result, bail};
-use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes};
+use anyhow::{Context, Result};
+use vivad_engine::{CandleVit, CandleWhisper, Config, ModelSpec, Role, Shapes};
 use vivad_models::{Checkpoint, Loader, llm::Sequence, vit, whisper};
-use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, KvType, WeightType};
+use vivad_ops::{Arithmetic, Device, KernelPath, KvType, SamplerRow, WeightType};
 
 /// The layer counts are those of the t4 profile. The figures do not depend on a layer's width, so the layers are
 /// narrow.
@@ -19,17 +19,14 @@ pub fn step_counts(device: &Device) -> Result<Vec<Figure>> {
     let mut figures = llm(device)?;
     let weights = Checkpoint::seeded(WeightType::F16, 0);
     let loader = Loader::new(&weights, Arithmetic::Float, &device.with_kernels(KernelPath::FusedGraphs));
-    for role in [Role::Speech, Role::Vision] {
-        let spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
-        figures.extend(match &spec.architecture {
-            Architecture::Speech(config) => speech(&config.with_layers(0, WHISPER_DECODER_LAYERS), &loader, device)?,
-            Architecture::Vision(config) => {
-                let model = vit::Vit::load(&config.with_layers(VIT_LAYERS), &loader)?;
-                let image = vec![0.5; 3 * config.image_size.pow(2)];
-                count("ViT", device, || model.forward(&[&image[..]; SEQUENCES]))?
-            }
-            _ => bail!("seeded models are candle's"),
-        });
+    let tiny = |role| ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None);
+    if let Some(CandleWhisper { config, .. }) = tiny(Role::Speech)?.model() {
+        figures.extend(speech(&config.with_layers(0, WHISPER_DECODER_LAYERS), &loader, device)?);
+    }
+    if let Some(CandleVit { config, .. }) = tiny(Role::Vision)?.model() {
+        let model = vit::Vit::load(&config.with_layers(VIT_LAYERS), &loader)?;
+        let image = vec![0.5; 3 * config.image_size.pow(2)];
+        figures.extend(count("ViT", device, || model.forward(&[&image[..]; SEQUENCES]))?);
     }
     Ok(figures)
 }
@@ -84,7 +81,7 @@ fn speech(config: &whisper::Config, loader: &Loader, device: &Device) -> Result<
     let mut figures = Vec::new();
     for (kind, length) in [("Whisper", 1), ("Whisper with drafts", 8)] {
         let tokens = tokens(0, length);
-        let outputs = &vec![GreedyRow::ANY; length];
+        let outputs = &vec![SamplerRow::GREEDY; length];
         let sequence = |slot| whisper::Sequence { outputs, ..whisper::Sequence::new(slot, 50, 5, &tokens) };
         let sequences: Vec<_> = (0..SEQUENCES).map(sequence).collect();
         figures.extend(count(kind, device, || model.decode(&mut cache, &sequences))?);

@@ -7,7 +7,7 @@ use super::{
 use crate::flat;
 use anyhow::{Context, Result};
 use candle_core::{DType, Device::Cpu, Tensor};
-use vivad_ops::{Arithmetic, Device, GreedyRow, KernelPath, Norm, WeightType, greedy, reference};
+use vivad_ops::{Arithmetic, Device, KernelPath, LogprobOf, Norm, SamplerRow, WeightType, reference};
 
 /// Together these shapes reach every dense matmul kernel, and leave its tiles partly filled.
 const SHAPES: [Shape; 5] = [
@@ -95,13 +95,13 @@ fn sampler(device: &Device) -> Result<Comparison> {
     const VOCABULARY: usize = 5001;
     let allowed = [0x8421_0f00; 100];
     let rows = [
-        GreedyRow::ANY,
-        GreedyRow { allowed: Some(&allowed), probe: None },
-        GreedyRow { allowed: Some(&allowed), probe: Some(9) },
+        SamplerRow { logprob: LogprobOf::Sampled, ..SamplerRow::GREEDY },
+        SamplerRow { logprob: LogprobOf::Sampled, ..SamplerRow::greedy(&allowed) },
+        SamplerRow { logprob: LogprobOf::Token(9), ..SamplerRow::greedy(&allowed) },
     ];
     let logits = to_device(device, &random_tensor(1, [rows.len(), VOCABULARY], 4.0)?, device.dtype())?;
     let mut got = Vec::new();
-    for sampled in greedy(&logits, &rows, device)? {
+    for sampled in device.sample(&logits, &rows)? {
         got.extend(sampled.map(|one| [one.token as f32, one.logprob]).context("it took the logits for NaN")?);
     }
     let mut expected = Vec::new();
@@ -112,7 +112,7 @@ fn sampler(device: &Device) -> Result<Comparison> {
         let masked = (0..VOCABULARY).map(|token| if is_allowed(token) { logits[token] } else { f32::MIN });
         let masked = Tensor::from_iter(masked, &Cpu)?;
         let best = masked.argmax(0)?.to_scalar::<u32>()?;
-        let probed = logits[row.probe.unwrap_or(best) as usize];
+        let probed = logits[if let LogprobOf::Token(token) = row.logprob { token } else { best } as usize];
         expected.extend([best as f32, probed - masked.log_sum_exp(0)?.to_scalar::<f32>()?]);
     }
     Ok((got, expected, 1))

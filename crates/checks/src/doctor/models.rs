@@ -4,7 +4,7 @@ use super::{Comparison, Doctor, rows};
 use crate::{baseline::Baseline, flat, noise, tokens};
 use anyhow::Result;
 use candle_core::{DType, Device::Cpu};
-use vivad_engine::{Architecture, Config, ModelSpec, Role, Shapes, config::Precision};
+use vivad_engine::{CandleEmbedder, CandleLlm, CandleVit, CandleWhisper, Config, ModelSpec, Role, Shapes};
 use vivad_models::{llm, sentence, softmax, vit, whisper};
 use vivad_ops::{Arithmetic, Device, KernelPath, Target};
 
@@ -13,16 +13,16 @@ fn tolerance(role: Role, rounding: f64) -> f64 {
     match role {
         // candle's Whisper approximates GELU.
         Role::Speech => 4.0 * rounding + 2e-3,
-        Role::Vision | Role::Embedding => 4.0 * rounding,
         // The LLM's matmuls are quantised.
         Role::Llm => 5e-2,
+        _ => 4.0 * rounding,
     }
 }
 
 pub(super) fn run(doctor: &mut Doctor) {
-    for role in Role::ALL {
+    for role in [Role::Speech, Role::Vision, Role::Embedding, Role::Llm] {
         doctor.check(format!("{role} model"), tolerance(role, doctor.rounding(Arithmetic::Int16)), |device| {
-            against_baseline(role, KernelPath::Plain, Precision::Auto, device)
+            against_baseline(role, KernelPath::Plain, "", device)
         });
     }
 }
@@ -36,29 +36,31 @@ pub(super) fn run_fused(doctor: &mut Doctor) {
             doctor.check(
                 format!("{role} model, {name}"),
                 tolerance(role, doctor.rounding(Arithmetic::Int16)),
-                |device| against_baseline(role, kernels, Precision::Auto, device),
+                |device| against_baseline(role, kernels, "", device),
             );
         }
         doctor.check(format!("{role} model in W8A8"), 2.0 * doctor.rounding(Arithmetic::W8a8), |device| {
-            against_baseline(role, KernelPath::FusedGraphs, Precision::W8a8, device)
+            against_baseline(role, KernelPath::FusedGraphs, "precision = 'w8a8'", device)
         });
     }
 }
 
-fn against_baseline(role: Role, kernels: KernelPath, precision: Precision, device: &Device) -> Result<Comparison> {
-    let mut spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..Config::default() }, None)?;
+/// `setting` is a line of the role's table in the config.
+fn against_baseline(role: Role, kernels: KernelPath, setting: &str, device: &Device) -> Result<Comparison> {
+    let config = Config::parse(&format!("[{role}]\nmodel = 'seeded'\n{setting}"))?;
+    let mut spec = ModelSpec::read(role, &Config { synthetic: Some(Shapes::Tiny), ..config }, None)?;
     spec.set_kernels(&[kernels]);
-    spec.precision = precision;
-    let loader = spec.loader(device)?;
-    let baseline = Baseline { spec: &spec, checkpoint: spec.checkpoint()?, device: &Cpu, dtype: DType::F32 };
-    match &spec.architecture {
-        Architecture::Speech(config) => speech(&whisper::Whisper::load(config, &loader)?, &baseline),
-        Architecture::Vision(config) => vision(&vit::Vit::load(config, &loader)?, &baseline),
-        Architecture::Embedding(config, pooling) => {
-            embedding(&sentence::SentenceEncoder::load(config, *pooling, &loader)?, &baseline)
-        }
-        Architecture::Llm(config) => language(&llm::Llm::load(config, spec.llm_options, &loader)?, &baseline),
-        Architecture::Ggml(_) => anyhow::bail!("seeded models are candle's"),
+    let baseline = |checkpoint| Baseline { files: &spec.files, checkpoint, device: &Cpu, dtype: DType::F32 };
+    if let Some(model) = spec.model::<CandleWhisper>() {
+        speech(&model.build(device)?, &baseline(&model.weights.checkpoint))
+    } else if let Some(model) = spec.model::<CandleVit>() {
+        vision(&model.build(device)?, &baseline(&model.weights.checkpoint))
+    } else if let Some(model) = spec.model::<CandleEmbedder>() {
+        embedding(&model.build(device)?, &baseline(&model.weights.checkpoint))
+    } else if let Some(model) = spec.model::<CandleLlm>() {
+        language(&model.build(device)?, &baseline(model.checkpoint()))
+    } else {
+        anyhow::bail!("candle-transformers has no such model")
     }
 }
 

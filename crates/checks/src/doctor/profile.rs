@@ -10,7 +10,7 @@ use vivad_ops::{Device, KernelPath};
 pub fn run_profile(profile: Profile, kernels: Kernels, device: &Device, mut report: impl FnMut(Check)) -> Result<()> {
     let config = Config { synthetic: Some(Shapes::Of(profile)), ..profile.config() };
     for role in config.roles() {
-        for Part { name, subject, mut paths, .. } in Part::of(&ModelSpec::read(role, &config, None)?, kernels)? {
+        for Part { name, subject, mut paths, .. } in ModelSpec::read(role, &config, None)?.parts(kernels)? {
             paths.retain(|&path| kernels != Kernels::Fused || path != KernelPath::Plain);
             trial::run(&TrialRequest { subject, paths, is_timed: false }, device, |verdict| {
                 let passed = verdict.is_right();

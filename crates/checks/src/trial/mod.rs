@@ -111,14 +111,14 @@ fn fastest_s<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use vivad_engine::{Config, ModelSpec, Part, Role, Shapes, config::Kernels};
+    use vivad_engine::{Config, ModelSpec, Role, Shapes, config::Kernels};
 
     #[test]
     fn every_part_can_be_checked_and_timed() {
         let config = Config { synthetic: Some(Shapes::Tiny), ..Config::default() };
         let mut names = Vec::new();
-        for role in Role::ALL {
-            for part in Part::of(&ModelSpec::read(role, &config, None).unwrap(), Kernels::Plain).unwrap() {
+        for &role in Role::ALL {
+            for part in ModelSpec::read(role, &config, None).unwrap().parts(Kernels::Plain).unwrap() {
                 let request = TrialRequest { subject: part.subject, paths: part.paths, is_timed: true };
                 let check = |verdict: Verdict| {
                     assert!(verdict.is_right() && !verdict.seconds.is_empty(), "{}: {verdict:?}", part.name);

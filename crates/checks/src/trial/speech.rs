@@ -7,7 +7,7 @@ use vivad_models::{
     Loader,
     whisper::{Config, FRAMES_PER_POSITION, Sequence, Whisper},
 };
-use vivad_ops::{Device, GreedyRow};
+use vivad_ops::{Device, LogprobOf, SamplerRow};
 use vivad_scheduler::SPEECH_SLOTS;
 
 pub(super) struct Encoder<'a>(pub &'a Config);
@@ -42,7 +42,7 @@ impl Dense for Decoder<'_> {
         }
 
         let allowed = vec![0x0f0f_0f0f; config.vocab_size / 64];
-        let row = GreedyRow { allowed: Some(&allowed), probe: None };
+        let row = SamplerRow { logprob: LogprobOf::Sampled, ..SamplerRow::greedy(&allowed) };
         let texts: Vec<_> = (0..SPEECH_SLOTS).map(|slot| tokens(slot, 18)).collect();
         let mut rows = Vec::new();
         let mut has_wrong_samples = false;
@@ -54,7 +54,7 @@ impl Dense for Decoder<'_> {
                     ..Sequence::new(slot, positions(slot), new.start, &texts[slot][new.clone()])
                 };
                 for output in model.decode(&mut cache, &(0..count).map(sequence).collect::<Vec<_>>())? {
-                    let pair = output.greedy.zip(row.sample(output.logits.clone()));
+                    let pair = output.sample.zip(row.sample(&output.logits));
                     has_wrong_samples |=
                         !pair.is_some_and(|(a, b)| a.token == b.token && (a.logprob - b.logprob).abs() < 1e-3);
                     rows.push(output.logits);

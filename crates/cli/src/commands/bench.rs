@@ -1,9 +1,9 @@
 //! `vivad bench`, which `cargo bench` runs too.
 
 use crate::{
-    arguments::{device_kind, profiles},
     live::{self, SAMPLE_AUDIO, SAMPLE_IMAGE, Script},
     local::Local,
+    options::profiles,
     terminal::{self, Output},
 };
 use anyhow::{Context, Result, ensure};
@@ -20,7 +20,7 @@ use tokio::task::block_in_place;
 use vivad_checks::bench::{self, Figure, Limits, Measured, Saved};
 use vivad_engine::{
     Config, Costs, KernelChoice, ModelSpec, Profile, Provenance, Role, Shapes, choose_kernels,
-    config::{DeviceKind, ModelEngine},
+    config::DeviceKind,
     open_device,
     simulation::{
         LISTENING_S, Scenario, TURNS,
@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(long)]
     synthetic: bool,
     /// auto, cpu or cuda
-    #[arg(long, default_value = "auto", value_parser = device_kind)]
+    #[arg(long, default_value = "auto", value_parser = vivad_engine::config::choice::<DeviceKind>)]
     device: DeviceKind,
     /// Measure only these [default: all but shapes and kernels; on a CPU, not live, step or bandwidth either]
     #[arg(long, value_delimiter = ',')]
@@ -153,13 +153,13 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let limits = arguments.limits.as_deref().map(|path| Limits::read(path, &report.device, profile)).transpose()?;
     let saved = arguments.compare.as_deref().map(Saved::read).transpose()?;
     output.show(&format!("{}, {} weights\n", report.device, if arguments.synthetic { "seeded" } else { "real" }))?;
-    let own_part = |role: Role| wanted([Part::Speech, Part::Vision, Part::Embedding, Part::Llm][role as usize]);
+    let own_part = |role: Role| <Part as clap::ValueEnum>::from_str(role.name(), false).is_ok_and(wanted);
     let mut choices = BTreeMap::new();
     for role in config.roles() {
         let other_parts: &[Part] = match role {
             Role::Speech | Role::Vision => &[Part::Latency],
-            Role::Embedding => &[],
             Role::Llm => &[Part::Adapters, Part::Generation, Part::Drafting, Part::Prefix],
+            _ => &[],
         };
         // A card's first start also runs the trials, which must not count in the start that is timed.
         if own_part(role) || [Part::Shapes, Part::Live].iter().chain(other_parts).copied().any(wanted) {
@@ -192,17 +192,11 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         anyhow::Ok(spec)
     };
     for role in config.roles() {
-        if config.engine(role) != ModelEngine::Candle {
-            if own_part(role) {
-                add(block_in_place(|| bench::other_engine(&spec(role)?, &device))?)?;
-            }
-            continue;
-        }
-        if wanted(Part::Latency) && role <= Role::Vision {
+        if wanted(Part::Latency) {
             add(block_in_place(|| bench::latency(&spec(role)?, &device))?)?;
         }
         if own_part(role) {
-            add(block_in_place(|| bench::against_baseline(&spec(role)?, &device))?)?;
+            add(block_in_place(|| bench::forward_passes(&spec(role)?, &device))?)?;
         }
         if wanted(Part::Shapes) {
             add(block_in_place(|| bench::shapes(&spec(role)?, &device))?)?;

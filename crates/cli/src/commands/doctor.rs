@@ -1,9 +1,6 @@
 //! `vivad doctor`
 
-use crate::{
-    arguments::{device_kind, profiles},
-    terminal::Output,
-};
+use crate::{options::profiles, terminal::Output};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use vivad_checks::doctor::{self, Check};
@@ -16,18 +13,14 @@ use vivad_engine::{
 #[derive(clap::Args)]
 pub struct Arguments {
     /// auto, cpu or cuda
-    #[arg(long, default_value = "auto", value_parser = device_kind)]
+    #[arg(long, default_value = "auto", value_parser = vivad_engine::config::choice::<DeviceKind>)]
     device: DeviceKind,
     /// On a GPU, also run the start-up trial at the widths of this profile's models; nothing is downloaded
     #[arg(long, value_parser = profiles())]
     profile: Option<Profile>,
     /// The paths of that trial: fused, plain, or auto for both
-    #[arg(long, default_value = "auto", requires = "profile", value_parser = kernels)]
+    #[arg(long, default_value = "auto", requires = "profile", value_parser = vivad_engine::config::choice::<Kernels>)]
     kernels: Kernels,
-}
-
-fn kernels(text: &str) -> Result<Kernels, String> {
-    text.to_owned().try_into()
 }
 
 pub fn run(arguments: Arguments, output: Output) -> Result<()> {

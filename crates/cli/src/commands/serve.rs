@@ -1,8 +1,8 @@
 //! `vivad serve` and `vivad pull`.
 
 use crate::{
-    arguments::Source,
     logging,
+    options::Source,
     terminal::{self, Output},
 };
 use anyhow::Result;
@@ -66,7 +66,7 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
     };
     let reload = async {
         while hangup.recv().await.is_some() {
-            match engine.reload().await {
+            match engine.reloader.reload().await {
                 Ok(adapters) => tracing::info!("SIGHUP: serving {} adapters", adapters.len()),
                 Err(error) => tracing::warn!("SIGHUP: {error}"),
             }

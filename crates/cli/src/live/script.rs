@@ -3,10 +3,8 @@
 use super::conversation::Conversation;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use parking_lot::Mutex;
+use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until};
 use vivad_engine::simulation::turns::ReplyTimes;
 use vivad_media::SAMPLE_RATE;
@@ -101,9 +99,7 @@ impl Script {
                 sleep_until(begun + due).await;
                 let event = match message {
                     Message::Fixed(event) => event,
-                    Message::Reply { answer } => {
-                        Sent::Reply(history.lock().unwrap_or_else(PoisonError::into_inner).reply(answer))
-                    }
+                    Message::Reply { answer } => Sent::Reply(history.lock().reply(answer)),
                 };
                 proto::StreamInterviewRequest { event: Some(event) }
             }
@@ -124,7 +120,7 @@ impl Script {
                 }
                 Some(Event::Reply(reply)) => {
                     if let Some(text) = reply.event.and_then(|event| one.note_reply(event, wait_ms)) {
-                        conversation.lock().unwrap_or_else(PoisonError::into_inner).add_turn(one.text(), text);
+                        conversation.lock().add_turn(one.text(), text);
                     }
                 }
                 _ => {}

@@ -1,9 +1,9 @@
 //! From a trial's verdicts to the kernels that serve.
 
 use super::Verdict;
-use crate::Role;
 use anyhow::{Result, bail};
 use std::fmt;
+use vivad_config::Role;
 use vivad_ops::KernelPath;
 
 /// A right path is turned down only if a simpler one is this many times as fast. A trial is short and runs at the

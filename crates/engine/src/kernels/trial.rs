@@ -1,7 +1,6 @@
 //! Runs a part's trial in a child process, `vivad trial`, because an illegal memory access would ruin this process's
 //! CUDA context. The verdicts are kept on disk.
 
-use super::Subject;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -16,6 +15,7 @@ use tokio::{
     time::timeout,
 };
 use vivad_ops::{DeviceProperties, KernelPath};
+use vivad_roles::Subject;
 
 /// The time limit for one path. A first run on a card newer than a T4 also waits for the driver to compile each kernel.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -102,7 +102,7 @@ async fn run_child(program: &Path, request: &TrialRequest) -> Result<Vec<Verdict
 fn verdict_file(key: &str) -> Option<PathBuf> {
     let cache =
         std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-    Some(cache.join("vivad").join(format!("trial-{}.json", crate::hex(&Sha256::digest(key)[..12]))))
+    Some(cache.join("vivad").join(format!("trial-{}.json", vivad_store::hex(&Sha256::digest(key)[..12]))))
 }
 
 fn keep(file: &Path, verdicts: &[Verdict]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A container's audio track, packet by packet.
 
 use super::{
-    AudioError, Chunk, headers,
+    AudioError, Chunk, LONGEST_GAP_S, headers,
     movie::{AudioTrack, Index, Movie},
     repair::repaired,
     unread::Unread,
@@ -26,8 +26,6 @@ const OPUS_RATE: u32 = 48_000;
 const OPUS_FRAMES: usize = 5760;
 /// A packet that starts this much later than the last one ended comes after a gap, which is given as silence.
 const MIN_GAP_S: f64 = 0.2;
-/// A longer jump is taken for a damaged timestamp, and is ignored.
-pub(super) const LONGEST_GAP_S: f64 = 600.0;
 /// The demuxer is given up after this many errors in a row.
 const MAX_ERRORS: usize = 1000;
 
@@ -158,6 +156,11 @@ impl Container {
         let seconds = self.gap_s.min(0.25);
         self.gap_s -= seconds;
         Chunk::new(vec![0.0; (seconds * f64::from(rate)) as usize * channels], channels, rate).map(Some)
+    }
+
+    /// The offsets of the first cluster and of the last chunk's, unless that was the silence before one.
+    pub fn clusters(&self) -> Option<[u64; 2]> {
+        if self.delayed.is_some() { None } else { self.index.known().clusters }
     }
 
     pub fn is_webm(&self) -> bool {

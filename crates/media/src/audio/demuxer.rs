@@ -15,7 +15,7 @@ use std::{
 
 enum Event {
     Opened,
-    Chunk(Chunk),
+    Chunk(Chunk, Option<[u64; 2]>),
     Failed(AudioError),
     Hungry,
 }
@@ -29,6 +29,8 @@ pub(super) struct Demuxer {
     must_go_on: bool,
     /// The bytes fed since the last samples came out.
     undecoded_bytes: usize,
+    /// As [`Container::clusters`].
+    pub clusters: Option<[u64; 2]>,
 }
 
 impl Demuxer {
@@ -49,14 +51,14 @@ impl Demuxer {
             drop(first);
             let mut event = Some(Event::Opened);
             while event.is_some_and(|event| events.send(event).is_ok()) {
-                event = container.read()?.map(Event::Chunk);
+                event = container.read()?.map(|chunk| Event::Chunk(chunk, container.clusters()));
             }
             Ok(())
         };
         let thread = std::thread::Builder::new().name("vivad-demux".into());
         let started = thread.spawn(move || run().or_else(|error| sender.send(Event::Failed(error))).ok());
         started.map_err(|_| AudioError::Damaged("no thread could be started to read it"))?;
-        Ok(Self { pieces, events, running: true, opened: false, must_go_on, undecoded_bytes })
+        Ok(Self { pieces, events, running: true, opened: false, must_go_on, undecoded_bytes, clusters: None })
     }
 
     /// The piece must not be empty. Bytes after a file's own end are ignored.
@@ -82,7 +84,8 @@ impl Demuxer {
         while self.running {
             match self.events.recv() {
                 Ok(Event::Opened) => self.opened = true,
-                Ok(Event::Chunk(chunk)) => {
+                Ok(Event::Chunk(chunk, clusters)) => {
+                    self.clusters = clusters;
                     self.undecoded_bytes = 0;
                     return Ok(Some(chunk));
                 }

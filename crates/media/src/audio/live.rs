@@ -5,6 +5,7 @@ use super::{
     demuxer::Demuxer,
     headers::{self, Search},
     pcm::PcmReader,
+    places::{FilePlace, Places},
     resample::Resampler,
     unread::Unread,
 };
@@ -26,9 +27,9 @@ pub struct LiveAudio {
     /// Whether any bytes have been recognised as a file. From then on, unreadable bytes count as damage, not as an
     /// unknown format.
     has_had_a_file: bool,
-    /// The number of bytes read so far. `file_offset` is how many of them precede the current file.
+    /// The number of bytes read so far.
     offset: u64,
-    file_offset: u64,
+    places: Places,
     resampler: Resampler,
     unread: Unread,
 }
@@ -63,7 +64,7 @@ impl LiveAudio {
             file: File::Header(Vec::new()),
             has_had_a_file: false,
             offset: 0,
-            file_offset: 0,
+            places: Places::default(),
             resampler: Resampler::new(mixing),
             unread: Unread::default(),
         })
@@ -110,9 +111,9 @@ impl LiveAudio {
         self.steps.extend([Step::Read(std::mem::take(&mut self.held)), Step::CloseFile, Step::EndAnswer]);
     }
 
-    /// The offset, among all the bytes fed, of the file that the last samples came from. 0 for PCM.
-    pub fn file_offset(&self) -> u64 {
-        self.file_offset
+    /// Where the samples that were read last begin.
+    pub fn place(&self) -> &FilePlace {
+        &self.places.latest
     }
 
     /// The seconds that could not be read since the last call.
@@ -122,14 +123,26 @@ impl LiveAudio {
 
     /// The next samples, or `None` when more bytes are needed.
     pub fn read(&mut self) -> Result<Option<Channels>, AudioError> {
+        let channels = self.read_samples()?;
+        if let Some(channels) = &channels {
+            self.places.note_samples(channels.first().map_or(0, Vec::len));
+        }
+        Ok(channels)
+    }
+
+    fn read_samples(&mut self) -> Result<Option<Channels>, AudioError> {
         loop {
+            let pcm_cut = self.pcm.as_ref().map(|pcm| [0, pcm.bytes_read]);
             if let Some(chunk) = self.read_chunk()? {
+                let cut = if let File::Open(demuxer) = &self.file { demuxer.clusters } else { pcm_cut };
+                self.places.note_chunk(chunk.seconds(), cut);
                 return self.resampler.push(chunk).map(Some);
             }
             match self.steps.pop_front() {
                 None => return Ok(None),
                 Some(Step::Read(bytes)) => {
                     self.offset += bytes.len() as u64;
+                    self.places.note_bytes(&bytes);
                     self.pass(bytes)?;
                 }
                 Some(Step::CloseFile) => {
@@ -140,7 +153,7 @@ impl LiveAudio {
                 Some(Step::NewFile) => {
                     self.file = File::Header(Vec::new());
                     self.has_had_a_file = true;
-                    self.file_offset = self.offset;
+                    self.places = Places::of_file_at(self.offset);
                 }
                 Some(Step::EndAnswer) if self.has_had_a_file || !matches!(self.file, File::Open(_)) => {
                     return self.resampler.flush().map(Some);

@@ -7,6 +7,7 @@ mod live;
 mod mixer;
 mod movie;
 mod pcm;
+mod places;
 mod recording;
 mod repair;
 mod resample;
@@ -15,8 +16,11 @@ mod unread;
 
 pub use live::LiveAudio;
 pub use pcm::{Pcm, SampleType};
+pub use places::{Cut, FilePlace, MAX_HEADER_BYTES};
 pub use recording::Recording;
 
+/// A longer jump in a file's times is taken for a damaged timestamp, and is ignored.
+const LONGEST_GAP_S: f64 = 600.0;
 const RATES: std::ops::RangeInclusive<u32> = 4_000..=384_000;
 const MAX_CHANNELS: usize = 64;
 const MAX_SEPARATE_CHANNELS: usize = 8;

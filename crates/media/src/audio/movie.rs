@@ -1,11 +1,8 @@
 //! What the demuxer leaves out of an MP4 file's index: its edit lists, and the times of its fragments.
 
 use bytes::Buf;
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use parking_lot::{Mutex, MutexGuard};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 /// A packet this near an edit is kept, so that the encoder's delay and padding are the decoder's to drop.
 const EDIT_MARGIN_S: f64 = 0.1;
@@ -47,11 +44,13 @@ pub struct Known {
     pub movie: Option<Movie>,
     /// The number of each fragment's first packet, with its time.
     pub fragments: VecDeque<(u64, f64)>,
+    /// The offsets of a WebM file's first cluster, and of the one that is being read.
+    pub clusters: Option<[u64; 2]>,
 }
 
 impl Index {
     pub fn known(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -35,12 +35,13 @@ pub struct Pcm {
 pub(super) struct PcmReader {
     format: Pcm,
     unread: Bytes,
+    pub bytes_read: u64,
 }
 
 impl PcmReader {
     pub fn new(format: Pcm) -> Result<Self, AudioError> {
         check_layout(format.channels, format.rate)?;
-        Ok(Self { format, unread: Bytes::new() })
+        Ok(Self { format, unread: Bytes::new(), bytes_read: 0 })
     }
 
     pub fn feed(&mut self, piece: Bytes) {
@@ -51,6 +52,7 @@ impl PcmReader {
         let Pcm { sample, rate, channels } = self.format;
         let frame = channels * sample.bytes();
         let bytes = self.unread.split_to((self.unread.len() / frame).min(CHUNK_FRAMES) * frame);
+        self.bytes_read += bytes.len() as u64;
         let samples: Vec<_> = match sample {
             SampleType::S16Le => {
                 bytes.as_chunks().0.iter().map(|&b| f32::from(i16::from_le_bytes(b)) / 32768.0).collect()

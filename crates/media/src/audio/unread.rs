@@ -1,6 +1,7 @@
 //! How much of a stream's audio could not be read.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use parking_lot::{Mutex, MutexGuard};
+use std::sync::Arc;
 
 /// The byte rate assumed before any audio has been decoded: a browser's Opus at 32 kbit/s.
 const FIRST_BYTES_A_SECOND: f64 = 4000.0;
@@ -19,7 +20,7 @@ struct Totals {
 
 impl Unread {
     fn totals(&self) -> MutexGuard<'_, Totals> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// Records a decoded packet, from which the stream's bit rate is estimated.

@@ -11,8 +11,8 @@ pub use vivad_ops::Sequence;
 
 use anyhow::Result;
 use vivad_ops::{
-    BLOCK_TOKENS, Device, EagerStep, FusedStep, KernelPath, KvCache, KvType, LlmBatch, LlmOps, Norm, Projection,
-    QkNorm, SamplerRow, Weight,
+    BLOCK_TOKENS, Device, EagerStep, FusedLogits, FusedStep, KernelPath, KvCache, KvType, LlmBatch, LlmOps, Norm,
+    Projection, QkNorm, Sample, SamplerRow, Weight, sample_rows,
 };
 
 /// How a model is run. The limits size the fused step's buffers.
@@ -51,6 +51,22 @@ pub struct Cache {
     fused: Option<FusedStep>,
 }
 
+/// A row of logits for each output of each sequence, in order. On the fused path they are still being computed.
+pub enum Logits<'a> {
+    Fused(FusedLogits<'a>),
+    Host(Vec<Vec<f32>>),
+}
+
+impl Logits<'_> {
+    /// A row that is not finite gives `None`.
+    pub fn sample(self, rows: &[SamplerRow]) -> Result<Vec<Option<Sample>>> {
+        match self {
+            Self::Fused(logits) => Ok(logits.sample(rows)?),
+            Self::Host(logits) => Ok(sample_rows(rows, &logits)),
+        }
+    }
+}
+
 impl Llm {
     /// The one forward pass, for every device and both GPU paths.
     fn forward(&self, ops: &mut impl LlmOps, caches: &mut [KvCache]) -> candle_core::Result<()> {
@@ -68,40 +84,29 @@ impl Llm {
         ops.lm_head(&self.norm, &self.lm_head)
     }
 
-    /// A token for each output of each sequence, in order, or `None` where the logits were not finite.
-    pub fn sample(
-        &self,
-        cache: &mut Cache,
-        sequences: &[Sequence],
-        samplers: &[SamplerRow],
-    ) -> Result<Vec<Option<u32>>> {
+    /// Starts a step.
+    pub fn step<'a>(&'a self, cache: &'a mut Cache, sequences: &[Sequence<'a>]) -> Result<Logits<'a>> {
         let batch = LlmBatch::new(sequences, &self.embeddings, &self.config.frequencies)?;
-        Ok(match &mut cache.fused {
-            Some(step) => step.sample(&batch, samplers, |ops| self.forward(ops, &mut cache.layers))?,
-            None => self.run_eagerly(batch, &mut cache.layers)?.sample(samplers)?,
-        })
+        if let Some(step) = &mut cache.fused {
+            return Ok(Logits::Fused(step.forward(&batch, |ops| self.forward(ops, &mut cache.layers))?));
+        }
+        let mut step = EagerStep::new(batch, &self.device)?;
+        self.forward(&mut step, &mut cache.layers)?;
+        Ok(Logits::Host(step.into_logits()))
     }
 
-    /// Runs a step like [`Self::sample`], but returns the logits of each output instead of a token.
+    /// Runs a step and gives its logits, for checks.
     pub fn logits(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Vec<f32>>> {
-        let batch = LlmBatch::new(sequences, &self.embeddings, &self.config.frequencies)?;
-        Ok(match &mut cache.fused {
-            Some(step) => step.logits(&batch, |ops| self.forward(ops, &mut cache.layers))?,
-            None => self.run_eagerly(batch, &mut cache.layers)?.into_logits(),
-        })
+        match self.step(cache, sequences)? {
+            Logits::Fused(logits) => Ok(logits.into_host()?),
+            Logits::Host(logits) => Ok(logits),
+        }
     }
 
     /// Runs a step with greedy sampling over the whole vocabulary, for timing.
-    pub fn greedy(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Option<u32>>> {
-        let all = vec![u32::MAX; self.config.vocabulary.div_ceil(32)];
+    pub fn greedy(&self, cache: &mut Cache, sequences: &[Sequence]) -> Result<Vec<Option<Sample>>> {
         let outputs = sequences.iter().map(|sequence| sequence.outputs.len()).sum();
-        self.sample(cache, sequences, &vec![SamplerRow::greedy(&all); outputs])
-    }
-
-    fn run_eagerly<'a>(&'a self, batch: LlmBatch<'a>, caches: &mut [KvCache]) -> Result<EagerStep<'a>> {
-        let mut step = EagerStep::new(batch, &self.device)?;
-        self.forward(&mut step, caches)?;
-        Ok(step)
+        self.step(cache, sequences)?.sample(&vec![SamplerRow::GREEDY; outputs])
     }
 
     pub fn cache(&self, blocks: usize) -> Result<Cache> {

@@ -3,10 +3,12 @@
 mod alignment;
 mod decoder;
 mod encoder;
+mod sequence;
 mod step;
 
 pub use alignment::Alignment;
-pub use step::{Output, Sequence};
+pub use sequence::Sequence;
+pub use step::Output;
 
 use crate::{
     Loader,

@@ -1,41 +1,16 @@
 //! One decode step, from input tokens to sampled tokens. It replays a CUDA graph if one fits, and otherwise runs
 //! eagerly.
 
-use super::{Cache, LayerCache, decoder::Decoder};
+use super::{Cache, LayerCache, Sequence, decoder::Decoder};
 use crate::{packed, to_rows};
 use anyhow::{Result, ensure};
-use vivad_ops::{DecoderGraphs, DecoderShape, Device, Greedy, GreedyRow, greedy};
-
-#[derive(Clone, Copy)]
-pub struct Sequence<'a> {
-    pub slot: usize,
-    /// The length of the slot's encoded audio.
-    pub positions: usize,
-    /// How many earlier tokens the slot holds.
-    pub past: usize,
-    pub tokens: &'a [u32],
-    /// The sampling parameters for each of the last `outputs.len()` tokens.
-    pub outputs: &'a [GreedyRow<'a>],
-    /// Whether to return the outputs' logits. If not, the fused path leaves them on the device.
-    pub wants_logits: bool,
-}
+use vivad_ops::{DecoderGraphs, DecoderShape, Device, Sample, SamplerRow};
 
 pub struct Output {
     /// `None` if the logits were not finite.
-    pub greedy: Option<Greedy>,
+    pub sample: Option<Sample>,
     /// The raw logits, with no token suppressed. They are empty unless `wants_logits` was set.
     pub logits: Vec<f32>,
-}
-
-impl<'a> Sequence<'a> {
-    /// A sequence that samples one token, the unconstrained argmax after its last token.
-    pub fn new(slot: usize, positions: usize, past: usize, tokens: &'a [u32]) -> Self {
-        Self { slot, positions, past, tokens, outputs: &[GreedyRow::ANY], wants_logits: false }
-    }
-
-    fn first_output(&self) -> usize {
-        self.tokens.len() - self.outputs.len()
-    }
 }
 
 impl Decoder {
@@ -70,7 +45,7 @@ impl Decoder {
     /// the KV rows that it writes are overwritten before a real token reads them.
     fn replay(&self, graphs: &mut DecoderGraphs, sequences: &[Sequence], length: usize) -> Result<Vec<Output>> {
         let mut tokens = vec![0; sequences.len() * length];
-        let mut rows = vec![GreedyRow::ANY; tokens.len()];
+        let mut rows = vec![SamplerRow::GREEDY; tokens.len()];
         let output_rows = |index: usize| {
             index * length + sequences[index].first_output()..index * length + sequences[index].tokens.len()
         };
@@ -99,7 +74,7 @@ impl Decoder {
         let output_rows = places.flat_map(|((start, length), s)| start + s.first_output()..start + length);
         let logits = self.head.forward(&self.device.gather_rows(&x, output_rows)?)?;
         let rows: Vec<_> = sequences.iter().flat_map(|s| s.outputs).copied().collect();
-        let sampled = greedy(&logits, &rows, &self.device)?;
+        let sampled = self.device.sample(&logits, &rows)?;
 
         let mut outputs = Vec::new();
         for ((start, count), sequence) in packed(sequences.iter().map(|s| s.outputs.len())).zip(sequences) {
@@ -110,7 +85,7 @@ impl Decoder {
     }
 }
 
-fn pair_up(sampled: &[Option<Greedy>], logits: Vec<Vec<f32>>) -> impl Iterator<Item = Output> {
+fn pair_up(sampled: &[Option<Sample>], logits: Vec<Vec<f32>>) -> impl Iterator<Item = Output> {
     let mut logits = logits.into_iter();
-    sampled.iter().map(move |&greedy| Output { greedy, logits: logits.next().unwrap_or_default() })
+    sampled.iter().map(move |&sample| Output { sample, logits: logits.next().unwrap_or_default() })
 }

@@ -1,12 +1,7 @@
 //! Scalar functions without branches or library calls, so that loops over them vectorise.
 
-use super::simd::{LANES, Lanes};
+use super::simd::{LANES, Lanes, fma};
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
-
-#[inline(always)]
-pub fn fma<L: Lanes>(a: f32, b: f32, c: f32) -> f32 {
-    if L::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
-}
 
 /// Within 2e-7 of eˣ, relatively. It gives exactly 0 far below zero, so that no denormal slows the matmul that follows.
 /// NaN stays NaN.

@@ -178,7 +178,7 @@ lanes!(Portable, cfg!(target_arch = "aarch64"), {
         std::array::from_fn(|i| self[i] * other[i])
     }
     fn mul_add(self, factor: Self, term: Self) -> Self {
-        std::array::from_fn(|i| super::math::fma::<Self>(self[i], factor[i], term[i]))
+        std::array::from_fn(|i| fma::<Self>(self[i], factor[i], term[i]))
     }
     fn load_f16(from: *const u16) -> Self {
         std::array::from_fn(|i| half::f16::from_bits(*from.add(i)).to_f32())
@@ -319,4 +319,9 @@ pub mod x86 {
             })
         }
     });
+}
+
+#[inline(always)]
+pub fn fma<L: Lanes>(a: f32, b: f32, c: f32) -> f32 {
+    if L::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
 }

@@ -14,10 +14,8 @@ use candle_core::{
         },
     },
 };
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-};
+use parking_lot::Mutex;
+use std::{collections::HashMap, sync::Arc};
 
 pub const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 
@@ -117,7 +115,7 @@ impl Driver {
     }
 
     fn function(&self, kernel: &str) -> Result<CudaFunction> {
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut functions = self.functions.lock();
         if !functions.contains_key(kernel) {
             self.context.bind_to_thread().w()?;
             functions.insert(kernel.into(), self.module.load_function(kernel).w()?);

@@ -14,20 +14,21 @@ mod dense;
 mod driver;
 pub(crate) mod fused;
 mod graph;
-pub(crate) mod graph_set;
+pub(crate) mod graph_workspace;
 #[cfg(all(feature = "cuda", target_arch = "x86_64"))]
 mod libcuda;
 mod linear;
 mod lora;
 mod pinned;
 mod rows;
+pub mod sampler;
 
 pub(crate) use dense::DenseMatmul;
 pub(crate) use linear::Linear;
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 use graph::{Launch, Replay};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use parking_lot::{Mutex, MutexGuard};
 
 /// Every kernel, for sm_75. A build without the `cuda` feature has none.
 #[cfg(feature = "cuda")]
@@ -129,7 +130,7 @@ impl Gpu {
     }
 
     pub fn counts(&self) -> MutexGuard<'_, GpuCounts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.counts.lock()
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -60,22 +60,6 @@ impl Gpu {
         }
     }
 
-    /// Returns two words for each row of logits: the token, and the bits of its f32 log-probability.
-    pub fn greedy(&self, logits: &Tensor, requests: &Tensor) -> Result<Tensor> {
-        const SAMPLER_THREADS: u32 = 512;
-        let (rows, vocabulary) = logits.dims2()?;
-        if requests.elem_count() != rows * (1 + vocabulary.div_ceil(32)) {
-            bail!("the sampler's requests do not fit logits of {:?}", logits.shape());
-        }
-        // SAFETY: a block for each row reads its request, and writes its result.
-        unsafe {
-            let results = self.output(2 * rows, U32)?;
-            let arguments = [Pointer(&results, U32), Pointer(logits, F16), Pointer(requests, U32), Int(vocabulary)];
-            self.launch("greedy", [rows, 1, 1], SAMPLER_THREADS, &arguments)?;
-            Ok(results)
-        }
-    }
-
     pub fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         let count = gate.elem_count();
         // SAFETY: a thread for each element writes that element.

@@ -1,9 +1,8 @@
 //! An LLM's step as one tensor operation after another: the CPU's path, and a GPU's plain one. Activations are f32.
 
 use super::{LlmBatch, LlmOps, Matrices, Projection, QkNorm};
-use crate::{Device, KvCache, Linear, LoraBatch, Norm, Rope, SamplerRow, Spans, cpu, swiglu};
+use crate::{Device, KvCache, Linear, LoraBatch, Norm, Rope, Spans, swiglu};
 use candle_core::{Result, Tensor, bail};
-use rayon::prelude::*;
 
 pub struct EagerStep<'a> {
     residual: Tensor,
@@ -32,14 +31,6 @@ impl<'a> EagerStep<'a> {
 
     pub fn into_logits(self) -> Vec<Vec<f32>> {
         self.logits
-    }
-
-    pub fn sample(self, rows: &[SamplerRow]) -> Result<Vec<Option<u32>>> {
-        let logits = self.logits;
-        if rows.len() != logits.len() {
-            bail!("{} rows of logits were given {} samplers", logits.len(), rows.len());
-        }
-        Ok(cpu::pool().install(|| rows.par_iter().zip(&logits).map(|(row, logits)| row.sample(logits)).collect()))
     }
 
     fn add_lora(&self, projection: &Projection, part: usize, x: &Tensor, base: Tensor) -> Result<Tensor> {

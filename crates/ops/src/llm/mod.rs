@@ -5,6 +5,7 @@
 
 mod eager;
 
+pub use crate::gpu::fused::ProjectionPart;
 pub use eager::EagerStep;
 
 use crate::{
@@ -72,12 +73,6 @@ impl<'a> LlmBatch<'a> {
     }
 }
 
-/// One weight matrix of a [`Projection`], as the checkpoint has it.
-pub struct ProjectionPart {
-    pub weight: Weight,
-    pub bias: Option<Vec<f32>>,
-}
-
 /// Up to three matrices that take the same input, such as a layer's query, key and value projections.
 pub struct Projection {
     pub(crate) matrices: Matrices,
@@ -107,7 +102,7 @@ impl Projection {
     }
 
     pub fn can_be_fused(dtype: WeightType) -> bool {
-        matches!(dtype, WeightType::Q4K | WeightType::Q6K)
+        PackedMatrix::takes(dtype)
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Generation {
     /// The prefix cache's identifier for the full blocks computed so far.
     pub(super) prefix: Prefix,
     pub(super) was_preempted: bool,
-    /// Whether all tokens have been computed, and the caller has not yet supplied the next one.
+    /// Whether all tokens have been computed, and the caller has not yet supplied the next one, or holds it.
     pub(super) awaits_tokens: bool,
     /// Whether a token has been sampled since the generation was last admitted.
     pub(super) is_decoding: bool,

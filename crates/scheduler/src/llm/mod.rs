@@ -65,6 +65,17 @@ impl Generations {
         }
     }
 
+    pub fn hold(&mut self, job: JobId, is_held: bool) {
+        self.changed |= self.waiting.contains_key(&job);
+        if let Some(generation) = self.running.get_mut(&job).or(self.waiting.get_mut(&job)) {
+            generation.awaits_tokens = is_held;
+        }
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.pool.size()
+    }
+
     pub fn remove(&mut self, job: JobId) {
         if let Some(generation) = self.running.remove(&job).or_else(|| self.waiting.remove(&job)) {
             if let Some(lease) = generation.lease {

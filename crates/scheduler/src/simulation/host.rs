@@ -9,7 +9,7 @@ pub struct Host {
     pub word_times_ms: f64,
     /// From a transcript to its reply's job, for a prompt of no length, and for each 1,000 tokens.
     pub reply_ms: [f64; 2],
-    /// A sampled token's trip to its caller, and the next mask's trip back. The device waits for it.
+    /// A sampled token's trip to the thread that follows its grammar, and back. It is charged to every reply.
     pub token_trip_ms: f64,
     /// One segment in this many is decoded twice, as a retry or for speech that was skipped.
     pub segments_for_a_retry: usize,

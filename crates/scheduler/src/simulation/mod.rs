@@ -14,8 +14,6 @@ use run::Run;
 use serde::Serialize;
 use turns::{Prompts, TurnReport};
 
-/// A frame that has waited this long is dropped.
-pub const STALE_FRAME_MS: f64 = 3000.0;
 /// The wait from the end of an answer to its transcript that 95% of answers should stay within.
 pub const GOAL_MS: f64 = 600.0;
 

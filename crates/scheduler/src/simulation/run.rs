@@ -1,11 +1,14 @@
 //! One run of a scenario: the events arrive, the host works on them, and the device takes one step at a time.
 
 use super::{
-    Report, STALE_FRAME_MS, Scenario, percentile,
+    Report, Scenario, percentile,
     traffic::{self, Event},
     turns::Turns,
 };
-use crate::{BLOCK_TOKENS, JobId, Load, Priority, Scheduler, Step, TOKENS_PER_SECOND, Work, fitted_window_s};
+use crate::{
+    BLOCK_TOKENS, JobId, Load, Priority, Scheduler, Step, TOKENS_PER_SECOND, Work, fitted_window_s,
+    policy::{self, Need, STALE_FRAME_MS, Stage},
+};
 use std::collections::{BTreeMap, HashMap};
 
 /// Each generation has a shared prompt, a part of its own, and a reply.
@@ -142,7 +145,7 @@ impl Run {
             }
             Work::Llm => self.report.llm_tokens.count(step.load.units as usize, costs),
             Work::Crops => self.report.frame_batches += 1,
-            Work::Encode | Work::Texts => {}
+            _ => {}
         }
         self.now += milliseconds;
         self.report.longest_step_ms = self.report.longest_step_ms.max(milliseconds);
@@ -216,11 +219,15 @@ impl Run {
             }
             Event::Frame => {
                 let job = self.add(Job::Frame { answer, arrived_ms: at });
-                self.scheduler.add_crop(job, Priority::Frame);
+                self.scheduler.add_item(job, Need::Frame.priority(Stage::Open), Work::Crops, 1);
             }
             Event::Pause(seconds) | Event::Draft(seconds) => {
                 self.report.speech_drafts_due += 1;
-                if self.report.admitted <= self.scenario.costs.draft_capacity(self.scenario.replying()) {
+                if policy::has_time_for_provisional(
+                    &self.scenario.costs,
+                    self.report.admitted,
+                    self.scenario.replying(),
+                ) {
                     let job = self.add_speech(at, None, seconds, matches!(event, Event::Draft(_)));
                     self.speculation.insert(answer, job);
                 }
@@ -228,8 +235,9 @@ impl Run {
             Event::Segment(seconds) => drop(self.add_speech(at, Some(answer), seconds, false)),
             Event::End => {
                 self.ended_ms.insert(answer, at);
-                for (&id, _) in self.jobs.iter().filter(|(_, job)| job.answer() == Some(answer)) {
-                    self.scheduler.promote(id);
+                for (&id, job) in self.jobs.iter().filter(|(_, job)| job.answer() == Some(answer)) {
+                    let need = if matches!(job, Job::Frame { .. }) { Need::Frame } else { Need::Segment };
+                    self.scheduler.set_priority(id, need.priority(Stage::Ended));
                 }
             }
         }
@@ -253,9 +261,9 @@ impl Run {
     fn submit_speech(&mut self, job: JobId) {
         let Some(Job::Speech(speech)) = self.jobs.get(&job) else { return };
         let priority = match speech.answer {
-            Some(answer) if self.ended_ms.contains_key(&answer) => Priority::Awaited,
-            Some(_) => Priority::Live,
-            None => Priority::Spare,
+            Some(answer) if self.ended_ms.contains_key(&answer) => Need::Segment.priority(Stage::Ended),
+            Some(_) => Need::Segment.priority(Stage::Open),
+            None => Need::Provisional.priority(Stage::Open),
         };
         self.scheduler.add_speech(job, priority, speech.window_s);
     }

@@ -5,6 +5,7 @@
 //! at a pause, and after 6 s without one. Their cost is simulated, but none is assumed to shorten the final pass.
 
 use super::{LISTENING_S, Scenario};
+use crate::policy::PROVISIONAL_PERIOD_S;
 use std::ops::Range;
 
 pub enum Event {
@@ -23,7 +24,6 @@ pub enum Event {
 /// A segment is settled at the first pause after this many seconds.
 const JOINED_S: f64 = 20.0;
 const LONGEST_SEGMENT_S: f64 = 28.0;
-const DRAFT_S: f64 = 6.0;
 
 /// Each event with its time in milliseconds and its answer's number, in order.
 pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)> {
@@ -42,8 +42,8 @@ pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)
             let mut now = start;
             loop {
                 let next_pause = (now + random.within(2.0..10.0)).min(start + LONGEST_SEGMENT_S);
-                if now + DRAFT_S < next_pause.min(end) {
-                    send(now + DRAFT_S, Event::Draft(now + DRAFT_S - start));
+                if now + PROVISIONAL_PERIOD_S < next_pause.min(end) {
+                    send(now + PROVISIONAL_PERIOD_S, Event::Draft(now + PROVISIONAL_PERIOD_S - start));
                 }
                 now = next_pause;
                 if now + 1.0 >= end {

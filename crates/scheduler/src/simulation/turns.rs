@@ -3,7 +3,10 @@
 //! Replies are free text, so the simulation assumes no gain from speculative decoding.
 
 use super::{TURNS, percentile};
-use crate::{JobId, Priority, Scheduler, TOKENS_PER_SECOND};
+use crate::{
+    JobId, Priority, Scheduler, TOKENS_PER_SECOND,
+    policy::{Need, Stage},
+};
 use serde::Serialize;
 use std::collections::HashMap;
 
@@ -195,7 +198,8 @@ impl Turns {
         let interview = self.interviews[&answer];
         self.conversations[interview].tokens.extend(vec![2; (seconds * TOKENS_PER_SECOND) as usize]);
         if goes_on {
-            self.conversations[interview].prefill = Some(self.submit(interview, Priority::Spare, scheduler));
+            self.conversations[interview].prefill =
+                Some(self.submit(interview, Need::Prefill.priority(Stage::Open), scheduler));
         }
     }
 
@@ -206,7 +210,7 @@ impl Turns {
     pub fn start_reply(&mut self, answer: usize, ended_ms: f64, scheduler: &mut Scheduler) {
         let interview = self.interviews[&answer];
         self.conversations[interview].tokens.extend([3; CLOSING_TOKENS]);
-        let job = self.submit(interview, Priority::Awaited, scheduler);
+        let job = self.submit(interview, Need::Reply.priority(Stage::Ended), scheduler);
         self.replies.insert(job, Reply { ended_ms, tokens: 0, times: ReplyTimes::default() });
         // Qwen3's chat template renders an earlier reply differently from how it was generated, so it misses the prefix
         // cache.

@@ -36,7 +36,7 @@ impl AdminService for Admin {
         &self,
         _: Request<proto::ReloadAdaptersRequest>,
     ) -> Result<Response<proto::ReloadAdaptersResponse>, Status> {
-        let adapters = adapters(self.0.reload().await.map_err(status)?);
+        let adapters = adapters(self.0.reloader.reload().await.map_err(status)?);
         Ok(Response::new(proto::ReloadAdaptersResponse { adapters, warnings: self.0.status().warnings }))
     }
 }

@@ -11,11 +11,9 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 use prost_types::DescriptorProto;
-use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use vivad_engine::{BODY_COPIES, Engine, Error, Reservation, Result, config::Limits};
 
@@ -50,7 +48,7 @@ impl Messages {
             self.read += taken.len();
             self.entries.read(taken)?;
             let bytes = BODY_COPIES * self.read as u64 + self.entries.bytes();
-            self.held.lock().unwrap_or_else(PoisonError::into_inner).grow_to(bytes)?;
+            self.held.lock().grow_to(bytes)?;
         }
         Ok(())
     }

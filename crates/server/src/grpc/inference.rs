@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use std::{sync::Arc, time::Duration};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::{Request, Response, Status, Streaming};
-use vivad_engine::{Engine, Error, Generation};
+use vivad_engine::{Embedder, Engine, Error, Generation, Llm, Speech, Vision};
 use vivad_proto::{self as proto, inference_service_server::InferenceService};
 
 pub struct Inference(pub Arc<Engine>);
@@ -20,7 +20,12 @@ type Reply<T> = Result<Response<T>, Status>;
 impl Inference {
     async fn accept(&self, request: Request<proto::GenerateRequest>) -> Result<Generation, Status> {
         let caller = Caller::of(request.extensions());
-        self.0.generate(generation::request(request.into_inner(), caller).map_err(status)?).await.map_err(status)
+        self.0
+            .front::<Llm>()
+            .map_err(status)?
+            .generate(generation::request(request.into_inner(), caller).map_err(status)?)
+            .await
+            .map_err(status)
     }
 }
 
@@ -33,7 +38,8 @@ impl InferenceService for Inference {
         let proto::TranscribeRequest { audio, format, options } = request.into_inner();
         let format = speech::format(format).map_err(status)?;
         let options = speech::options(options);
-        let done = self.0.transcribe(audio, format, &options).await.map_err(status)?;
+        let upload = self.0.front::<Speech>().map_err(status)?.upload(audio, format, &options).await.map_err(status)?;
+        let done = upload.run(None).await.map_err(status)?;
         let (provenance, timing) = wire::origin(&done);
         Ok(Response::new(proto::TranscribeResponse {
             transcript: Some(speech::transcript(done.value)),
@@ -79,8 +85,13 @@ impl InferenceService for Inference {
         &self,
         request: Request<proto::ExtractFeaturesRequest>,
     ) -> Reply<proto::ExtractFeaturesResponse> {
-        let done =
-            self.0.extract(request.into_inner().crops.into_iter().map(vision::crop).collect()).await.map_err(status)?;
+        let done = self
+            .0
+            .front::<Vision>()
+            .map_err(status)?
+            .extract(request.into_inner().crops.into_iter().map(vision::crop).collect())
+            .await
+            .map_err(status)?;
         let (provenance, timing) = wire::origin(&done);
         let summary = Some(vision::summary(&done.value.summary));
         let features = done.value.crops.into_iter().map(vision::features).collect();
@@ -91,7 +102,13 @@ impl InferenceService for Inference {
         let proto::EmbedRequest { texts, normalize, overflow, priority } = request.into_inner();
         let overflow = embedding::overflow(overflow).map_err(status)?;
         let priority = wire::priority(priority).map_err(status)?;
-        let done = self.0.embed(texts, normalize.unwrap_or(true), overflow, priority).await.map_err(status)?;
+        let done = self
+            .0
+            .front::<Embedder>()
+            .map_err(status)?
+            .embed(texts, normalize.unwrap_or(true), overflow, priority)
+            .await
+            .map_err(status)?;
         let (provenance, timing) = wire::origin(&done);
         Ok(Response::new(proto::EmbedResponse {
             embeddings: done.value.into_iter().map(embedding::embedding).collect(),

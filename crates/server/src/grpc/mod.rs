@@ -44,9 +44,8 @@ const KEEPALIVE: Duration = Duration::from_secs(20);
 /// the others.
 const CONNECTION_WINDOW: u32 = 128 << 20;
 const STREAM_WINDOW: u32 = 512 << 10;
-/// The method names that may appear in logs and metric labels. Any other path is the caller's own text.
-const METHODS: &str = "Transcribe StreamInterview ExtractFeatures Embed Generate GenerateStream \
-                       GetStatus ReloadAdapters Check Watch ServerReflectionInfo";
+/// Besides vivad's own, the method names that may appear in logs and metric labels. Any other path is the caller's text.
+const STANDARD_METHODS: [&str; 3] = ["Check", "Watch", "ServerReflectionInfo"];
 
 /// Returns once the engine is stopping and open calls have ended.
 pub async fn serve(listener: TcpListener, engine: &Arc<Engine>, guard: Arc<Guard>, tls: Option<&Pem>) -> Result<()> {
@@ -82,7 +81,7 @@ async fn watch(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     connections::mark_used(&request);
     let path = request.uri().path();
     let known = request.extensions().get::<MatchedPath>().is_some()
-        && METHODS.split(' ').any(|method| path.split('/').skip(2).eq([method]));
+        && matches!(path.split('/').collect::<Vec<_>>()[..], [_, _, method] if entries::request_type(method).is_some() || STANDARD_METHODS.contains(&method));
     let call = guard.open(known.then_some(path), &request);
     let replied = CancellationToken::new();
     let request = request.map(|body| unread::drain_on_drop(body, replied.clone()));

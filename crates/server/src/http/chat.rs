@@ -109,34 +109,18 @@ fn tool_call(mut fields: Fields) -> Result<ToolCall> {
     Ok(ToolCall { id: fields.or_default("id")?, name: function.required("name")?, arguments })
 }
 
-pub fn tool(mut fields: Fields) -> Result<Tool> {
-    fields.one_of("type", &["function"])?;
-    let tool = function(fields.object("function")?, "parameters")?;
+pub fn tool(fields: Fields) -> Result<Tool> {
+    function(fields, "parameters")
+}
+
+pub fn function(mut fields: Fields, schema_key: &str) -> Result<Tool> {
+    let is_nested = fields.has("function");
+    let tool =
+        Tool::take_from(&mut fields.map, schema_key).map_err(|error| fields.refuse(&error.field, error.complaint))?;
+    if is_nested {
+        fields.path += "function.";
+    }
     fields.finish(TOOL_HINTS, &Value::Null).map(|()| tool)
-}
-
-pub fn function(mut function: Fields, schema_key: &str) -> Result<Tool> {
-    let parameters = function.optional(schema_key)?.map(|schema| standard(schema).to_string());
-    let tool = Tool {
-        name: function.required("name")?,
-        description: function.or_default("description")?,
-        parameters: parameters.unwrap_or_default(),
-    };
-    function.finish(TOOL_HINTS, &Value::Null).map(|()| tool)
-}
-
-/// Ollama's Python client drops the `$` of `$defs`, and writes a union of types as one string.
-fn standard(mut schema: Map<String, Value>) -> Value {
-    if let Some(definitions) = schema.shift_remove("defs") {
-        schema.insert("$defs".into(), definitions);
-    }
-    let properties = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
-    for kind in properties.filter_map(|(_, property)| property.get_mut("type")) {
-        if let Some(union) = kind.as_str().filter(|kind| kind.contains(", ")) {
-            *kind = union.split(", ").collect();
-        }
-    }
-    schema.into()
 }
 
 /// Adds vivad's own fields, `citations` and `provenance`, to any API's reply.

@@ -3,7 +3,7 @@
 use super::{Failure, Result, fields::Fields};
 use serde_json::Value;
 use std::num::NonZeroUsize;
-use vivad_engine::{Engine, Overflow, Priority, Provenance};
+use vivad_engine::{Embedder, Engine, Overflow, Priority, Provenance};
 
 pub struct Vectors {
     pub values: Vec<Vec<f32>>,
@@ -25,12 +25,12 @@ pub async fn embed(engine: &Engine, mut fields: Fields, overflow: Overflow, igno
     let texts = fields.strings("input")?;
     let dimensions = fields.optional::<NonZeroUsize>("dimensions")?;
     fields.finish(ignored_fields, &Value::Null)?;
-    let size = engine.embedding_size()?;
+    let size = engine.front::<Embedder>()?.hidden_size;
     if dimensions.is_some_and(|asked| asked.get() != size) {
         return Err(Failure::of_field("dimensions".into(), &format!("is not supported, except as {size}")));
     }
     let normalize = true;
-    let done = engine.embed(texts, normalize, overflow, Priority::Normal).await?;
+    let done = engine.front::<Embedder>()?.embed(texts, normalize, overflow, Priority::Normal).await?;
     let tokens = done.value.iter().map(|one| one.tokens).sum();
     let truncated = done.value.iter().map(|one| one.truncated).collect();
     Ok(Vectors {

@@ -24,8 +24,8 @@ kinds!(
 #[derive(Default)]
 pub struct Fields {
     /// The prefix for field names in errors. It is empty, or ends in a dot.
-    path: String,
-    map: Map<String, Value>,
+    pub path: String,
+    pub map: Map<String, Value>,
 }
 
 impl From<Map<String, Value>> for Fields {

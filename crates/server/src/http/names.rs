@@ -2,7 +2,7 @@
 
 use super::{Failure, Result};
 use axum::http::StatusCode;
-use vivad_engine::{Engine, Role};
+use vivad_engine::{Engine, Llm, Role};
 
 pub struct Name {
     pub name: String,
@@ -14,7 +14,7 @@ pub struct Name {
 }
 
 fn for_chat(engine: &Engine) -> Result<Vec<Name>> {
-    let adapters = engine.adapters()?;
+    let adapters = engine.front::<Llm>()?.adapters();
     let default = adapters.iter().find(|one| one.is_default).map(|one| one.digest.clone());
     let name = |name: &str, adapter, digest| Name { name: name.into(), role: Role::Llm, adapter, digest };
     let named = adapters.iter().map(|one| name(&one.name, Some(one.name.clone()), Some(one.digest.clone())));

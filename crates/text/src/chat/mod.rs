@@ -1,10 +1,12 @@
 //! A conversation to a prompt, through the model's own template.
 
 mod jinja;
+mod openai_tools;
 mod plain_tools;
 mod tool_results;
 
 pub(crate) use jinja::to_json;
+pub use openai_tools::{ToolError, lift_function};
 
 use crate::{Memo, Result, TextError, Vocabulary, parse_json, refuse};
 use minijinja::Environment;
@@ -117,7 +119,7 @@ impl ChatTemplate {
         self.check_size(chat, context)?;
         let (text, shield) = self.render(chat)?;
         let memo = chat.memo.cloned().unwrap_or_default();
-        let count = match self.vocabulary.encode_with_special_tokens(&text, shield, context, &memo)? {
+        let count = match self.vocabulary.encode_with_special_tokens(&text, shield, context, &memo.tokens)? {
             Ok(tokens) if tokens.is_empty() => refuse!("the model's chat template made an empty prompt"),
             Ok(tokens) if tokens.len() <= context => return Ok(tokens),
             Ok(tokens) => tokens.len().to_string(),

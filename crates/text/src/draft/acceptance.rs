@@ -22,11 +22,15 @@ pub struct Candidate {
     length_class: usize,
 }
 
+pub fn is_narrow(allowed: &Mask) -> bool {
+    allowed.0.num_set() < NARROW_MASK
+}
+
 impl Candidate {
-    pub fn new(found: Match, allowed: &Mask) -> Self {
+    pub fn new(found: Match, is_narrow: bool) -> Self {
         Self {
             token: found.token,
-            is_narrow: allowed.0.num_set() < NARROW_MASK,
+            is_narrow,
             length_class: LONGER_MATCHES.partition_point(|&bytes| bytes <= found.matched_bytes),
         }
     }

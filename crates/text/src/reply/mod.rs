@@ -5,7 +5,7 @@ mod numerals;
 mod text;
 
 use crate::{
-    Citation, Compiler, Grammar, Guidance, Mask, Result, ToolCall, Vocabulary,
+    Citation, Compiler, Grammar, Mask, Result, ToolCall, Vocabulary,
     chat::{CALL_OPEN, THINK_CLOSE},
     matcher::Matcher,
     refuse,
@@ -39,6 +39,21 @@ pub struct ReplyOptions {
     /// Whether the prompt ends with an open `<think>` block.
     pub think: bool,
     pub max_reasoning_tokens: Option<usize>,
+    pub logprobs: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sampled {
+    pub token: u32,
+    pub logprob: f32,
+}
+
+/// One token after the reasoning. A token that the grammar forced has a log-probability of 0.
+#[derive(Debug)]
+pub struct TokenLogprob {
+    /// It may be a part of a character.
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
 }
 
 #[derive(Debug)]
@@ -53,6 +68,8 @@ pub struct Outcome {
     pub tokens: usize,
     /// How many of `tokens` are reasoning.
     pub reasoning_tokens: usize,
+    /// `None` unless they were asked for.
+    pub logprobs: Option<Vec<TokenLogprob>>,
 }
 
 #[derive(Clone)]
@@ -86,11 +103,13 @@ pub struct Reply {
     max_tokens: usize,
     finish: Option<Finish>,
     stop: Option<String>,
+    /// The tokens after the reasoning, if log-probabilities were asked for.
+    written: Option<Vec<Sampled>>,
 }
 
 impl Reply {
     pub fn new(compiler: Arc<Compiler>, mut grammar: Grammar, options: ReplyOptions) -> Result<Self> {
-        let ReplyOptions { max_tokens, mut stop, think, max_reasoning_tokens } = options;
+        let ReplyOptions { max_tokens, mut stop, think, max_reasoning_tokens, logprobs } = options;
         // Clients list special tokens, such as the one that ends a turn. Those cut no constrained output short.
         let is_special = |stop: &str| compiler.vocabulary.markup(stop).is_some();
         stop.retain(|stop| !(stop.is_empty() || (grammar.constrained && is_special(stop))));
@@ -131,13 +150,17 @@ impl Reply {
             max_tokens,
             finish: None,
             stop: None,
+            written: logprobs.then(Vec::new),
         })
     }
 
     /// Accepts the sampled token, if there is one, and then all the tokens that are forced. Returns them in order.
-    pub(crate) fn advance(&mut self, chosen: Option<u32>) -> Result<Vec<u32>> {
-        chosen.map_or(Ok(()), |token| self.accept(token))?;
-        let mut tokens = Vec::from_iter(chosen);
+    pub(crate) fn advance(&mut self, chosen: Option<Sampled>) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        if let Some(chosen) = chosen {
+            self.accept(chosen)?;
+            tokens.push(chosen.token);
+        }
         while !self.is_over() {
             let mut forced = self.forced()?;
             forced.truncate(self.max_tokens - self.tokens);
@@ -147,7 +170,7 @@ impl Reply {
             } else if forced.is_empty() {
                 break;
             } else {
-                forced.iter().try_for_each(|&token| self.accept(token))?;
+                forced.iter().try_for_each(|&token| self.accept(Sampled { token, logprob: 0.0 }))?;
             }
             tokens.extend(forced);
         }
@@ -181,7 +204,7 @@ impl Reply {
         Ok(Mask(Arc::new(mask)))
     }
 
-    fn accept(&mut self, token: u32) -> Result<()> {
+    fn accept(&mut self, sampled @ Sampled { token, .. }: Sampled) -> Result<()> {
         if self.finish.is_some() {
             return Ok(());
         }
@@ -193,7 +216,12 @@ impl Reply {
             Phase::Reasoning { close, .. } if token == *close => self.phase = Phase::Reasoned,
             Phase::Reasoning { .. } | Phase::Reasoned => drop(self.reasoning.push(bytes)),
             _ if compiler.ends.contains(&token) => self.finish = Some(Finish::Stop),
-            _ => self.write(token, bytes)?,
+            _ => {
+                if let Some(written) = &mut self.written {
+                    written.push(sampled);
+                }
+                self.write(token, bytes)?;
+            }
         }
         Ok(())
     }
@@ -225,7 +253,7 @@ impl Reply {
         Ok(())
     }
 
-    /// Whether a grammar constrains the reply. If so, a token mask can take long enough to block an async thread.
+    /// Whether a grammar constrains the reply. If so, a token mask can take long enough to hold up the device.
     pub fn has_grammar(&self) -> bool {
         self.matcher.is_some()
     }
@@ -235,8 +263,8 @@ impl Reply {
         self.max_tokens == 0
     }
 
-    pub fn any_token(&self) -> Guidance {
-        self.compiler.any_token()
+    pub(crate) fn is_in_a_quote(&self) -> bool {
+        self.matcher.as_ref().is_some_and(Matcher::is_in_a_quote)
     }
 
     pub(crate) fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -298,7 +326,10 @@ impl Reply {
         }
         let text = self.text.whole().into();
         let reasoning = self.reasoning.whole().into();
+        let spelt =
+            |Sampled { token, logprob }| TokenLogprob { bytes: self.compiler.vocabulary.bytes(token).into(), logprob };
         Outcome {
+            logprobs: self.written.take().map(|written| written.into_iter().map(spelt).collect()),
             text,
             reasoning,
             tool_calls,

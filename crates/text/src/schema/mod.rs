@@ -4,6 +4,7 @@
 
 mod binding;
 mod blame;
+mod bound_node;
 mod cite;
 mod exclusion;
 mod formats;
@@ -23,8 +24,8 @@ pub(crate) use read::Purpose;
 
 use crate::source::Source;
 use binding::Binding;
+use node::Obstacle;
 use node::{Children, Node};
-use pruning::Obstacle;
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 

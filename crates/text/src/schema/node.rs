@@ -1,6 +1,6 @@
 //! One part of a schema.
 
-use super::{Binding, CONDITIONS, Obstacle, names, sets::identity};
+use super::{Binding, CONDITIONS, names};
 use serde_json::{Map, Value};
 
 #[derive(Clone, Default)]
@@ -139,5 +139,35 @@ impl Node {
             }
             _ => Vec::new(),
         }
+    }
+}
+
+/// Why a node cannot be enforced.
+#[derive(Clone)]
+pub struct Obstacle {
+    pub keyword: String,
+    pub reason: &'static str,
+}
+
+impl Obstacle {
+    pub fn new(keyword: &str, reason: &'static str) -> Self {
+        Self { keyword: keyword.into(), reason }
+    }
+}
+
+/// A canonical key for a value. Values that JSON Schema takes as equal, such as 1 and 1.0, get the same key.
+pub(super) fn identity(value: &Value) -> String {
+    match value {
+        Value::Number(number) => match number.as_f64() {
+            Some(float) if number.is_f64() => format!("{}", float + 0.0),
+            _ => number.to_string(),
+        },
+        Value::Array(items) => format!("[{}]", items.iter().map(identity).collect::<Vec<_>>().join(",")),
+        Value::Object(fields) => {
+            let mut fields: Vec<_> = fields.iter().map(|(key, field)| format!("{key:?}:{}", identity(field))).collect();
+            fields.sort();
+            format!("{{{}}}", fields.join(","))
+        }
+        other => other.to_string(),
     }
 }

@@ -6,19 +6,6 @@ use crate::Result;
 
 const UNIONS: [&str; 2] = ["anyOf", "oneOf"];
 
-/// Why a node cannot be enforced.
-#[derive(Clone)]
-pub struct Obstacle {
-    pub keyword: String,
-    pub reason: &'static str,
-}
-
-impl Obstacle {
-    pub fn new(keyword: &str, reason: &'static str) -> Self {
-        Self { keyword: keyword.into(), reason }
-    }
-}
-
 impl Schema {
     /// Prunes the branches that have an obstacle, and refuses the schema if one lies outside every branch that can be
     /// pruned.

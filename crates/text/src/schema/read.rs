@@ -1,7 +1,7 @@
 //! Reads a schema's text, and refuses every keyword that would not be enforced.
 
 use super::{
-    Binding, CONDITIONS, Children, Node, Obstacle, Schema, Sources, binding, formats, join, names,
+    Binding, CONDITIONS, Children, Node, Obstacle, Schema, Sources, binding, bound_node::Context, formats, join, names,
     references::References, unenforceable,
 };
 use crate::{JsonShape, Result, json::MAX_JSON_DEPTH, parse_json, refuse};
@@ -51,16 +51,6 @@ const MAX_OPTIONAL_PROPERTIES: usize = 1000;
 pub enum Purpose {
     Answer,
     ToolArguments,
-}
-
-/// What a subschema inherits.
-#[derive(Clone, Default, Eq, Hash, PartialEq)]
-pub(super) struct Context {
-    /// Other subschemas constrain the same value.
-    pub merged: bool,
-    /// Another branch allows null.
-    pub nullable: bool,
-    pub binding: Option<Binding>,
 }
 
 struct Reader<'a> {

@@ -1,6 +1,6 @@
 //! Restates the keywords that llguidance lacks in those that it has.
 
-use super::{CONDITIONS, Children, Node, Obstacle, Schema, exclusion::Prover, negation::Opposites, sets::identity};
+use super::{CONDITIONS, Children, Node, Obstacle, Schema, exclusion::Prover, negation::Opposites, node::identity};
 use serde_json::{Value, json};
 use std::collections::HashSet;
 

@@ -1,6 +1,6 @@
 //! `uniqueItems`. No grammar can remember earlier items, so repeated ones are taken out of the finished output.
 
-use super::{Children, Node, Schema, unenforceable};
+use super::{Children, Node, Schema, node::identity, unenforceable};
 use crate::{Result, chat::to_json};
 use serde_json::Value;
 use std::collections::{HashMap, HashSet};
@@ -87,23 +87,6 @@ impl Schema {
             }
             scalar => scalar.clone(),
         }
-    }
-}
-
-/// A canonical key for a value. Values that JSON Schema takes as equal, such as 1 and 1.0, get the same key.
-pub(super) fn identity(value: &Value) -> String {
-    match value {
-        Value::Number(number) => match number.as_f64() {
-            Some(float) if number.is_f64() => format!("{}", float + 0.0),
-            _ => number.to_string(),
-        },
-        Value::Array(items) => format!("[{}]", items.iter().map(identity).collect::<Vec<_>>().join(",")),
-        Value::Object(fields) => {
-            let mut fields: Vec<_> = fields.iter().map(|(key, field)| format!("{key:?}:{}", identity(field))).collect();
-            fields.sort();
-            format!("{{{}}}", fields.join(","))
-        }
-        other => other.to_string(),
     }
 }
 

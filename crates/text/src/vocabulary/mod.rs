@@ -8,7 +8,7 @@ mod gguf;
 
 pub use gguf::GgufVocabulary;
 
-use crate::{Memo, Result, bad_tokenizer, cannot_tokenize};
+use crate::{Result, bad_tokenizer, cannot_tokenize, kept::Kept};
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -118,11 +118,11 @@ impl Vocabulary {
         text: &str,
         shield: char,
         most: usize,
-        memo: &Memo,
+        kept: &Kept<std::sync::Arc<[u32]>>,
     ) -> Result<Result<Vec<u32>, usize>> {
         const SLICE: usize = 1 << 18;
         let mut tokens = Vec::new();
-        let mut pass = memo.tokens.pass();
+        let mut pass = kept.pass();
         let mut at = 0;
         let markup = self.finder.find_iter(text).map(|found| (found.range(), self.markup(&text[found.range()])));
         for (range, token) in markup.chain([(text.len()..text.len(), None)]) {

@@ -6,9 +6,9 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use vivad_engine::{
-    Config, Costs, MAX_SIMULATED_INTERVIEWS, Plan, Profile, Role, T4, T4Settings,
+    Config, Costs, MAX_SIMULATED_INTERVIEWS, Plan, Profile, Role, T4, T4Settings, assumed_prompts,
     config::{Kernels, KvCache, Precision, Window},
-    read_text,
+    predict_plan, read_text, scenario,
     simulation::{Capacity, Report, Scenario, turns::Prompts},
 };
 
@@ -72,7 +72,7 @@ pub fn simulate(config: Config, plan: &Plan, measured: Option<Measured>, traffic
     if config.speech.is_none() || (measured.is_none() && !has_t4_estimates(&config, plan)) {
         return None;
     }
-    let usual = config.prompts();
+    let usual = assumed_prompts(&config);
     let prompts = Prompts {
         shared_tokens: traffic.prompt_tokens.map_or(usual.shared_tokens, |tokens| tokens as usize),
         adapters: traffic.adapters.map_or(usual.adapters, usize::from),
@@ -117,7 +117,7 @@ impl Setup {
                 kv_token_bytes: self.plan.kv_token_bytes().unwrap_or(0),
             }),
         };
-        Scenario { frames_a_second: self.frames_a_second, ..self.config.scenario(&self.plan, costs) }
+        Scenario { frames_a_second: self.frames_a_second, ..scenario(&self.config, &self.plan, costs) }
     }
 
     fn turns(&self) -> Scenario {
@@ -160,7 +160,7 @@ impl Setup {
             let mut config = self.config.clone();
             if change(&mut config).is_some()
                 && config != self.config
-                && let Ok(plan) = Plan::predict(&config)
+                && let Ok(plan) = predict_plan(&config)
             {
                 changes.push((name.to_owned(), Self { config, plan, ..self.clone() }));
             }

@@ -2,14 +2,14 @@
 
 mod capacity;
 
-use crate::{arguments::Source, terminal::Output};
+use crate::{options::Source, terminal::Output};
 use anyhow::Result;
 use bytesize::ByteSize;
 use capacity::{Alternative, Case, Measured, Simulated};
 use serde::Serialize;
 use std::path::PathBuf;
 use vivad_engine::{
-    Plan, Role,
+    Plan, Role, predict_plan,
     simulation::{
         GOAL_MS, Report,
         turns::{FIRST_TOKEN_GOAL_MS, Prompts, REPLY_RATE_GOAL},
@@ -54,7 +54,7 @@ struct Planned {
 pub async fn run(Arguments { source, costs, traffic }: Arguments, output: Output) -> Result<()> {
     let config = source.config()?;
     let planned = tokio::task::spawn_blocking(move || -> Result<_> {
-        let plan = Plan::predict(&config)?;
+        let plan = predict_plan(&config)?;
         let measured = costs.as_deref().map(Measured::read).transpose()?;
         Ok(Planned { simulation: capacity::simulate(config, &plan, measured, &traffic), plan })
     })

@@ -22,12 +22,12 @@ where
     fn boxed<R: Read + Send + Sync + 'static>(format: impl Format + 'static, source: R) -> Box<dyn Read + Send + Sync> {
         Box::new(Repaired {
             format,
-            input: Input { source: Box::new(source), bytes: BytesMut::new() },
+            input: Input { source: Box::new(source), bytes: BytesMut::new(), read: 0 },
             output: BytesMut::new(),
         })
     }
     if headers::is_webm(start) {
-        boxed(webm::Webm::new(unread.clone()), source)
+        boxed(webm::Webm::new(index.clone(), unread.clone()), source)
     } else if headers::is_mp4(start) {
         boxed(mp4::Mp4::new(track, index.clone(), unread.clone()), source)
     } else {
@@ -58,14 +58,21 @@ impl<F: Format> Read for Repaired<F> {
 struct Input {
     source: Box<dyn Read + Send + Sync>,
     bytes: BytesMut,
+    read: u64,
 }
 
 impl Input {
+    /// The offset in the file of the next byte.
+    fn position(&self) -> u64 {
+        self.read - self.bytes.len() as u64
+    }
+
     /// The next `count` bytes, or `None` if the file ends first.
     fn peek(&mut self, count: usize) -> Option<&[u8]> {
         while self.bytes.len() < count {
             let mut piece = [0; 8192];
             let read = self.source.read(&mut piece).ok().filter(|&read| read > 0)?;
+            self.read += read as u64;
             self.bytes.extend_from_slice(&piece[..read]);
         }
         Some(&self.bytes[..count])

@@ -4,7 +4,7 @@
 //! that come twice are left out.
 
 use super::{Format, Input, Unread, repeats::Seen};
-use crate::audio::container::LONGEST_GAP_S;
+use crate::audio::{LONGEST_GAP_S, movie::Index};
 use bytes::{Buf, BytesMut};
 
 const EBML: u32 = 0x1a45_dfa3;
@@ -36,7 +36,10 @@ const SMALLEST_SOUND: usize = 16;
 const REGULAR: f64 = 0.15;
 
 pub struct Webm {
+    index: Index,
     unread: Unread,
+    /// The offset of the current cluster, until its first block has come.
+    cluster_offset: Option<u64>,
     has_clusters: bool,
     has_timestamp: bool,
     seconds_a_tick: f64,
@@ -101,9 +104,11 @@ fn block_time(input: &mut Input, mut block: Element) -> Option<Option<i64>> {
 }
 
 impl Webm {
-    pub fn new(unread: Unread) -> Self {
+    pub fn new(index: Index, unread: Unread) -> Self {
         Self {
+            index,
             unread,
+            cluster_offset: None,
             has_clusters: false,
             has_timestamp: false,
             seconds_a_tick: 1e-3,
@@ -130,8 +135,12 @@ impl Webm {
         // A sound that loops can give the same block again too, but then in its proper place.
         let is_out_of_place = block.len() >= SMALLEST_SOUND && !(f64::EPSILON..=NEIGHBOURS_S).contains(&after_last_s);
         self.is_repeating = !self.seen.insert(block) && (self.is_repeating || is_out_of_place);
+        let cluster_offset = self.cluster_offset.take();
         if self.is_repeating {
             return;
+        }
+        if let Some(offset) = cluster_offset {
+            self.index.known().clusters.get_or_insert([offset; 2])[1] = offset;
         }
         if self.cluster_time != self.last_cluster_time && !self.is_damaged {
             self.count_missing_clusters();
@@ -224,6 +233,7 @@ impl Format for Webm {
                 output.extend(SEGMENT.to_be_bytes().into_iter().chain(UNKNOWN_SIZE));
             }
             CLUSTER => {
+                self.cluster_offset = Some(input.position());
                 input.take(next.body)?;
                 self.has_clusters = true;
             }

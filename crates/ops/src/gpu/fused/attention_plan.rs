@@ -1,11 +1,9 @@
 //! Cuts a step's attention into tiles, each for a block of `kernels/fused/prefill_attention.cuh` or for a warp of
 //! `paged_attention.cuh`.
 
-use super::{
-    inputs::{AttentionTile, Token},
-    shape::{PREFILL_WARPS, StepShape},
-};
+use super::shape::{PREFILL_WARPS, StepShape};
 use crate::{BLOCK_TOKENS, Spans};
+use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
 
 /// A split of fewer keys would spend more on writing and merging its state than on reading them.
@@ -98,4 +96,33 @@ fn rectangles(spans: &Spans, shape: &StepShape) -> Vec<Rectangle> {
         }));
     }
     rectangles
+}
+
+/// The addresses of an adapter's values and of its index, or zeros for none.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Adapter {
+    pub factors: u64,
+    pub index: u64,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Token {
+    pub position: u32,
+    pub cache_row: u32,
+    pub first_state: u32,
+    pub states: u32,
+    pub adapter: Adapter,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct AttentionTile {
+    pub first_token: u32,
+    pub tokens: u32,
+    pub first_key: u32,
+    pub end_key: u32,
+    pub block_table: u32,
+    pub state: u32,
 }

@@ -18,11 +18,10 @@ use candle_core::{
     Result, Tensor, bail,
 };
 
-/// A block has four warps, except in the kernels that read a matmul's output, and in the sampler.
+/// A block has four warps, except in the kernels that read a matmul's output.
 const WARPS: usize = 4;
 const THREADS: u32 = 32 * WARPS as u32;
 const READER_THREADS: u32 = 32 * TILE_TOKENS as u32;
-const SAMPLER_THREADS: u32 = 512;
 const MAX_SPLITS: usize = 8;
 
 pub struct FusedOps<'a> {
@@ -335,23 +334,12 @@ impl LlmOps for FusedOps<'_> {
     }
 
     fn lm_head(&mut self, norm: &Norm, head: &Projection) -> Result<()> {
-        let FusedStep { shape, buffers, gpu, .. } = self.step;
+        let shape = &self.step.shape;
         let head = packed(head)?;
         if head.output_sizes != [shape.vocabulary] {
             bail!("outputs of {:?} are not the vocabulary", head.output_sizes);
         }
         let x = self.add_rms_norm(norm, Rows::Logits)?;
-        self.matmul(&x, head, Rows::Logits, 1, None)?;
-        let arguments = [
-            Pointer(&buffers.sampled.on_device, U32),
-            self.sums(),
-            Pointer(&buffers.candidate_indices, F16),
-            self.counts(),
-            self.input(self.sections.sampler_rows),
-            Int(shape.vocabulary),
-            Int(head.rows),
-        ];
-        // SAFETY: a block takes each row of logits, and every mask has a bit for each token.
-        unsafe { gpu.launch("sample", [self.bucket.logit_rows, 1, 1], SAMPLER_THREADS, &arguments) }
+        self.matmul(&x, head, Rows::Logits, 1, None).map(drop)
     }
 }

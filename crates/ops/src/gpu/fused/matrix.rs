@@ -1,7 +1,7 @@
 //! Q4_K and Q6_K matrices in the layout of `kernels/fused/weight_tiles.cuh`.
 
 use crate::{
-    Projection, ProjectionPart, Weight, WeightType,
+    Weight, WeightType,
     gpu::{
         Argument::{Float, Int, Pointer},
         Gpu,
@@ -31,10 +31,14 @@ pub(crate) struct PackedMatrix {
 }
 
 impl PackedMatrix {
+    pub fn takes(dtype: WeightType) -> bool {
+        matches!(dtype, WeightType::Q4K | WeightType::Q6K)
+    }
+
     pub fn new(parts: &[ProjectionPart], gpu: &Gpu) -> Result<Self> {
         let columns = parts.first().map_or(0, |part| part.weight.columns());
         let fits = |part: &ProjectionPart| {
-            Projection::can_be_fused(part.weight.dtype())
+            Self::takes(part.weight.dtype())
                 && part.weight.columns() == columns
                 && part.bias.as_ref().is_none_or(|bias| bias.len() == part.weight.rows())
         };
@@ -98,4 +102,10 @@ fn gain(parts: &[ProjectionPart]) -> f32 {
         }
     }
     (f16::MAX.to_f32() / largest).log2().floor().clamp(0.0, 40.0).exp2()
+}
+
+/// One weight matrix of a [`crate::Projection`], as the checkpoint has it.
+pub struct ProjectionPart {
+    pub weight: Weight,
+    pub bias: Option<Vec<f32>>,
 }

@@ -1,6 +1,6 @@
 //! The LLM's step on vivad's own kernels: one upload, a forward pass over fixed buffers, sampling, and four bytes back
-//! for each token sampled. It allocates nothing, and waits once, at its end. A step of up to 64 tokens is one CUDA
-//! graph.
+//! for each token sampled. It allocates nothing, and waits once, at its end. The pass of up to 64 tokens is one CUDA
+//! graph. The sampler's requests are uploaded while it runs, so their masks can be computed meanwhile.
 
 mod attention_plan;
 mod inputs;
@@ -9,11 +9,12 @@ mod matrix;
 mod shape;
 
 pub use launches::FusedOps;
+pub use matrix::ProjectionPart;
 pub(crate) use matrix::{BLOCK_ROWS, PackedMatrix};
 pub use shape::{MAX_LOGIT_ROWS, StepShape, padded_tokens};
 
-use super::{Gpu, graph::Graph, pinned::PinnedBuffer};
-use crate::{Device, LlmBatch, SamplerRow};
+use super::{Gpu, graph::Graph, pinned::PinnedBuffer, sampler};
+use crate::{Device, LlmBatch, LogprobOf, Sample, SamplerRow};
 use candle_core::{
     Context,
     DType::{F16, F32},
@@ -22,9 +23,6 @@ use candle_core::{
 use inputs::{Sections, Writer};
 use shape::{Bucket, TOKEN_BUCKETS};
 use std::{collections::HashMap, sync::Arc};
-
-/// What the sampler gives for logits that are not finite.
-const NO_TOKEN: u32 = u32::MAX;
 
 pub struct FusedStep {
     shape: StepShape,
@@ -36,6 +34,7 @@ pub struct FusedStep {
 
 struct Buffers {
     inputs: PinnedBuffer,
+    sampler_requests: PinnedBuffer,
     sampled: PinnedBuffer,
     /// The next matmul's input, as `kernels/fused/activations.cuh` describes it.
     activations: Tensor,
@@ -49,6 +48,20 @@ struct Buffers {
     candidate_indices: Tensor,
 }
 
+impl StepShape {
+    /// The device memory of a [`FusedStep`], not counting its graphs.
+    pub fn device_bytes(&self) -> usize {
+        let sizes = self.buffer_sizes();
+        2 * (sizes.activations + sizes.queries + sizes.candidate_indices)
+            + 8 * sizes.activation_scales
+            + 4 * (sizes.sums
+                + sizes.attention_states
+                + sizes.lora_shrunk
+                + inputs::capacity(self)
+                + self.sampler_words())
+    }
+}
+
 impl FusedStep {
     /// Every layer's KV cache must have `cache_rows` rows.
     pub fn new(shape: StepShape, cache_rows: usize, device: &Device) -> Result<Self> {
@@ -59,7 +72,8 @@ impl FusedStep {
         let sizes = shape.buffer_sizes();
         let buffers = Buffers {
             inputs: PinnedBuffer::new(inputs::capacity(&shape), &gpu)?,
-            sampled: PinnedBuffer::new(MAX_LOGIT_ROWS, &gpu)?,
+            sampler_requests: PinnedBuffer::new(shape.sampler_words(), &gpu)?,
+            sampled: PinnedBuffer::new(2 * MAX_LOGIT_ROWS, &gpu)?,
             activations: gpu.zeros(sizes.activations, F16)?,
             activation_scales: gpu.zeros(sizes.activation_scales, F32)?,
             activation_squares: gpu.zeros(sizes.activation_scales, F32)?,
@@ -89,48 +103,82 @@ impl FusedStep {
         Ok(())
     }
 
-    /// A token for each of the batch's outputs, or `None` where the logits were not finite.
-    pub fn sample(
-        &mut self,
-        batch: &LlmBatch,
-        samplers: &[SamplerRow],
+    /// Starts the forward pass, and returns while it runs.
+    pub fn forward<'a>(
+        &'a mut self,
+        batch: &LlmBatch<'a>,
         forward: impl FnOnce(&mut FusedOps) -> Result<()>,
-    ) -> Result<Vec<Option<u32>>> {
+    ) -> Result<FusedLogits<'a>> {
         let tokens = batch.sequences.iter().map(|sequence| sequence.tokens.len()).sum();
-        if tokens > self.shape.max_tokens || samplers.len() > MAX_LOGIT_ROWS {
-            bail!("a step of {tokens} tokens and {} rows of logits is too large", samplers.len());
+        let rows = batch.logit_rows.len();
+        if tokens > self.shape.max_tokens || rows > MAX_LOGIT_ROWS {
+            bail!("a step of {tokens} tokens and {rows} rows of logits is too large");
         }
         let has_lora = batch.sequences.iter().any(|sequence| sequence.adapter.is_some());
-        let bucket = Bucket::new(tokens, samplers.len(), has_lora);
+        let bucket = Bucket::new(tokens, rows, has_lora);
         let writer = Writer::new(self.buffers.inputs.host(), &self.shape, Sections::new(&self.shape, bucket));
-        let words = writer.write(batch, samplers, self.cache_rows, &self.gpu)?;
-        // SAFETY: the download below waits for the stream, however the launches went. The writer has checked every
-        // index that the kernels read, and the batch keeps its adapters alive until then.
-        let launched = unsafe {
-            self.buffers.inputs.upload(words)?;
-            match self.graphs.get(&bucket) {
-                Some(graph) => self.gpu.replay(graph),
-                None => forward(&mut FusedOps::new(self, bucket)),
+        let words = writer.write(batch, self.cache_rows, &self.gpu)?;
+        let logits = FusedLogits { step: self, rows, has_waited: false };
+        // SAFETY: `logits` waits for the stream, however the launches went, and borrows the inputs and the batch's
+        // adapters until then. The writer has checked every index that the kernels read.
+        unsafe {
+            logits.step.buffers.inputs.upload(words)?;
+            match logits.step.graphs.get(&bucket) {
+                Some(graph) => logits.step.gpu.replay(graph)?,
+                None => forward(&mut FusedOps::new(logits.step, bucket))?,
             }
-        };
-        let sampled = self.buffers.sampled.download(samplers.len())?;
-        launched?;
-        Ok(sampled.iter().map(|&token| (token != NO_TOKEN).then_some(token)).collect())
+        }
+        Ok(logits)
+    }
+}
+
+/// The logits of a forward pass that may still be running.
+pub struct FusedLogits<'a> {
+    step: &'a mut FusedStep,
+    rows: usize,
+    has_waited: bool,
+}
+
+impl FusedLogits<'_> {
+    fn stride(&self) -> usize {
+        self.step.shape.vocabulary.next_multiple_of(BLOCK_ROWS)
     }
 
-    /// Runs a step and returns its logits, for checks. Serving never copies logits to the host.
-    pub fn logits(
-        &mut self,
-        batch: &LlmBatch,
-        forward: impl FnOnce(&mut FusedOps) -> Result<()>,
-    ) -> Result<Vec<Vec<f32>>> {
-        let rows = batch.logit_rows.len();
-        // Greedy sampling leaves the logits as they are.
-        self.sample(batch, &vec![SamplerRow::greedy(&[]); rows], forward)?;
-        let stride = self.shape.vocabulary.next_multiple_of(BLOCK_ROWS);
+    pub fn sample(mut self, rows: &[SamplerRow]) -> Result<Vec<Option<Sample>>> {
+        let sizes = [self.rows, self.step.shape.vocabulary, self.stride()];
+        let requests = sampler::requests(rows, self.step.shape.vocabulary)?;
+        let Buffers { sampler_requests, sampled, sums, candidate_indices, .. } = &mut self.step.buffers;
+        if rows.len() != self.rows || requests.len() > sampler_requests.host().len() {
+            bail!("the samplers do not fit {} rows of logits", self.rows);
+        }
+        if !rows.is_empty() {
+            sampler_requests.host()[..requests.len()].copy_from_slice(&requests);
+            // SAFETY: the buffers hold the largest step's rows, and the download or the drop waits for the stream.
+            unsafe {
+                sampler_requests.upload(requests.len())?;
+                let requests = &sampler_requests.on_device;
+                self.step.gpu.launch_sampler(&sampled.on_device, sums, Some(candidate_indices), requests, sizes)?;
+            }
+        }
+        let has_logprobs = rows.iter().any(|row| row.logprob != LogprobOf::Nothing);
+        let words = sampled.download(if has_logprobs { 2 * rows.len() } else { rows.len() })?;
+        self.has_waited = true;
+        Ok(sampler::results(words, rows.len()))
+    }
+
+    /// For checks. Serving never copies logits to the host.
+    pub fn into_host(self) -> Result<Vec<Vec<f32>>> {
+        let FusedStep { buffers, shape, .. } = &*self.step;
         // candle would copy the whole buffer to the host for a view of it, so each row becomes a tensor first.
-        (0..rows)
-            .map(|row| self.buffers.sums.narrow(0, row * stride, self.shape.vocabulary)?.affine(1.0, 0.0)?.to_vec1())
-            .collect()
+        let row = |row| buffers.sums.narrow(0, row * self.stride(), shape.vocabulary)?.affine(1.0, 0.0)?.to_vec1();
+        (0..self.rows).map(row).collect()
+    }
+}
+
+impl Drop for FusedLogits<'_> {
+    fn drop(&mut self) {
+        if !self.has_waited {
+            self.step.gpu.synchronize().ok();
+        }
     }
 }

@@ -105,8 +105,9 @@ impl StepShape {
         ATTENTION_WARPS.div_ceil(self.kv_heads)
     }
 
-    pub(super) fn mask_words(&self) -> usize {
-        self.vocabulary.div_ceil(32)
+    /// The size in words of the largest step's requests to the sampler.
+    pub(super) fn sampler_words(&self) -> usize {
+        crate::gpu::sampler::capacity(MAX_LOGIT_ROWS, self.vocabulary, crate::MAX_PENALTIES.min(self.vocabulary))
     }
 
     pub(super) fn largest_bucket(&self) -> Bucket {
@@ -132,14 +133,6 @@ impl StepShape {
             lora_shrunk: tokens * LORA_PROJECTIONS * LORA_SPLITS * self.max_lora_rank.max(1),
             candidate_indices: logits,
         }
-    }
-
-    /// The device memory of a [`super::FusedStep`], not counting its graphs.
-    pub fn device_bytes(&self) -> usize {
-        let sizes = self.buffer_sizes();
-        2 * (sizes.activations + sizes.queries + sizes.candidate_indices)
-            + 8 * sizes.activation_scales
-            + 4 * (sizes.sums + sizes.attention_states + sizes.lora_shrunk + super::inputs::capacity(self))
     }
 }
 

@@ -1,8 +1,8 @@
 use super::{known, origin, priority, unless_zero};
 use crate::access::Caller;
 use vivad_engine::{
-    Citation, Constraint, Done, Error, Finish, GenerateRequest, Generated, Message, Piece, Priority, Result, Rules,
-    Sampling, Tool, ToolCall, ToolChoice,
+    Citation, Constraint, Done, Error, Finish, GenerateRequest, Generated, Message, Piece, Result, Rules, Sampling,
+    TokenLogprob, Tool, ToolCall, ToolChoice,
 };
 use vivad_proto::{self as proto, generate_request, generate_stream_response::Event};
 
@@ -42,7 +42,8 @@ pub fn request(request: proto::GenerateRequest, caller: Caller) -> Result<Genera
         stop: request.stop,
         think: request.think,
         max_reasoning_tokens: unless_zero(request.max_reasoning_tokens),
-        background: priority(request.priority)? == Priority::Background,
+        logprobs: request.logprobs,
+        priority: priority(request.priority)?,
         cache_salt: request.cache_salt,
         cache_owner: caller.0,
         continue_final_message: request.continue_final_message,
@@ -85,6 +86,11 @@ pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
         end: range.end as u32,
         ..Default::default()
     };
+    let logprob = |TokenLogprob { bytes, logprob }| proto::TokenLogprob {
+        token: String::from_utf8_lossy(&bytes).into(),
+        utf8: bytes.into(),
+        logprob,
+    };
     let finish = match outcome.finish {
         Finish::Stop => proto::FinishReason::Stop,
         Finish::Length => proto::FinishReason::Length,
@@ -97,6 +103,7 @@ pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
         reasoning: outcome.reasoning,
         tool_calls: outcome.tool_calls.into_iter().map(call).collect(),
         citations: outcome.citations.into_iter().map(citation).collect(),
+        logprobs: outcome.logprobs.into_iter().flatten().map(logprob).collect(),
         finish_reason: finish.into(),
         usage: Some(proto::Usage { prompt_tokens, cached_tokens, completion_tokens }),
         provenance,

@@ -1,9 +1,9 @@
-use super::{generation, provenance, speech, vision};
+use super::{checkpoint, generation, provenance, speech, vision};
 use crate::{access::Caller, grpc::status::status};
 use std::time::Duration;
 use vivad_engine::{
     Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, ReplyEvent, ReplyRequest,
-    Result, ResumePoint, Said, Skipped, Speaker,
+    Report, Result, ResumePoint, Said, Skipped, Speaker,
 };
 use vivad_proto::{
     self as proto, StreamInterviewRequest, StreamInterviewResponse,
@@ -16,7 +16,9 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         return Err(Error::Invalid("an interview's first message must be `start`".into()));
     };
     let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(0).into());
-    let proto::ResumePoint { answer_index, start_s, file_offset, skip_s } = start.resume.unwrap_or_default();
+    let proto::ResumePoint { answer_index, start_s, skip_s, .. } = start.resume.unwrap_or_default();
+    let checkpoint =
+        start.checkpoint.unwrap_or(proto::Checkpoint { answer_index, start_s, skip_s, ..Default::default() });
     Ok(InterviewOptions {
         format: speech::format(start.format)?,
         speech: speech::options(start.options),
@@ -25,7 +27,8 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         frame_embeddings: start.frame_embeddings,
         voice_events: false,
         without_replies: start.without_replies,
-        resume: ResumePoint { answer_index, start_s, file_offset, skip_s },
+        is_resumable: start.resumable,
+        checkpoint: checkpoint::read(checkpoint),
     })
 }
 
@@ -52,10 +55,11 @@ pub fn input(request: StreamInterviewRequest, caller: Caller) -> Result<Input> {
 pub fn started(interview: &Interview) -> StreamInterviewResponse {
     let (speech, vision, labels) = interview.started();
     let started = out::Started { speech: Some(provenance(speech)), vision: vision.map(provenance), labels };
-    StreamInterviewResponse { event: Some(Out::Started(started)), answer_index: 0 }
+    let checkpoint = interview.checkpoint().map(checkpoint::write);
+    StreamInterviewResponse { event: Some(Out::Started(started)), answer_index: 0, checkpoint, cut_off: false }
 }
 
-pub fn event((answer_index, event): (u32, Event)) -> Option<StreamInterviewResponse> {
+pub fn event(Report { answer_index, event, checkpoint, is_cut_off }: Report) -> Option<StreamInterviewResponse> {
     let event = match event {
         Event::Partial { text, channel } => Out::Partial(out::Partial { text, channel: channel as u32 }),
         Event::Segment(segment) => Out::Segment(speech::segment(segment)),
@@ -66,7 +70,8 @@ pub fn event((answer_index, event): (u32, Event)) -> Option<StreamInterviewRespo
         Event::Reply { id, event } => Out::Reply(out::Reply { id, event: Some(reply_event(event)) }),
         Event::SpeechStarted { .. } | Event::Ended { .. } => return None,
     };
-    Some(StreamInterviewResponse { event: Some(event), answer_index })
+    let checkpoint = checkpoint.map(|own| checkpoint::write(*own));
+    Some(StreamInterviewResponse { event: Some(event), answer_index, checkpoint, cut_off: is_cut_off })
 }
 
 fn reply_event(event: ReplyEvent) -> reply::Event {

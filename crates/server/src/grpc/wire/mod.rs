@@ -1,5 +1,6 @@
 //! Wire types to the engine's, and back.
 
+mod checkpoint;
 pub mod embedding;
 pub mod generation;
 pub mod interview;

@@ -8,7 +8,7 @@ use crate::access::Caller;
 use axum::{Extension, Json, Router, extract::State, routing::post};
 use serde_json::{Value, json};
 use std::sync::Arc;
-use vivad_engine::{Engine, GenerateRequest};
+use vivad_engine::{Engine, GenerateRequest, Llm};
 
 pub fn routes() -> Router<Arc<Engine>> {
     Router::new().route("/messages", post(create)).route("/messages/count_tokens", post(count_tokens))
@@ -21,8 +21,10 @@ async fn create(
 ) -> Result {
     let model = names::chat(&engine, &fields.required::<String>("model")?)?;
     let streamed = fields.or_default("stream")?;
-    let generation =
-        engine.generate(GenerateRequest { cache_owner: caller.0, ..request::read(fields, model.adapter)? }).await?;
+    let generation = engine
+        .front::<Llm>()?
+        .generate(GenerateRequest { cache_owner: caller.0, ..request::read(fields, model.adapter)? })
+        .await?;
     drop(held);
     let writer = reply::MessageWriter::new(model.name, generation.prompt_tokens());
     chat::reply(generation, writer, streamed).await
@@ -30,5 +32,5 @@ async fn create(
 
 async fn count_tokens(State(engine): Served, Object(mut fields, _held): Object) -> Result<Json<Value>> {
     let model = names::chat(&engine, &fields.required::<String>("model")?)?;
-    Ok(Json(json!({"input_tokens": engine.count_tokens(request::read(fields, model.adapter)?).await?})))
+    Ok(Json(json!({"input_tokens": engine.front::<Llm>()?.count_tokens(request::read(fields, model.adapter)?).await?})))
 }

@@ -14,7 +14,8 @@ use axum::{Extension, Json, extract::State, response::IntoResponse};
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 use vivad_engine::{
-    Constraint, Done, Engine, Finish, GenerateRequest, Generated, Message, Piece, Rules, Sampling, ToolCall, parse_json,
+    Constraint, Done, Engine, Finish, GenerateRequest, Generated, Llm, Message, Piece, Rules, Sampling, ToolCall,
+    parse_json,
 };
 
 /// Ollama's default for `repeat_last_n`.
@@ -88,7 +89,7 @@ async fn respond(
         reply["done_reason"] = "load".into();
         return Ok(Json(reply).into_response());
     }
-    let generation = engine.generate(request).await?;
+    let generation = engine.front::<Llm>()?.generate(request).await?;
     drop(held);
     chat::reply(generation, writer, streamed).await
 }

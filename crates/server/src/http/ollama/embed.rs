@@ -5,7 +5,7 @@ use axum::{Json, extract::State, response::IntoResponse};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::time::Instant;
-use vivad_engine::{Overflow, Priority, Provenance};
+use vivad_engine::{Embedder, Overflow, Priority, Provenance};
 
 #[derive(Serialize)]
 struct Reply {
@@ -43,7 +43,7 @@ pub async fn embed(State(engine): Served, Object(mut fields, _held): Object) -> 
 pub async fn embeddings(State(engine): Served, Object(mut fields, _held): Object) -> Result<Json<Value>> {
     let texts = Vec::from_iter(fields.optional::<String>("prompt")?.filter(|prompt| !prompt.is_empty()));
     fields.finish("model keep_alive options", &Value::Null)?;
-    let mut done = engine.embed(texts, false, Overflow::Average, Priority::Normal).await?;
+    let mut done = engine.front::<Embedder>()?.embed(texts, false, Overflow::Average, Priority::Normal).await?;
     let embedding = done.value.pop().unwrap_or_default();
     Ok(Json(json!({"embedding": embedding.values, "truncated": embedding.truncated, "provenance": done.provenance})))
 }

@@ -13,7 +13,7 @@ use crate::http::{
 use axum::{Extension, extract::State};
 use serde_json::{Value, json};
 use std::num::NonZeroUsize;
-use vivad_engine::{Constraint, Done, Finish, GenerateRequest, Generated, Piece, Rules};
+use vivad_engine::{Constraint, Done, Finish, GenerateRequest, Generated, Llm, Piece, Rules};
 
 pub async fn create(
     State(engine): Served,
@@ -38,6 +38,7 @@ pub async fn create(
         max_tokens: max_tokens.map(NonZeroUsize::get),
         stop: fields.strings("stop")?,
         think: chat::template_thinks(&mut fields)?.unwrap_or(has_effort),
+        logprobs: fields.or_default("logprobs")?,
         cache_salt: fields.or_default("cache_salt")?,
         cache_owner: caller.0,
         continue_final_message: fields.or_default("continue_final_message")?,
@@ -50,7 +51,7 @@ pub async fn create(
     verbosity(&mut fields)?;
     let neutral = json!({"modalities": ["text"], "add_generation_prompt": !request.continue_final_message});
     fields.finish(BOOKKEEPING, &chat::neutral_options(neutral))?;
-    let generation = engine.generate(request).await?;
+    let generation = engine.front::<Llm>()?.generate(request).await?;
     drop(held);
     let id = chat::new_id("chatcmpl-");
     let created = jiff::Timestamp::now().as_second();
@@ -99,7 +100,7 @@ impl Writer for Completion {
         if !outcome.tool_calls.is_empty() {
             message["tool_calls"] = tool_calls(&done.value).collect();
         }
-        let choice = json!({"index": 0, "message": message, "finish_reason": finish_reason(&done.value)});
+        let choice = json!({"index": 0, "message": message, "logprobs": logprobs(&done.value), "finish_reason": finish_reason(&done.value)});
         let mut reply = self.envelope("chat.completion", json!([choice]));
         reply["usage"] = usage(&done.value);
         chat::add_origin(&mut reply, done);
@@ -130,6 +131,7 @@ impl Events for Completion {
             self.chunk(json!({"tool_calls": [call]}), None)
         });
         let mut last = self.chunk(json!({}), Some(finish_reason(&done.value)));
+        last["choices"][0]["logprobs"] = logprobs(&done.value);
         chat::add_origin(&mut last, done);
         let mut counts = self.envelope("chat.completion.chunk", json!([]));
         counts["usage"] = usage(&done.value);
@@ -145,6 +147,13 @@ fn tool_calls(generated: &Generated) -> impl Iterator<Item = Value> {
     generated.outcome.tool_calls.iter().map(
         |call| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}),
     )
+}
+
+/// Null unless they were asked for.
+fn logprobs(generated: &Generated) -> Value {
+    let Some(tokens) = &generated.outcome.logprobs else { return Value::Null };
+    let entry = |one: &vivad_engine::TokenLogprob| json!({"token": String::from_utf8_lossy(&one.bytes), "bytes": one.bytes, "logprob": one.logprob, "top_logprobs": []});
+    json!({"content": tokens.iter().map(entry).collect::<Value>()})
 }
 
 fn finish_reason(generated: &Generated) -> &'static str {

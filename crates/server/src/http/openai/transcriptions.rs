@@ -13,7 +13,9 @@ use crate::http::{
 use axum::{Json, extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use serde_json::{Value, json};
 use std::ops::Range;
-use vivad_engine::{AudioFormat, Done, Segment, Speaker, SpeechOptions, Transcript, compression_ratio, language_name};
+use vivad_engine::{
+    AudioFormat, Done, Segment, Speaker, Speech, SpeechOptions, Transcript, compression_ratio, language_name,
+};
 
 const GRANULARITIES: &str = "timestamp_granularities";
 
@@ -31,7 +33,8 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
         language: language_among(&mut fields)?.or(fields.optional("language")?).unwrap_or_default(),
         prompt: fields.or_default("prompt")?,
         keywords: fields.strings("keywords")?,
-        word_times: with_words || (matches!(format, "srt" | "vtt") && engine.has_word_times()),
+        word_times: with_words
+            || (matches!(format, "srt" | "vtt") && engine.front::<Speech>()?.abilities.has_word_times),
         separate_channels: fields.one_of("separate_channels", &["false", "true"])? == "true"
             || format == "diarized_json",
     };
@@ -46,7 +49,7 @@ pub async fn create(State(engine): Served, Upload(file, mut fields, held): Uploa
     }
     fields.ignore_all("chunking_strategy");
     fields.finish("model", &Value::Null)?;
-    let upload = engine.upload(file, AudioFormat::File, &options).await?;
+    let upload = engine.front::<Speech>()?.upload(file, AudioFormat::File, &options).await?;
     if streamed {
         let events = TranscriptEvents { with_segments: format == "diarized_json" };
         return Ok(stream(events, async |deltas| (upload.run(Some(deltas)).await, held).0));

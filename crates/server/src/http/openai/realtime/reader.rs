@@ -21,7 +21,7 @@ use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
-use vivad_engine::{BODY_COPIES, Engine, Error, Input, Reservation, prepare};
+use vivad_engine::{BODY_COPIES, Engine, Error, Input, Reservation, Speech, prepare};
 
 /// A longer message is parsed on another thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -158,7 +158,7 @@ impl Reader {
             }
             Command::Update { session, dialect } => {
                 let session = self.session.updated(session, dialect)?;
-                self.engine.check_speech_options(&session.speech)?;
+                self.engine.front::<Speech>()?.settings(&session.speech)?;
                 self.pending.extend(session.changes_from(&self.session));
                 self.session = session;
                 let event = self.session.event(dialect, "updated");

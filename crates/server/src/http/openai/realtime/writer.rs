@@ -10,7 +10,7 @@ use futures::{SinkExt, stream::SplitSink};
 use serde_json::Value;
 use std::time::Duration;
 use tokio::{sync::mpsc, time::timeout};
-use vivad_engine::Event;
+use vivad_engine::Report;
 
 /// A client that takes no message for this long is cut off.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,7 +44,7 @@ impl Writer {
     pub async fn run(
         &mut self,
         created: Value,
-        mut events: mpsc::Receiver<(u32, Event)>,
+        mut events: mpsc::Receiver<Report>,
         mut replies: mpsc::Receiver<Reply>,
     ) -> Result<(), Gone> {
         self.send_event(created).await?;
@@ -53,7 +53,7 @@ impl Writer {
                 // The events of earlier inputs go before a reply.
                 biased;
                 event = events.recv() => match event {
-                    Some((answer, event)) => self.server_events.of(answer, event),
+                    Some(report) => self.server_events.of(report.answer_index, report.event),
                     None => return Ok(()),
                 },
                 Some(reply) = replies.recv() => match reply {

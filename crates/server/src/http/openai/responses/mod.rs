@@ -9,7 +9,7 @@ use axum::{Extension, extract::State};
 use reply::ResponseWriter;
 use serde_json::{Value, json};
 use std::num::NonZeroUsize;
-use vivad_engine::{Constraint, GenerateRequest, Message, Rules, Tool, ToolCall};
+use vivad_engine::{Constraint, GenerateRequest, Llm, Message, Rules, ToolCall};
 
 const STORED_STATE: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 /// The request fields that a response echoes.
@@ -49,7 +49,7 @@ pub async fn create(
         adapter: model.adapter,
         rules: Rules {
             constraint: constraint(text.object("format")?)?,
-            tools: fields.each("tools", tool)?,
+            tools: fields.each("tools", chat::tool)?,
             tool_choice: tool_choice(&mut fields, |mut choice| choice.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
             sources: fields.or_default("sources")?,
@@ -68,7 +68,7 @@ pub async fn create(
     // `max_tool_calls` counts only OpenAI's built-in tools.
     let ignored = format!("{BOOKKEEPING} stream_options max_tool_calls");
     fields.finish(&ignored, &chat::neutral_options(json!({"background": false, "truncation": "disabled"})))?;
-    let generation = engine.generate(request).await?;
+    let generation = engine.front::<Llm>()?.generate(request).await?;
     drop(held);
     chat::reply(generation, writer, streamed).await
 }
@@ -128,9 +128,4 @@ fn constraint(mut format: Fields) -> Result<Option<Constraint>> {
         _ => Some(chat::json_schema(format.required("schema")?)),
     };
     format.finish("name description strict", &Value::Null).map(|()| constraint)
-}
-
-fn tool(mut fields: Fields) -> Result<Tool> {
-    fields.one_of("type", &["function"])?;
-    chat::function(fields, "parameters")
 }

@@ -1,0 +1,196 @@
+//! What an interview takes and gives.
+
+use bytes::Bytes;
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use vivad_media::AudioFormat;
+use vivad_roles::{Crop, CropResult, GenerateRequest, Generated, Segment, SpeechOptions, Summary, Transcript};
+use vivad_runtime::{Done, Error, Result};
+use vivad_text::Piece;
+
+#[derive(Clone, Default)]
+pub struct InterviewOptions {
+    pub format: AudioFormat,
+    pub speech: SpeechOptions,
+    pub end_silence: Option<Duration>,
+    pub partials: bool,
+    pub frame_embeddings: bool,
+    /// Also send [`Event::SpeechStarted`] and [`Event::Ended`].
+    pub voice_events: bool,
+    /// The caller says that it will ask for no reply, so admission counts none.
+    pub without_replies: bool,
+    /// Whether reports carry checkpoints.
+    pub is_resumable: bool,
+    /// Where the stream begins.
+    pub checkpoint: Checkpoint,
+}
+
+/// Where an answer begins, by its file. A stream that sends that whole file again can go on from there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ResumePoint {
+    pub answer_index: u32,
+    pub start_s: f64,
+    /// The stream's audio bytes before the file in which the answer starts.
+    pub file_offset: u64,
+    /// The seconds of that file that come before the answer.
+    pub skip_s: f64,
+}
+
+/// What another stream needs to go on, with no event lost or given twice. The proto explains each field.
+#[derive(Clone, Debug, Default)]
+pub struct Checkpoint {
+    pub audio_offset: u64,
+    pub requests_read: u64,
+    pub pending_requests: Vec<u64>,
+    pub open_answer: AnswerStart,
+    /// For each channel, where the open answer's last delivered segment ends.
+    pub settled_until_s: Vec<f32>,
+    /// The frames that each undelivered answer has had, and how many of its others were dropped.
+    pub frames: BTreeMap<u32, (Summary, u32)>,
+    /// By the number of each one's request.
+    pub unfinished_replies: BTreeMap<u64, DeliveredAnswer>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AnswerStart {
+    pub index: u32,
+    pub time_s: f64,
+    /// The file's header, which goes before the audio from the checkpoint's offset on.
+    pub header: Bytes,
+    /// How much of that audio belongs to earlier answers.
+    pub skip_s: f64,
+    /// The offset at which the caller ended the answer before. A file of any format may begin there.
+    pub ended_at_offset: Option<u64>,
+}
+
+/// What a reply needs of its answer.
+#[derive(Clone, Debug, Default)]
+pub struct DeliveredAnswer {
+    pub index: u32,
+    /// With their words' times, even if the caller did not ask for those.
+    pub segments: Arc<[Segment]>,
+    pub has_unheard_sound: bool,
+}
+
+/// The caller's own clock, which comes back as it was sent.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameTime {
+    pub time_s: f32,
+    pub timestamp_s: f64,
+}
+
+pub enum Input {
+    Audio(Bytes),
+    Frame {
+        crop: Crop,
+        time: FrameTime,
+    },
+    EndAnswer {
+        id: String,
+    },
+    Options(SpeechOptions),
+    /// Drops the open answer's speech that is not settled.
+    Clear,
+    EndSilence(Option<Duration>),
+    Format(AudioFormat),
+    /// A request that could not be read fails that reply, and not the interview.
+    Reply {
+        id: u64,
+        request: Result<Box<ReplyRequest>>,
+    },
+    /// Cancels the reply to one answer, or all replies if the index is `None`.
+    CancelReply {
+        answer_index: Option<u32>,
+    },
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Partial {
+        text: String,
+        channel: usize,
+    },
+    Segment(Segment),
+    Answer(Box<Answer>),
+    Frame {
+        time: FrameTime,
+        features: CropResult,
+    },
+    Reply {
+        id: u64,
+        event: ReplyEvent,
+    },
+    /// `SpeechStarted` and `Ended` bypass the reporter's queue, so they may overtake the text of an earlier answer.
+    SpeechStarted {
+        time_s: f32,
+    },
+    Ended {
+        time_s: f32,
+        reason: EndReason,
+        has_speech: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum EndReason {
+    Silence,
+    EndAnswer,
+    #[default]
+    StreamClosed,
+    ServerStopping,
+    ModelFailed,
+}
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub id: String,
+    pub transcript: Transcript,
+    pub features: Summary,
+    pub frames_dropped: u32,
+    pub reason: EndReason,
+    /// Where the next answer begins. `None` if the model failed in this one, or the stream began within a file.
+    pub resume: Option<ResumePoint>,
+}
+
+pub struct ReplyRequest {
+    pub request: GenerateRequest,
+    /// Text that follows the transcript in the last message.
+    pub after: String,
+}
+
+#[derive(Debug)]
+pub enum ReplyEvent {
+    Piece(Piece),
+    /// The finished reply, with the place in the audio of each citation that points into the answer.
+    Done {
+        done: Box<Done<Generated>>,
+        cited: Vec<Option<Said>>,
+    },
+    Failed(Error),
+    Skipped(Skipped),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Skipped {
+    EmptyAnswer,
+    /// The answer has no text, but somebody may have spoken.
+    UnheardAnswer,
+    Cancelled,
+    Replaced,
+}
+
+/// Where cited words stand in the audio.
+#[derive(Clone, Debug)]
+pub struct Said {
+    pub time_s: Range<f32>,
+    /// Whether any of them is in a doubtful segment.
+    pub doubtful: bool,
+}
+
+pub struct Report {
+    pub answer_index: u32,
+    pub event: Event,
+    pub checkpoint: Option<Box<Checkpoint>>,
+    /// In a resumable stream, whether the event exists only because the stream is ending, so that another stream would
+    /// give the whole of it.
+    pub is_cut_off: bool,
+}

@@ -1,0 +1,51 @@
+//! How a live interview's work is prioritised and paced. The server and the simulation both follow it.
+
+use crate::{Costs, Priority};
+
+/// A frame that has waited this long is dropped.
+pub const STALE_FRAME_MS: f64 = 3000.0;
+/// A speaker who never pauses still gets a new provisional transcript after this much speech.
+pub const PROVISIONAL_PERIOD_S: f64 = 6.0;
+
+/// Where a live answer stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Open,
+    Ended,
+    /// Its stream sends faster than a person speaks, and is served like an upload.
+    Flooding,
+}
+
+/// What a live answer needs of the device.
+#[derive(Clone, Copy)]
+pub enum Need {
+    /// A transcript of speech that is not settled. If it proves to be the settled one, it becomes a `Segment`.
+    Provisional,
+    Segment,
+    Frame,
+    /// The prompt so far, read ahead of the reply.
+    Prefill,
+    Reply,
+}
+
+impl Need {
+    pub fn priority(self, stage: Stage) -> Priority {
+        match (self, stage) {
+            (Self::Provisional | Self::Prefill, _) => Priority::Spare,
+            (Self::Frame, Stage::Open | Stage::Flooding) => Priority::Frame,
+            (_, Stage::Flooding) => Priority::Normal,
+            (Self::Segment, Stage::Open) => Priority::Live,
+            (Self::Reply, Stage::Open) | (_, Stage::Ended) => Priority::Awaited,
+        }
+    }
+}
+
+/// Whether provisional transcripts are worth starting beside so many interviews, of which the share `replying` ask for
+/// replies. With more, they would be encoded and never finished, and each such window could delay an ended answer.
+pub fn has_time_for_provisional(costs: &Costs, interviews: usize, replying: f64) -> bool {
+    /// One is due about this often, for about this much speech.
+    const PERIOD_S: f64 = 5.0;
+    const SPEECH_S: f64 = 10.0;
+    let load = costs.interview_load(replying) + costs.transcription_ms(SPEECH_S) / (1000.0 * PERIOD_S);
+    interviews <= 1 || interviews as f64 * load <= Costs::LIVE_SHARE
+}
