@@ -44,7 +44,7 @@ def test_a_scores_log_probability_is_transformers_own_among_the_allowed_scores(t
     tokenizer = transformers.AutoTokenizer.from_pretrained(FIXTURES / "qwen3")
     model = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "qwen3", dtype="float32")
     prompt = tokenizer.apply_chat_template(
-        HELLO, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+        HELLO, tools=[], add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
     )
     scores = model(**prompt).logits[0, -1, tokenizer.convert_tokens_to_ids(list("12345"))].log_softmax(0).tolist()
     with vivad.Client(tiny.grpc) as own:

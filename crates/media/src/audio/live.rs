@@ -38,6 +38,8 @@ pub struct LiveAudio {
 enum Step {
     Read(Bytes),
     CloseFile,
+    /// Gives the samples that the resampler holds, so that they count as their own file's.
+    Flush,
     NewFile,
     EndAnswer,
 }
@@ -92,7 +94,7 @@ impl LiveAudio {
         loop {
             match headers::find_file(&self.held, from) {
                 Search::Found(at) => {
-                    self.steps.extend([Step::Read(self.held.split_to(at)), Step::CloseFile, Step::NewFile])
+                    self.steps.extend([Step::Read(self.held.split_to(at)), Step::CloseFile, Step::Flush, Step::NewFile])
                 }
                 Search::NoneBefore(at) => return self.steps.push_back(Step::Read(self.held.split_to(at))),
             }
@@ -150,6 +152,7 @@ impl LiveAudio {
                         demuxer.close();
                     }
                 }
+                Some(Step::Flush) => return self.resampler.flush().map(Some),
                 Some(Step::NewFile) => {
                     self.file = File::Header(Vec::new());
                     self.has_had_a_file = true;
