@@ -1,5 +1,6 @@
 """The client of vivad, an inference server for live interviews. Only the names here are public."""
 
+from ._calls import TurnDetection
 from ._client import AsyncClient, Client
 from ._errors import (
     AuthError,
@@ -28,10 +29,12 @@ from ._results import (
     Interval,
     Message,
     ModelStatus,
+    NoSpeech,
     Partial,
     Passage,
     Provenance,
     Rejected,
+    Reopened,
     ReplyDelta,
     ReplyDone,
     ReplyFailed,
@@ -40,6 +43,8 @@ from ._results import (
     Segment,
     Settled,
     Speaker,
+    SpeechStarted,
+    SpeechStopped,
     Status,
     Timing,
     TokenLogprob,
@@ -73,6 +78,7 @@ __all__ = [
     "InvalidRequestError",
     "Message",
     "ModelStatus",
+    "NoSpeech",
     "NotFoundError",
     "Number",
     "Partial",
@@ -81,6 +87,7 @@ __all__ = [
     "Provenance",
     "Quote",
     "Rejected",
+    "Reopened",
     "ReplyDelta",
     "ReplyDone",
     "ReplyFailed",
@@ -89,6 +96,8 @@ __all__ = [
     "Segment",
     "Settled",
     "Speaker",
+    "SpeechStarted",
+    "SpeechStopped",
     "Status",
     "StreamBrokenError",
     "Timing",
@@ -96,6 +105,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcript",
+    "TurnDetection",
     "UnavailableError",
     "Usage",
     "VivadError",

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, SupportsFloat, TypedDict, TypeVar
@@ -35,6 +35,21 @@ class Live:
     request: pb.StreamInterviewRequest
     resume: bool
     resume_limit_bytes: int
+
+
+@dataclass(frozen=True)
+class TurnDetection:
+    """The waits of a hands-free interview. None is the server's default, or for one question the interview's value."""
+
+    finished_ms: int | None = None  # after a finished sentence: 1,000
+    unfinished_ms: int | None = None  # after an unfinished one or a filler: 4,000
+    no_speech_ms: int | None = None  # until `NoSpeech`: 10,000, and 0 is never
+
+
+def _waits(turn_detection: bool | TurnDetection | None) -> pb.TurnDetection | None:
+    if not turn_detection:
+        return None
+    return pb.TurnDetection() if turn_detection is True else pb.TurnDetection(**asdict(turn_detection))
 
 
 def _contents(file: File) -> bytes:
@@ -104,6 +119,7 @@ def interview(
     word_timestamps: bool = False,
     separate_channels: bool = False,
     end_silence_ms: int | None = None,
+    turn_detection: bool | TurnDetection | None = None,
     partials: bool = False,
     frame_embeddings: bool = False,
     without_replies: bool = False,
@@ -113,13 +129,15 @@ def interview(
     """Opens a live interview, as a context manager. Leaving it cancels whatever is still open.
 
     With `sample_rate`, the audio is raw 16-bit PCM. Without, it is the pieces of a file, as a browser records them.
-    Only `end_answer` ends an answer, unless `end_silence_ms` is set. `without_replies` lets the server admit more.
+    Only `end_answer` ends an answer, unless `turn_detection` ends it by its sentence or `end_silence_ms` by a timer.
+    `without_replies` lets the server admit more.
     With `resume`, a broken stream goes on in a new one, if the open answer is within `resume_limit_bytes`.
     """
     start = {
         "format": _format(sample_rate, channels),
         "options": _options(language, prompt, keywords, word_timestamps, separate_channels),
         "end_silence_ms": end_silence_ms,
+        "turn_detection": _waits(turn_detection),
         "partials": partials,
         "frame_embeddings": frame_embeddings,
         "without_replies": without_replies,
@@ -155,6 +173,14 @@ def changed_options(
 
 def end_answer(id: str) -> pb.StreamInterviewRequest:
     return pb.StreamInterviewRequest(end_answer={"id": id})
+
+
+def put_question(id: str, aloud: bool, turn_detection: TurnDetection | None) -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(put_question={"id": id, "aloud": aloud, "turn_detection": _waits(turn_detection)})
+
+
+def end_question() -> pb.StreamInterviewRequest:
+    return pb.StreamInterviewRequest(end_question={})
 
 
 def features(images: File | Iterable[File], *, boxes: Iterable[Box | None] | None = None) -> Call[Features]:

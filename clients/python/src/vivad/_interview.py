@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from . import _calls as calls
 from . import _proto as pb
 from . import _replies as replies
-from ._calls import Box, File, GenerateOptions
+from ._calls import Box, File, GenerateOptions, TurnDetection
 from ._results import Event, Message
 from ._session import Session
 
@@ -77,14 +77,27 @@ class Interview(_Open):
         self._change(language, prompt, keywords, word_timestamps).result()
 
     def end_answer(self, id: str = "") -> None:
-        """Always brings one `Answer` with this id, empty if nobody spoke."""
+        """Brings one `Answer` with this id, empty if nobody spoke. An `Answer` that can reopen is only made final."""
         self._session.send(calls.end_answer(id)).result()
+
+    def put_question(self, id: str = "", *, aloud: bool = False, turn_detection: TurnDetection | None = None) -> None:
+        """Says that the person now has the question, so words that begin from here on answer it, under this id.
+
+        It is void if `Reopened` follows. With `aloud`, a lone "네" or "음" is no answer until `end_question`.
+        `turn_detection` sets the waits for this question only.
+        """
+        self._session.send(calls.put_question(id, aloud, turn_detection)).result()
+
+    def end_question(self) -> None:
+        """Says that a question that was put `aloud` is no longer being spoken."""
+        self._session.send(calls.end_question()).result()
 
     def reply(self, messages: str | Sequence[Message], after: str = "", **options: Unpack[GenerateOptions]) -> None:
         """Asks for a reply to the answer in progress, with the options of `generate`. It replaces an earlier one.
 
         The transcript and then `after` are appended to the last message, which must be a user's. The transcript is
-        also the source "answer". Each call brings one `ReplyDone`, `ReplyFailed` or `ReplySkipped`.
+        also the source "answer". Each call brings one `ReplyDone`, `ReplyFailed` or `ReplySkipped`, and is written
+        again if its answer reopens. Once an `Answer` has been delivered, a new reply is for the next answer.
         """
         self._reply(messages, after, options).result()
 
@@ -123,6 +136,14 @@ class AsyncInterview(_Open):
 
     async def end_answer(self, id: str = "") -> None:
         await asyncio.wrap_future(self._session.send(calls.end_answer(id)))
+
+    async def put_question(
+        self, id: str = "", *, aloud: bool = False, turn_detection: TurnDetection | None = None
+    ) -> None:
+        await asyncio.wrap_future(self._session.send(calls.put_question(id, aloud, turn_detection)))
+
+    async def end_question(self) -> None:
+        await asyncio.wrap_future(self._session.send(calls.end_question()))
 
     async def reply(
         self, messages: str | Sequence[Message], after: str = "", **options: Unpack[GenerateOptions]

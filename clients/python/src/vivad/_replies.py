@@ -61,7 +61,9 @@ def _speaker(message: pb.Transcript.Speaker) -> results.Speaker:
 def _transcript(message: pb.Transcript, **origin: object) -> results.Transcript:
     segments, speakers = tuple(map(_segment, message.segments)), tuple(map(_speaker, message.speakers))
     rejected = tuple(_copy(results.Rejected, sound) for sound in message.rejected)
-    return _copy(results.Transcript, message, segments=segments, speakers=speakers, rejected=rejected, **origin)
+    background = tuple(map(_segment, message.background))
+    parts = {"segments": segments, "speakers": speakers, "rejected": rejected, "background": background}
+    return _copy(results.Transcript, message, **parts, **origin)
 
 
 def transcript(reply: pb.TranscribeResponse) -> results.Transcript:
@@ -178,6 +180,14 @@ def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> resu
                 features=_summary(reply.answer.features),
                 end_reason=_END_REASONS[reply.answer.end_reason],
             )
+        case "speech_started":
+            return results.SpeechStarted(index, reply.speech_started.time_s)
+        case "speech_stopped":
+            return results.SpeechStopped(index, reply.speech_stopped.time_s)
+        case "reopened":
+            return results.Reopened(index, reply.reopened.time_s)
+        case "no_speech":
+            return results.NoSpeech(index, reply.no_speech.time_s)
     return None
 
 

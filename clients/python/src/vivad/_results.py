@@ -14,7 +14,7 @@ from ._errors import VivadError
 Floats = NDArray[np.float32]
 Parsed = TypeVar("Parsed", bound=BaseModel, default=Any)
 FinishReason = Literal["stop", "length", "tool_calls"]
-EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping", "model_failed"]
+EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping", "model_failed", "audio_stopped"]
 SkipReason = Literal["empty_answer", "cancelled", "replaced", "unheard_answer"]
 
 
@@ -96,6 +96,7 @@ class Transcript:
     unread_s: float = 0  # damaged audio, which is missing from the text
     prompt_truncated: bool = False
     rejected: tuple[Rejected, ...] = ()
+    background: tuple[Segment, ...] = ()  # not in `text`: far quieter than the speaker, or a "네" under a question
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,6 +260,38 @@ class Answer:
     frames_dropped: int
     end_reason: EndReason
     speech_s: float
+    can_reopen: bool = False  # new words continue it, until `put_question` or `end_answer`
+    end_s: float = 0  # in the stream's time
+
+
+@dataclass(frozen=True)
+class SpeechStarted:
+    """The person is saying words, so stop talking."""
+
+    answer_index: int
+    time_s: float
+
+
+@dataclass(frozen=True)
+class SpeechStopped:
+    answer_index: int
+    time_s: float
+
+
+@dataclass(frozen=True)
+class Reopened:
+    """The answer goes on. Discard its `Answer` and its reply: both come again, for the whole text."""
+
+    answer_index: int
+    time_s: float
+
+
+@dataclass(frozen=True)
+class NoSpeech:
+    """The question has had no word for `no_speech_ms`. The answer stays open."""
+
+    answer_index: int
+    time_s: float
 
 
 @dataclass(frozen=True)
@@ -299,7 +332,9 @@ class ReplyRestarted:
     answer_index: int
 
 
-Event = Partial | Settled | Frame | Answer | ReplyDelta | ReplyDone | ReplyFailed | ReplySkipped | ReplyRestarted
+TurnEvent = SpeechStarted | SpeechStopped | Reopened | NoSpeech
+ReplyEvent = ReplyDelta | ReplyDone | ReplyFailed | ReplySkipped | ReplyRestarted
+Event = Partial | Settled | Frame | Answer | TurnEvent | ReplyEvent
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from . import _replies as replies
 from ._connection import Connection
 from ._errors import VivadError, broken
 from ._journal import Journal
-from ._results import Generation, ReplyRestarted
+from ._results import Answer, Generation, Reopened, ReplyRestarted
 from ._retries import LOST, Attempts
 from ._stream import Inbox, promise
 
@@ -35,6 +35,8 @@ class Session(Inbox):
         self._speech = replies.provenance(pb.Provenance())
         self._readers: dict[int, Callable[[pb.GenerateResponse], Generation[Any]]] = {}  # by the reply's id
         self._begun_replies: dict[int, int] = {}  # the answer index of each reply that has had deltas
+        self._reopenable: int | None = None  # the index of the latest answer, if it can reopen
+        self._ended_replies: set[int] = set()  # that answer's, whose readers are kept in case it does
         self._cut_off: list[pb.StreamInterviewResponse] = []  # held back, in case resuming fails
         self._has_progressed = False
         # Guards everything here, and the journal.
@@ -200,9 +202,25 @@ class Session(Inbox):
             return
         elif piece.WhichOneof("event") in ("done", "failed", "skipped"):
             self._begun_replies.pop(piece.id, None)
-            event = replies.reply_event(index, piece, self._readers.pop(piece.id))
+            event = replies.reply_event(index, piece, self._readers[piece.id])
+            if index == self._reopenable:
+                self._ended_replies.add(piece.id)
+            else:
+                del self._readers[piece.id]
         else:
             self._begun_replies[piece.id] = index
             event = replies.reply_event(index, piece, self._readers[piece.id])
+        if isinstance(event, Answer):
+            self._move_to(event)
+        elif isinstance(event, Reopened):
+            self._begun_replies = {id: begun for id, begun in self._begun_replies.items() if begun != index}
         if event:
             self._put(event)
+
+    def _move_to(self, answer: Answer) -> None:
+        """The same answer again has its reply written again. After a later one, that reply has ended for good."""
+        if answer.answer_index != self._reopenable:
+            for id in self._ended_replies:
+                del self._readers[id]
+        self._ended_replies.clear()
+        self._reopenable = answer.answer_index if answer.can_reopen else None
