@@ -5,22 +5,24 @@ Each link holds its key in the fragment, which a browser puts in no request. So 
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import prompts
 import sockets
+import views
 import vivad
 from aiohttp import web
-from interviewer import Interviewer
+from interviewer import Interviewer, Limits
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from state import Room, Turn
 
 HERE = Path(__file__).parent
 SAMPLES = {"en": HERE / "resume.txt", "ko": HERE.parent / "data/resume.txt"}
 MAX_ROOMS = 64
-ROOM_LIFE_S = 4 * 3600
+SWEEP_S = 1
 HELLO_S = 10
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -34,6 +36,7 @@ class NewRoom(BaseModel):
     resume: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=10_000)]
     language: Literal["en", "ko"]
     questions: int = Field(ge=1, le=10)
+    hands_free: bool = True
 
 
 class Hello(BaseModel):
@@ -54,18 +57,24 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
     response.headers.update(HEADERS)
 
 
+def bearer(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
 class Backend:
-    def __init__(self, client: vivad.AsyncClient, origin: str, lobby_key: str) -> None:
+    def __init__(self, client: vivad.AsyncClient, origin: str, lobby_key: str, limits: Limits) -> None:
         self.client = client
         self.origin = origin
         self.lobby_key = lobby_key
+        self.limits = limits
         self.by_applicant_key: dict[str, sockets.Applicant] = {}
         self.by_recruiter_key: dict[str, Room] = {}
 
     def application(self) -> web.Application:
         application = web.Application()
         application.on_response_prepare.append(add_headers)
-        application.on_shutdown.append(self.delete_all)
+        application.on_shutdown.append(self.close_all)
+        application.cleanup_ctx.append(self.sweeping)
         application.add_routes(
             [
                 web.get("/", file(HERE / "static/lobby.html")),
@@ -73,38 +82,65 @@ class Backend:
                 web.get("/recruiter", file(HERE / "static/recruiter.html")),
                 *(web.get(f"/samples/{language}", file(path)) for language, path in SAMPLES.items()),
                 web.static("/static", HERE / "static"),
+                web.get("/rooms", self.list_rooms),
                 web.post("/rooms", self.create),
+                web.delete("/room", self.delete),
                 web.get("/{role:applicant|recruiter}/socket", self.connect),
             ]
         )
         return application
 
-    async def create(self, request: web.Request) -> web.Response:
-        given = request.headers.get("Authorization", "")
-        if not (given.isascii() and secrets.compare_digest(given, f"Bearer {self.lobby_key}")):
+    def check_lobby_key(self, request: web.Request) -> None:
+        key = bearer(request)
+        if not (key.isascii() and secrets.compare_digest(key, self.lobby_key)):
             raise web.HTTPForbidden(text="Open the whole link that the backend printed when it started.")
+
+    async def list_rooms(self, request: web.Request) -> web.Response:
+        self.check_lobby_key(request)
+        return web.json_response([views.for_lobby(room) for room in self.by_recruiter_key.values()])
+
+    async def create(self, request: web.Request) -> web.Response:
+        self.check_lobby_key(request)
         try:
             new = NewRoom.model_validate_json(await request.read())
         except ValidationError:
             raise web.HTTPBadRequest(text="Give a résumé of up to 10,000 characters, and 1 to 10 questions.") from None
         if len(self.by_recruiter_key) >= MAX_ROOMS:
             raise web.HTTPTooManyRequests(text=f"{MAX_ROOMS} rooms are open. Delete one first.")
-        room = Room(new.resume, new.language, new.questions, [Turn(prompts.SCRIPTS[new.language].first_question)])
-        key = room.recruiter_key
-        self.by_recruiter_key[key] = room
-        self.by_applicant_key[room.applicant_key] = sockets.Applicant(Interviewer(self.client, room))
-        asyncio.get_running_loop().call_later(ROOM_LIFE_S, self.delete, key)
-        return web.json_response({"recruiter_key": key})
+        first = Turn(prompts.SCRIPTS[new.language].first_question)
+        room = Room(new.resume, new.language, new.questions, new.hands_free, [first], time.time() + self.limits.life_s)
+        self.by_recruiter_key[room.recruiter_key] = room
+        self.by_applicant_key[room.applicant_key] = sockets.Applicant(Interviewer(self.client, room, self.limits))
+        return web.json_response({"recruiter_key": room.recruiter_key})
 
-    def delete(self, recruiter_key: str) -> None:
-        if room := self.by_recruiter_key.pop(recruiter_key, None):
-            room.deleted = True
-            room.changed()
-            self.by_applicant_key.pop(room.applicant_key).interviewer.stop()
+    async def delete(self, request: web.Request) -> web.Response:
+        room = self.by_recruiter_key.get(bearer(request))
+        if not room:
+            raise web.HTTPNotFound(text="No room has this key.")
+        self.close(room, "deleted")
+        return web.Response(status=204)
 
-    async def delete_all(self, application: web.Application) -> None:
-        for key in list(self.by_recruiter_key):
-            self.delete(key)
+    def close(self, room: Room, how: Literal["deleted", "gone"]) -> None:
+        room.closed = how
+        room.changed()
+        del self.by_recruiter_key[room.recruiter_key]
+        self.by_applicant_key.pop(room.applicant_key).interviewer.stop()
+
+    async def close_all(self, application: web.Application) -> None:
+        for room in list(self.by_recruiter_key.values()):
+            self.close(room, "gone")
+
+    async def sweeping(self, application: web.Application) -> AsyncIterator[None]:
+        async def sweep() -> None:
+            while True:
+                await asyncio.sleep(SWEEP_S)
+                for room in list(self.by_recruiter_key.values()):
+                    if not room.is_running and time.time() >= room.expires_at:
+                        self.close(room, "gone")
+
+        task = asyncio.create_task(sweep())
+        yield
+        task.cancel()
 
     async def connect(self, request: web.Request) -> web.WebSocketResponse:
         # Browsers let any site open a WebSocket to any host.
@@ -121,7 +157,7 @@ class Backend:
         if role == "applicant" and (applicant := self.by_applicant_key.get(hello.key)):
             await applicant.serve(socket, hello.page)
         elif role == "recruiter" and (room := self.by_recruiter_key.get(hello.key)):
-            await sockets.serve_recruiter(socket, room, lambda: self.delete(hello.key))
+            await sockets.serve_recruiter(socket, room)
         else:
-            await socket.close(code=sockets.NO_ROOM)
+            await socket.close(code=sockets.CLOSE_CODES["gone"])
         return socket

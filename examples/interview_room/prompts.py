@@ -7,9 +7,6 @@ from typing import Annotated
 import vivad
 from pydantic import BaseModel, Field
 
-# A question that shares this many consecutive characters with the instructions is reciting them.
-RECITED_LENGTH = 32
-
 
 @dataclass(frozen=True)
 class Script:
@@ -57,25 +54,19 @@ class Pairs(BaseModel):
 
 
 def question_chat(script: Script, resume: str, turns: Sequence[tuple[str, str]]) -> list[vivad.Message]:
-    """The chat for `reply`, from each question and its answer. vivad appends the last answer, so that one is empty.
+    """The chat for `reply`, from each question and its answer. vivad appends the rest of the last answer.
 
     Each turn's chat begins with the one before, so the prefix cache holds all but the newest turn.
     """
     chat: list[vivad.Message] = [
         {"role": "system", "content": f"{script.instructions}\n\n{script.resume_heading}{resume}"}
     ]
-    for question, answer in turns:
+    for number, (question, answer) in enumerate(turns, 1):
+        ending = script.ask_next if number < len(turns) else answer and " "
         chat.append({"role": "assistant", "content": question})
-        chat.append({"role": "user", "content": script.answer_heading + (answer and answer + script.ask_next)})
+        chat.append({"role": "user", "content": script.answer_heading + answer + ending})
     return chat
 
 
 def marks_prompt(script: Script, resume: str, answer: str) -> str:
     return f"{script.resume_heading}{resume}\n\n{script.answer_heading}{answer}{script.ask_marks}"
-
-
-def recites(script: Script, question: str) -> bool:
-    """Whether the model is repeating its instructions, as an applicant might tell it to."""
-    secret = script.instructions + script.ask_next
-    starts = range(len(question) - RECITED_LENGTH + 1)
-    return any(question[start : start + RECITED_LENGTH] in secret for start in starts)

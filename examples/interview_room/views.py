@@ -1,13 +1,15 @@
 """All that each page is told. A page gets its whole view at each change, so a reload needs nothing more."""
 
+from dataclasses import asdict
 from typing import Any
 
 import vivad
-from state import Room, Turn
+from state import Offer, Room, Turn
 
 Json = dict[str, Any]
 # An expression model has 7 or 8 labels. The small profile's has ImageNet's 1,000.
 MAX_LABELS = 8
+MAX_TITLE = 60
 
 
 def for_applicant(room: Room) -> Json:
@@ -17,20 +19,43 @@ def for_applicant(room: Room) -> Json:
         "phase": room.phase,
         "take": room.take,
         "language": room.language,
-        "number": len(room.turns),
+        "hands_free": room.hands_free,
         "questions": room.questions,
-        "question": turn.question if room.take else "",
-        "captions": turn.text,
+        "asked": question(Offer(turn.serial, len(room.turns), turn)) if turn.serial else None,
+        # While the answer can go on, half a question would only cut in.
+        "draft": room.draft if room.phase == "asking" else "",
+        "offer": question(room.offer) if room.offer else None,
+        "closing": room.is_closing,
+        "speaking": room.is_speaking,
         "heard_nothing": room.heard_nothing,
+        "cause": room.problem.kind if room.problem else None,
+        "choices": room.choices.model_dump(),
+        "expires_at": room.expires_at,
+    }
+
+
+def question(offer: Offer) -> Json:
+    return {"serial": offer.serial, "number": offer.number, "text": offer.turn.question, "captions": offer.turn.text}
+
+
+def for_lobby(room: Room) -> Json:
+    return {
+        "recruiter_key": room.recruiter_key,
+        "title": room.resume.partition("\n")[0][:MAX_TITLE],
+        "phase": room.phase,
+        "running": room.is_running,
+        "expires_at": room.expires_at,
     }
 
 
 def for_recruiter(room: Room) -> Json:
     return {
         "phase": room.phase,
+        "running": room.is_running,
+        "expires_at": room.expires_at,
         "language": room.language,
         "questions": room.questions,
-        "problem": room.problem,
+        "problem": asdict(room.problem) if room.problem else None,
         "applicant_key": room.applicant_key,
         "resume": room.resume,
         "vision_model": room.vision_model,
@@ -40,13 +65,14 @@ def for_recruiter(room: Room) -> Json:
 
 def describe(turn: Turn) -> Json:
     marks = [{"source": cited.source, "start": cited.start, "end": cited.end} for cited in turn.citations or ()]
-    segments = turn.answer.transcript.segments if turn.answer else ()
     return {
         "question": turn.question,
         "text": turn.text,
-        "problem": turn.problem,
-        "doubtful": [segment.text for segment in segments if segment.doubtful],
-        "rejected_s": turn.rejected_s,
+        "problems": [asdict(problem) for problem in turn.problems],
+        "gaps": [asdict(gap) for gap in turn.gaps],
+        "doubtful": [segment.text for segment in turn.segments if segment.doubtful],
+        "background": [segment.text for heard in turn.transcripts for segment in heard.background],
+        "rejected_s": sum(sound.end_s - sound.start_s for heard in turn.transcripts for sound in heard.rejected),
         "marks": None if turn.citations is None else marks,
         "pace": pace(turn.answer.transcript) if turn.answer else None,
         "expression": expression(turn.answer.features) if turn.answer else None,

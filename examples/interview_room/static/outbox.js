@@ -1,5 +1,7 @@
 // Numbers the recording's messages, and keeps each until the backend has it. sockets.py reads them.
 
+import { PIECE_MS } from "./recording.js";
+
 function pack(kind, number, take, data) {
   const header = new DataView(new ArrayBuffer(9));
   header.setUint8(0, kind.charCodeAt(0));
@@ -21,17 +23,21 @@ export class Outbox {
     return this.#kept.length;
   }
 
-  audio(take, data) {
-    this.#keep("A", take, data);
+  get isBehind() {
+    return this.size >= 8;
   }
 
-  end(take) {
-    this.#keep("E", take, "");
+  get unsentS() {
+    return (this.#kept.filter(({ kind }) => kind === "A").length * PIECE_MS) / 1000;
+  }
+
+  audio(take, data) {
+    this.keep("A", take, data);
   }
 
   // A frame is never kept, and is dropped while audio is waiting.
   frame(take, data) {
-    if (this.size < 8) this.#socket.send(pack("F", 0, take, data));
+    if (!this.isBehind) this.#socket.send(pack("F", 0, take, data));
   }
 
   acknowledge(received) {
@@ -42,10 +48,10 @@ export class Outbox {
     for (const { message } of this.#kept) this.#socket.send(message);
   }
 
-  #keep(kind, take, data) {
+  keep(kind, take, data) {
     const number = this.#next++;
     const message = pack(kind, number, take, data);
-    this.#kept.push({ number, message });
+    this.#kept.push({ kind, number, message });
     this.#socket.send(message);
   }
 }

@@ -1,6 +1,6 @@
-// Records one take: a file of audio in pieces, and a JPEG a second.
+// Records one file of audio in pieces, and a JPEG a second.
 
-const PIECE_MS = 250;
+export const PIECE_MS = 250;
 const FRAME_MS = 1000;
 const FRAME_SIDE = 224;
 // vivad also reads the fragmented MP4 of a browser that has no WebM.
@@ -10,22 +10,30 @@ export class Recording {
   #recorder;
   #frames;
 
-  constructor(take, microphone, video, outbox) {
-    this.take = take;
+  constructor(microphone, video, onAudio, onFrame) {
     const mimeType = FORMATS.find((format) => MediaRecorder.isTypeSupported(format));
     this.#recorder = new MediaRecorder(microphone, { mimeType, audioBitsPerSecond: 32_000 });
-    this.#recorder.ondataavailable = ({ data }) => data.size && outbox.audio(take, data);
+    this.#recorder.ondataavailable = ({ data }) => data.size && onAudio(data);
     this.#recorder.start(PIECE_MS);
-    this.#frames = setInterval(() => capture(video, (jpeg) => jpeg && outbox.frame(take, jpeg)), FRAME_MS);
+    this.#frames = setInterval(() => capture(video, (jpeg) => jpeg && onFrame(jpeg)), FRAME_MS);
   }
 
-  // Resolves once the last piece is in the outbox.
-  async stop() {
+  // Resolves once the sound so far has been handed over.
+  flush() {
+    return this.#until("dataavailable", () => this.#recorder.requestData());
+  }
+
+  // Resolves once the last piece has been handed over.
+  stop() {
     clearInterval(this.#frames);
+    return this.#until("stop", () => this.#recorder.stop());
+  }
+
+  async #until(event, cause) {
     if (this.#recorder.state === "inactive") return;
     await new Promise((resolve) => {
-      this.#recorder.onstop = resolve;
-      this.#recorder.stop();
+      this.#recorder.addEventListener(event, resolve, { once: true });
+      cause();
     });
   }
 }

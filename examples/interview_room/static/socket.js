@@ -1,6 +1,6 @@
 // A WebSocket that connects again by itself.
 
-const NO_ROOM = 4404;
+const CLOSE_CODES = { 4404: "gone", 4410: "deleted" };
 const RETRY_MS = 500;
 // The backend sends something every 3 s. A browser can take minutes to notice a dead connection.
 const SILENCE_MS = 10_000;
@@ -13,7 +13,7 @@ export class Socket {
   // Whether a view has come over the present connection.
   online = false;
 
-  // The handlers are onView(view, isFirst), onOffline() and onNoRoom().
+  // The handlers are onView(view, isFirst), onOffline() and onClosed(how).
   constructor(handlers) {
     this.#handlers = handlers;
     this.#connect();
@@ -37,9 +37,9 @@ export class Socket {
     this.#socket.onopen = () => this.#socket.send(JSON.stringify({ key: location.hash.slice(1), page: this.#page }));
     this.#socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
     this.#socket.onclose = ({ code }) => {
-      if (code !== NO_ROOM) return this.#retry();
+      if (!CLOSE_CODES[code]) return this.#retry();
       this.close();
-      this.#handlers.onNoRoom();
+      this.#handlers.onClosed(CLOSE_CODES[code]);
     };
     this.#watch();
   }
