@@ -1,7 +1,6 @@
 """Opens a room's stream to vivad, and pauses the room when the stream cannot go on."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass
 
@@ -64,8 +63,8 @@ class Interviewer:
             ) as live:
                 room.take += 1
                 room.vision_model = live.vision.model if live.vision else ""
-                cause = await self.converse(Conversation(self.client, live, room, self.marker))
-            self.conclude(cause)
+                problem = await self.converse(Conversation(self.client, live, room, self.marker))
+            self.conclude(problem)
         except vivad.BusyError:
             room.problem = Problem("full")
         except REFUSALS as error:
@@ -82,17 +81,20 @@ class Interviewer:
                 self.inputs.get_nowait()
             room.changed()
 
-    async def converse(self, conversation: Conversation) -> Cause:
-        """Follows the stream to its end. Gives the cause, in case the interview is not over."""
+    async def converse(self, conversation: Conversation) -> Problem:
+        """Follows the stream to its end. Gives the reason, in case the interview is not over."""
         await conversation.begin()
         sender = asyncio.create_task(self.send_inputs(conversation))
         try:
-            with contextlib.suppress(vivad.VivadError):
-                async for event in conversation.live:
-                    await conversation.follow(event)
-            return sender.result() if sender.done() else "interrupted"
+            async for event in conversation.live:
+                await conversation.follow(event)
+        except vivad.VivadError as error:
+            if error.code in ("INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION"):
+                return Problem("rejected", str(error))
         finally:
+            cause = sender.result() if sender.done() and not sender.cancelled() else "interrupted"
             sender.cancel()
+        return Problem(cause)
 
     async def send_inputs(self, conversation: Conversation) -> Cause:
         """A failure here must not stop the reading, because a stopping server still delivers the open answer."""
@@ -110,7 +112,7 @@ class Interviewer:
         finally:
             conversation.live.finish()
 
-    def conclude(self, cause: Cause) -> None:
+    def conclude(self, problem: Problem) -> None:
         room = self.room
         turn = room.turns[-1]
         if turn.is_final and turn.answer and turn.answer.end_reason in WHOLE:
@@ -120,5 +122,5 @@ class Interviewer:
                 return
         else:
             turn.keep()
-            turn.note_gap(cause)
-        room.problem = Problem(cause)
+            turn.note_gap(problem.kind)
+        room.problem = problem

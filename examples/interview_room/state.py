@@ -11,7 +11,7 @@ from pydantic import BaseModel
 # The page records only while "answering". In a hands-free room that lasts from one answer into the next.
 Phase = Literal["waiting", "connecting", "answering", "asking", "paused", "done"]
 # The pages have words for each, in each language.
-Cause = Literal["unavailable", "full", "misconfigured", "interrupted", "absent", "idle", "reloaded"]
+Cause = Literal["unavailable", "full", "misconfigured", "interrupted", "rejected", "absent", "idle", "reloaded"]
 Failure = Literal["recited", "noQuestion", "noMarks"]
 # Asking again would give the same.
 REFUSALS = (
@@ -50,7 +50,7 @@ class Problem:
 class Gap:
     """A place in an answer where speech may be missing."""
 
-    cause: Cause
+    cause: Cause | Failure
     after: str
 
 
@@ -98,7 +98,7 @@ class Turn:
             self.kept.append(vivad.Segment(self.partial, 0, 0, 0, (), doubtful=True))
         self.settled, self.partial, self.answer, self.is_final = [], "", None, False
 
-    def note_gap(self, cause: Cause) -> None:
+    def note_gap(self, cause: Cause | Failure) -> None:
         gap = Gap(cause, " ".join(self.text.split()[-QUOTED_WORDS:]))
         if gap not in self.gaps:
             self.gaps.append(gap)

@@ -147,6 +147,18 @@ def test_a_start_that_fails_gives_its_true_cause(own_site, serve, wire):
     start("is full", "vivad is full")
 
 
+def test_a_recording_that_vivad_cannot_read_is_not_called_an_outage(site):
+    garble = """
+    MediaRecorder.prototype.start = function () {
+      setInterval(() => this.ondataavailable({ data: new Blob(["no audio ".repeat(10_000)]) }), 250);
+    };
+    """
+    recruiter, applicant = site.room(questions=1, script=garble)
+    applicant["#join"].click()
+    expect(applicant["#problem"]).to_contain_text("could not take the recording")
+    expect(recruiter["#problem"]).to_contain_text("vivad refused what the room sent")
+
+
 def test_an_outage_that_outlasts_the_stream_keeps_the_text_and_tells_what_was_lost(own_site, room_server):
     site = own_site([room_server], "--absence-seconds=4")
     recruiter, applicant = site.room(questions=1)

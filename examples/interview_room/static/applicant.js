@@ -89,7 +89,7 @@ function notice(words, captions) {
   if (problem && problem !== "noCamera") return words[problem];
   if (view.phase === "done") return "";
   const loss = captions ? words.lostAfter : words.lostAll;
-  if (["interrupted", "absent"].includes(view.cause)) return `${words[view.cause]} ${loss}`;
+  if (["interrupted", "rejected", "absent"].includes(view.cause)) return `${words[view.cause]} ${loss}`;
   if (view.cause) return words[view.cause];
   if (view.phase === "answering" && !devices.microphone && !joining) return `${words.reloaded} ${loss}`;
   if (view.heard_nothing && !captions) return words.heardNothing;

@@ -45,6 +45,7 @@ export const WORDS = {
       full: "The applicant tried to start, but vivad is full.",
       misconfigured: "vivad refused the interview.",
       interrupted: "vivad stopped, or the connection to it was lost. The text so far is kept, and the applicant can go on.",
+      rejected: "vivad refused what the room sent. The text so far is kept, and the applicant can go on.",
       absent: "The applicant left, or was offline for too long. The text so far is kept, and they can go on.",
       idle: "Nobody had spoken for a long time. The applicant can go on.",
       recited: "The model recited its instructions, so a fixed question was asked.",
@@ -53,6 +54,7 @@ export const WORDS = {
     },
     gaps: {
       interrupted: "vivad was interrupted",
+      rejected: "vivad refused the stream",
       absent: "The applicant was offline",
       idle: "The interview was paused",
       reloaded: "The applicant's page was opened again",
@@ -113,6 +115,7 @@ export const WORDS = {
       full: "지원자가 시작하려 했지만 서버에 빈자리가 없습니다.",
       misconfigured: "서버가 면접을 거부했습니다.",
       interrupted: "서버가 멈췄거나 연결이 끊겼습니다. 지금까지의 답변은 남아 있고, 지원자는 이어서 답할 수 있습니다.",
+      rejected: "서버가 받은 내용을 거부했습니다. 지금까지의 답변은 남아 있고, 지원자는 이어서 답할 수 있습니다.",
       absent: "지원자가 나갔거나 연결이 너무 오래 끊겼습니다. 지금까지의 답변은 남아 있고, 이어서 답할 수 있습니다.",
       idle: "오랫동안 말이 없어 멈췄습니다. 지원자는 이어서 답할 수 있습니다.",
       recited: "모델이 지시문을 그대로 옮겨서 정해진 질문으로 대신했습니다.",
@@ -121,6 +124,7 @@ export const WORDS = {
     },
     gaps: {
       interrupted: "서버가 중단되었습니다",
+      rejected: "서버가 녹음을 거부했습니다",
       absent: "지원자의 연결이 끊겼습니다",
       idle: "면접이 멈췄습니다",
       reloaded: "지원자가 페이지를 다시 열었습니다",
