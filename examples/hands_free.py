@@ -51,7 +51,7 @@ class Backend:
         match event:
             case vivad.SpeechStarted() | vivad.Reopened():
                 self.voice.stop()
-            case vivad.Answer(answer_index=index, id=id, transcript=transcript):
+            case vivad.Answer(answer_index=index, id=id, transcript=transcript) if transcript.text:
                 # An answer that reopened comes again, whole, under the same index.
                 self.turns[index] = self.questions[int(id)], transcript.text
             case vivad.ReplyDone(result=result):

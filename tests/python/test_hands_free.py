@@ -26,7 +26,7 @@ TURNS = (vivad.SpeechStarted, vivad.SpeechStopped, vivad.Reopened, vivad.NoSpeec
 CLIPS = {
     "half": ("ko_more/126_003_2881.ogg", "atrim=0.8:3.74", "바울"),  # it stops in mid-sentence
     "rest": ("ko_more/126_003_2881.ogg", "atrim=3.85:6.6", "제시"),
-    "first": ("ko_more/126_003_2058.ogg", "atrim=0:4.61", "강아지"),
+    "first": ("ko_more/126_003_2058.ogg", "atrim=0:4.61", "보도록"),
     "second": ("ko_more/126_003_2800.ogg", "atrim=0:5.22", "여전히"),
     "third": ("ko_more/126_003_1763.ogg", "atrim=0:5.38", "뚜껑"),
     "stranger": ("ko_more/105_003_2853.ogg", "atrim=0:5.41", "마이너스"),
@@ -344,6 +344,15 @@ def test_a_voice_far_under_the_speaker_holds_no_turn_and_is_listed_apart(timer, 
     assert heard(" ".join(answer.transcript.text for answer in final)) == ["first", "second"]
     # The turn's end may cut the other voice within a word.
     assert "목적" in " ".join(map(background, final))
+
+
+def test_no_part_of_a_far_voice_goes_unlisted(live, say):
+    live.send_audio(say.first + silence(0.5) + softer(say.stranger, 26) + silence(2))
+    transcripts = [answer.transcript for answer in of(vivad.Answer, rest(live))]
+    listed = [sound for transcript in transcripts for sound in transcript.background + transcript.rejected]
+    start_s = length_s(say.first) + 0.5
+    moments_s = np.arange(start_s + 0.3, start_s + length_s(say.stranger) - 0.3, 0.1)
+    assert not [at for at in moments_s if not any(sound.start_s - 0.2 <= at <= sound.end_s + 0.2 for sound in listed)]
 
 
 def test_a_speaker_who_leans_back_is_still_heard(live, say):

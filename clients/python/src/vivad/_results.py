@@ -266,7 +266,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class SpeechStarted:
-    """The person is saying words, so stop talking."""
+    """The person has begun to speak, so stop talking."""
 
     answer_index: int
     time_s: float
