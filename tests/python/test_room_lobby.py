@@ -1,9 +1,7 @@
 """How interview rooms are opened, listed and deleted, and how they expire."""
 
-import json
 import re
 from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 import pytest
 from playwright.sync_api import expect
@@ -12,27 +10,21 @@ from test_room_rig import MARKUP, begin, hear
 pytest_plugins = ["test_room_rig"]
 
 
-def call(site, method, path, key, body=None):
-    data = body and json.dumps(body).encode()
-    with urlopen(Request(site.url + path, data, {"Authorization": f"Bearer {key}"}, method=method)) as reply:
-        return json.load(reply)
-
-
 def test_a_double_click_opens_one_room_and_a_full_backend_lists_rooms_to_delete(own_site, room_server):
     site = own_site([room_server])
-    key = site.lobby.partition("#")[2]
+    key = site.lobby_key
     lobby = site.open(site.lobby)
     lobby["#resume"].fill(MARKUP)
     lobby["#create"].evaluate("(button) => { button.click(); button.click(); }")
     expect(lobby["#link"]).to_have_value(re.compile("#"))
-    [room] = call(site, "GET", "/rooms", key)
+    [room] = site.call("GET", "/rooms", key)
     applicant_key = lobby["#link"].input_value().partition("#")[2]
     for method, path, wrong in [("GET", "/rooms", room["recruiter_key"]), ("DELETE", "/room", applicant_key)]:
         with pytest.raises(HTTPError, match="403|404"):
-            call(site, method, path, wrong)
+            site.call(method, path, wrong)
 
     for _ in range(63):
-        call(site, "POST", "/rooms", key, {"resume": "B", "language": "en", "questions": 1})
+        site.call("POST", "/rooms", key, {"resume": "B", "language": "en", "questions": 1})
     lobby.page.go_back()
     expect(lobby["#resume"]).to_have_value(re.compile("Applicant A"))
     lobby["#create"].click()
@@ -64,7 +56,7 @@ def test_the_expiry_is_shown_and_spares_a_running_interview(own_site, room_serve
     expect(recruiter["#expiry"]).to_contain_text(re.compile(r"will be deleted on .*\d\d:\d\d"))
     expect(applicant["#expiry"]).to_contain_text("Start before")
     begin(applicant)
-    key = call(site, "POST", "/rooms", site.lobby.partition("#")[2], {"resume": "B", "language": "en", "questions": 1})
+    key = site.call("POST", "/rooms", site.lobby_key, {"resume": "B", "language": "en", "questions": 1})
     younger = site.open(f"{site.url}/recruiter#{key['recruiter_key']}")
     expect(younger["#problem"]).to_contain_text("has expired")
 

@@ -114,7 +114,7 @@ def test_marks_are_made_once_vivad_is_back(own_site, wire, room_server):
     begin(applicant)
     hear(applicant, "payment system")
     applicant["#end"].click()
-    applicant.wait_for(lambda view: view["draft"])
+    first_answer(recruiter)
     wire.cut()
     expect(applicant["#problem"]).to_contain_text("interrupted")
     # The client has given up on the marks by the time that it gives up on this start.

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from urllib.request import Request, urlopen
 
 import pytest
 import vivad
@@ -162,6 +163,12 @@ class Site:
         self.stack.callback(self.process.wait)
         self.stack.callback(self.process.kill)
         self.lobby = re.fullmatch(r"The recruiter opens (\S+)\n", self.process.stdout.readline())[1]
+        self.lobby_key = self.lobby.partition("#")[2]
+
+    def call(self, method, path, key, body=None):
+        data = body and json.dumps(body).encode()
+        with urlopen(Request(self.url + path, data, {"Authorization": f"Bearer {key}"}, method=method)) as reply:
+            return json.loads(reply.read() or "null")
 
     def stop(self):
         self.process.terminate()
@@ -252,6 +259,9 @@ def site(shared_site):
     yield shared_site
     shared_site.relay.down, shared_site.relay.losing = False, None
     shared_site.close_tabs()
+    # An abandoned interview would hold its place in vivad, and a busy CPU has few.
+    for room in shared_site.call("GET", "/rooms", shared_site.lobby_key):
+        shared_site.call("DELETE", "/room", room["recruiter_key"])
 
 
 @pytest.fixture

@@ -105,6 +105,16 @@ def test_a_question_that_follows_finish_stands():
     assert talk.record() == [("First?", "One. Two."), ("Next?", "Three.")]
 
 
+def test_a_question_is_shown_as_it_is_written_only_after_finish():
+    talk = Talk()
+    talk.vivad(answer(0, "One."), vivad.ReplyDelta(0, "Why 3", ""))
+    assert views.for_applicant(talk.room)["draft"] == ""
+    talk.page("end")
+    assert views.for_applicant(talk.room)["draft"] == "Why 3"
+    talk.vivad(vivad.ReplyDelta(0, " or 4", ""))
+    assert views.for_applicant(talk.room)["draft"] == "Why 3 or 4"
+
+
 def test_the_last_answer_can_reopen_until_the_page_has_stopped():
     talk = Talk(questions=1)
     talk.vivad(answer(0, "One."))
