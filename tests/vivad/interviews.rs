@@ -108,7 +108,12 @@ async fn answers_end_by_button_silence_and_closing_each_with_its_own_frames() {
             Out::Frame(frame) => {
                 frames.push((frame.time_s as u32, reply.answer_index, frame.features.unwrap().embedding.len()))
             }
-            Out::Partial(_) | Out::Reply(_) => panic!("none was asked for"),
+            Out::Partial(_)
+            | Out::Reply(_)
+            | Out::SpeechStarted(_)
+            | Out::SpeechStopped(_)
+            | Out::Reopened(_)
+            | Out::NoSpeech(_) => panic!("none was asked for"),
             Out::Answer(answer) => {
                 let transcript = answer.transcript.as_ref().unwrap();
                 assert_eq!(

@@ -15,6 +15,7 @@ mod downloads;
 mod drafting;
 mod embedding;
 mod fixtures;
+mod foreground;
 mod generation;
 mod harness;
 mod images;

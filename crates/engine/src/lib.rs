@@ -16,7 +16,7 @@ pub use planning::{open_device, predict_plan, pull};
 pub use status::{RoleStatus, Status};
 pub use vivad_config::{self as config, Config, Profile, Role, Shapes};
 pub use vivad_interview::*;
-pub use vivad_media::{AudioFormat, Mixing, Pcm, Region, SampleType};
+pub use vivad_media::{AudioFormat, Levels, Mixing, Pcm, Region, SampleType};
 pub use vivad_roles::*;
 pub use vivad_runtime::{
     BODY_COPIES, Done, Error, MemoryBudget, Plan, Provenance, Readiness, Reservation, Result, Timing, call_span,

@@ -1,80 +1,80 @@
-//! Cuts an interview's samples into segments and answers, and starts the work on them.
+//! The open answer: hands its segments to the reporter, and ends, reopens and closes it.
+//!
+//! A hands-free answer that has ended stays the open one until it is closed. The audio from one end to the next is a
+//! part, which is an answer of its own or more of the one before.
 
 use crate::{
-    AnswerStart, EndReason, Event, FrameTime, InterviewOptions, ResumePoint,
+    AnswerStart, EndReason, EndedAnswer, Event, FrameTime, InterviewOptions, ResumePoint,
     audio::samples,
-    demand::Permit,
     frames::{FrameContext, Frames},
-    rate_limiter::RateLimiter,
+    hearing::{Aside, Hearing},
     reporter::{Ending, Item},
     spoken::Spoken,
-    tail::Tail,
 };
-use futures::{FutureExt, future::select_all};
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::Instant;
 use tokio::sync::{mpsc::Sender, watch};
-use vivad_media::{AudioError, Channels, Cut, FilePlace, SAMPLE_RATE, Segment, Segmenters, seconds};
-use vivad_roles::{Crop, SEGMENT_BYTES, Settings, Speech, Transcript};
-use vivad_runtime::{Error, Reservation, Result, Urgency};
+use vivad_media::{AudioError, Cut, FilePlace, SAMPLE_RATE, seconds};
+use vivad_roles::{Crop, Transcript};
+use vivad_runtime::{Error, Result, Urgency};
 use vivad_scheduler::policy::{Need, Stage};
 
-/// Audio goes to the segmenters this many samples at a time, and the end of an answer is checked after each piece.
-const PIECE: usize = SAMPLE_RATE / 20;
-/// The VAD detects speech this many samples after it starts.
-const ONSET: usize = SAMPLE_RATE / 10;
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Open,
+    Ended,
+    Reopened,
+}
 
+#[derive(Default)]
 pub struct OpenAnswer {
     pub index: u32,
-    pub unread_s: f32,
+    pub state: State,
     pub spoken: watch::Sender<Spoken>,
+    /// The id of the reply that was last requested for it.
+    pub reply: Option<u64>,
+    /// What a reply to the answer after it follows.
+    next_spoken: watch::Sender<Spoken>,
     start: usize,
-    has_speech: bool,
+}
+
+pub struct Part {
+    /// From 0 in each stream.
+    pub number: u32,
+    pub unread_s: f32,
+    start: usize,
     has_segments: bool,
-    /// `Open`, until it has ended within its rate limit.
-    stage: Stage,
-    /// Those of its segments that were settled within the rate limit.
-    live_segments: Vec<Urgency>,
+    /// The end of the speech whose whole text the reporter has been told, in case the answer is over.
+    guess: Option<usize>,
     frame_urgency: Urgency,
     frames: Frames,
 }
 
-impl OpenAnswer {
-    fn new(index: u32, start: usize, frame_context: &FrameContext) -> Self {
-        Self {
-            index,
-            unread_s: 0.0,
-            spoken: watch::Sender::default(),
-            start,
-            has_speech: false,
-            has_segments: false,
-            stage: Stage::Open,
-            live_segments: Vec::new(),
-            frame_urgency: Urgency::new(Need::Frame.priority(Stage::Open)),
-            frames: Frames::new(frame_context.clone(), index),
-        }
+impl Part {
+    fn new(number: u32, start: usize, frames: Frames) -> Self {
+        let frame_urgency = Urgency::new(Need::Frame.priority(Stage::Open));
+        Self { number, unread_s: 0.0, start, has_segments: false, guess: None, frame_urgency, frames }
     }
+}
+
+/// How an answer is ended.
+#[derive(Default)]
+pub struct End {
+    pub reason: EndReason,
+    pub id: String,
+    /// The offset in the audio at which the caller asked for it.
+    pub asked_at_offset: Option<u64>,
+    /// Set if it can reopen. The reporter adds the transcript.
+    pub reopenable: Option<EndedAnswer>,
 }
 
 pub struct Answers {
     pub open: OpenAnswer,
-    pub end_silence: Option<Duration>,
-    pub rate_limiter: RateLimiter,
-    pub permit: Permit,
-    /// While a reply may be requested, word times are computed even if the caller does not want them, so that citations
-    /// have times.
-    pub may_reply: bool,
-    speech: Arc<Speech>,
-    settings: Settings,
+    pub part: Part,
+    pub hearing: Hearing,
     partials: bool,
+    is_hands_free: bool,
     voice_events: bool,
-    max_seconds: u64,
-    segmenters: Segmenters,
-    /// The unsettled speech of each channel. The memory plan counts the first, and `more_channels` reserves the others.
-    tails: Vec<Tail>,
-    more_channels: Reservation,
     /// The position of the next sample in its file.
     file_place: FilePlace,
     /// If not, its files are not whole, and a place in one is no [`ResumePoint`].
@@ -84,32 +84,23 @@ pub struct Answers {
 }
 
 impl Answers {
-    pub fn new(
-        speech: Arc<Speech>,
-        settings: Settings,
-        options: &InterviewOptions,
-        frame_context: FrameContext,
-        queue: Sender<Item>,
-        permit: Permit,
-    ) -> Self {
-        let config = speech.inbox.runtime.config.clone();
+    pub fn new(hearing: Hearing, options: &InterviewOptions, frame_context: FrameContext, queue: Sender<Item>) -> Self {
         let first = &options.checkpoint.open_answer;
-        let start = samples(first.time_s);
+        let start = hearing.position();
         let cut = Cut { offset: options.checkpoint.audio_offset, samples: 0, header: first.header.clone() };
+        let state = match &first.ended {
+            None => State::Open,
+            Some(ended) if ended.is_reopened => State::Reopened,
+            Some(_) => State::Ended,
+        };
+        let spoken = watch::Sender::new(Spoken::of_the_open_answer(&options.checkpoint));
         Self {
-            open: OpenAnswer::new(first.index, start, &frame_context),
-            end_silence: options.end_silence,
-            rate_limiter: RateLimiter::new(),
-            permit,
-            may_reply: config.llm.is_some() && !options.without_replies,
-            speech,
-            settings,
+            open: OpenAnswer { index: first.index, state, spoken, start, ..OpenAnswer::default() },
+            part: Part::new(0, start, Frames::new(frame_context.clone(), first.index)),
+            hearing,
             partials: options.partials,
+            is_hands_free: options.is_hands_free,
             voice_events: options.voice_events,
-            max_seconds: config.limits.recording_seconds,
-            segmenters: Segmenters::starting_at(start),
-            tails: vec![Tail::default()],
-            more_channels: frame_context.host_memory.empty_reservation(),
             file_place: FilePlace { file_offset: 0, samples: samples(first.skip_s), cut },
             starts_at_the_first_byte: options.checkpoint.audio_offset == 0,
             frame_context,
@@ -117,166 +108,173 @@ impl Answers {
         }
     }
 
-    /// The stream's position, in samples.
-    pub fn position(&self) -> usize {
-        self.segmenters.position()
+    /// Whether the open part has sound to report, or damage that may have been speech.
+    pub fn has_news(&self) -> bool {
+        self.hearing.last_speech().is_some()
+            || self.hearing.has_set_anything_aside()
+            || self.part.unread_s > 0.0
+            || self.open.state == State::Reopened
     }
 
-    /// Whether the open answer has speech, or damage that may have been speech.
-    pub fn has_speech(&self) -> bool {
-        self.segmenters.silence().is_some() || self.open.unread_s > 0.0
-    }
-
-    fn transcription_settings(&self) -> Settings {
-        let mut settings = self.settings.clone();
-        settings.word_times |= self.may_reply && self.speech.abilities.has_word_times;
-        settings
-    }
-
-    /// Speech that has already arrived is settled and transcribed with the old settings.
-    pub async fn change_settings(&mut self, settings: Settings) -> Result<()> {
-        if settings != self.settings {
-            let segments = self.segmenters.cut();
-            self.settle(segments).await?;
+    /// The answer that a new reply is for, and its text. That is the next one once the open one has been delivered.
+    pub fn to_reply_to(&self) -> (u32, watch::Receiver<Spoken>) {
+        match self.open.state {
+            State::Open => (self.open.index, self.open.spoken.subscribe()),
+            State::Ended | State::Reopened => (self.open.index.wrapping_add(1), self.open.next_spoken.subscribe()),
         }
-        self.settings = settings;
-        Ok(())
     }
 
     pub fn add_frame(&mut self, request: u64, crop: Crop, time: FrameTime) {
-        self.open.frames.add(request, crop, time, self.open.frame_urgency.clone());
+        self.part.frames.add(request, crop, time, self.part.frame_urgency.clone());
     }
 
-    pub async fn push_audio(&mut self, place: FilePlace, channels: &Channels) -> Result<()> {
-        if channels.len() > self.tails.len() {
-            self.more_channels.grow_to(((channels.len() - 1) * 2 * SEGMENT_BYTES) as u64)?;
-            self.tails.resize_with(channels.len(), Tail::default);
-        }
-        let length = channels.first().map_or(0, Vec::len);
-        for start in (0..length).step_by(PIECE) {
-            let end = length.min(start + PIECE);
-            let segments =
-                self.segmenters.push(&channels.iter().map(|samples| &samples[start..end]).collect::<Vec<_>>());
-            self.file_place = FilePlace { samples: place.samples + end, ..place.clone() };
-            let Some(silence) = self.segmenters.silence() else { continue };
-            if !std::mem::replace(&mut self.open.has_speech, true) {
-                self.tell(Event::SpeechStarted { time_s: seconds(self.position().saturating_sub(silence + ONSET)) })
-                    .await?;
-            }
-            self.settle(segments).await?;
-            if self.end_silence.is_some_and(|enough| silence >= (enough.as_secs_f64() * SAMPLE_RATE as f64) as usize) {
-                self.end(EndReason::Silence, None).await?;
-            }
-        }
-        self.permit.count_audio(seconds(length));
-        let got = ((self.position() - self.open.start) / SAMPLE_RATE) as u64;
-        if got > self.max_seconds { Err(AudioError::TooLong { got, limit: self.max_seconds }.into()) } else { Ok(()) }
+    /// `end` is the place in the file after these samples.
+    pub fn push_audio(&mut self, channels: &[&[f32]], end: FilePlace) -> Result<()> {
+        self.hearing.push(channels)?;
+        self.file_place = end;
+        let limit = self.hearing.speech.inbox.runtime.config.limits.recording_seconds;
+        let got = ((self.hearing.position() - self.open.start) / SAMPLE_RATE) as u64;
+        if got > limit { Err(AudioError::TooLong { got, limit }.into()) } else { Ok(()) }
     }
 
     /// Starts any provisional text that is due for the unsettled speech. Partials are tried even on a busy device.
-    pub fn look_ahead(&mut self, has_time: bool) {
-        if !(self.partials || has_time) {
-            return;
-        }
-        let settings = self.transcription_settings();
-        for (tail, segmenter) in self.tails.iter_mut().zip(self.segmenters.channels()) {
-            tail.look_ahead(&self.speech, segmenter, &settings, self.partials);
+    pub fn look_ahead(&mut self, has_time: bool, pauses_end_answers: bool) {
+        if self.partials || has_time {
+            let at_a_pause = if has_time && pauses_end_answers { Need::Pause } else { Need::Provisional };
+            self.hearing.look_ahead(self.partials, at_a_pause);
         }
     }
 
     /// Waits for the next provisional text, and queues it as a partial if partials are on and the queue has space.
     pub async fn next_partial(&mut self) {
-        let (text, channel, _) = select_all(self.tails.iter_mut().map(|tail| tail.next_text().boxed())).await;
-        if let Some(text) = text.filter(|_| self.partials && self.queue.capacity() > 1) {
+        let (text, channel) = self.hearing.next_text().await;
+        let is_wanted = self.partials && self.open.state != State::Ended && self.queue.capacity() > 1;
+        if let Some(text) = text.filter(|_| is_wanted) {
             self.queue.try_send(Item::Partial { text, channel }).ok();
         }
     }
 
-    async fn tell(&self, event: Event) -> Result<()> {
-        if self.voice_events { self.frame_context.outbox.send(self.open.index, event).await } else { Ok(()) }
+    /// Lets the reply begin once the whole text up to a pause is known, and stops it when the speech goes on.
+    pub async fn guess_the_text(&mut self) -> Result<()> {
+        let last_speech = self.hearing.last_speech();
+        if self.open.state == State::Ended || self.part.guess == last_speech {
+            return Ok(());
+        }
+        let tails = self.hearing.final_tails();
+        let had_guess = std::mem::replace(&mut self.part.guess, tails.as_ref().and(last_speech)).is_some();
+        if had_guess || tails.is_some() {
+            self.send(Item::Guess { tails, spoken: self.open.spoken.clone() }).await?;
+        }
+        Ok(())
     }
 
-    async fn settle(&mut self, segments: Vec<Segment>) -> Result<()> {
-        for segment in segments {
-            self.permit.count_window();
-            let cost = seconds(segment.samples.len()) / self.tails.len() as f32;
-            let stage = self.rate_limiter.serve(cost, self.open.stage);
-            let settings = self.transcription_settings();
-            let (transcription, urgency) = self.tails[segment.channel].settle(&self.speech, segment, &settings, stage);
-            if stage == Stage::Open {
-                self.open.live_segments.push(urgency.clone());
-            }
-            let item = Item::Segment {
-                transcription,
-                shows_words: self.settings.word_times,
-                spoken: self.open.spoken.clone(),
-                urgency,
-            };
-            self.open.has_segments = true;
-            self.queue.send(item).await.map_err(|_| Error::stopping())?;
+    /// Sends an event about speaking, to a caller who wants those.
+    pub async fn tell(&self, event: Event) -> Result<()> {
+        if self.is_hands_free {
+            self.send(Item::Told { event, at_s: seconds(self.hearing.position()) }).await
+        } else if self.voice_events {
+            self.frame_context.outbox.send(self.open.index, event).await
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn send(&self, item: Item) -> Result<()> {
+        self.queue.send(item).await.map_err(|_| Error::stopping())
+    }
+
+    pub async fn hand_on_settled(&mut self) -> Result<()> {
+        for settled in std::mem::take(&mut self.hearing.settled) {
+            self.part.has_segments = true;
+            self.send(Item::Segment { settled, spoken: self.open.spoken.clone() }).await?;
         }
         Ok(())
     }
 
     /// Drops the unsettled speech. Settled text cannot be taken back, so an answer that has any ends here.
     pub async fn clear(&mut self) -> Result<()> {
-        self.segmenters.finish();
-        self.tails.fill_with(Tail::default);
-        if self.open.has_segments {
-            return self.end(EndReason::EndAnswer, None).await;
+        self.hearing.clear();
+        if self.part.has_segments {
+            return self.end(End { reason: EndReason::EndAnswer, ..End::default() }).await;
         }
-        self.open.has_speech = false;
-        self.open.start = self.position();
+        self.hearing.aside = Aside::default();
+        self.open.start = self.hearing.position();
+        self.part.start = self.open.start;
         Ok(())
     }
 
-    /// `request` is the id of the caller's request to end it, and the offset in the audio at which that came.
-    pub async fn end(&mut self, reason: EndReason, request: Option<(String, u64)>) -> Result<()> {
+    pub async fn reopen(&mut self, time_s: f32) -> Result<()> {
+        self.open.state = State::Reopened;
+        self.send(Item::Reopen { time_s, spoken: self.open.spoken.clone() }).await
+    }
+
+    /// Makes an answer that has ended final. The open part becomes the next answer's.
+    pub async fn close(&mut self) -> Result<()> {
+        let spoken = self.open_next(self.part.start);
+        self.part.frames.answer = self.open.index;
+        self.send(Item::Close { spoken }).await
+    }
+
+    /// Gives the text of the answer before.
+    fn open_next(&mut self, start: usize) -> watch::Sender<Spoken> {
+        let OpenAnswer { index, spoken, next_spoken, .. } = std::mem::take(&mut self.open);
+        self.open = OpenAnswer { index: index.wrapping_add(1), spoken: next_spoken, start, ..OpenAnswer::default() };
+        spoken
+    }
+
+    pub async fn end(&mut self, End { reason, id, asked_at_offset, reopenable }: End) -> Result<()> {
         let at = Instant::now();
-        let stage = self.rate_limiter.serve(0.0, Stage::Ended);
-        if stage == Stage::Ended {
-            self.open.stage = stage;
-            self.open.frame_urgency.set(Need::Frame.priority(stage));
-            for urgency in &self.open.live_segments {
-                urgency.set(Need::Segment.priority(stage));
-            }
-        }
+        let position = self.hearing.position();
+        let stage = self.hearing.hurry();
+        self.part.frame_urgency.set(Need::Frame.priority(stage));
         // The device may be asleep while this answer's frames wait for a batch.
-        self.speech.inbox.wake();
-        self.tell(Event::Ended { time_s: seconds(self.position()), reason, has_speech: self.open.has_speech }).await?;
-        let tails = self.segmenters.finish();
-        self.settle(tails).await?;
-        let next = OpenAnswer::new(self.open.index.wrapping_add(1), self.position(), &self.frame_context);
-        let (id, ended_at_offset) = request.unzip();
+        self.hearing.speech.inbox.wake();
+        if self.voice_events {
+            let has_speech = self.hearing.last_speech().is_some();
+            self.tell(Event::Ended { time_s: seconds(position), reason, has_speech, reply: self.open.reply }).await?;
+        }
+        self.hearing.finish(stage, reopenable.is_some());
+        self.hand_on_settled().await?;
+        self.hearing.permit.end_answer();
+
+        let spoken = if reopenable.is_some() {
+            self.open.state = State::Ended;
+            self.open.spoken.clone()
+        } else {
+            self.open_next(position)
+        };
+        let frames = Frames::new(self.frame_context.clone(), self.open.index);
+        let next = Part::new(self.part.number.wrapping_add(1), position, frames);
+        let part = std::mem::replace(&mut self.part, next);
+        let Aside { rejected, background } = std::mem::take(&mut self.hearing.aside);
+        let empty = self.hearing.speech.empty_transcript(&self.hearing.settings, seconds(position - part.start));
+
         let FilePlace { file_offset, samples, cut } = self.file_place.clone();
         let exact_s = |samples: usize| samples as f64 / SAMPLE_RATE as f64;
-        let resume = ResumePoint {
-            answer_index: next.index,
-            start_s: exact_s(next.start),
-            file_offset,
-            skip_s: exact_s(samples),
-        };
-        let skip_s = exact_s(samples - cut.samples);
-        let next_start =
-            AnswerStart { index: next.index, time_s: resume.start_s, header: cut.header, skip_s, ended_at_offset };
-        let OpenAnswer { start, unread_s, frames, spoken, .. } = std::mem::replace(&mut self.open, next);
-        let duration_s = seconds(self.open.start - start);
-        let transcript = Transcript { unread_s, ..self.speech.empty_transcript(&self.settings, duration_s) };
-        self.permit.end_answer();
-        let dropouts = self.segmenters.take_dropouts();
+        let answer_index = self.open.index.wrapping_add(reopenable.is_some().into());
+        let resume = ResumePoint { answer_index, start_s: exact_s(position), file_offset, skip_s: exact_s(samples) };
         let ending = Ending {
-            id: id.unwrap_or_default(),
+            id,
             reason,
-            frames,
-            transcript,
-            dropouts,
+            part: part.number,
+            frames: part.frames,
+            transcript: Transcript { unread_s: part.unread_s, rejected, background, ..empty },
+            dropouts: self.hearing.take_dropouts(),
             resume: self.starts_at_the_first_byte.then_some(resume),
-            next_start,
+            next_start: AnswerStart {
+                index: self.open.index,
+                time_s: resume.start_s,
+                header: cut.header,
+                skip_s: exact_s(samples - cut.samples),
+                ended_at_offset: asked_at_offset,
+                ended: reopenable,
+                levels: self.hearing.levels(),
+            },
             audio_offset: cut.offset,
             spoken,
             stage,
             at,
         };
-        self.queue.send(Item::End(Box::new(ending))).await.map_err(|_| Error::stopping())
+        self.send(Item::End(Box::new(ending))).await
     }
 }

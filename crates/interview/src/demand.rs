@@ -10,6 +10,8 @@ use vivad_scheduler::SEGMENT_S;
 /// A stream whose answers end after less silence than this is cut at each sentence, about every `SENTENCE_S`.
 const SHORT_SILENCE_S: f64 = 1.0;
 const SENTENCE_S: f64 = 6.0;
+/// A stream whose answers end by their sentence has its text read about this often.
+const HANDS_FREE_WINDOW_S: f64 = 10.0;
 /// The rate of windows that was assumed counts as much as this many seconds of the stream's own.
 const ASSUMED_S: f64 = 30.0;
 
@@ -42,9 +44,14 @@ impl Permit {
             AudioFormat::Pcm(pcm) => pcm.channels,
             AudioFormat::File => 2,
         };
-        let is_cut_short = options.end_silence.is_some_and(|silence| silence.as_secs_f64() < SHORT_SILENCE_S);
+        let is_cut_short = options.waits.is_some_and(|waits| waits.finished.as_secs_f64() < SHORT_SILENCE_S);
+        let window_s = match options.waits {
+            _ if is_cut_short => SENTENCE_S,
+            Some(waits) if waits.finished < waits.unfinished => HANDS_FREE_WINDOW_S,
+            _ => SEGMENT_S,
+        };
         Self(Arc::new(Mutex::new(Usage {
-            windows: channels as f64 * ASSUMED_S / if is_cut_short { SENTENCE_S } else { SEGMENT_S },
+            windows: channels as f64 * ASSUMED_S / window_s,
             audio_s: ASSUMED_S,
             expects_replies: has_llm && !options.without_replies,
             has_asked_for_a_reply: false,
@@ -145,7 +152,10 @@ mod tests {
             ..InterviewOptions::default()
         };
         assert_eq!(demand(&Permit::new(&eight, false)), (8.0, 0.0));
-        let quick = InterviewOptions { end_silence: Some(Duration::from_millis(500)), ..InterviewOptions::default() };
+        let quick = InterviewOptions {
+            waits: Some(crate::Waits::always(Duration::from_millis(500))),
+            ..InterviewOptions::default()
+        };
         let permit = Permit::new(&quick, false);
         assert_eq!(demand(&permit), (3.0, 0.0));
         for _ in 0..100 {

@@ -21,7 +21,8 @@ pub struct FrameContext {
 
 pub struct Frames {
     context: FrameContext,
-    answer: u32,
+    /// The answer that new frames belong to.
+    pub answer: u32,
     running: JoinSet<()>,
 }
 

@@ -1,8 +1,18 @@
 //! Admits an interview, and puts its parts together.
 
 use crate::{
-    Admission, Checkpoint, Input, InterviewOptions, Report, answers::Answers, audio::Audio, demand::Permit,
-    frames::FrameContext, ledger::Ledger, listener::Listener, outbox::Outbox, replies::Replies, reporter::Reporter,
+    Admission, Checkpoint, Input, InterviewOptions, Report,
+    answers::Answers,
+    audio::{Audio, samples},
+    demand::Permit,
+    frames::FrameContext,
+    hearing::Hearing,
+    ledger::Ledger,
+    listener::Listener,
+    outbox::Outbox,
+    replies::Replies,
+    reporter::Reporter,
+    turns::Turns,
 };
 use futures::Stream;
 use parking_lot::Mutex;
@@ -16,7 +26,7 @@ const QUEUE: usize = 4;
 /// The host memory that is kept for each interview's reply, whatever other calls take. It holds a prompt of 40 kB with
 /// a source of 20 kB.
 pub const REPLY_BYTES: usize = 4 << 20;
-/// What one interview can hold: a reply, the queue's segments, one being sent, and the tail.
+/// What one interview can hold: a reply, the queue's segments, one being sent, and the tail with its background.
 pub const INTERVIEW_BYTES: usize = REPLY_BYTES + (QUEUE + 2) * SEGMENT_BYTES;
 
 /// An interview that has been admitted.
@@ -38,6 +48,11 @@ impl Interview {
         let speech = fronts.get::<Speech>()?;
         let settings = speech.settings(&options.speech)?;
         let no_frames = vision.as_ref().map(|vision| vision.empty_summary()).unwrap_or_default();
+        if options.checkpoint.open_answer.ended.is_some() && !options.is_hands_free {
+            return Err(Error::Invalid(
+                "this `checkpoint` needs the `turn_detection` of the stream that gave it".into(),
+            ));
+        }
         let ledger = Ledger::new(options.checkpoint.clone(), no_frames)?;
         let audio = Audio::new(options.format, options.speech.mixing(), &options.checkpoint)?;
         Ok(Self {
@@ -84,20 +99,24 @@ impl Interview {
         };
         let failure = Arc::<OnceLock<Error>>::default();
         let mut replies = Replies::new(fronts, admission.clone(), outbox.clone(), failure.clone());
+        let first = &options.checkpoint.open_answer;
+        let mut hearing = Hearing::new(speech.clone(), settings, permit.clone(), samples(first.time_s), &first.levels);
+        hearing.may_reply = runtime.config.llm.is_some() && !options.without_replies;
         let reporter = Reporter {
             outbox: outbox.clone(),
-            answer_index: options.checkpoint.open_answer.index,
-            language: RunningLanguage::new(speech.clone()),
+            answer_index: first.index,
+            ended: first.ended.as_ref().map(|ended| ended.transcript.clone()),
+            language: RunningLanguage::new(speech),
             failure: failure.clone(),
             runtime,
         };
         let listener = Listener {
-            answers: Answers::new(speech.clone(), settings, &options, frame_context, queue, permit.clone()),
+            answers: Answers::new(hearing, &options, frame_context, queue),
+            turns: Turns::new(&options),
             replies: &mut replies,
             mixing: options.speech.mixing(),
             admission,
             outbox,
-            speech,
             audio,
         };
         let listening = async { Ok(listener.run(inputs).await) };

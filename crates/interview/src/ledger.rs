@@ -3,7 +3,7 @@
 //! A new stream hears the open answer again from its start. So a request stays pending until it would no longer matter
 //! to that, and the ledger holds back the events that the caller has had.
 
-use crate::{Answer, AnswerStart, Checkpoint, DeliveredAnswer, Input};
+use crate::{Answer, AnswerStart, Checkpoint, DeliveredAnswer, Input, UnfinishedReply};
 use std::collections::{BTreeMap, VecDeque};
 use vivad_media::MAX_HEADER_BYTES;
 use vivad_roles::{Segment, Summary};
@@ -18,7 +18,8 @@ const MAX_PENDING: usize = 1024;
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Frame,
-    EndAnswer,
+    /// It ends an answer or puts a question.
+    Turn,
     Options,
     Reply,
     Cancel,
@@ -27,12 +28,14 @@ enum Kind {
 pub struct Ledger {
     /// All of the checkpoint but its list of pending requests.
     state: Checkpoint,
-    /// Each with the answer that was open when it was read.
+    /// A reply with its answer, and each other with the part that was open when it was read.
     pending: BTreeMap<u64, (Kind, u32)>,
     /// The pending requests of the stream before, which come first in this one.
     expected: VecDeque<u64>,
     /// For each channel, where this stream's last segment of the open answer ends.
     heard_until_s: Vec<f32>,
+    /// Until when an earlier stream has sent the open part's events about speaking.
+    told_before_s: Option<f32>,
     /// The first answer that this stream will not give whole.
     cut_off_from: Option<u32>,
     no_frames: Summary,
@@ -46,8 +49,15 @@ impl Ledger {
         if ![time_s, skip_s].iter().all(|seconds| (0.0..=A_WEEK_S).contains(seconds)) {
             return Err(Error::Invalid(format!("`resume` takes a `start_s` and a `skip_s` from 0 to {A_WEEK_S}")));
         }
-        let entries = state.frames.len().max(state.settled_until_s.len()).max(state.unfinished_replies.len());
+        let entries = state
+            .frames
+            .len()
+            .max(state.settled_until_s.len())
+            .max(state.unfinished_replies.len())
+            .max(state.open_answer.levels.len());
+        let mut levels = state.open_answer.levels.iter().flat_map(|one| [one.speaker_db, one.background_db]).flatten();
         if entries > MAX_ENTRIES
+            || !levels.all(f32::is_finite)
             || state.pending_requests.len() > MAX_PENDING
             || state.open_answer.header.len() > MAX_HEADER_BYTES
         {
@@ -57,7 +67,15 @@ impl Ledger {
             *summary = std::mem::take(summary).with_labels(no_frames.labels.clone());
         }
         let expected = std::mem::take(&mut state.pending_requests).into();
-        Ok(Self { state, pending: BTreeMap::new(), expected, heard_until_s: Vec::new(), cut_off_from: None, no_frames })
+        Ok(Self {
+            told_before_s: state.told_until_s,
+            state,
+            pending: BTreeMap::new(),
+            expected,
+            heard_until_s: Vec::new(),
+            cut_off_from: None,
+            no_frames,
+        })
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
@@ -68,14 +86,14 @@ impl Ledger {
     }
 
     /// Gives the request's number. Audio needs none, and nor does what only the Realtime protocol sends.
-    pub fn read(&mut self, input: &Input, answer_index: u32) -> Result<u64> {
+    pub fn read(&mut self, input: &Input, part: u32, replied_index: u32) -> Result<u64> {
         let kind = match input {
             Input::Frame { .. } => Kind::Frame,
-            Input::EndAnswer { .. } => Kind::EndAnswer,
+            Input::EndAnswer { .. } | Input::PutQuestion(_) | Input::EndQuestion => Kind::Turn,
             Input::Options(_) => Kind::Options,
             Input::Reply { .. } => Kind::Reply,
             Input::CancelReply { .. } => Kind::Cancel,
-            Input::Audio(_) | Input::Clear | Input::EndSilence(_) | Input::Format(_) => return Ok(0),
+            Input::Audio(_) | Input::Clear | Input::Waits { .. } | Input::Format(_) => return Ok(0),
         };
         if self.pending.len() >= MAX_PENDING {
             return Err(Error::Invalid(format!(
@@ -84,16 +102,51 @@ impl Ledger {
         }
         let number = self.expected.pop_front().unwrap_or(self.state.requests_read);
         self.state.requests_read = self.state.requests_read.max(number.saturating_add(1));
-        self.pending.insert(number, (kind, answer_index));
+        self.pending.insert(number, (kind, if kind == Kind::Reply { replied_index } else { part }));
         if kind == Kind::Cancel {
             self.drop_spent_cancels();
         }
         Ok(number)
     }
 
-    /// The answer of a reply that the stream before did not finish.
-    pub fn unfinished_reply(&self, request: u64) -> Option<DeliveredAnswer> {
+    /// A reply that the stream before did not finish.
+    pub fn unfinished_reply(&self, request: u64) -> Option<UnfinishedReply> {
         self.state.unfinished_replies.get(&request).cloned()
+    }
+
+    /// A reply that was written will not be needed again.
+    pub fn forget_reply(&mut self, request: u64, answer_index: u32) {
+        if !self.is_cut_off(answer_index) {
+            self.end_reply(request);
+        }
+    }
+
+    /// The reply has been sent whole, and stays pending only because its answer can reopen.
+    pub fn note_written(&mut self, request: u64, answer_index: u32) {
+        let is_cut_off = self.is_cut_off(answer_index);
+        if let Some(reply) = self.state.unfinished_replies.get_mut(&request) {
+            reply.is_written = !is_cut_off;
+        }
+    }
+
+    pub fn reopen(&mut self, answer_index: u32) {
+        if self.is_cut_off(answer_index) {
+            return;
+        }
+        self.state.open_answer.ended.iter_mut().for_each(|ended| ended.is_reopened = true);
+        self.state
+            .unfinished_replies
+            .values_mut()
+            .for_each(|reply| reply.is_written &= reply.answer.index != answer_index);
+    }
+
+    /// Returns whether an event about speaking, which was known at this time, is new to the caller.
+    pub fn tell(&mut self, answer_index: u32, at_s: f32) -> bool {
+        let is_new = self.told_before_s.is_none_or(|before_s| at_s > before_s + START_SLACK_S);
+        if is_new && !self.is_cut_off(answer_index) {
+            self.state.told_until_s = Some(at_s);
+        }
+        is_new
     }
 
     pub fn end_reply(&mut self, request: u64) {
@@ -153,21 +206,24 @@ impl Ledger {
         (answer.features, answer.frames_dropped) = frames.unwrap_or_else(|| (self.no_frames.clone(), 0));
     }
 
-    /// Moves on to the next answer, whose audio is needed from `audio_offset` on.
-    pub fn deliver(&mut self, answer: &DeliveredAnswer, next: AnswerStart, audio_offset: u64) {
+    /// Moves on to the next part, whose audio is needed from `audio_offset` on.
+    pub fn deliver(&mut self, answer: &DeliveredAnswer, part: u32, next: AnswerStart, audio_offset: u64) {
         if self.is_cut_off(answer.index) {
             return;
         }
-        self.state.frames.remove(&answer.index);
-        let is_past = |index: u32| index <= answer.index;
-        let in_force = self.pending.iter().rfind(|(_, (kind, index))| *kind == Kind::Options && is_past(*index));
+        self.state.frames.retain(|&index, _| index >= next.index);
+        let in_force = self.pending.iter().rfind(|(_, (kind, own))| *kind == Kind::Options && *own <= part);
         let in_force = in_force.map(|(&number, _)| number);
-        self.pending.retain(|&number, &mut (kind, index)| {
-            if kind == Kind::Reply && is_past(index) {
-                self.state.unfinished_replies.entry(number).or_insert_with(|| answer.clone());
+        self.pending.retain(|&number, &mut (kind, own)| {
+            let earlier = self.state.unfinished_replies.get(&number).map(|reply| reply.answer.index);
+            if kind == Kind::Reply && earlier.unwrap_or(own) == answer.index {
+                let reply = UnfinishedReply { answer: answer.clone(), is_written: false };
+                self.state.unfinished_replies.insert(number, reply);
             }
-            matches!(kind, Kind::Reply | Kind::Cancel) || !is_past(index) || Some(number) == in_force
+            matches!(kind, Kind::Reply | Kind::Cancel) || own > part || Some(number) == in_force
         });
+        self.told_before_s = None;
+        self.state.told_until_s = None;
         self.heard_until_s.clear();
         self.state.settled_until_s.clear();
         self.state.open_answer = next;
@@ -190,20 +246,20 @@ mod tests {
         let mut first = Ledger::new(Checkpoint::default(), Summary::default()).unwrap();
         let cancel = || Input::CancelReply { answer_index: Some(9) };
         for input in [cancel(), options(), options(), reply(), cancel(), Input::EndAnswer { id: String::new() }] {
-            first.read(&input, 0).unwrap();
+            first.read(&input, 0, 0).unwrap();
         }
-        first.deliver(&DeliveredAnswer::default(), AnswerStart { index: 1, ..AnswerStart::default() }, 7);
+        first.deliver(&DeliveredAnswer::default(), 0, AnswerStart { index: 1, ..AnswerStart::default() }, 7);
         assert!(first.settle(1, &segment(3.0..9.0)));
         assert_eq!(first.checkpoint().pending_requests, [2, 3, 4]);
 
         let mut second = Ledger::new(first.checkpoint(), Summary::default()).unwrap();
-        assert_eq!(second.read(&options(), 1).unwrap(), 2);
+        assert_eq!(second.read(&options(), 0, 1).unwrap(), 2);
         assert_eq!(second.checkpoint().pending_requests, [2, 3, 4]);
-        assert_eq!([reply(), cancel(), reply()].map(|input| second.read(&input, 1).unwrap()), [3, 4, 6]);
+        assert_eq!([reply(), cancel(), reply()].map(|input| second.read(&input, 0, 1).unwrap()), [3, 4, 6]);
         assert!(second.unfinished_reply(3).is_some() && second.unfinished_reply(6).is_none());
         second.end_reply(3);
         assert_eq!(second.checkpoint().pending_requests, [2, 6]);
         assert!(second.is_behind(0) && !second.settle(1, &segment(3.1..9.1)) && second.settle(1, &segment(9.1..9.4)));
-        assert!((0..MAX_PENDING).any(|_| second.read(&options(), 1).is_err()));
+        assert!((0..MAX_PENDING).any(|_| second.read(&options(), 0, 1).is_err()));
     }
 }

@@ -11,6 +11,7 @@ mod audio;
 mod demand;
 mod drain;
 mod frames;
+mod hearing;
 mod interview;
 mod ledger;
 mod listener;
@@ -20,10 +21,13 @@ mod rate_limiter;
 mod replies;
 mod reply;
 mod reporter;
+mod sentence;
 mod spoken;
 mod tail;
 #[cfg(test)]
 mod testing;
+mod turns;
+mod words;
 
 pub use admission::{Admission, MAX_SIMULATED_INTERVIEWS, assumed_prompts, scenario};
 pub use interview::{INTERVIEW_BYTES, Interview, REPLY_BYTES};

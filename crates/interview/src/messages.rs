@@ -2,19 +2,25 @@
 
 use bytes::Bytes;
 use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
-use vivad_media::AudioFormat;
+use vivad_media::{AudioFormat, Levels};
 use vivad_roles::{Crop, CropResult, GenerateRequest, Generated, Segment, SpeechOptions, Summary, Transcript};
 use vivad_runtime::{Done, Error, Result};
+use vivad_scheduler::policy;
 use vivad_text::Piece;
 
 #[derive(Clone, Default)]
 pub struct InterviewOptions {
     pub format: AudioFormat,
     pub speech: SpeechOptions,
-    pub end_silence: Option<Duration>,
+    /// With `None`, only the caller ends an answer.
+    pub waits: Option<Waits>,
+    /// Answers can reopen until the next question is put, and the caller is told when somebody speaks.
+    pub is_hands_free: bool,
+    /// Speech counts as started only once it has given words.
+    pub needs_words: bool,
     pub partials: bool,
     pub frame_embeddings: bool,
-    /// Also send [`Event::SpeechStarted`] and [`Event::Ended`].
+    /// Also send [`Event::SpeechStarted`], [`Event::SpeechStopped`] and [`Event::Ended`], as soon as each is known.
     pub voice_events: bool,
     /// The caller says that it will ask for no reply, so admission counts none.
     pub without_replies: bool,
@@ -22,6 +28,52 @@ pub struct InterviewOptions {
     pub is_resumable: bool,
     /// Where the stream begins.
     pub checkpoint: Checkpoint,
+}
+
+/// How long after its last word an answer ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Waits {
+    pub finished: Duration,
+    /// After an unfinished sentence or a filler.
+    pub unfinished: Duration,
+    /// How long a question may go without a word before the caller is told.
+    pub no_speech: Option<Duration>,
+}
+
+/// The waits that a caller has set.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TurnDetection {
+    pub finished_ms: Option<u32>,
+    pub unfinished_ms: Option<u32>,
+    pub no_speech_ms: Option<u32>,
+}
+
+impl Waits {
+    pub const USUAL: Self = Self {
+        finished: Duration::from_millis(policy::FINISHED_WAIT_MS),
+        unfinished: Duration::from_millis(policy::UNFINISHED_WAIT_MS),
+        no_speech: Some(Duration::from_secs(10)),
+    };
+
+    /// A plain silence timer.
+    pub fn always(wait: Duration) -> Self {
+        Self { finished: wait, unfinished: wait, no_speech: None }
+    }
+
+    pub fn with(self, set: TurnDetection) -> Result<Self> {
+        let duration = |ms: u32| Duration::from_millis(ms.into());
+        let finished = set.finished_ms.map_or(self.finished, duration);
+        let unfinished = set.unfinished_ms.map_or(self.unfinished.max(finished), duration);
+        if finished < duration(300) || unfinished < finished || unfinished > duration(60_000) {
+            return Err(Error::Invalid(format!(
+                "`turn_detection` needs 300 <= `finished_ms` <= `unfinished_ms` <= 60000, and they are {} and {}",
+                finished.as_millis(),
+                unfinished.as_millis()
+            )));
+        }
+        let no_speech = set.no_speech_ms.map(duration).or(self.no_speech).filter(|wait| !wait.is_zero());
+        Ok(Self { finished, unfinished, no_speech })
+    }
 }
 
 /// Where an answer begins, by its file. A stream that sends that whole file again can go on from there.
@@ -47,9 +99,19 @@ pub struct Checkpoint {
     /// The frames that each undelivered answer has had, and how many of its others were dropped.
     pub frames: BTreeMap<u32, (Summary, u32)>,
     /// By the number of each one's request.
-    pub unfinished_replies: BTreeMap<u64, DeliveredAnswer>,
+    pub unfinished_replies: BTreeMap<u64, UnfinishedReply>,
+    /// When the last event about speaking was sent.
+    pub told_until_s: Option<f32>,
 }
 
+#[derive(Clone, Debug)]
+pub struct UnfinishedReply {
+    pub answer: DeliveredAnswer,
+    /// It is kept only in case its answer reopens.
+    pub is_written: bool,
+}
+
+/// Where an answer begins, or where one that has ended would go on.
 #[derive(Clone, Debug, Default)]
 pub struct AnswerStart {
     pub index: u32,
@@ -60,6 +122,25 @@ pub struct AnswerStart {
     pub skip_s: f64,
     /// The offset at which the caller ended the answer before. A file of any format may begin there.
     pub ended_at_offset: Option<u64>,
+    pub ended: Option<EndedAnswer>,
+    /// For each channel.
+    pub levels: Vec<Levels>,
+}
+
+/// An answer that has been delivered, and could still reopen then.
+#[derive(Clone, Debug, Default)]
+pub struct EndedAnswer {
+    pub id: String,
+    pub detection: TurnDetection,
+    pub transcript: Arc<Transcript>,
+    pub is_reopened: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct PutQuestion {
+    pub id: String,
+    pub is_aloud: bool,
+    pub detection: TurnDetection,
 }
 
 /// What a reply needs of its answer.
@@ -90,7 +171,12 @@ pub enum Input {
     Options(SpeechOptions),
     /// Drops the open answer's speech that is not settled.
     Clear,
-    EndSilence(Option<Duration>),
+    Waits {
+        waits: Option<Waits>,
+        needs_words: bool,
+    },
+    PutQuestion(PutQuestion),
+    EndQuestion,
     Format(AudioFormat),
     /// A request that could not be read fails that reply, and not the interview.
     Reply {
@@ -119,14 +205,25 @@ pub enum Event {
         id: u64,
         event: ReplyEvent,
     },
-    /// `SpeechStarted` and `Ended` bypass the reporter's queue, so they may overtake the text of an earlier answer.
+    /// Unless the interview is hands-free, this and the next two may overtake the text of an earlier answer.
     SpeechStarted {
+        time_s: f32,
+    },
+    SpeechStopped {
         time_s: f32,
     },
     Ended {
         time_s: f32,
         reason: EndReason,
         has_speech: bool,
+        /// The id of the reply that was last requested for it.
+        reply: Option<u64>,
+    },
+    Reopened {
+        time_s: f32,
+    },
+    NoSpeech {
+        time_s: f32,
     },
 }
 
@@ -138,6 +235,7 @@ pub enum EndReason {
     StreamClosed,
     ServerStopping,
     ModelFailed,
+    AudioStopped,
 }
 
 #[derive(Debug, Default)]
@@ -147,6 +245,8 @@ pub struct Answer {
     pub features: Summary,
     pub frames_dropped: u32,
     pub reason: EndReason,
+    pub end_s: f32,
+    pub can_reopen: bool,
     /// Where the next answer begins. `None` if the model failed in this one, or the stream began within a file.
     pub resume: Option<ResumePoint>,
 }

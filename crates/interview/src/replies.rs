@@ -54,6 +54,7 @@ impl Replies {
         request: Result<Box<ReplyRequest>>,
         spoken: watch::Receiver<Spoken>,
         stage: Stage,
+        is_written: bool,
     ) -> Result<()> {
         let answer_index = address.answer_index;
         if let Some(mut earlier) = self.running.pop_if(|last| last.answer_index == answer_index) {
@@ -61,7 +62,8 @@ impl Replies {
             earlier.task.await.ok();
         }
         self.running.retain(|running| !running.task.is_finished());
-        let reply = ReplyTask { context: self.context.clone(), address, stage };
+        let written = is_written.then(|| spoken.borrow().reopenings);
+        let reply = ReplyTask { context: self.context.clone(), address, stage, written: written.into() };
         let request = match request {
             Ok(request) if self.running.len() < MAX_REPLIES => request,
             Ok(_) => {

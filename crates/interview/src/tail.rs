@@ -1,19 +1,24 @@
 //! Work on one channel's unsettled speech: provisional texts, and speculation that a pause is the answer's end.
 
-use crate::reporter::Transcription;
-use futures::future::MaybeDone;
-use std::{ops::Range, pin::Pin, sync::Arc, time::Duration};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use std::{ops::Range, sync::Arc, time::Duration};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use vivad_media::{SAMPLE_RATE, Segment, Segmenter};
 use vivad_roles::{Settings, Speech, Transcribed};
-use vivad_runtime::Urgency;
+use vivad_runtime::{Result, Urgency};
 use vivad_scheduler::policy::{Need, PROVISIONAL_PERIOD_S, Stage};
 
 /// A partial is due after this much new speech.
 const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
 /// Provisional work waits this long, so that none starts on audio that arrives faster than it is spoken.
 const PROVISIONAL_DELAY: Duration = Duration::from_millis(20);
+
+/// A segment that is being transcribed, or has been. Dropping the last clone cancels it.
+pub type Transcription = Shared<BoxFuture<'static, Result<Transcribed>>>;
 
 #[derive(Default)]
 pub struct Tail {
@@ -28,6 +33,8 @@ struct Provisional {
     speculative: bool,
     urgency: Urgency,
     transcription: Transcription,
+    is_read: bool,
+    is_needed: bool,
 }
 
 impl Tail {
@@ -41,34 +48,57 @@ impl Tail {
     ) -> Transcription {
         let transcription =
             speech.clone().transcribe_segment(segment.into(), settings, urgency.clone(), self.draft.clone());
-        MaybeDone::Future(AbortOnDropHandle::new(tokio::spawn(async move {
+        let task = AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some(delay) = delay {
                 sleep(delay).await;
             }
             transcription.await
-        })))
+        }));
+        async move { task.await? }.boxed().shared()
     }
 
-    /// Transcribes a settled segment, reusing a speculative transcription of the same range.
-    pub fn settle(
+    /// Transcribes a segment with its final settings, reusing a speculative transcription of the same range. Also says
+    /// whether this is the first time that it is needed.
+    pub fn transcribe(
         &mut self,
         speech: &Arc<Speech>,
         segment: Segment,
         settings: &Settings,
         stage: Stage,
-    ) -> (Transcription, Urgency) {
-        let mut this = std::mem::take(self);
+    ) -> (Transcription, Urgency, bool) {
         let priority = Need::Segment.priority(stage);
-        if let Some(work) = this.provisional.take_if(|work| work.speculative && work.range == segment.range()) {
-            work.urgency.set(priority);
-            return (work.transcription, work.urgency);
-        }
-        let urgency = Urgency::new(priority);
-        (this.start(speech, segment, settings.clone(), &urgency, None), urgency)
+        let range = segment.range();
+        let work = self.provisional.take().filter(|work| work.speculative && work.range == range);
+        let work = work.unwrap_or_else(|| {
+            let urgency = Urgency::new(priority);
+            let transcription = self.start(speech, segment, settings.clone(), &urgency, None);
+            Provisional { range, speculative: true, urgency, transcription, is_read: false, is_needed: false }
+        });
+        work.urgency.set(priority);
+        let work = self.provisional.insert(work);
+        (work.transcription.clone(), work.urgency.clone(), !std::mem::replace(&mut work.is_needed, true))
+    }
+
+    /// Forgets any work on audio from this position on, which has changed.
+    pub fn forget_from(&mut self, position: usize) {
+        self.provisional.take_if(|work| work.range.end > position);
+    }
+
+    /// The text that this range would be settled with, if that is known.
+    pub fn final_text(&self, range: &Range<usize>) -> Option<&Transcribed> {
+        let work = self.provisional.as_ref().filter(|work| work.speculative && work.range == *range)?;
+        work.transcription.peek()?.as_ref().ok()
     }
 
     /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one provisional text going.
-    pub fn look_ahead(&mut self, speech: &Arc<Speech>, segmenter: &Segmenter, settings: &Settings, partials: bool) {
+    pub fn look_ahead(
+        &mut self,
+        speech: &Arc<Speech>,
+        segmenter: &Segmenter,
+        settings: &Settings,
+        partials: bool,
+        at_a_pause: Need,
+    ) {
         let Some(range) = segmenter.tail_range() else { return };
         let paused = segmenter.is_paused();
         let interval = match (partials, speech.abilities.takes_draft_tokens) {
@@ -79,27 +109,26 @@ impl Tail {
         };
         let due = match &self.provisional {
             Some(work) if paused => !(work.speculative && work.range == range),
-            Some(work) => !matches!(work.transcription, MaybeDone::Future(_)) && range.end >= work.range.end + interval,
+            Some(work) => work.is_read && range.end >= work.range.end + interval,
             None => paused || range.len() >= interval,
         };
         let Some(tail) = due.then(|| segmenter.tail()).flatten() else { return };
         let settings = if paused { settings.clone() } else { settings.provisional() };
-        let urgency = Urgency::new(Need::Provisional.priority(Stage::Open));
+        let urgency = Urgency::new(if paused { at_a_pause } else { Need::Provisional }.priority(Stage::Open));
         let transcription = self.start(speech, tail, settings, &urgency, Some(PROVISIONAL_DELAY));
-        self.provisional = Some(Provisional { range, speculative: paused, urgency, transcription });
+        self.provisional =
+            Some(Provisional { range, speculative: paused, urgency, transcription, is_read: false, is_needed: false });
     }
 
     /// The provisional text, once the work that is running has finished. With none running, this never returns.
     pub async fn next_text(&mut self) -> Option<String> {
-        let running = self.provisional.as_mut().map(|work| &mut work.transcription);
-        let Some(transcription) = running.filter(|transcription| matches!(transcription, MaybeDone::Future(_))) else {
+        let Some(work) = self.provisional.as_mut().filter(|work| !work.is_read) else {
             return std::future::pending().await;
         };
-        (&mut *transcription).await;
-        let Some(Ok(Ok(Transcribed { segments, tokens, .. }))) = Pin::new(transcription).output_mut() else {
-            return None;
-        };
-        self.draft = tokens.clone();
+        let transcribed = work.transcription.clone().await;
+        work.is_read = true;
+        let Transcribed { segments, tokens, .. } = transcribed.ok()?;
+        self.draft = tokens;
         Some(segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" "))
     }
 }

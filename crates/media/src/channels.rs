@@ -39,6 +39,10 @@ impl Segmenters {
         &self.channels
     }
 
+    pub fn channel_mut(&mut self, channel: usize) -> &mut Segmenter {
+        &mut self.channels[channel]
+    }
+
     /// A channel may appear at any time, as when a stereo file follows a mono one. One that is missing is silent.
     pub fn push(&mut self, channels: &[&[f32]]) -> Vec<Segment> {
         let position = self.channels[0].position();
@@ -97,6 +101,11 @@ impl Segmenters {
 
     pub fn finish(&mut self) -> Vec<Segment> {
         self.settle_all(Segmenter::finish)
+    }
+
+    /// Like [`Self::finish`], but a pause after the speech stays, as the lead of what follows.
+    pub fn finish_before_the_pause(&mut self) -> Vec<Segment> {
+        self.settle_all(Segmenter::finish_before_the_pause)
     }
 
     pub fn cut(&mut self) -> Vec<Segment> {

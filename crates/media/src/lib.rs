@@ -6,6 +6,7 @@ mod audio;
 mod channels;
 mod crosstalk;
 mod dropouts;
+mod foreground;
 mod mel;
 mod picture;
 mod segment;
@@ -16,6 +17,7 @@ pub use audio::{
     AudioError, AudioFormat, Channels, Cut, FilePlace, LiveAudio, MAX_HEADER_BYTES, Mixing, Pcm, Recording, SampleType,
 };
 pub use channels::Segmenters;
+pub use foreground::{Foreground, Levels, Stretch};
 pub use mel::{FRAME_SAMPLES, LogMel};
 pub use picture::{Filter, Picture, PictureError, Preprocessor, Region};
 pub use segment::{SHORTEST_PAUSE, Segment};

@@ -17,7 +17,7 @@ pub struct Segment {
     pub samples: Vec<f32>,
     /// The speech between pauses. There is at least one.
     pub intervals: Vec<Range<usize>>,
-    frames: Vec<Frame>,
+    pub(crate) frames: Vec<Frame>,
 }
 
 impl Segment {
@@ -74,6 +74,17 @@ impl Segment {
         let within = self.frames_in(&range);
         let first = crate::voice::quietest(&self.frames[within.clone()], WIDTH).unwrap_or(within.len() / 2);
         self.start + (within.start + first) * FRAME
+    }
+
+    /// This and a later segment as one, with silence between them. Where they overlap, this one holds.
+    pub fn joined(mut self, later: &Self) -> Self {
+        let before = later.start.saturating_sub(self.start) / FRAME;
+        let overlap = self.frames.len().saturating_sub(before).min(later.frames.len());
+        self.frames.resize(before.max(self.frames.len()), Frame { is_speech: false, ..later.frames[0] });
+        self.samples.resize(self.frames.len() * FRAME, 0.0);
+        self.frames.extend(&later.frames[overlap..]);
+        self.samples.extend(&later.samples[overlap * FRAME..]);
+        Self::new(self.channel, self.start, &self.samples, &self.frames).unwrap_or(self)
     }
 
     /// The part within `range`, to the nearest frames. `None` if it has no speech.

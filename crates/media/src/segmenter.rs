@@ -3,14 +3,10 @@
 //! Every decision rests on earlier samples alone, so a stream and an upload of the same audio are cut alike.
 
 use crate::{
-    SAMPLE_RATE, Segment,
-    voice::{self, Energy, FRAME, Frame, Vad},
+    Segment,
+    voice::{self, Energy, FRAME, Frame, Vad, frames},
 };
 use std::ops::Range;
-
-const fn frames(milliseconds: usize) -> usize {
-    milliseconds * SAMPLE_RATE / 1000 / FRAME
-}
 
 /// Speech must last this long to count. Shorter sounds are clicks.
 const ONSET: usize = frames(100);
@@ -81,6 +77,14 @@ impl Segmenter {
         tail
     }
 
+    /// The same, but keeps a pause after the speech, in which the next word may have begun unnoticed.
+    pub(crate) fn finish_before_the_pause(&mut self) -> Option<Segment> {
+        let is_pause = self.silence().is_none_or(|silence| silence >= TRAIL * FRAME);
+        let tail = if is_pause { self.end_turn() } else { self.cut() };
+        self.settled_speech = None;
+        tail
+    }
+
     /// Settles the speech so far.
     pub fn cut(&mut self) -> Option<Segment> {
         let tail = self.tail();
@@ -113,6 +117,51 @@ impl Segmenter {
 
     pub fn is_paused(&self) -> bool {
         self.silence().is_some_and(|silence| silence >= PAUSE * FRAME)
+    }
+
+    /// Whether its speech will be settled if the pause lasts another 100 ms.
+    pub fn is_about_to_settle(&self) -> bool {
+        let is_nearly_paused = self.silence().is_some_and(|silence| silence >= (PAUSE - ONSET) * FRAME);
+        is_nearly_paused && self.frames.len() + ONSET >= JOINED
+    }
+
+    /// The samples of unsettled speech within `range`, not counting the gaps in it.
+    pub fn voiced(&self, range: Range<usize>) -> usize {
+        self.frames[self.frames_in(&range)].iter().filter(|frame| frame.is_speech).count() * FRAME
+    }
+
+    /// The unsettled audio within `range`. `None` if it has no speech.
+    pub fn part(&self, range: &Range<usize>) -> Option<Segment> {
+        let Range { start, end } = self.frames_in(range);
+        let samples = &self.samples[start * FRAME..end * FRAME];
+        Segment::new(self.channel, self.start + start * FRAME, samples, &self.frames[start..end])
+    }
+
+    /// Gives the unsettled audio within `range`, which no longer counts as speech. Its part `silenced` is zeroed.
+    pub(crate) fn set_aside(&mut self, range: &Range<usize>, silenced: &Range<usize>) -> Option<Segment> {
+        let part = self.part(range);
+        let Range { start, end } = self.frames_in(silenced);
+        self.samples[start * FRAME..end * FRAME].fill(0.0);
+        let frames = self.frames_in(range);
+        self.frames[frames].iter_mut().for_each(|frame| frame.is_speech = false);
+        part
+    }
+
+    /// Silences all the unsettled speech.
+    pub fn drop_tail(&mut self) {
+        if let Some(range) = self.tail_range() {
+            self.set_aside(&range, &range);
+        }
+    }
+
+    fn frames_in(&self, range: &Range<usize>) -> Range<usize> {
+        let index = |position: usize| (position.saturating_sub(self.start) / FRAME).min(self.frames.len());
+        index(range.start)..index(range.end.max(range.start))
+    }
+
+    /// The position of the first, and the frames.
+    pub(crate) fn unsettled_frames(&self) -> (usize, &[Frame]) {
+        (self.start, &self.frames)
     }
 
     pub(crate) fn is_speaking(&self) -> bool {

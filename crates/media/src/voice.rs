@@ -1,5 +1,6 @@
 //! Voice activity detection (VAD): tells speech from silence and steady noise, a frame at a time.
 
+use crate::SAMPLE_RATE;
 use std::collections::VecDeque;
 
 /// The samples in one VAD frame, which lasts 16 ms.
@@ -17,6 +18,10 @@ const LEVEL: f32 = 0.1;
 const MAX_GAIN: f32 = 100.0;
 const THRESHOLD: f32 = 0.5;
 
+pub const fn frames(milliseconds: usize) -> usize {
+    milliseconds * SAMPLE_RATE / 1000 / FRAME
+}
+
 /// A frame's energy in two bands. Consonants stand out of a low noise, and vowels out of a hiss.
 #[derive(Clone, Copy)]
 pub struct Energy {
@@ -30,6 +35,8 @@ pub struct Frame {
     /// The speech score from the VAD's network alone, from 0 to 1.
     pub score: f32,
     pub energy: Energy,
+    /// Of the whole band, in dB under full scale.
+    pub level_db: f32,
 }
 
 /// The middle of the `width` frames in a row that have the least energy.
@@ -77,6 +84,7 @@ pub struct Vad {
     network: Box<earshot::Detector>,
     high: Band,
     low: Band,
+    whole: Band,
     offset: Offset,
     previous: f32,
     filtered: [f32; 2],
@@ -89,6 +97,7 @@ impl Vad {
             network,
             high: Band::default(),
             low: Band::default(),
+            whole: Band::default(),
             offset: Offset::default(),
             previous: 0.0,
             filtered: [0.0; 2],
@@ -108,14 +117,15 @@ impl Vad {
             self.filtered[1]
         }));
         let energy = Energy { high, low };
+        let level_db = 10.0 * self.whole.measure(frame.into_iter()).0.max(f32::MIN_POSITIVE).log10();
         let peak = self.high.history.iter().copied().fold(0.0, f32::max);
         if peak < INAUDIBLE {
-            return Frame { is_speech: false, score: 0.0, energy };
+            return Frame { is_speech: false, score: 0.0, energy, level_db };
         }
         let gain = (LEVEL / 3.0 / peak.sqrt()).clamp(1.0, MAX_GAIN);
         let levelled: [f32; FRAME] = std::array::from_fn(|i| (frame[i] * gain).clamp(-1.0, 1.0));
         let score = self.network.predict_f32(&levelled);
-        Frame { is_speech: score > THRESHOLD && (high_stands_out || low_stands_out), score, energy }
+        Frame { is_speech: score > THRESHOLD && (high_stands_out || low_stands_out), score, energy, level_db }
     }
 }
 

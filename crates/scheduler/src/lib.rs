@@ -51,7 +51,7 @@ pub enum Priority {
     Awaited,
     /// Settled speech of a live answer that goes on.
     Live,
-    /// A live reply that has begun, or whose prompt is still long.
+    /// A live reply that has begun, or whose prompt is still long, and the speech before a pause that may end an answer.
     Reply,
     /// A video frame of a live answer that goes on. Frames have their own share of the device, so it never waits in
     /// line behind photos.
@@ -212,6 +212,7 @@ impl Scheduler {
     pub fn set_priority(&mut self, job: JobId, priority: Priority) {
         self.speech.set_priority(job, priority);
         self.batches.set_priority(job, priority);
+        self.generations.set_priority(job, priority);
     }
 
     /// Frees whatever the job holds, whether it is done or cancelled.

@@ -6,6 +6,13 @@ use crate::{Costs, Priority};
 pub const STALE_FRAME_MS: f64 = 3000.0;
 /// A speaker who never pauses still gets a new provisional transcript after this much speech.
 pub const PROVISIONAL_PERIOD_S: f64 = 6.0;
+/// How long after its last word a hands-free answer ends, unless the caller sets that.
+pub const FINISHED_WAIT_MS: u64 = 1000;
+pub const UNFINISHED_WAIT_MS: u64 = 4000;
+/// The speech before a pause is transcribed once the pause is this long.
+pub const PAUSE_S: f64 = 0.512;
+/// Where only words may interrupt, the text is first read after this much voice, which is more than a "네" has.
+pub const FIRST_READING_S: f64 = 0.7;
 
 /// Where a live answer stands.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,9 +28,11 @@ pub enum Stage {
 pub enum Need {
     /// A transcript of speech that is not settled. If it proves to be the settled one, it becomes a `Segment`.
     Provisional,
+    /// The same at a pause that may end the answer.
+    Pause,
     Segment,
     Frame,
-    /// The prompt so far, read ahead of the reply.
+    /// The prompt so far, read ahead of the reply, and a reply that is written during a pause and held.
     Prefill,
     Reply,
 }
@@ -34,6 +43,8 @@ impl Need {
             (Self::Provisional | Self::Prefill, _) => Priority::Spare,
             (Self::Frame, Stage::Open | Stage::Flooding) => Priority::Frame,
             (_, Stage::Flooding) => Priority::Normal,
+            // Most pauses are no end, so this must not come before the replies that are running.
+            (Self::Pause, Stage::Open) => Priority::Reply,
             (Self::Segment, Stage::Open) => Priority::Live,
             (Self::Reply, Stage::Open) | (_, Stage::Ended) => Priority::Awaited,
         }

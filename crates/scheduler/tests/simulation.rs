@@ -149,3 +149,20 @@ fn a_cooler_card_holds_more() {
     let on = |card: T4| Scenario { costs: card.costs(T4Settings::PROFILE), ..turns(40) };
     assert!(!on(T4::HOT).holds(40) && on(T4::COOL).holds(48));
 }
+
+#[test]
+fn hands_free_waits_count_from_the_last_word_and_pauses_cost_time() {
+    let hands_free = |interviews| t4(interviews).hands_free(Prompts::USUAL);
+    for interviews in [1, 8, 16, 24, 32] {
+        let report = Scenario { seconds: 32_000.0 / interviews as f64, ..hands_free(interviews) }.run();
+        let turns = report.turns.unwrap();
+        println!("{interviews} hands-free interviews: {turns}");
+        assert!(report.unanswered == 0 && turns.replies > 500 && turns.first_token_p50_ms >= 1000.0);
+        assert!((0.25..0.45).contains(&turns.reopened_share.unwrap()));
+        // An idle card has written the reply during the wait.
+        assert!(interviews > 1 || turns.first_token_p50_ms < 1050.0);
+    }
+    let most = hands_free(64).most_interviews(64);
+    println!("{most} meet the goal");
+    assert!(most >= 12 && most < turns(64).most_interviews(64));
+}

@@ -1,7 +1,7 @@
 //! The trial passes right kernels, and catches each planted fault.
 
 use super::{Card, faults::*};
-use vivad_engine::{Config, ModelSpec, Part, Profile, Role, Shapes, Subject, TrialRequest, Verdict, config::Kernels};
+use vivad_engine::{Config, ModelSpec, Profile, Role, Shapes, Subject, TrialRequest, Verdict, config::Kernels};
 use vivad_ops::KernelPath::{self, Fused, Plain};
 
 /// The parts of the t4 profile's models, with its settings.

@@ -260,7 +260,14 @@ async fn serve(
             live::to_pcm(Bytes::from_static(SAMPLE_AUDIO))?.iter().cycle().take(30 * 32_000).copied().collect();
         let listening = config.llm.as_ref().map(|_| Duration::from_secs_f64(LISTENING_S));
         let image = Some(Bytes::from_static(SAMPLE_IMAGE));
-        let script = Script { pcm: answer, image, language: "ko".into(), answers: arguments.answers.into(), listening };
+        let script = Script {
+            pcm: answer,
+            image,
+            language: "ko".into(),
+            answers: arguments.answers.into(),
+            listening,
+            is_hands_free: false,
+        };
         script.load(client, arguments.interviews.into(), arguments.generations.into(), drop).await.map(Some)
     };
     let watching = async {

@@ -49,7 +49,8 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let features = photo.features.first().context("no features came back")?;
     ensure!(features.error.is_empty(), "{}", features.error);
 
-    let script = Script { pcm, image: Some(image), language: String::new(), answers: 1, listening: None };
+    let script =
+        Script { pcm, image: Some(image), language: String::new(), answers: 1, listening: None, is_hands_free: false };
     eprintln!("playing {:.1} s of audio as a live interview", script.duration().as_secs_f32());
     let Played { wait_ms, answer, .. } =
         script.play(client.clone(), |_| ()).await?.pop().context("no answer came back")?;

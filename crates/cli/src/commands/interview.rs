@@ -28,6 +28,9 @@ pub struct Arguments {
     /// How long the person listens to each reply
     #[arg(long, default_value_t = LISTENING_S as u16, conflicts_with = "no_replies")]
     listen_seconds: u16,
+    /// Press no button: silence follows each answer, and waits count from its last word
+    #[arg(long, conflicts_with = "no_replies")]
+    hands_free: bool,
     /// Generations to keep running beside the interviews
     #[arg(long, default_value_t = 0)]
     generations: u8,
@@ -50,7 +53,12 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
         language: arguments.language.unwrap_or_default(),
         answers: arguments.answers.into(),
         listening: (!arguments.no_replies).then(|| Duration::from_secs(arguments.listen_seconds.into())),
+        is_hands_free: arguments.hands_free,
     };
+    ensure!(
+        !arguments.hands_free || arguments.listen_seconds >= 5,
+        "`--hands-free` needs `--listen-seconds` of 5 or more, for an answer to end in"
+    );
     let (mut client, _) = arguments.server.connect().await?;
     if let Some(image) = script.image.clone().filter(|_| arguments.image.is_some()) {
         let crops = vec![Crop { image, r#box: None }];

@@ -31,6 +31,10 @@ impl Conversation {
         Reply { request: Some(request), after: AFTER.into(), id: 0 }
     }
 
+    pub fn withdraw_turn(&mut self) {
+        self.messages.truncate(self.messages.len().saturating_sub(2));
+    }
+
     pub fn add_turn(&mut self, transcript: &str, reply: String) {
         self.messages.extend([message("user", format!("{transcript}{AFTER}")), message("assistant", reply)]);
     }

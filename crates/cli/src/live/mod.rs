@@ -118,8 +118,10 @@ impl Script {
         let replies: Vec<_> = answers().filter_map(|(_, one)| one.reply).collect();
         let failures: Vec<_> = answers().filter_map(|(_, one)| one.reply_failure.as_ref()).collect();
         tokens.fetch_add(answers().map(|(_, one)| u64::from(one.reply_tokens)).sum(), Relaxed);
+        let reopened = answers().filter(|(_, one)| one.has_reopened).count();
+        let reopened_share = self.is_hands_free.then(|| reopened as f64 / answers().count().max(1) as f64);
         Ok(Report {
-            turns: (!replies.is_empty()).then(|| TurnReport::new(&replies)),
+            turns: (!replies.is_empty()).then(|| TurnReport { reopened_share, ..TurnReport::new(&replies) }),
             replies_failed: failures.len(),
             reply_failure: failures.first().copied().cloned().unwrap_or_default(),
             streams,

@@ -15,6 +15,12 @@ use vivad_proto::{
 };
 
 const PIECES_A_SECOND: usize = 20;
+const PIECE_BYTES: usize = 2 * SAMPLE_RATE / PIECES_A_SECOND;
+static SILENCE: [u8; PIECE_BYTES] = [0; PIECE_BYTES];
+
+fn duration_of(pcm: &[u8]) -> Duration {
+    Duration::from_secs_f64(pcm.len() as f64 / (2 * SAMPLE_RATE) as f64)
+}
 
 #[derive(Clone)]
 pub struct Script {
@@ -25,10 +31,12 @@ pub struct Script {
     pub answers: usize,
     /// With this, each answer asks for a reply, and the person listens to it for this long.
     pub listening: Option<Duration>,
+    /// The server ends each answer, in the silence that is sent while the person listens.
+    pub is_hands_free: bool,
 }
 
-/// One answer's results. Waits count from when its `end_answer` was due to be sent, so that back-pressure cannot hide a
-/// delay.
+/// One answer's results. Waits count from when its `end_answer` was due to be sent, or its last word if it is
+/// hands-free, so that back-pressure cannot hide a delay.
 #[derive(Default)]
 pub struct Played {
     pub wait_ms: f64,
@@ -36,6 +44,7 @@ pub struct Played {
     pub reply: Option<ReplyTimes>,
     pub reply_tokens: u32,
     pub reply_failure: Option<String>,
+    pub has_reopened: bool,
     first_token_ms: Option<f64>,
     first_sentence_ms: Option<f64>,
 }
@@ -51,7 +60,7 @@ enum Message {
 
 impl Script {
     pub fn duration(&self) -> Duration {
-        Duration::from_secs_f64(self.pcm.len() as f64 / (2 * SAMPLE_RATE) as f64)
+        duration_of(&self.pcm)
     }
 
     /// From the start of one answer to that of the next.
@@ -65,22 +74,39 @@ impl Script {
             proto::AudioFormat { encoding: proto::audio_format::Encoding::PcmS16le.into(), ..Default::default() };
         let options = proto::SpeechOptions { language: self.language.clone(), ..Default::default() };
         let without_replies = self.listening.is_none();
-        let start = send::Start { format: Some(format), options: Some(options), without_replies, ..Default::default() };
+        let turn_detection = self.is_hands_free.then(Default::default);
+        let start = send::Start {
+            format: Some(format),
+            options: Some(options),
+            without_replies,
+            turn_detection,
+            ..Default::default()
+        };
         let mut due = Duration::ZERO;
         let mut messages = vec![(due, Message::Fixed(Sent::Start(start)))];
         for answer in 0..self.answers {
+            let question = send::PutQuestion { id: answer.to_string(), ..Default::default() };
+            messages.extend(self.is_hands_free.then_some((due, Message::Fixed(Sent::PutQuestion(question)))));
             messages.extend(self.listening.map(|_| (due, Message::Reply { answer })));
-            for (index, piece) in self.pcm.chunks(2 * SAMPLE_RATE / PIECES_A_SECOND).enumerate() {
+            for (index, piece) in self.pcm.chunks(PIECE_BYTES).enumerate() {
                 if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
                     let crop = Some(proto::Crop { image, r#box: None });
                     let frame = send::Frame { crop, time_s: due.as_secs_f32(), timestamp_s: 0.0 };
                     messages.push((due, Message::Fixed(Sent::Frame(frame))));
                 }
-                due += Duration::from_secs(1) / PIECES_A_SECOND as u32;
+                due += duration_of(piece);
                 messages.push((due, Message::Fixed(Sent::Audio(self.pcm.slice_ref(piece)))));
             }
-            messages.push((due, Message::Fixed(Sent::EndAnswer(send::EndAnswer { id: answer.to_string() }))));
-            due += self.listening.unwrap_or_default();
+            let listening = self.listening.unwrap_or_default();
+            if self.is_hands_free {
+                for _ in 0..listening.as_secs() as usize * PIECES_A_SECOND {
+                    due += duration_of(&SILENCE);
+                    messages.push((due, Message::Fixed(Sent::Audio(Bytes::from_static(&SILENCE)))));
+                }
+            } else {
+                messages.push((due, Message::Fixed(Sent::EndAnswer(send::EndAnswer { id: answer.to_string() }))));
+                due += listening;
+            }
         }
         messages
     }
@@ -90,7 +116,8 @@ impl Script {
         let begun = Instant::now();
         let messages = self.messages();
         let ends = messages.iter().filter(|(_, message)| matches!(message, Message::Fixed(Sent::EndAnswer(_))));
-        let ends: Vec<_> = ends.map(|(due, _)| begun + *due).collect();
+        let mut ends: Vec<_> = ends.map(|(due, _)| begun + *due).collect();
+        ends.resize(self.answers, begun);
         let conversation = Arc::new(Mutex::new(Conversation::default()));
         let history = conversation.clone();
         let requests = stream::iter(messages).then(move |(due, message)| {
@@ -109,14 +136,21 @@ impl Script {
         let mut answered = 0;
         while let Some(response) = responses.message().await? {
             let index = response.answer_index as usize;
-            let Some((one, end)) = played.get_mut(index).zip(ends.get(index)) else { continue };
+            let Some((one, end)) = played.get_mut(index).zip(ends.get_mut(index)) else { continue };
             let wait_ms = end.elapsed().as_secs_f64() * 1000.0;
             match response.event {
                 Some(Event::Answer(answer)) => {
                     one.wait_ms = wait_ms;
                     one.answer = answer;
-                    answered += 1;
+                    answered = index + 1;
                     heard(one);
+                }
+                Some(Event::SpeechStopped(moment)) => *end = begun + Duration::from_secs_f32(moment.time_s),
+                Some(Event::Reopened(_)) => {
+                    if one.reply.is_some() {
+                        conversation.lock().withdraw_turn();
+                    }
+                    *one = Played { has_reopened: true, ..Played::default() };
                 }
                 Some(Event::Reply(reply)) => {
                     if let Some(text) = reply.event.and_then(|event| one.note_reply(event, wait_ms)) {

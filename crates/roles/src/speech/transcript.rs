@@ -14,6 +14,8 @@ pub struct Transcript {
     pub segments: Vec<Segment>,
     pub speakers: Vec<Speaker>,
     pub rejected: Vec<Rejected>,
+    /// Words that a live answer lists apart, because they are not the speaker's answer.
+    pub background: Vec<Segment>,
     pub duration_s: f32,
     pub unread_s: f32,
     pub prompt_truncated: bool,

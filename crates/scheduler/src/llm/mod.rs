@@ -65,6 +65,16 @@ impl Generations {
         }
     }
 
+    pub fn set_priority(&mut self, job: JobId, priority: Priority) {
+        self.changed |= self.waiting.contains_key(&job) || self.running.contains_key(&job);
+        if let Some(waiting) = self.waiting.get_mut(&job) {
+            waiting.priority = priority;
+        } else if let Some(running) = self.running.get_mut(&job) {
+            let may_be_awaited = !running.is_decoding && running.uncomputed() <= LONGEST_AWAITED_PREFILL;
+            running.priority = if may_be_awaited { priority } else { priority.max(Priority::Reply) };
+        }
+    }
+
     pub fn hold(&mut self, job: JobId, is_held: bool) {
         self.changed |= self.waiting.contains_key(&job);
         if let Some(generation) = self.running.get_mut(&job).or(self.waiting.get_mut(&job)) {

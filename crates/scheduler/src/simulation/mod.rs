@@ -40,6 +40,8 @@ pub struct Scenario {
     pub generations: usize,
     /// If set, each answer gets a reply, with prompts of this kind.
     pub turns: Option<Prompts>,
+    /// The turns have no button.
+    pub is_hands_free: bool,
     /// All answers end at the same moments.
     pub in_step: bool,
     pub seconds: f64,
@@ -106,6 +108,7 @@ impl Scenario {
             max_interviews,
             generations: 4,
             turns: None,
+            is_hands_free: false,
             in_step: false,
             seconds: 1200.0,
             seed: PLANNING_SEED,
@@ -115,6 +118,10 @@ impl Scenario {
     /// The turn scenario, in which the LLM has no other work.
     pub fn with_turns(self, prompts: Prompts) -> Self {
         Self { turns: Some(prompts), generations: 0, ..self }
+    }
+
+    pub fn hands_free(self, prompts: Prompts) -> Self {
+        Self { is_hands_free: true, ..self.with_turns(prompts) }
     }
 
     /// The share of the interviews that ask for replies.

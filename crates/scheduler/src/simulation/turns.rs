@@ -8,10 +8,12 @@ use crate::{
     policy::{Need, Stage},
 };
 use serde::Serialize;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 /// 95% of replies should have their first token within this, and their later tokens at `REPLY_RATE_GOAL` a second.
 pub const FIRST_TOKEN_GOAL_MS: f64 = 1000.0;
+/// The same from the last word, with no button.
+pub const HANDS_FREE_GOAL_MS: f64 = 1500.0;
 pub const REPLY_RATE_GOAL: f64 = 15.0;
 
 pub const SHARED_TOKENS: usize = 1500;
@@ -45,7 +47,7 @@ fn turn_tokens(seconds: f64) -> usize {
     (seconds * TOKENS_PER_SECOND) as usize + CLOSING_TOKENS + REPLY_TOKENS
 }
 
-/// Waits count from the end of the answer.
+/// Waits count from the button, or from the last word where there is none.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct TurnReport {
     pub replies: usize,
@@ -56,6 +58,9 @@ pub struct TurnReport {
     /// Tokens a second after the first.
     pub rate_p50: f64,
     pub rate_p5: f64,
+    /// The share of hands-free answers that reopened. `None` with a button.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reopened_share: Option<f64>,
 }
 
 /// What was measured of one reply.
@@ -82,11 +87,16 @@ impl TurnReport {
             first_sentence_p95_ms: at(0.95, |one| Some(one.first_sentence_ms)),
             rate_p50: at(0.5, |one| one.tokens_per_second),
             rate_p5: at(0.05, |one| one.tokens_per_second),
+            reopened_share: None,
         }
     }
 
+    pub fn goal_ms(&self) -> f64 {
+        if self.reopened_share.is_some() { HANDS_FREE_GOAL_MS } else { FIRST_TOKEN_GOAL_MS }
+    }
+
     pub fn meets_the_goal(&self) -> bool {
-        self.first_token_p95_ms <= FIRST_TOKEN_GOAL_MS && self.rate_p5 >= REPLY_RATE_GOAL
+        self.first_token_p95_ms <= self.goal_ms() && self.rate_p5 >= REPLY_RATE_GOAL
     }
 }
 
@@ -101,7 +111,8 @@ impl std::fmt::Display for TurnReport {
             self.first_sentence_p95_ms,
             self.rate_p50,
             self.rate_p5
-        )
+        )?;
+        self.reopened_share.map_or(Ok(()), |share| write!(formatter, "; {:.0}% of answers reopen", 100.0 * share))
     }
 }
 
@@ -113,12 +124,16 @@ struct Conversation {
     turns: usize,
     tokens: Vec<u32>,
     prefill: Option<JobId>,
+    /// Whether the present answer has reopened.
+    has_reopened: bool,
 }
 
 struct Reply {
-    ended_ms: f64,
-    tokens: usize,
-    times: ReplyTimes,
+    answer: usize,
+    /// When its answer ended. Until then its tokens are held.
+    ended_ms: Option<f64>,
+    /// When the caller could have each token.
+    token_ms: Vec<f64>,
 }
 
 pub(super) struct Turns {
@@ -127,6 +142,11 @@ pub(super) struct Turns {
     /// The interview that each answer belongs to.
     interviews: HashMap<usize, usize>,
     replies: HashMap<JobId, Reply>,
+    /// How long after its last word each hands-free answer ended.
+    waited_ms: HashMap<usize, f64>,
+    /// The answers that end and will reopen. Their replies cost time, and are not measured.
+    withdrawn: HashSet<usize>,
+    reopened_answers: usize,
     finished: Vec<ReplyTimes>,
     /// The last id given to an LLM job or a lease. These ids start above those of speech and frames.
     next_id: u64,
@@ -142,6 +162,9 @@ impl Turns {
             conversations,
             interviews: HashMap::new(),
             replies: HashMap::new(),
+            waited_ms: HashMap::new(),
+            withdrawn: HashSet::new(),
+            reopened_answers: 0,
             finished: Vec::new(),
             next_id: 1 << 31,
         };
@@ -190,6 +213,7 @@ impl Turns {
             self.begin_conversation(interview, scheduler);
         }
         self.conversations[interview].turns += 1;
+        self.conversations[interview].has_reopened = false;
         self.add_segment(answer, 0.0, true, scheduler);
     }
 
@@ -207,14 +231,90 @@ impl Turns {
         self.conversations[self.interviews[&answer]].tokens.len()
     }
 
-    pub fn start_reply(&mut self, answer: usize, ended_ms: f64, scheduler: &mut Scheduler) {
+    /// `waited_ms` is `None` for an end after which the answer will reopen.
+    pub fn count_from_the_last_word(&mut self, answer: usize, waited_ms: Option<f64>) {
+        match waited_ms {
+            Some(waited_ms) => drop(self.waited_ms.insert(answer, waited_ms)),
+            None => drop(self.withdrawn.insert(answer)),
+        }
+    }
+
+    /// The answer before this one goes on as this one.
+    pub fn reopen(&mut self, answer: usize, scheduler: &mut Scheduler) {
+        let interview = self.interviews[&(answer - 1)];
+        self.interviews.insert(answer, interview);
+        self.reopened_answers += usize::from(!std::mem::replace(&mut self.conversations[interview].has_reopened, true));
+        self.drop_reply(answer - 1, scheduler);
+    }
+
+    fn reply_to(&self, answer: usize) -> Option<JobId> {
+        self.replies.iter().find(|(_, reply)| reply.answer == answer).map(|(&job, _)| job)
+    }
+
+    pub fn has_reply(&self, answer: usize) -> bool {
+        self.reply_to(answer).is_some()
+    }
+
+    pub fn drop_reply(&mut self, answer: usize, scheduler: &mut Scheduler) {
+        if let Some(job) = self.reply_to(answer) {
+            self.replies.remove(&job);
+            scheduler.remove(job);
+        }
+    }
+
+    /// Begins the reply in a pause, after this many seconds of speech that is not settled.
+    pub fn begin_early(&mut self, answer: usize, unsettled_s: f64, scheduler: &mut Scheduler) {
+        self.drop_reply(answer, scheduler);
+        self.begin_reply(answer, unsettled_s, Need::Prefill.priority(Stage::Open), scheduler);
+    }
+
+    fn begin_reply(&mut self, answer: usize, unsettled_s: f64, priority: Priority, scheduler: &mut Scheduler) -> JobId {
         let interview = self.interviews[&answer];
-        self.conversations[interview].tokens.extend([3; CLOSING_TOKENS]);
-        let job = self.submit(interview, Need::Reply.priority(Stage::Ended), scheduler);
-        self.replies.insert(job, Reply { ended_ms, tokens: 0, times: ReplyTimes::default() });
-        // Qwen3's chat template renders an earlier reply differently from how it was generated, so it misses the prefix
-        // cache.
-        self.conversations[interview].tokens.extend([4; REPLY_TOKENS]);
+        let tokens = &mut self.conversations[interview].tokens;
+        let settled = tokens.len();
+        tokens.extend(vec![2; (unsettled_s * TOKENS_PER_SECOND) as usize].into_iter().chain([3; CLOSING_TOKENS]));
+        let job = self.submit(interview, priority, scheduler);
+        self.conversations[interview].tokens.truncate(settled);
+        self.replies.insert(job, Reply { answer, ended_ms: None, token_ms: Vec::new() });
+        job
+    }
+
+    /// Starts the reply to an answer that has ended, or lets out the one that was begun.
+    pub fn start_reply(&mut self, answer: usize, ended_ms: f64, now: f64, scheduler: &mut Scheduler) {
+        let priority = Need::Reply.priority(Stage::Ended);
+        let job = self.reply_to(answer).unwrap_or_else(|| self.begin_reply(answer, 0.0, priority, scheduler));
+        scheduler.set_priority(job, priority);
+        if let Some(reply) = self.replies.get_mut(&job) {
+            reply.ended_ms = Some(ended_ms);
+            reply.token_ms.fill(now);
+        }
+        self.finish_if_whole(job, scheduler);
+        if !self.withdrawn.contains(&answer) {
+            // Qwen3's chat template renders an earlier reply differently from how it was generated, so it misses the
+            // prefix cache.
+            let tokens = &mut self.conversations[self.interviews[&answer]].tokens;
+            tokens.extend([3; CLOSING_TOKENS].into_iter().chain([4; REPLY_TOKENS]));
+        }
+    }
+
+    fn finish_if_whole(&mut self, job: JobId, scheduler: &mut Scheduler) {
+        let Some(reply) = self.replies.get(&job).filter(|reply| reply.token_ms.len() == REPLY_TOKENS) else { return };
+        scheduler.remove(job);
+        if let Some(from_ms) = self.measured_from(reply) {
+            let [first, sentence, last] = [1, SENTENCE_TOKENS, REPLY_TOKENS].map(|count| reply.token_ms[count - 1]);
+            self.finished.push(ReplyTimes {
+                first_token_ms: first - from_ms,
+                first_sentence_ms: sentence - from_ms,
+                tokens_per_second: Some((REPLY_TOKENS - 1) as f64 * 1000.0 / (last - first).max(1.0)),
+            });
+        }
+        self.replies.retain(|&other, reply| other != job || reply.ended_ms.is_none());
+    }
+
+    /// The moment from which a reply's waits count. `None` for one that is held, or will be withdrawn.
+    fn measured_from(&self, reply: &Reply) -> Option<f64> {
+        let ended_ms = reply.ended_ms.filter(|_| !self.withdrawn.contains(&reply.answer))?;
+        Some(ended_ms - self.waited_ms.get(&reply.answer).unwrap_or(&0.0))
     }
 
     fn submit(&mut self, interview: usize, priority: Priority, scheduler: &mut Scheduler) -> JobId {
@@ -234,30 +334,19 @@ impl Turns {
         if scheduler.generation(job).is_none_or(|generation| generation.computed < generation.tokens.len()) {
             return false;
         }
-        let Some(Reply { ended_ms, tokens, times }) = self.replies.get_mut(&job) else {
+        let Some(reply) = self.replies.get_mut(&job) else {
             scheduler.remove(job);
             return false;
         };
-        let wait_ms = now - *ended_ms;
-        *tokens += 1;
-        match *tokens {
-            1 => times.first_token_ms = wait_ms,
-            SENTENCE_TOKENS => times.first_sentence_ms = wait_ms,
-            REPLY_TOKENS => {
-                times.tokens_per_second = Some((REPLY_TOKENS - 1) as f64 * 1000.0 / (wait_ms - times.first_token_ms));
-                self.finished.push(*times);
-                self.replies.remove(&job);
-                scheduler.remove(job);
-            }
-            _ => {}
-        }
+        reply.token_ms.push(now);
+        self.finish_if_whole(job, scheduler);
         scheduler.extend(job, &[1], Vec::new());
         true
     }
 
     /// When the answers ended whose replies have no token yet.
     pub fn unbegun_replies(&self) -> impl Iterator<Item = f64> {
-        self.replies.values().filter(|reply| reply.tokens == 0).map(|reply| reply.ended_ms)
+        self.replies.values().filter(|reply| reply.token_ms.is_empty()).filter_map(|reply| reply.ended_ms)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -265,13 +354,15 @@ impl Turns {
     }
 
     /// A reply that never ended counts as late.
-    pub fn report(mut self, now: f64) -> TurnReport {
-        self.finished.extend(self.replies.values().map(|reply| ReplyTimes {
-            first_token_ms: now - reply.ended_ms,
-            first_sentence_ms: now - reply.ended_ms,
+    pub fn report(&self, now: f64, is_hands_free: bool) -> TurnReport {
+        let late = self.replies.values().filter_map(|reply| self.measured_from(reply)).map(|from_ms| ReplyTimes {
+            first_token_ms: now - from_ms,
+            first_sentence_ms: now - from_ms,
             tokens_per_second: Some(0.0),
-        }));
-        TurnReport::new(&self.finished)
+        });
+        let replies: Vec<_> = self.finished.iter().copied().chain(late).collect();
+        let reopened_share = is_hands_free.then(|| self.reopened_answers as f64 / replies.len().max(1) as f64);
+        TurnReport { reopened_share, ..TurnReport::new(&replies) }
     }
 }
 

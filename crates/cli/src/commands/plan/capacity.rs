@@ -20,8 +20,9 @@ pub struct Simulated {
     /// Interviews without replies.
     #[serde(flatten)]
     pub speech: Case,
-    /// This and `heavy_turns` are `None` without an LLM.
+    /// This and the next two are `None` without an LLM.
     pub turns: Option<Case>,
+    pub hands_free_turns: Option<Case>,
     pub heavy_turns: Option<Case>,
     /// The count for `turns` on a T4 that runs hotter or cooler. It is empty for measured costs.
     pub cards: Vec<Alternative>,
@@ -80,8 +81,11 @@ pub fn simulate(config: Config, plan: &Plan, measured: Option<Measured>, traffic
     let frames_a_second = if config.vision.is_some() { traffic.frame_rate } else { 0.0 };
     let setup = Setup { config, plan: plan.clone(), measured, card: T4::TYPICAL, prompts, frames_a_second };
     let with_llm = |prompts| setup.config.llm.as_ref().map(|_| setup.case(setup.scenario().with_turns(prompts)));
-    let (turns, (speech, heavy_turns)) =
-        rayon::join(|| with_llm(prompts), || rayon::join(|| setup.case(setup.scenario()), || with_llm(Prompts::HEAVY)));
+    let hands_free = || setup.config.llm.as_ref().map(|_| setup.case(setup.scenario().hands_free(prompts)));
+    let ((turns, hands_free_turns), (speech, heavy_turns)) = rayon::join(
+        || rayon::join(|| with_llm(prompts), hands_free),
+        || rayon::join(|| setup.case(setup.scenario()), || with_llm(Prompts::HEAVY)),
+    );
     let most = turns.as_ref().map(|turns| turns.most_interviews);
     Some(Simulated {
         costs: match &setup.measured {
@@ -94,6 +98,7 @@ pub fn simulate(config: Config, plan: &Plan, measured: Option<Measured>, traffic
         frames_a_second,
         speech,
         turns,
+        hands_free_turns,
         heavy_turns,
     })
 }

@@ -88,7 +88,17 @@ fn memory(plan: &Plan) -> String {
 }
 
 fn capacity(simulated: Option<&Simulated>) -> String {
-    let Some(Simulated { costs, prompts, frames_a_second, speech, turns, heavy_turns, cards, changes }) = simulated
+    let Some(Simulated {
+        costs,
+        prompts,
+        frames_a_second,
+        speech,
+        turns,
+        hands_free_turns,
+        heavy_turns,
+        cards,
+        changes,
+    }) = simulated
     else {
         return "\nTo see how many interviews this can hold, pass `--costs` the output of `vivad bench --json`.".into();
     };
@@ -112,6 +122,15 @@ fn capacity(simulated: Option<&Simulated>) -> String {
     }
     for Alternative { name, most_interviews } in changes {
         text += &format!("\n  {most_interviews:>3} with {name}");
+    }
+    if let Some(Case { most_interviews, configured: Report { admitted, turns: Some(turns), unanswered: 0, .. } }) =
+        hands_free_turns
+    {
+        text += &format!(
+            "\n\nThe same with no button, counted from the last word:\n{admitted} interviews: {turns}.\n\
+             Up to {most_interviews} keep the first token's p95 within {} ms, and 95% of replies at {REPLY_RATE_GOAL} tokens/s.",
+            turns.goal_ms()
+        );
     }
     if let Some(heavy) = heavy_turns.as_ref().filter(|_| *prompts != Prompts::HEAVY) {
         text += &describe(Prompts::HEAVY, heavy);

@@ -1,8 +1,12 @@
 use super::{speech, vision};
-use vivad_engine::{AnswerStart, Checkpoint, DeliveredAnswer, Segment, Summary, Word};
+use std::sync::Arc;
+use vivad_engine::{
+    AnswerStart, Checkpoint, DeliveredAnswer, EndedAnswer, Levels, Rejected, Segment, Summary, Transcript,
+    TurnDetection, UnfinishedReply, Word,
+};
 use vivad_proto::{
     self as proto,
-    checkpoint::{Frames, UnfinishedReply},
+    checkpoint::{self as own, Frames},
 };
 
 pub fn read(wire: proto::Checkpoint) -> Checkpoint {
@@ -11,25 +15,69 @@ pub fn read(wire: proto::Checkpoint) -> Checkpoint {
         let proto::FeatureSummary { count, blank_count, mean, std, .. } = summary.unwrap_or_default();
         (answer_index, (Summary::restored(count, blank_count, &mean, &std), dropped))
     };
-    let reply = |UnfinishedReply { request, answer_index, segments, has_unheard_sound }| {
+    let reply = |own::UnfinishedReply { request, answer_index, segments, has_unheard_sound, is_written }| {
         let segments = segments.into_iter().map(segment).collect();
-        (request, DeliveredAnswer { index: answer_index, segments, has_unheard_sound })
+        let answer = DeliveredAnswer { index: answer_index, segments, has_unheard_sound };
+        (request, UnfinishedReply { answer, is_written })
     };
+    let ended = wire.ended_answer.map(|ended| EndedAnswer {
+        id: ended.id,
+        detection: turn_detection(ended.turn_detection),
+        transcript: Arc::new(transcript(ended.transcript.unwrap_or_default())),
+        is_reopened: ended.is_reopened,
+    });
+    let levels = |own::Levels { speaker_db, background_db }| Levels { speaker_db, background_db };
+    let levels = wire.levels.into_iter().map(levels).collect();
     Checkpoint {
         audio_offset,
         requests_read,
         pending_requests,
-        open_answer: AnswerStart { index: wire.answer_index, time_s: wire.start_s, header, skip_s, ended_at_offset },
+        open_answer: AnswerStart {
+            index: wire.answer_index,
+            time_s: wire.start_s,
+            header,
+            skip_s,
+            ended_at_offset,
+            ended,
+            levels,
+        },
+        told_until_s: wire.told_until_s,
         settled_until_s: wire.settled_until_s,
         frames: wire.frames.into_iter().map(frames).collect(),
         unfinished_replies: wire.unfinished_replies.into_iter().map(reply).collect(),
     }
 }
 
-/// As much of a segment as a reply and its citations need.
-fn segment(
-    proto::transcript::Segment { text, start_s, end_s, words, doubtful, .. }: proto::transcript::Segment,
-) -> Segment {
+pub fn turn_detection(wire: Option<proto::TurnDetection>) -> TurnDetection {
+    let proto::TurnDetection { finished_ms, unfinished_ms, no_speech_ms } = wire.unwrap_or_default();
+    TurnDetection { finished_ms, unfinished_ms, no_speech_ms }
+}
+
+/// As much of a transcript as a longer one is made from.
+fn transcript(wire: proto::Transcript) -> Transcript {
+    let mut segments: Vec<_> = wire.segments.into_iter().map(segment).collect();
+    // The wire has the speech by channel, and not by segment. Each interval goes to the segment in which it begins.
+    for speaker in wire.speakers {
+        let mut own = segments.iter_mut().filter(|one| one.channel == speaker.channel as usize).peekable();
+        for interval in speaker.speech {
+            while own.next_if(|one| one.time_s.end <= interval.start_s).is_some() {}
+            own.peek_mut().into_iter().for_each(|one| one.intervals_s.push(interval.start_s..interval.end_s));
+        }
+    }
+    let rejected =
+        |one: proto::transcript::Rejected| Rejected { channel: one.channel as usize, time_s: one.start_s..one.end_s };
+    Transcript {
+        segments,
+        rejected: wire.rejected.into_iter().map(rejected).collect(),
+        background: wire.background.into_iter().map(segment).collect(),
+        duration_s: wire.duration_s,
+        unread_s: wire.unread_s,
+        ..Transcript::default()
+    }
+}
+
+fn segment(wire: proto::transcript::Segment) -> Segment {
+    let proto::transcript::Segment { text, start_s, end_s, avg_logprob, words, channel, doubtful, language } = wire;
     let word = |word: proto::transcript::Word| Word {
         text: word.text,
         time_s: word.start_s..word.end_s,
@@ -40,20 +88,32 @@ fn segment(
         time_s: start_s..end_s,
         words: words.into_iter().map(word).collect(),
         doubtful,
+        avg_logprob,
+        language,
+        channel: channel as usize,
         ..Segment::default()
     }
 }
 
 pub fn write(checkpoint: Checkpoint) -> proto::Checkpoint {
-    let AnswerStart { index, time_s, header, skip_s, ended_at_offset } = checkpoint.open_answer;
+    let AnswerStart { index, time_s, header, skip_s, ended_at_offset, ended, levels } = checkpoint.open_answer;
     let frames = |(answer_index, (summary, dropped))| {
         let summary = proto::FeatureSummary { labels: Vec::new(), ..vision::summary(&summary) };
         Frames { answer_index, summary: Some(summary), dropped }
     };
-    let reply = |(request, DeliveredAnswer { index, segments, has_unheard_sound })| {
+    let reply = |(request, UnfinishedReply { answer, is_written })| {
+        let DeliveredAnswer { index, segments, has_unheard_sound } = answer;
         let segments = segments.iter().cloned().map(speech::segment).collect();
-        UnfinishedReply { request, answer_index: index, segments, has_unheard_sound }
+        own::UnfinishedReply { request, answer_index: index, segments, has_unheard_sound, is_written }
     };
+    let ended_answer = ended.map(|EndedAnswer { id, detection, transcript, is_reopened }| {
+        let TurnDetection { finished_ms, unfinished_ms, no_speech_ms } = detection;
+        let turn_detection = Some(proto::TurnDetection { finished_ms, unfinished_ms, no_speech_ms });
+        let transcript = Some(speech::transcript(Arc::unwrap_or_clone(transcript)));
+        own::EndedAnswer { id, turn_detection, transcript, is_reopened }
+    });
+    let levels =
+        levels.into_iter().map(|Levels { speaker_db, background_db }| own::Levels { speaker_db, background_db });
     proto::Checkpoint {
         audio_offset: checkpoint.audio_offset,
         requests_read: checkpoint.requests_read,
@@ -63,6 +123,9 @@ pub fn write(checkpoint: Checkpoint) -> proto::Checkpoint {
         header,
         skip_s,
         ended_at_offset,
+        ended_answer,
+        levels: levels.collect(),
+        told_until_s: checkpoint.told_until_s,
         settled_until_s: checkpoint.settled_until_s,
         frames: checkpoint.frames.into_iter().map(frames).collect(),
         unfinished_replies: checkpoint.unfinished_replies.into_iter().map(reply).collect(),

@@ -1,9 +1,12 @@
-use super::{checkpoint, generation, provenance, speech, vision};
+use super::{
+    checkpoint::{self, turn_detection},
+    generation, provenance, speech, vision,
+};
 use crate::{access::Caller, grpc::status::status};
 use std::time::Duration;
 use vivad_engine::{
-    Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, ReplyEvent, ReplyRequest,
-    Report, Result, ResumePoint, Said, Skipped, Speaker,
+    Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, PutQuestion, ReplyEvent,
+    ReplyRequest, Report, Result, ResumePoint, Said, Skipped, Speaker, Waits,
 };
 use vivad_proto::{
     self as proto, StreamInterviewRequest, StreamInterviewResponse,
@@ -16,16 +19,26 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         return Err(Error::Invalid("an interview's first message must be `start`".into()));
     };
     let end_silence = Duration::from_millis(start.end_silence_ms.unwrap_or(0).into());
+    let waits = match (start.turn_detection, end_silence.is_zero()) {
+        (None, true) => None,
+        (None, false) => Some(Waits::always(end_silence)),
+        (detection, true) => Some(Waits::USUAL.with(turn_detection(detection))?),
+        (Some(_), false) => {
+            return Err(Error::Invalid("set `turn_detection` or `end_silence_ms`, and not both".into()));
+        }
+    };
     let proto::ResumePoint { answer_index, start_s, skip_s, .. } = start.resume.unwrap_or_default();
     let checkpoint =
         start.checkpoint.unwrap_or(proto::Checkpoint { answer_index, start_s, skip_s, ..Default::default() });
     Ok(InterviewOptions {
         format: speech::format(start.format)?,
         speech: speech::options(start.options),
-        end_silence: Some(end_silence).filter(|silence| !silence.is_zero()),
+        waits,
+        is_hands_free: start.turn_detection.is_some(),
         partials: start.partials,
         frame_embeddings: start.frame_embeddings,
         voice_events: false,
+        needs_words: false,
         without_replies: start.without_replies,
         is_resumable: start.resumable,
         checkpoint: checkpoint::read(checkpoint),
@@ -47,6 +60,11 @@ pub fn input(request: StreamInterviewRequest, caller: Caller) -> Result<Input> {
             Ok(Input::Reply { id: reply.id, request })
         }
         Some(In::CancelReply(cancel)) => Ok(Input::CancelReply { answer_index: cancel.answer_index }),
+        Some(In::PutQuestion(put)) => {
+            let detection = turn_detection(put.turn_detection);
+            Ok(Input::PutQuestion(PutQuestion { id: put.id, is_aloud: put.aloud, detection }))
+        }
+        Some(In::EndQuestion(_)) => Ok(Input::EndQuestion),
         Some(In::Start(_)) => Err(Error::Invalid("`start` may come only once in an interview".into())),
         None => Err(Error::Invalid("a message has no event".into())),
     }
@@ -68,7 +86,11 @@ pub fn event(Report { answer_index, event, checkpoint, is_cut_off }: Report) -> 
         }
         Event::Answer(ended) => Out::Answer(answer(*ended)),
         Event::Reply { id, event } => Out::Reply(out::Reply { id, event: Some(reply_event(event)) }),
-        Event::SpeechStarted { .. } | Event::Ended { .. } => return None,
+        Event::SpeechStarted { time_s } => Out::SpeechStarted(out::Moment { time_s }),
+        Event::SpeechStopped { time_s } => Out::SpeechStopped(out::Moment { time_s }),
+        Event::Reopened { time_s } => Out::Reopened(out::Moment { time_s }),
+        Event::NoSpeech { time_s } => Out::NoSpeech(out::Moment { time_s }),
+        Event::Ended { .. } => return None,
     };
     let checkpoint = checkpoint.map(|own| checkpoint::write(*own));
     Some(StreamInterviewResponse { event: Some(event), answer_index, checkpoint, cut_off: is_cut_off })
@@ -99,7 +121,9 @@ fn reply_event(event: ReplyEvent) -> reply::Event {
     }
 }
 
-fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: Answer) -> out::Answer {
+fn answer(
+    Answer { id, transcript, features, frames_dropped, reason, end_s, can_reopen, resume }: Answer,
+) -> out::Answer {
     let speech_s = transcript.speakers.iter().map(Speaker::seconds).fold(0.0, |sum, seconds| sum + seconds);
     let reason = match reason {
         EndReason::Silence => answer::EndReason::Silence,
@@ -107,6 +131,7 @@ fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: A
         EndReason::StreamClosed => answer::EndReason::StreamClosed,
         EndReason::ServerStopping => answer::EndReason::ServerStopping,
         EndReason::ModelFailed => answer::EndReason::ModelFailed,
+        EndReason::AudioStopped => answer::EndReason::AudioStopped,
     };
     let transcript = Some(speech::transcript(transcript));
     let features = Some(vision::summary(&features));
@@ -116,5 +141,15 @@ fn answer(Answer { id, transcript, features, frames_dropped, reason, resume }: A
         file_offset,
         skip_s,
     });
-    out::Answer { id, transcript, features, frames_dropped, end_reason: reason.into(), speech_s, resume }
+    out::Answer {
+        id,
+        transcript,
+        features,
+        frames_dropped,
+        end_reason: reason.into(),
+        speech_s,
+        resume,
+        can_reopen,
+        end_s,
+    }
 }

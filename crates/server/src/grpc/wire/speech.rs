@@ -21,12 +21,23 @@ pub fn options(options: Option<proto::SpeechOptions>) -> SpeechOptions {
 }
 
 pub fn transcript(transcript: Transcript) -> proto::Transcript {
-    let Transcript { text, language, segments, speakers, rejected, duration_s, unread_s, prompt_truncated } =
+    let Transcript { text, language, segments, speakers, rejected, background, duration_s, unread_s, prompt_truncated } =
         transcript;
     let segments = segments.into_iter().map(segment).collect();
+    let background = background.into_iter().map(segment).collect();
     let speakers = speakers.into_iter().map(speaker).collect();
     let rejected = rejected.into_iter().map(rejected_sound).collect();
-    proto::Transcript { text, language, segments, duration_s, speakers, unread_s, prompt_truncated, rejected }
+    proto::Transcript {
+        text,
+        language,
+        segments,
+        duration_s,
+        speakers,
+        unread_s,
+        prompt_truncated,
+        rejected,
+        background,
+    }
 }
 
 fn rejected_sound(Rejected { channel, time_s }: Rejected) -> transcript::Rejected {

@@ -8,15 +8,19 @@ use serde_json::Value;
 use vivad_engine::{JsonShape, parse_json};
 
 const MAX_VALUES: u64 = 4096;
-/// A session's settings are sent back in each `session.updated`, which has to fit the write buffer.
+/// A session's settings and its items are sent back, and have to fit the write buffer.
 const MAX_UPDATE_BYTES: usize = 1 << 20;
 const MAX_ID_BYTES: usize = 512;
-const TYPES: [&str; 5] = [
+const TYPES: [&str; 9] = [
     "input_audio_buffer.append",
     "input_audio_buffer.commit",
     "input_audio_buffer.clear",
     "session.update",
     "transcription_session.update",
+    "conversation.item.create",
+    "conversation.item.delete",
+    "response.create",
+    "response.cancel",
 ];
 
 pub enum Command {
@@ -24,6 +28,14 @@ pub enum Command {
     Commit,
     Clear,
     Update { session: Fields, dialect: Dialect },
+    Conversation(ConversationCommand),
+}
+
+pub enum ConversationCommand {
+    CreateItem { item: Fields, previous_id: Option<String> },
+    DeleteItem { id: String },
+    CreateResponse(Fields),
+    CancelResponse { id: Option<String> },
 }
 
 pub struct ClientEvent {
@@ -72,8 +84,20 @@ fn command(mut fields: Fields, bytes: usize) -> Result<Command> {
         }
         "input_audio_buffer.commit" => Command::Commit,
         "input_audio_buffer.clear" => Command::Clear,
-        _ if bytes > MAX_UPDATE_BYTES => {
-            return Err(fields.refuse("session", &format!("has more than {MAX_UPDATE_BYTES} bytes")));
+        name if bytes > MAX_UPDATE_BYTES => {
+            let key = ["session", "item"].into_iter().find(|key| name.contains(key)).unwrap_or("response");
+            return Err(fields.refuse(key, &format!("has more than {MAX_UPDATE_BYTES} bytes")));
+        }
+        "conversation.item.create" => Command::Conversation(ConversationCommand::CreateItem {
+            item: fields.object("item")?,
+            previous_id: fields.optional("previous_item_id")?,
+        }),
+        "conversation.item.delete" => {
+            Command::Conversation(ConversationCommand::DeleteItem { id: fields.required("item_id")? })
+        }
+        "response.create" => Command::Conversation(ConversationCommand::CreateResponse(fields.object("response")?)),
+        "response.cancel" => {
+            Command::Conversation(ConversationCommand::CancelResponse { id: fields.optional("response_id")? })
         }
         "session.update" => Command::Update { session: fields.object("session")?, dialect: Dialect::Current },
         _ => Command::Update { session: fields.object("session")?, dialect: Dialect::Beta },

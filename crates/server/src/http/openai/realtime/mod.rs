@@ -1,17 +1,22 @@
-//! `/v1/realtime?intent=transcription`: an interview over a WebSocket.
+//! `/v1/realtime`: an interview over a WebSocket, with responses in text or as transcription alone.
 //!
 //! The reader turns the client's events into the interview's inputs, and the writer sends its events back. The socket
 //! is read only when the interview asks for its next input, which is the back-pressure.
 
 mod client_events;
+mod conversation;
 mod reader;
+mod reply_settings;
+mod responder;
+mod response;
 mod server_events;
 mod session;
 mod writer;
 
 use crate::{
+    access::Caller,
     guard::{SocketEnd, Status},
-    http::{Failure, Result, Served},
+    http::{Failure, Result, Served, fields::Fields},
     streams::UNREAD,
 };
 use axum::{
@@ -25,12 +30,14 @@ use axum::{
 };
 use futures::StreamExt;
 use reader::Reader;
+use reply_settings::ReplySettings;
+use responder::Responder;
 use server_events::ServerEvents;
 use session::{Dialect, Session};
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 use tokio::sync::mpsc;
 use tracing::{Instrument, Span};
-use vivad_engine::{Engine, Interview};
+use vivad_engine::{Engine, Interview, Llm};
 use writer::{Gone, Writer};
 
 /// Holds the longest event, and bounds the pongs that wait for a client which does not read.
@@ -40,16 +47,32 @@ const READ_BUFFER_BYTES: usize = 16 << 10;
 
 pub async fn open(
     State(engine): Served,
+    Extension(caller): Extension<Caller>,
     uri: Uri,
     headers: HeaderMap,
     upgrade: std::result::Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result {
     let upgrade = upgrade.map_err(|_| Failure::invalid("this route takes a WebSocket handshake, over HTTP/1.1"))?;
-    if !uri.query().unwrap_or_default().split('&').any(|pair| pair == "intent=transcription") {
-        return Err(Failure::of_field("intent".into(), "must be `transcription`; add it to the URL's query"));
-    }
     let dialect = if headers.contains_key("openai-beta") { Dialect::Beta } else { Dialect::Current };
-    let session = Session::new();
+    let mut query: HashMap<_, _> =
+        form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+    let can_respond = engine.config.llm.is_some() && matches!(dialect, Dialect::Current);
+    let replies = match query.get("intent").map(String::as_str) {
+        Some("transcription") => None,
+        None if can_respond => {
+            engine.front::<Llm>()?;
+            let mut replies = ReplySettings::new(caller);
+            let model = query.remove_entry("model").map(|(key, name)| (key, name.into()));
+            replies.read(&mut Fields::from(serde_json::Map::from_iter(model)), &engine)?;
+            Some(replies)
+        }
+        _ => {
+            let complaint =
+                "must be `transcription` in the URL's query; responses need no `intent`, an LLM and the current API";
+            return Err(Failure::of_field("intent".into(), complaint));
+        }
+    };
+    let session = Session::new(replies);
     let interview = engine.interview(session.interview_options())?;
 
     let status = Status::default();
@@ -87,12 +110,13 @@ async fn serve(
     let (sink, messages) = socket.split();
     let (event_sender, events) = mpsc::channel(UNREAD);
     let (reply_sender, replies) = mpsc::channel(1);
+    let (own_sender, own_inputs) = mpsc::unbounded_channel();
     let server_events = ServerEvents::new(&session, interview.started().0);
     let created = session.event(dialect, "created");
-    let mut writer = Writer::new(sink, server_events);
+    let mut writer = Writer::new(sink, server_events, Responder::new(engine.clone(), &session, own_sender));
     let mut reader = Reader::new(engine, messages, session, reply_sender);
 
-    let inputs = reader.inputs();
+    let inputs = reader.inputs(own_inputs);
     let transcribing = async move { Ok::<_, Gone>(interview.run(inputs, event_sender).await) };
     let ended = futures::future::try_join(transcribing, writer.run(created, events, replies)).await;
 

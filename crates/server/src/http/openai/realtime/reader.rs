@@ -16,7 +16,7 @@ use futures::{
     stream::{self, BoxStream, SplitStream},
 };
 use serde_json::json;
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, task::Poll, time::Duration};
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
@@ -60,13 +60,19 @@ impl Reader {
         Self { engine, messages, state: State::Open, session, pending: VecDeque::new(), replies, held }
     }
 
-    /// The interview's inputs. The stream is cancel-safe: dropping a `next()` loses nothing.
-    pub fn inputs(&mut self) -> BoxStream<'_, vivad_engine::Result<Input>> {
+    /// The interview's inputs, with the server's `own` before the client's. The stream is cancel-safe: dropping a
+    /// `next()` loses nothing.
+    pub fn inputs(&mut self, mut own: mpsc::UnboundedReceiver<Input>) -> BoxStream<'_, vivad_engine::Result<Input>> {
         let inputs = stream::unfold(self, |reader| async move {
             let input = reader.next_input().await.transpose()?;
             Some((input, reader))
         });
-        inputs.fuse().boxed()
+        let mut inputs = inputs.fuse().boxed();
+        let merged = stream::poll_fn(move |context| match own.poll_recv(context) {
+            Poll::Ready(Some(input)) => Poll::Ready(Some(Ok(input))),
+            _ => inputs.poll_next_unpin(context),
+        });
+        merged.boxed()
     }
 
     pub fn has_closed(&self) -> bool {
@@ -95,7 +101,7 @@ impl Reader {
                 self.reply(Reply::ClientLeft).await;
                 return Ok(None);
             };
-            let reply = match command.and_then(|command| self.apply(command)) {
+            let reply = match command.and_then(|command| self.apply(command, &id)) {
                 Ok(reply) => reply,
                 Err(failure) => Some(Reply::Event(server_events::error(&failure, id))),
             };
@@ -142,7 +148,7 @@ impl Reader {
     }
 
     /// Queues the command's inputs. A command that is refused changes nothing.
-    fn apply(&mut self, command: Command) -> Result<Option<Reply>> {
+    fn apply(&mut self, command: Command, id: &Option<String>) -> Result<Option<Reply>> {
         match command {
             Command::Append(audio) => {
                 self.pending.push_back(Input::Audio(audio));
@@ -157,13 +163,14 @@ impl Reader {
                 Ok(Some(Reply::Event(json!({"type": "input_audio_buffer.cleared"}))))
             }
             Command::Update { session, dialect } => {
-                let session = self.session.updated(session, dialect)?;
+                let session = self.session.updated(session, dialect, &self.engine)?;
                 self.engine.front::<Speech>()?.settings(&session.speech)?;
                 self.pending.extend(session.changes_from(&self.session));
                 self.session = session;
                 let event = self.session.event(dialect, "updated");
-                Ok(Some(Reply::Updated { event, detects_turns: self.session.detects_turns() }))
+                Ok(Some(Reply::Updated { event, session: Box::new(self.session.clone()) }))
             }
+            Command::Conversation(command) => Ok(Some(Reply::Conversation(command, id.clone()))),
         }
     }
 

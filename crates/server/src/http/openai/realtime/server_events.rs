@@ -1,13 +1,13 @@
 //! An interview's events, as OpenAI's. Each answer is one conversation item.
 
-use super::session::Session;
+use super::session::{Detection, Session};
 use crate::http::{Failure, openai::losses};
 use serde_json::{Value, json};
-use vivad_engine::{EndReason, Event, Provenance, Transcript};
+use vivad_engine::{EndReason, Event, Provenance, Segment, Transcript};
 
 pub struct ServerEvents {
-    /// Whether turn detection is on. `speech_started` is sent only then.
-    pub detects_turns: bool,
+    /// The silence after which a sound has stopped, where a sound starts a turn before it is known to be words.
+    sound_ends_after_s: Option<f32>,
     session_id: u64,
     provenance: Value,
     /// Whether a `speech_started` still lacks its `speech_stopped`.
@@ -22,7 +22,7 @@ pub struct ServerEvents {
 impl ServerEvents {
     pub fn new(session: &Session, provenance: &Provenance) -> Self {
         Self {
-            detects_turns: session.detects_turns(),
+            sound_ends_after_s: sound_ends_after_s(session),
             session_id: session.id,
             provenance: json!(provenance),
             is_speaking: false,
@@ -32,27 +32,36 @@ impl ServerEvents {
         }
     }
 
-    pub fn of(&mut self, answer: u32, event: Event) -> Vec<Value> {
-        match event {
-            Event::SpeechStarted { time_s } if self.detects_turns => vec![self.speech_started(answer, time_s)],
+    pub fn update(&mut self, session: &Session) {
+        self.sound_ends_after_s = sound_ends_after_s(session);
+    }
+
+    /// `last_item_id` is that of the conversation's last item, where there is a conversation.
+    pub fn of(&mut self, answer: u32, event: &Event, last_item_id: Option<&str>) -> Vec<Value> {
+        match *event {
+            Event::SpeechStarted { time_s } if !self.is_speaking => vec![self.speech_started(answer, time_s)],
+            Event::SpeechStopped { time_s } => {
+                let stopped_s = self.sound_ends_after_s.map(|silence_s| time_s + silence_s);
+                Vec::from_iter(stopped_s.and_then(|time_s| self.speech_stopped(answer, time_s)))
+            }
             Event::Ended { reason: EndReason::StreamClosed | EndReason::ServerStopping, has_speech: false, .. } => {
                 self.skipped = Some(answer);
                 Vec::new()
             }
-            Event::Ended { time_s, .. } => self.ended(answer, time_s),
-            Event::Segment(segment) => vec![self.delta(answer, &segment.text)],
-            Event::Answer(ended) if ended.reason == EndReason::ModelFailed => vec![json!({
+            Event::Ended { time_s, .. } => self.ended(answer, time_s, last_item_id),
+            Event::Segment(ref segment) => vec![self.delta(answer, &segment.text)],
+            Event::Answer(ref ended) if ended.reason == EndReason::ModelFailed => vec![json!({
                 "type": "conversation.item.input_audio_transcription.failed",
                 "item_id": self.item_id(answer),
                 "content_index": 0,
                 "error": {"type": "server_error", "message": "the speech model failed"},
             })],
-            Event::Answer(ended) if self.skipped != Some(answer) => vec![self.completed(answer, &ended.transcript)],
+            Event::Answer(ref ended) if self.skipped != Some(answer) => vec![self.completed(answer, &ended.transcript)],
             _ => Vec::new(),
         }
     }
 
-    fn item_id(&self, answer: u32) -> String {
+    pub fn item_id(&self, answer: u32) -> String {
         format!("item_{:016x}_{answer}", self.session_id)
     }
 
@@ -65,21 +74,24 @@ impl ServerEvents {
         })
     }
 
-    fn ended(&mut self, answer: u32, time_s: f32) -> Vec<Value> {
-        let item_id = self.item_id(answer);
-        let previous = self.last_committed.replace(answer);
-        let previous_id = previous.map(|previous| self.item_id(previous));
-        let mut events = Vec::new();
-        if std::mem::take(&mut self.is_speaking) {
-            events.push(json!({
+    fn speech_stopped(&mut self, answer: u32, time_s: f32) -> Option<Value> {
+        std::mem::take(&mut self.is_speaking).then(|| {
+            json!({
                 "type": "input_audio_buffer.speech_stopped",
-                "item_id": item_id,
+                "item_id": self.item_id(answer),
                 "audio_end_ms": milliseconds(time_s),
-            }));
-        }
-        events
-            .push(json!({"type": "input_audio_buffer.committed", "item_id": item_id, "previous_item_id": previous_id}));
-        events
+            })
+        })
+    }
+
+    fn ended(&mut self, answer: u32, time_s: f32, last_item_id: Option<&str>) -> Vec<Value> {
+        let previous = self.last_committed.replace(answer).map(|previous| self.item_id(previous));
+        let committed = json!({
+            "type": "input_audio_buffer.committed",
+            "item_id": self.item_id(answer),
+            "previous_item_id": last_item_id.or(previous.as_deref()),
+        });
+        self.speech_stopped(answer, time_s).into_iter().chain([committed]).collect()
     }
 
     fn delta(&mut self, answer: u32, text: &str) -> Value {
@@ -103,10 +115,19 @@ impl ServerEvents {
             "provenance": self.provenance,
         });
         losses::add_to(&mut event, transcript);
+        let background = |one: &Segment| json!({"start": losses::rounded(one.time_s.start), "end": losses::rounded(one.time_s.end), "text": one.text});
+        event["background"] = transcript.background.iter().map(background).collect();
         if !transcript.language.is_empty() {
             event["languages"] = json!([{"code": transcript.language}]);
         }
         event
+    }
+}
+
+fn sound_ends_after_s(session: &Session) -> Option<f32> {
+    match session.detection {
+        Some(Detection::Server { silence_ms }) if !session.needs_words() => Some(silence_ms as f32 / 1000.0),
+        _ => None,
     }
 }
 

@@ -1,9 +1,10 @@
 //! A session's settings, as `session.update` changes them and `session.updated` shows them.
 
+use super::reply_settings::ReplySettings;
 use crate::http::{Result, fields::Fields, openai::language_among};
 use serde_json::{Value, json};
 use std::time::Duration;
-use vivad_engine::{AudioFormat, Input, InterviewOptions, Pcm, SampleType, SpeechOptions};
+use vivad_engine::{AudioFormat, Engine, Input, InterviewOptions, Pcm, SampleType, SpeechOptions, Waits};
 
 const DEFAULT_RATE: u32 = 24_000;
 /// The PCM sample rates that vivad accepts. OpenAI accepts only the default.
@@ -67,6 +68,30 @@ impl Format {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Detection {
+    Server { silence_ms: u32 },
+    Semantic { eagerness: &'static str },
+}
+
+impl Detection {
+    const USUAL: Self = Self::Server { silence_ms: DEFAULT_SILENCE_MS };
+
+    fn waits(self) -> Waits {
+        let scaled = |factor: f64| Waits {
+            finished: Waits::USUAL.finished.mul_f64(factor),
+            unfinished: Waits::USUAL.unfinished.mul_f64(factor),
+            no_speech: None,
+        };
+        match self {
+            Self::Server { silence_ms } => Waits::always(Duration::from_millis(silence_ms.into())),
+            Self::Semantic { eagerness: "low" } => scaled(2.0),
+            Self::Semantic { eagerness: "high" } => scaled(0.5),
+            Self::Semantic { .. } => scaled(1.0),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Session {
     pub id: u64,
@@ -74,39 +99,44 @@ pub struct Session {
     format: Format,
     /// The client's name for the model, which is only shown back.
     model: Option<String>,
-    /// `None` if turn detection is off.
-    silence_ms: Option<u32>,
+    pub detection: Option<Detection>,
+    /// `None` for a session that only transcribes.
+    pub replies: Option<ReplySettings>,
+    pub creates_responses: bool,
+    pub interrupts_responses: bool,
     /// Whether the client has ever set `turn_detection`.
     has_chosen_turns: bool,
 }
 
 impl Session {
-    pub fn new() -> Self {
+    pub fn new(replies: Option<ReplySettings>) -> Self {
         Self {
             id: rand::random(),
             speech: SpeechOptions::default(),
             format: Format::Pcm { rate: DEFAULT_RATE },
             model: None,
-            silence_ms: Some(DEFAULT_SILENCE_MS),
+            detection: Some(Detection::USUAL),
+            replies,
+            creates_responses: true,
+            interrupts_responses: true,
             has_chosen_turns: false,
         }
     }
 
-    pub fn detects_turns(&self) -> bool {
-        self.silence_ms.is_some()
-    }
-
-    fn end_silence(&self) -> Option<Duration> {
-        self.silence_ms.map(|ms| Duration::from_millis(ms.into()))
+    /// Whether `speech_started` waits for words. A cough would otherwise interrupt a response, or start a turn that
+    /// never ends.
+    pub fn needs_words(&self) -> bool {
+        self.replies.is_some() || matches!(self.detection, Some(Detection::Semantic { .. }))
     }
 
     pub fn interview_options(&self) -> InterviewOptions {
         InterviewOptions {
             format: self.format.audio_format(),
             speech: self.speech.clone(),
-            end_silence: self.end_silence(),
+            waits: self.detection.map(Detection::waits),
+            needs_words: self.needs_words(),
             voice_events: true,
-            without_replies: true,
+            without_replies: self.replies.is_none(),
             ..InterviewOptions::default()
         }
     }
@@ -117,29 +147,35 @@ impl Session {
         if self.format != old.format {
             inputs.push(Input::Format(self.format.audio_format()));
         }
-        inputs.push(Input::EndSilence(self.end_silence()));
+        inputs.push(Input::Waits { waits: self.detection.map(Detection::waits), needs_words: self.needs_words() });
         inputs.push(Input::Options(self.speech.clone()));
         inputs
     }
 
     /// The session after an update. A field that is left out keeps its value.
-    pub fn updated(&self, fields: Fields, dialect: Dialect) -> Result<Self> {
+    pub fn updated(&self, fields: Fields, dialect: Dialect, engine: &Engine) -> Result<Self> {
         let mut session = self.clone();
         match dialect {
-            Dialect::Current => session.read_current(fields)?,
+            Dialect::Current => session.read_current(fields, engine)?,
             Dialect::Beta => session.read_beta(fields)?,
         }
-        if !session.has_chosen_turns {
+        if !session.has_chosen_turns && session.replies.is_none() {
             let model = session.model.as_deref().unwrap_or_default();
             let has_turns = !MODELS_WITHOUT_TURNS.iter().any(|name| model.starts_with(*name));
-            session.silence_ms = has_turns.then_some(DEFAULT_SILENCE_MS);
+            session.detection = has_turns.then_some(Detection::USUAL);
         }
         Ok(session)
     }
 
-    fn read_current(&mut self, mut fields: Fields) -> Result<()> {
-        fields.one_of("type", &["transcription"])?;
+    fn read_current(&mut self, mut fields: Fields, engine: &Engine) -> Result<()> {
+        fields.one_of("type", &[if self.replies.is_some() { "realtime" } else { "transcription" }])?;
         let mut audio = fields.object("audio")?;
+        if let Some(replies) = &mut self.replies {
+            replies.read(&mut fields, engine)?;
+            // Frameworks name a voice even for text.
+            audio.value("output");
+            fields.value("tracing");
+        }
         let mut input = audio.object("input")?;
         if !input.peek("format").is_null() {
             self.format = Format::read(input.object("format")?)?;
@@ -148,7 +184,7 @@ impl Session {
         self.read_turn_detection(&mut input)?;
         input.finish("noise_reduction", &Value::Null)?;
         audio.finish("", &Value::Null)?;
-        fields.finish("id object", &Value::Null)
+        fields.finish("id object", &json!({"truncation": "disabled"}))
     }
 
     fn read_beta(&mut self, mut fields: Fields) -> Result<()> {
@@ -189,21 +225,37 @@ impl Session {
         }
         self.has_chosen_turns = true;
         if parent.peek("turn_detection").is_null() {
-            self.silence_ms = None;
+            self.detection = None;
             return Ok(());
         }
         let mut fields = parent.object("turn_detection")?;
-        fields.one_of("type", &["server_vad"])?;
-        let silence_ms = fields.optional::<u32>("silence_duration_ms")?.or(self.silence_ms);
-        self.silence_ms = Some(silence_ms.unwrap_or(DEFAULT_SILENCE_MS).max(MIN_SILENCE_MS));
-        fields.finish("threshold prefix_padding_ms create_response interrupt_response", &Value::Null)
+        self.detection = Some(if fields.one_of("type", &["server_vad", "semantic_vad"])? == "semantic_vad" {
+            Detection::Semantic { eagerness: fields.one_of("eagerness", &["auto", "low", "medium", "high"])? }
+        } else {
+            let before_ms = match self.detection {
+                Some(Detection::Server { silence_ms }) => silence_ms,
+                _ => DEFAULT_SILENCE_MS,
+            };
+            let silence_ms = fields.optional::<u32>("silence_duration_ms")?.unwrap_or(before_ms);
+            Detection::Server { silence_ms: silence_ms.max(MIN_SILENCE_MS) }
+        });
+        self.creates_responses = fields.optional("create_response")?.unwrap_or(self.creates_responses);
+        self.interrupts_responses = fields.optional("interrupt_response")?.unwrap_or(self.interrupts_responses);
+        fields.finish("threshold prefix_padding_ms", &Value::Null)
     }
 
     /// `verb` is `created` or `updated`.
     pub fn event(&self, dialect: Dialect, verb: &str) -> Value {
         let id = format!("sess_{:016x}", self.id);
         let format = self.format.show(dialect);
-        let turn_detection = self.silence_ms.map(|ms| json!({"type": "server_vad", "silence_duration_ms": ms}));
+        let mut turn_detection = self.detection.map(|detection| match detection {
+            Detection::Server { silence_ms } => json!({"type": "server_vad", "silence_duration_ms": silence_ms}),
+            Detection::Semantic { eagerness } => json!({"type": "semantic_vad", "eagerness": eagerness}),
+        });
+        if let Some(shown) = turn_detection.as_mut().filter(|_| self.replies.is_some()) {
+            shown["create_response"] = json!(self.creates_responses);
+            shown["interrupt_response"] = json!(self.interrupts_responses);
+        }
         let transcription = json!({
             "model": self.model,
             "language": self.speech.language,
@@ -213,12 +265,15 @@ impl Session {
         match dialect {
             Dialect::Current => {
                 let input = json!({"format": format, "transcription": transcription, "turn_detection": turn_detection});
-                let session = json!({
-                    "id": id,
-                    "object": "realtime.transcription_session",
-                    "type": "transcription",
-                    "audio": {"input": input},
-                });
+                let mut session = Value::from(self.replies.clone().map(|replies| replies.shown).unwrap_or_default());
+                let [object, kind] = match self.replies {
+                    Some(_) => ["realtime.session", "realtime"],
+                    None => ["realtime.transcription_session", "transcription"],
+                };
+                session["id"] = json!(id);
+                session["object"] = json!(object);
+                session["type"] = json!(kind);
+                session["audio"] = json!({"input": input});
                 json!({"type": format!("session.{verb}"), "session": session})
             }
             Dialect::Beta => {

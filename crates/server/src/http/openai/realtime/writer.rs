@@ -1,6 +1,11 @@
 //! Writes to the socket: the interview's events, the replies to the client's, and the close frame.
 
-use super::server_events::{self, ServerEvents};
+use super::{
+    client_events::ConversationCommand,
+    responder::Responder,
+    server_events::{self, ServerEvents},
+    session::Session,
+};
 use crate::http::Failure;
 use axum::{
     extract::ws::{CloseFrame, Message, WebSocket, close_code},
@@ -10,7 +15,7 @@ use futures::{SinkExt, stream::SplitSink};
 use serde_json::Value;
 use std::time::Duration;
 use tokio::{sync::mpsc, time::timeout};
-use vivad_engine::Report;
+use vivad_engine::{ReplyEvent, Report};
 
 /// A client that takes no message for this long is cut off.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,7 +25,12 @@ const MAX_REASON_BYTES: usize = 123;
 /// What the reader passes to the writer.
 pub enum Reply {
     Event(Value),
-    Updated { event: Value, detects_turns: bool },
+    Updated {
+        event: Value,
+        session: Box<Session>,
+    },
+    /// With the id of the client's event.
+    Conversation(ConversationCommand, Option<String>),
     ClientLeft,
 }
 
@@ -33,11 +43,12 @@ pub enum Gone {
 pub struct Writer {
     sink: SplitSink<WebSocket, Message>,
     server_events: ServerEvents,
+    responder: Option<Responder>,
 }
 
 impl Writer {
-    pub fn new(sink: SplitSink<WebSocket, Message>, server_events: ServerEvents) -> Self {
-        Self { sink, server_events }
+    pub fn new(sink: SplitSink<WebSocket, Message>, server_events: ServerEvents, responder: Option<Responder>) -> Self {
+        Self { sink, server_events, responder }
     }
 
     /// Returns when the interview has ended and its last event is sent.
@@ -53,22 +64,45 @@ impl Writer {
                 // The events of earlier inputs go before a reply.
                 biased;
                 event = events.recv() => match event {
-                    Some(report) => self.server_events.of(report.answer_index, report.event),
+                    Some(report) => self.follow(report),
                     None => return Ok(()),
                 },
                 Some(reply) = replies.recv() => match reply {
                     Reply::Event(event) => vec![event],
-                    Reply::Updated { event, detects_turns } => {
-                        self.server_events.detects_turns = detects_turns;
+                    Reply::Updated { event, session } => {
+                        self.server_events.update(&session);
+                        if let Some(responder) = &mut self.responder {
+                            responder.update(*session);
+                        }
                         vec![event]
+                    }
+                    Reply::Conversation(command, id) => {
+                        self.obey(command).unwrap_or_else(|failure| vec![server_events::error(&failure, id)])
                     }
                     Reply::ClientLeft => return Err(Gone::Left),
                 },
+                Some(event) = next_event(&mut self.responder) => {
+                    self.responder.as_mut().map(|responder| responder.write(event)).unwrap_or_default()
+                }
             };
             for event in outgoing {
                 self.send_event(event).await?;
             }
         }
+    }
+
+    fn follow(&mut self, Report { answer_index, event, .. }: Report) -> Vec<Value> {
+        let last_item_id = self.responder.as_ref().and_then(Responder::last_item_id);
+        let mut events = self.server_events.of(answer_index, &event, last_item_id);
+        if let Some(responder) = &mut self.responder {
+            events.extend(responder.follow(answer_index, &self.server_events.item_id(answer_index), event));
+        }
+        events
+    }
+
+    fn obey(&mut self, command: ConversationCommand) -> Result<Vec<Value>, Failure> {
+        let complaint = "needs a `realtime` session; connect without `intent=transcription`";
+        self.responder.as_mut().ok_or_else(|| Failure::of_field("type".into(), complaint))?.obey(command)
     }
 
     /// Closes the socket for a failure. LiveKit gives up after an `error` event but reconnects after a bare close, so a
@@ -99,4 +133,8 @@ impl Writer {
         let sent = timeout(TIMEOUT, self.sink.send(message)).await.map_err(|_| Gone::Stalled)?;
         sent.map_err(|_| Gone::Left)
     }
+}
+
+async fn next_event(responder: &mut Option<Responder>) -> Option<ReplyEvent> {
+    Some(responder.as_mut()?.next_event().await)
 }

@@ -85,7 +85,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
 }
 
 /// Clients send output items back as they got them, so an item's other fields are ignored.
-fn add_item(messages: &mut Vec<Message>, mut item: Fields) -> Result<()> {
+pub(super) fn add_item(messages: &mut Vec<Message>, mut item: Fields) -> Result<()> {
     item.refuse_misspelt("type role content name arguments call_id output")?;
     match item.one_of("type", &["message", "function_call", "function_call_output", "reasoning", "item_reference"])? {
         "message" => {

@@ -1,5 +1,7 @@
 //! One run of a scenario: the events arrive, the host works on them, and the device takes one step at a time.
 
+mod hands_free;
+
 use super::{
     Report, Scenario, percentile,
     traffic::{self, Event},
@@ -28,6 +30,9 @@ struct Speech {
     /// The decode steps that are left. A settled segment's last is the pass for word times.
     steps: usize,
     needs_retry: bool,
+    /// If not, it is the speech before a hands-free answer's pause.
+    is_settled: bool,
+    is_awaited: bool,
 }
 
 enum Job {
@@ -52,6 +57,7 @@ pub(super) struct Run {
     preparing: Vec<(f64, Prepared)>,
     /// The job of each answer's latest draft transcript.
     speculation: HashMap<usize, JobId>,
+    pauses: HashMap<usize, hands_free::Pause>,
     /// The answers that have ended and wait for their transcript or their frames.
     ended_ms: BTreeMap<usize, f64>,
     waits: Vec<f64>,
@@ -76,6 +82,7 @@ impl Run {
             next_job: 0,
             preparing: Vec::new(),
             speculation: HashMap::new(),
+            pauses: HashMap::new(),
             ended_ms: BTreeMap::new(),
             waits: Vec::new(),
             segments: 0,
@@ -86,7 +93,7 @@ impl Run {
         run.work_through(traffic::events(&scenario, admitted));
         run.waits.sort_by(f64::total_cmp);
         Report {
-            turns: run.turns.map(|turns| turns.report(run.now)),
+            turns: run.turns.map(|turns| turns.report(run.now, scenario.is_hands_free)),
             answers: run.waits.len(),
             unanswered: run.ended_ms.len(),
             wait_p50_ms: percentile(&run.waits, 0.5),
@@ -180,13 +187,18 @@ impl Run {
         let window_s = fitted_window_s(seconds).max(if fitted { 0 } else { self.scenario.shortest_window_s });
         self.segments += usize::from(answer.is_some());
         let needs_retry = answer.is_some() && self.segments.is_multiple_of(self.scenario.host.segments_for_a_retry);
-        self.prepare_speech(at, Speech { answer, seconds, window_s, steps: 0, needs_retry })
+        self.next_job += 1;
+        self.prepare_speech(
+            at,
+            self.next_job,
+            Speech { answer, seconds, window_s, steps: 0, needs_retry, is_settled: true, is_awaited: false },
+        )
     }
 
-    fn prepare_speech(&mut self, at: f64, speech: Speech) -> JobId {
+    fn prepare_speech(&mut self, at: f64, job: JobId, speech: Speech) -> JobId {
         // One decode step may detect the language, and one gives the end-of-text token.
         let steps = (speech.seconds * TOKENS_PER_SECOND) as usize + 2 + usize::from(speech.answer.is_some());
-        let job = self.add(Job::Speech(Speech { steps, ..speech }));
+        self.jobs.insert(job, Job::Speech(Speech { steps, ..speech }));
         self.preparing.push((at + self.scenario.host.mel_ms * speech.seconds, Prepared::Mel(job)));
         job
     }
@@ -233,12 +245,14 @@ impl Run {
                 }
             }
             Event::Segment(seconds) => drop(self.add_speech(at, Some(answer), seconds, false)),
+            Event::HandsFree(event) => self.take_turn_event(at, answer, event),
             Event::End => {
                 self.ended_ms.insert(answer, at);
                 for (&id, job) in self.jobs.iter().filter(|(_, job)| job.answer() == Some(answer)) {
                     let need = if matches!(job, Job::Frame { .. }) { Need::Frame } else { Need::Segment };
                     self.scheduler.set_priority(id, need.priority(Stage::Ended));
                 }
+                self.deliver();
             }
         }
     }
@@ -251,7 +265,7 @@ impl Run {
                 (at, Prepared::Transcript(job)) => self.take_transcript(at, job),
                 (_, Prepared::Reply { answer, ended_ms }) => {
                     if let Some(turns) = &mut self.turns {
-                        turns.start_reply(answer, ended_ms, &mut self.scheduler);
+                        turns.start_reply(answer, ended_ms, self.now, &mut self.scheduler);
                     }
                 }
             }
@@ -261,7 +275,9 @@ impl Run {
     fn submit_speech(&mut self, job: JobId) {
         let Some(Job::Speech(speech)) = self.jobs.get(&job) else { return };
         let priority = match speech.answer {
+            _ if speech.is_awaited => Need::Segment.priority(Stage::Ended),
             Some(answer) if self.ended_ms.contains_key(&answer) => Need::Segment.priority(Stage::Ended),
+            Some(_) if !speech.is_settled => Need::Pause.priority(Stage::Open),
             Some(_) => Need::Segment.priority(Stage::Open),
             None => Need::Provisional.priority(Stage::Open),
         };
@@ -272,20 +288,27 @@ impl Run {
     fn take_transcript(&mut self, at: f64, job: JobId) {
         let Some(Job::Speech(speech @ Speech { answer: Some(answer), .. })) = self.jobs.remove(&job) else { return };
         if speech.needs_retry {
-            self.prepare_speech(at, Speech { needs_retry: false, ..speech });
+            self.prepare_speech(at, job, Speech { needs_retry: false, ..speech });
             return;
         }
-        let ended_ms = self.ended_ms.get(&answer).copied();
-        let is_last = !self.jobs.values().any(|job| matches!(job, Job::Speech(other) if other.answer == Some(answer)));
-        if let Some(turns) = &mut self.turns {
-            turns.add_segment(answer, speech.seconds, ended_ms.is_none(), &mut self.scheduler);
-            if is_last && let Some(ended_ms) = ended_ms {
-                let [fixed_ms, thousand_ms] = self.scenario.host.reply_ms;
-                let preparing_ms = fixed_ms + thousand_ms * turns.prompt_tokens(answer) as f64 / 1000.0;
-                self.preparing.push((at + preparing_ms, Prepared::Reply { answer, ended_ms }));
-            }
+        let goes_on = !self.ended_ms.contains_key(&answer);
+        if let Some(turns) = self.turns.as_mut().filter(|_| speech.is_settled) {
+            turns.add_segment(answer, speech.seconds, goes_on, &mut self.scheduler);
         }
+        self.prepare_reply(at, answer);
         self.deliver();
+    }
+
+    /// Does nothing while some of the answer's speech is still being transcribed.
+    fn prepare_reply(&mut self, at: f64, answer: usize) {
+        let has_speech =
+            self.jobs.values().any(|job| matches!(job, Job::Speech(speech) if speech.answer == Some(answer)));
+        let Some(turns) = self.turns.as_ref().filter(|_| !has_speech) else { return };
+        let Some(&ended_ms) = self.ended_ms.get(&answer) else { return self.guess_the_end(answer) };
+        let [fixed_ms, thousand_ms] = self.scenario.host.reply_ms;
+        let preparing_ms = fixed_ms + thousand_ms * turns.prompt_tokens(answer) as f64 / 1000.0;
+        let ready_at = if turns.has_reply(answer) { at } else { at + preparing_ms };
+        self.preparing.push((ready_at, Prepared::Reply { answer, ended_ms }));
     }
 
     fn drop_stale_frames(&mut self) {

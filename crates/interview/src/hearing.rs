@@ -1,0 +1,302 @@
+//! Cuts an interview's samples into segments, starts their transcription, and sets aside what is not the speaker's.
+
+use crate::{
+    demand::Permit,
+    rate_limiter::RateLimiter,
+    tail::{Tail, Transcription},
+};
+use futures::{FutureExt, future::select_all};
+use std::{ops::Range, sync::Arc};
+use vivad_media::{self as media, Foreground, Levels, SAMPLE_RATE, Segmenters, seconds};
+use vivad_roles::{Rejected, SEGMENT_BYTES, Segment, Settings, Speech};
+use vivad_runtime::{Reservation, Result, Urgency};
+use vivad_scheduler::policy::{Need, Stage};
+
+/// Background is gathered up to this many samples, so that it takes few of Whisper's windows.
+const LONGEST_BACKGROUND: usize = 28 * SAMPLE_RATE;
+
+/// A segment whose text will not change.
+pub struct Settled {
+    pub transcription: Transcription,
+    pub urgency: Urgency,
+    pub shows_words: bool,
+    pub is_background: bool,
+}
+
+/// What has been taken out of the speaker's audio, and needs no more work.
+#[derive(Default)]
+pub struct Aside {
+    pub rejected: Vec<Rejected>,
+    pub background: Vec<Segment>,
+}
+
+#[derive(Default)]
+struct Channel {
+    tail: Tail,
+    foreground: Foreground,
+    /// Not transcribed yet.
+    background: Option<media::Segment>,
+}
+
+pub struct Hearing {
+    pub speech: Arc<Speech>,
+    pub settings: Settings,
+    pub rate_limiter: RateLimiter,
+    pub permit: Permit,
+    /// While a reply may be requested, word times are computed even if the caller does not want them, so that citations
+    /// have times.
+    pub may_reply: bool,
+    /// `Open`, except while an answer is being ended within its rate limit.
+    pub stage: Stage,
+    /// Not handed to the reporter yet.
+    pub settled: Vec<Settled>,
+    pub aside: Aside,
+    segmenters: Segmenters,
+    /// The memory plan counts the first, and `more_channels` reserves the others.
+    channels: Vec<Channel>,
+    more_channels: Reservation,
+    /// Those of the open answer's segments that were settled within the rate limit.
+    live_segments: Vec<Urgency>,
+}
+
+impl Hearing {
+    pub fn new(speech: Arc<Speech>, settings: Settings, permit: Permit, start: usize, levels: &[Levels]) -> Self {
+        let channel =
+            |levels: &Levels| Channel { foreground: Foreground::restored(*levels, start), ..Channel::default() };
+        let mut channels: Vec<_> = levels.iter().map(channel).collect();
+        channels.resize_with(channels.len().max(1), Channel::default);
+        Self {
+            more_channels: speech.inbox.runtime.host_memory.live().empty_reservation(),
+            speech,
+            settings,
+            rate_limiter: RateLimiter::new(),
+            permit,
+            may_reply: false,
+            stage: Stage::Open,
+            settled: Vec::new(),
+            aside: Aside::default(),
+            segmenters: Segmenters::starting_at(start),
+            channels,
+            live_segments: Vec::new(),
+        }
+    }
+
+    /// The stream's position, in samples.
+    pub fn position(&self) -> usize {
+        self.segmenters.position()
+    }
+
+    /// Where the last sound that may be speech ended, if the open answer has any.
+    pub fn last_speech(&self) -> Option<usize> {
+        self.segmenters.silence().map(|silence| self.position() - silence)
+    }
+
+    /// The samples of unsettled speech from this position on that are taken for the speaker's.
+    pub fn own_voice(&self, from: usize) -> usize {
+        let channels = self.segmenters.channels().iter().zip(&self.channels);
+        channels.map(|(segmenter, channel)| segmenter.voiced(from..channel.foreground.judged_until())).sum()
+    }
+
+    pub fn has_set_anything_aside(&self) -> bool {
+        !(self.aside.rejected.is_empty() && self.aside.background.is_empty())
+            || self.channels.iter().any(|channel| channel.background.is_some())
+    }
+
+    pub fn levels(&self) -> Vec<Levels> {
+        self.channels.iter().map(|channel| channel.foreground.levels()).collect()
+    }
+
+    pub fn take_dropouts(&mut self) -> Vec<Range<usize>> {
+        self.segmenters.take_dropouts()
+    }
+
+    fn transcription_settings(&self) -> Settings {
+        let mut settings = self.settings.clone();
+        settings.word_times |= self.may_reply && self.speech.abilities.has_word_times;
+        settings
+    }
+
+    /// Speech that has already arrived is settled and transcribed with the old settings.
+    pub fn change_settings(&mut self, settings: Settings) {
+        if settings != self.settings {
+            let segments = self.segmenters.cut();
+            self.settle(segments);
+        }
+        self.settings = settings;
+    }
+
+    pub fn push(&mut self, channels: &[&[f32]]) -> Result<()> {
+        if channels.len() > self.segmenters.channels().len() {
+            self.more_channels.grow_to(((channels.len() - 1) * 2 * SEGMENT_BYTES) as u64)?;
+            self.channels.resize_with(self.channels.len().max(channels.len()), Channel::default);
+        }
+        self.permit.count_audio(seconds(channels[0].len()));
+        let segments = self.segmenters.push(channels);
+        self.settle(segments);
+        Ok(())
+    }
+
+    /// Starts any provisional text that is due for the unsettled speech.
+    pub fn look_ahead(&mut self, partials: bool, at_a_pause: Need) {
+        let settings = self.transcription_settings();
+        for (channel, segmenter) in self.channels.iter_mut().zip(self.segmenters.channels()) {
+            channel.tail.look_ahead(&self.speech, segmenter, &settings, partials, at_a_pause);
+        }
+    }
+
+    /// Waits for the next provisional text, and gives it with its channel.
+    pub async fn next_text(&mut self) -> (Option<String>, usize) {
+        let (text, channel, _) = select_all(self.channels.iter_mut().map(|one| one.tail.next_text().boxed())).await;
+        (text, channel)
+    }
+
+    /// The segments that the unsettled speech would give if it were settled now, where those are known.
+    pub fn final_tails(&self) -> Option<Vec<Segment>> {
+        let mut segments = Vec::new();
+        for (channel, segmenter) in self.channels.iter().zip(self.segmenters.channels()) {
+            if let Some(range) = segmenter.tail_range() {
+                segments.extend_from_slice(&channel.tail.final_text(&range)?.segments);
+            }
+        }
+        Some(segments)
+    }
+
+    fn settle(&mut self, segments: Vec<media::Segment>) {
+        for segment in segments {
+            let channel = segment.channel;
+            self.channels[channel].foreground.remember(&segment);
+            let mut tail = std::mem::take(&mut self.channels[channel].tail);
+            self.add_settled(&mut tail, segment, false);
+        }
+    }
+
+    fn add_settled(&mut self, tail: &mut Tail, segment: media::Segment, is_background: bool) {
+        let cost_s = if is_background { 0.0 } else { seconds(segment.samples.len()) / self.channels.len() as f32 };
+        let stage = self.rate_limiter.serve(cost_s, self.stage);
+        let (transcription, urgency) = self.transcribe(tail, segment, stage);
+        if stage == Stage::Open {
+            self.live_segments.push(urgency.clone());
+        }
+        self.settled.push(Settled { transcription, urgency, shows_words: self.settings.word_times, is_background });
+    }
+
+    fn transcribe(&self, tail: &mut Tail, segment: media::Segment, stage: Stage) -> (Transcription, Urgency) {
+        let (transcription, urgency, is_new) =
+            tail.transcribe(&self.speech, segment, &self.transcription_settings(), stage);
+        if is_new {
+            self.permit.count_window();
+        }
+        (transcription, urgency)
+    }
+
+    /// Somebody now waits for the open answer's text. Gives the stage at which that is served.
+    pub fn hurry(&mut self) -> Stage {
+        let stage = self.rate_limiter.serve(0.0, Stage::Ended);
+        if stage == Stage::Ended {
+            self.live_segments.drain(..).for_each(|urgency| urgency.set(Need::Segment.priority(stage)));
+        }
+        stage
+    }
+
+    /// Transcribes the unsettled speech of each channel that has any, and leaves it unsettled.
+    pub fn transcribe_tails(&mut self) -> Vec<Transcription> {
+        let stage = self.hurry();
+        let segments: Vec<_> = self.segmenters.channels().iter().filter_map(media::Segmenter::tail).collect();
+        let mut transcriptions = Vec::new();
+        for segment in segments {
+            let channel = segment.channel;
+            let mut tail = std::mem::take(&mut self.channels[channel].tail);
+            transcriptions.push(self.transcribe(&mut tail, segment, stage).0);
+            self.channels[channel].tail = tail;
+        }
+        transcriptions
+    }
+
+    /// Lists the unsettled speech apart, as far as [`Self::transcribe_tails`] has read it.
+    pub fn set_tails_aside(&mut self) {
+        for index in 0..self.segmenters.channels().len() {
+            let segmenter = self.segmenters.channel_mut(index);
+            let tail = &mut self.channels[index].tail;
+            let Some(heard) = segmenter.tail_range().and_then(|range| tail.final_text(&range)).cloned() else {
+                continue;
+            };
+            self.aside.rejected.extend(heard.rejected);
+            self.aside.background.extend(heard.segments.into_iter().map(|one| Segment { words: Vec::new(), ..one }));
+            segmenter.drop_tail();
+            *tail = Tail::default();
+        }
+    }
+
+    /// Sets aside the background, and any quiet sound that goes on and gives no words. With `is_over`, nothing is left
+    /// to be judged later.
+    pub async fn sort_sounds(&mut self, is_over: bool) {
+        for index in 0..self.segmenters.channels().len() {
+            loop {
+                let segmenter = &self.segmenters.channels()[index];
+                let is_over = is_over || segmenter.is_about_to_settle();
+                let Some(stretch) = self.channels[index].foreground.next_stretch(segmenter, is_over) else { break };
+                if !stretch.is_background && self.may_have_words(segmenter.part(&stretch.samples)).await {
+                    continue;
+                }
+                let channel = &mut self.channels[index];
+                channel.tail.forget_from(stretch.samples.start);
+                match channel.foreground.set_aside(&stretch, self.segmenters.channel_mut(index)) {
+                    Some(sound) if stretch.is_background => self.add_background(sound),
+                    Some(sound) => self.reject(&sound),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    async fn may_have_words(&mut self, sound: Option<media::Segment>) -> bool {
+        let Some(sound) = sound else { return true };
+        let stage = self.rate_limiter.serve(0.0, Stage::Open);
+        let (transcription, _) = self.transcribe(&mut Tail::default(), sound, stage);
+        !transcription.await.is_ok_and(|heard| heard.segments.is_empty())
+    }
+
+    fn reject(&mut self, sound: &media::Segment) {
+        let time_s = seconds(sound.speech().start)..seconds(sound.speech().end);
+        let goes_on = |last: &&mut Rejected| last.channel == sound.channel && time_s.start - last.time_s.end < 1.0;
+        match self.aside.rejected.last_mut().filter(goes_on) {
+            Some(last) => last.time_s.end = time_s.end,
+            None => self.aside.rejected.push(Rejected { channel: sound.channel, time_s }),
+        }
+    }
+
+    fn add_background(&mut self, sound: media::Segment) {
+        let gathered = &mut self.channels[sound.channel].background;
+        let fits = |earlier: &media::Segment| {
+            earlier.start <= sound.start && sound.range().end - earlier.start <= LONGEST_BACKGROUND
+        };
+        let full = gathered.take_if(|earlier| !fits(earlier));
+        *gathered = Some(match gathered.take() {
+            Some(earlier) => earlier.joined(&sound),
+            None => sound,
+        });
+        if let Some(full) = full {
+            self.add_settled(&mut Tail::default(), full, true);
+        }
+    }
+
+    /// Drops the unsettled speech.
+    pub fn clear(&mut self) {
+        self.segmenters.finish();
+        self.channels.iter_mut().for_each(|channel| channel.tail = Tail::default());
+    }
+
+    /// Settles all that is left of an answer. One that `can_reopen` keeps its last pause, where a word may have begun.
+    pub fn finish(&mut self, stage: Stage, can_reopen: bool) {
+        self.stage = if stage == Stage::Ended { stage } else { Stage::Open };
+        let tails = if can_reopen { self.segmenters.finish_before_the_pause() } else { self.segmenters.finish() };
+        self.settle(tails);
+        for index in 0..self.channels.len() {
+            if let Some(background) = self.channels[index].background.take() {
+                self.add_settled(&mut Tail::default(), background, true);
+            }
+        }
+        self.live_segments.clear();
+        self.stage = Stage::Open;
+    }
+}

@@ -1,0 +1,79 @@
+//! What the open part has said, as far as that decides when it ends.
+
+use crate::{audio::samples, hearing::Hearing, sentence, tail::Transcription};
+use vivad_roles::Segment;
+
+#[derive(Clone, Copy)]
+pub struct Words {
+    /// From the start of the first to the end of the last, in samples.
+    pub start: usize,
+    pub end: usize,
+    pub letters: usize,
+    pub is_finished: bool,
+    pub is_backchannel: bool,
+}
+
+impl Words {
+    fn of(segment: &Segment) -> Self {
+        let end_s = segment.intervals_s.last().map_or(segment.time_s.end, |last| last.end);
+        Self {
+            start: samples(segment.words.first().map_or(segment.time_s.start, |first| first.time_s.start).into()),
+            end: samples(end_s.into()),
+            letters: segment.text.chars().filter(|c| c.is_alphanumeric()).count(),
+            is_finished: sentence::is_finished(&segment.text),
+            is_backchannel: sentence::is_backchannel(&segment.text),
+        }
+    }
+
+    /// Stands for words whose text is not known.
+    pub fn unknown(at: usize) -> Self {
+        Self { start: at, end: at, letters: 0, is_finished: false, is_backchannel: false }
+    }
+
+    fn and(self, other: Self) -> Self {
+        Self {
+            start: self.start.min(other.start),
+            letters: self.letters + other.letters,
+            is_backchannel: self.is_backchannel && other.is_backchannel,
+            ..if other.end >= self.end { other } else { self }
+        }
+    }
+}
+
+/// Reads the open part's transcriptions.
+#[derive(Default)]
+pub struct WordReader {
+    settled: Option<Words>,
+    unread: Vec<Transcription>,
+}
+
+impl WordReader {
+    /// Takes note of the segments that are about to be handed on.
+    pub fn note_settled(&mut self, hearing: &Hearing) {
+        self.unread.extend(own_settled(hearing));
+    }
+
+    /// Waits for the text of all the part's speech.
+    pub async fn read(&mut self, hearing: &mut Hearing) -> Option<Words> {
+        let tails = hearing.transcribe_tails();
+        let position = hearing.position();
+        self.settled = add(self.settled, std::mem::take(&mut self.unread), position).await;
+        add(self.settled, own_settled(hearing).chain(tails).collect(), position).await
+    }
+}
+
+fn own_settled(hearing: &Hearing) -> impl Iterator<Item = Transcription> {
+    hearing.settled.iter().filter(|settled| !settled.is_background).map(|settled| settled.transcription.clone())
+}
+
+/// Where the model fails, the sound counts as words, so that the answer ends and the reporter meets the failure.
+async fn add(mut words: Option<Words>, transcriptions: Vec<Transcription>, position: usize) -> Option<Words> {
+    for transcription in transcriptions {
+        let more = match transcription.await {
+            Ok(heard) => heard.segments.iter().map(Words::of).collect(),
+            Err(_) => vec![Words::unknown(position)],
+        };
+        words = words.into_iter().chain(more).reduce(Words::and);
+    }
+    words
+}
