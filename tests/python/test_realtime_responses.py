@@ -5,7 +5,7 @@ import json
 import pytest
 from chats import STAGE, client
 from conftest import SMOLLM2, TINY_LLM, WHISPER_TINY
-from test_realtime import EVENT, SECOND, append, jfk, refusal, speech  # noqa: F401 - fixtures
+from test_realtime import EVENT, SECOND, append, jfk, refusal, run_with, speech  # noqa: F401 - fixtures
 
 INSTRUCTIONS = "You are an interviewer. Ask one short question."
 SEMANTIC = {"input": {"turn_detection": {"type": "semantic_vad"}}}
@@ -137,3 +137,36 @@ def test_what_cannot_be_served_is_refused_by_name(server, live):
         live.send_raw(json.dumps(event))
         assert read(live, "error")[0].error.param == param
     assert refusal(server, query="?model=no-such-adapter").status_code == 404
+
+
+LIVEKIT = """
+import asyncio, json, sys
+from livekit import rtc
+from livekit.agents import utils
+from livekit.plugins import openai
+
+async def main(url, audio):
+    heard, replies, errors, generations = [], [], [], asyncio.Queue()
+    async with utils.http_context.open():
+        session = openai.realtime.RealtimeModel(base_url=url, api_key="unused", modalities=["text"]).session()
+        session.on("generation_created", generations.put_nowait)
+        session.on("input_audio_transcription_completed", lambda one: one.is_final and heard.append(one.transcript))
+        session.on("error", lambda event: errors.append(str(event)))
+        await session.update_instructions("You are an interviewer. Ask one short question.")
+        for _ in range(3):
+            session.push_audio(rtc.AudioFrame(audio, 24000, 1, len(audio) // 2))
+            messages = (await generations.get()).message_stream
+            replies.append("".join([piece async for one in messages async for piece in one.text_stream]))
+        roles = [item.role for item in session.chat_ctx.items]
+        await session.aclose()
+    print(json.dumps({"heard": heard, "replies": replies, "roles": roles, "errors": errors}))
+
+asyncio.run(asyncio.wait_for(main(sys.argv[1], sys.stdin.buffer.read()), 300))
+"""
+
+
+def test_livekit_holds_a_conversation_by_the_url(serve, speech):  # noqa: F811
+    server = serve(f"limits.reply_tokens = 16\n{WHISPER_TINY}{SMOLLM2}")
+    result = run_with("livekit-plugins-openai==1.8.9", LIVEKIT, f"{server.http}/v1", audio=speech + bytes(5 * SECOND))
+    assert (result["roles"], result["errors"]) == (["user", "assistant"] * 3, [])
+    assert all(result["replies"]) and ["payment" in said for said in result["heard"]] == [True] * 3

@@ -29,7 +29,8 @@ fn share_set_aside(first: &str, second: &str, db: f32) -> f32 {
     }
     kept.extend(segmenter.finish());
     assert!(aside.iter().all(|sound| sound.speech().start >= first.len() - SAMPLE_RATE), "the speaker was set aside");
-    let [kept, aside] = [kept, aside].map(|all| all.iter().map(|one| one.voiced(first.len()..audio.len())).sum::<usize>());
+    let [kept, aside] =
+        [kept, aside].map(|all| all.iter().map(|one| one.voiced(first.len()..audio.len())).sum::<usize>());
     aside as f32 / (kept + aside) as f32
 }
 

@@ -34,6 +34,7 @@ const WORD: usize = frames(600);
 const FADE: usize = frames(1_000);
 const GAP: usize = frames(200);
 const MARGIN: usize = frames(320);
+const LEAD: usize = frames(2_000);
 
 /// In dB under full scale.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,6 +67,8 @@ pub struct Foreground {
     /// The level of the last background, and where it ended.
     background: Option<(f32, usize)>,
     judged_until: usize,
+    /// Where the last stretch that was set aside ends.
+    aside_until: usize,
     /// Whether what ends at `judged_until` was the speaker's.
     follows_the_speaker: bool,
     /// The speaker's level when the unsettled audio was last judged from its start.
@@ -103,7 +106,12 @@ impl Foreground {
             self.judged_until = stretch.silenced.end.min(stretch.samples.end);
             self.follows_the_speaker = false;
         }
-        segmenter.set_aside(&stretch.samples, &stretch.silenced)
+        // The VAD misses a far voice for a moment after a loud one, so the audio since the speaker's pause goes with it.
+        let Range { start, end } = stretch.samples;
+        let earliest = self.aside_until.max(start.saturating_sub(LEAD * FRAME));
+        let pause = segmenter.part(&(earliest..start)).map_or(earliest, |before| before.speech().end + MARGIN * FRAME);
+        self.aside_until = end;
+        segmenter.set_aside(&(pause.min(start)..end), &stretch.silenced)
     }
 
     /// The next stretch that can be judged. With `is_over`, one that goes on to the end is judged however short it is.
@@ -159,7 +167,9 @@ impl Foreground {
         let follows_the_speaker = self.follows_the_speaker;
         let is_due = is_over || length >= LONG;
         let limit_db = if is_due { far_db } else { far_db - CLEARLY_DB };
-        let is_background = (is_due || length >= SHORT) && self.is_background(frames, limit_db, end);
+        // More of a background that goes on needs no time of its own, which would delay the end of the turn.
+        let is_long_enough = is_due || length >= SHORT || (start < self.aside_until && length >= PLAIN);
+        let is_background = is_long_enough && self.is_background(frames, limit_db, end);
         if is_due || is_background {
             self.judged_until = end;
             self.follows_the_speaker = true;
