@@ -1,6 +1,7 @@
 """Prints how well hands-free turns end, with whisper-small on the Korean recordings. It needs the Python client.
 
 ends        the pauses of turn_ends.tsv: sentence ends that close the turn, and pauses within a sentence that do
+cuts        pauses that are put between two words of a sentence, and close the turn
 background  a sentence over each sound with no speech, and over a second voice
 quiet       a speaker whose second sentence is softer than the first
 latency     the wait from the turn's end to the first token, in real time
@@ -166,6 +167,22 @@ def ends(run: Run, tally: Tally) -> None:
             print(f"{mark} {label} {row['file']} at {row['speech_ends_s']}: {waited_s:.2f} s | {text_of(answers)}")
 
 
+def cuts(run: Run, tally: Tally) -> None:
+    """Each clip's first sentence is cut after two of its words, which are drawn from all but the last two."""
+    random = np.random.default_rng(0)
+    firsts = {row["file"]: row for row in reversed(rows("turn_ends.tsv")) if row["label"] == "sentence_end"}
+    for row in run.some(sorted(firsts.values(), key=lambda row: row["file"])):
+        sentence = until_pause(row)
+        transcript = run.client.transcribe(pcm(sentence), sample_rate=RATE, word_timestamps=True)
+        inner = [word for segment in transcript.segments for word in segment.words][:-2]
+        for index in random.permutation(len(inner))[:2]:
+            speech = sentence[: round(inner[index].end_s * RATE)]
+            answers = run.answers(in_a_room(speech, quiet(3.2)))
+            is_closed = wait_s(answers, speech) <= 3
+            tally.add("a pause that was put in closed within 3 s", is_closed)
+            print(f"{'MISS' if is_closed else 'ok  '} {row['file']} after {inner[index].text} | {text_of(answers)}")
+
+
 def over(run: Run, tally: Tally, kind: str, row: dict[str, str], name: str, db: int, alone: str) -> None:
     """Plays a sentence with a sound looped under it, and for 10 s after it."""
     speech = until_pause(row)
@@ -255,7 +272,7 @@ def latency(run: Run, tally: Tally, waits: vivad.TurnDetection) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["ends", "background", "quiet", "latency"])
+    parser.add_argument("parts", nargs="+", choices=["ends", "cuts", "background", "quiet", "latency"])
     parser.add_argument("--every", type=int, default=1, help="take every nth case of each kind")
     parser.add_argument("--limit", type=int, help="take at most this many cases of each kind")
     parser.add_argument("--server", help="a running server, in place of one that is started here")
@@ -271,6 +288,7 @@ def main() -> None:
     waits = vivad.TurnDetection(finished_ms=arguments.finished_ms, no_speech_ms=0)
     parts: dict[str, Callable[[Run, Tally], None]] = {
         "ends": ends,
+        "cuts": cuts,
         "background": background,
         "quiet": softer,
         "latency": lambda run, tally: latency(run, tally, waits),

@@ -372,7 +372,7 @@ def test_a_broken_stream_changes_no_turn(moment, server, say):
         live.send_audio(say.first + silence(2))
         events = read_to(ENDINGS, live)
         interrupt("ended")
-        live.send_audio(say.second + silence(0.3))
+        live.send_audio(silence(5) + say.second + silence(0.3))
         events += read_to(vivad.Reopened, live)
         interrupt("reopened")
         live.send_audio(silence(2))

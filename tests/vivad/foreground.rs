@@ -15,7 +15,15 @@ fn level(audio: &[f32]) -> f32 {
 fn share_set_aside(first: &str, second: &str, db: f32) -> f32 {
     let [first, second] = [first, second].map(|name| samples(data(&format!("audio/{name}"))));
     let gain = level(&first) / level(&second) * 10f32.powf(-db / 20.0);
-    let audio = [first.clone(), second.iter().map(|sample| sample * gain).collect(), silence(1.0)].concat();
+    share_after(&first, &scaled(&second, gain))
+}
+
+fn scaled(audio: &[f32], gain: f32) -> Vec<f32> {
+    audio.iter().map(|sample| sample * gain).collect()
+}
+
+fn share_after(first: &[f32], second: &[f32]) -> f32 {
+    let audio = [first, second, &silence(1.0)].concat();
     let (mut segmenter, mut foreground) = (Segmenter::default(), Foreground::default());
     let (mut kept, mut aside) = (Vec::new(), Vec::new());
     for piece in audio.chunks(SAMPLE_RATE / 20) {
@@ -40,4 +48,14 @@ fn a_far_voice_is_set_aside_and_a_speaker_who_leans_back_is_not() {
     let [speaker, later, stranger] = ["ko/104_003_0019.flac", "ko/104_003_0193.flac", "en_jfk.flac"];
     assert_eq!([0.0, 6.0, 12.0].map(|db| share_set_aside(speaker, later, db)), [0.0; 3]);
     assert_eq!([20.0, 26.0, 35.0].map(|db| share_set_aside(speaker, stranger, db)), [1.0; 3]);
+}
+
+#[test]
+#[cfg_attr(not(outside_data), ignore = "needs VIVAD_TEST_DATA")]
+fn neither_a_shout_nor_a_change_of_microphone_silences_the_speaker_for_good() {
+    let voice = samples(data("audio/ko/104_003_0019.flac"));
+    let soft = scaled(&voice, 0.05);
+    let shout = &voice[2 * SAMPLE_RATE..3 * SAMPLE_RATE];
+    assert_eq!(share_after(&[&soft, shout].concat(), &soft), 0.0);
+    assert!((0.2..0.6).contains(&share_after(&voice, &soft.repeat(12))));
 }

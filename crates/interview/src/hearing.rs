@@ -8,7 +8,7 @@ use crate::{
 use futures::{FutureExt, future::select_all};
 use std::{ops::Range, sync::Arc};
 use vivad_media::{self as media, Foreground, Levels, SAMPLE_RATE, Segmenters, seconds};
-use vivad_roles::{Rejected, SEGMENT_BYTES, Segment, Settings, Speech};
+use vivad_roles::{Rejected, RunningLanguage, SEGMENT_BYTES, Segment, Settings, Speech};
 use vivad_runtime::{Reservation, Result, Urgency};
 use vivad_scheduler::policy::{Need, Stage};
 
@@ -43,9 +43,11 @@ pub struct Hearing {
     pub settings: Settings,
     pub rate_limiter: RateLimiter,
     pub permit: Permit,
-    /// While a reply may be requested, word times are computed even if the caller does not want them, so that citations
-    /// have times.
-    pub may_reply: bool,
+    /// Whether word times are computed even if the caller does not want them. A reply's citations need them, and so does
+    /// telling whether a word began before its question.
+    pub needs_word_times: bool,
+    /// For the text that decides turns. The reporter has its own.
+    pub language: RunningLanguage,
     /// `Open`, except while an answer is being ended within its rate limit.
     pub stage: Stage,
     /// Not handed to the reporter yet.
@@ -67,11 +69,12 @@ impl Hearing {
         channels.resize_with(channels.len().max(1), Channel::default);
         Self {
             more_channels: speech.inbox.runtime.host_memory.live().empty_reservation(),
+            language: RunningLanguage::new(speech.clone()),
             speech,
             settings,
             rate_limiter: RateLimiter::new(),
             permit,
-            may_reply: false,
+            needs_word_times: false,
             stage: Stage::Open,
             settled: Vec::new(),
             aside: Aside::default(),
@@ -112,7 +115,7 @@ impl Hearing {
 
     fn transcription_settings(&self) -> Settings {
         let mut settings = self.settings.clone();
-        settings.word_times |= self.may_reply && self.speech.abilities.has_word_times;
+        settings.word_times |= self.needs_word_times && self.speech.abilities.has_word_times;
         settings
     }
 

@@ -101,7 +101,7 @@ impl Interview {
         let mut replies = Replies::new(fronts, admission.clone(), outbox.clone(), failure.clone());
         let first = &options.checkpoint.open_answer;
         let mut hearing = Hearing::new(speech.clone(), settings, permit.clone(), samples(first.time_s), &first.levels);
-        hearing.may_reply = runtime.config.llm.is_some() && !options.without_replies;
+        hearing.needs_word_times = options.is_hands_free || (runtime.config.llm.is_some() && !options.without_replies);
         let reporter = Reporter {
             outbox: outbox.clone(),
             answer_index: first.index,

@@ -56,7 +56,9 @@ impl Ledger {
             .max(state.unfinished_replies.len())
             .max(state.open_answer.levels.len());
         let mut levels = state.open_answer.levels.iter().flat_map(|one| [one.speaker_db, one.background_db]).flatten();
+        let mut segments = state.open_answer.ended.iter().flat_map(|ended| &ended.transcript.segments);
         if entries > MAX_ENTRIES
+            || segments.any(|segment| segment.channel >= MAX_ENTRIES)
             || !levels.all(f32::is_finite)
             || state.pending_requests.len() > MAX_PENDING
             || state.open_answer.header.len() > MAX_HEADER_BYTES

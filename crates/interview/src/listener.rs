@@ -163,7 +163,7 @@ impl Listener<'_> {
             }
             Input::Reply { id, request } => {
                 let hearing = &mut self.answers.hearing;
-                hearing.may_reply = true;
+                hearing.needs_word_times = true;
                 hearing.permit.count_reply();
                 let stage = hearing.rate_limiter.serve(0.0, Stage::Open);
                 let open = &mut self.answers.open;

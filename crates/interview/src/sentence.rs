@@ -1,7 +1,10 @@
 //! What a transcript's last words say of whether the speaker has finished.
 
-/// Korean sentences end in these. `니까` does only after a ㅂ, as in `합니까`: `하니까` means "because".
+/// Korean sentences end in these. `니까` does only after a ㅂ, as in `합니까`, since `하니까` means "because", and `까` after a
+/// ㄹ, as in `있을까`.
 const ENDINGS: [&str; 5] = ["다", "요", "죠", "시오", "쇼"];
+const BIEUP: u32 = 17;
+const RIEUL: u32 = 8;
 /// Connectives and particles that end as a sentence does, such as a polite `요` in mid-sentence.
 const GOES_ON: [&str; 14] =
     ["보다", "마다", "고요", "구요", "서요", "면요", "데요", "만요", "는요", "은요", "를요", "을요", "도요", "니까요"];
@@ -60,11 +63,16 @@ pub fn is_finished(text: &str) -> bool {
     if GOES_ON.iter().any(|ending| last.ends_with(ending)) || NOUNS.contains(&last.as_str()) {
         return false;
     }
-    let ends_in_bieup = |c: char| is_hangul(c) && (c as u32 - '가' as u32) % 28 == 17;
+    // A syllable's final consonant is its code modulo 28.
+    let follows = |ending: &str, consonant: u32| {
+        let has_it = |c: char| is_hangul(c) && (c as u32 - '가' as u32) % 28 == consonant;
+        last.strip_suffix(ending).is_some_and(|stem| stem.ends_with(has_it))
+    };
     YES_OR_NO.contains(&last.as_str())
         || text.ends_with('?')
         || ENDINGS.iter().any(|ending| last.ends_with(ending))
-        || last.strip_suffix("니까").is_some_and(|stem| stem.ends_with(ends_in_bieup))
+        || follows("니까", BIEUP)
+        || follows("까", RIEUL)
 }
 
 /// Whether the text is only "네", "음" or the like.
@@ -83,7 +91,8 @@ mod tests {
             "3년 일했습니다",
             "제가 했어요.",
             "그렇죠",
-            "맞습니까?",
+            "맞습니까",
+            "어디 있을까",
             "“하십시오.”",
             "네.",
             "아, 네",

@@ -67,7 +67,7 @@ impl Turns {
     pub fn new(options: &InterviewOptions) -> Self {
         let first = &options.checkpoint.open_answer;
         let start = samples(first.time_s);
-        let EndedAnswer { id, detection, is_reopened, .. } = first.ended.clone().unwrap_or_default();
+        let EndedAnswer { id, detection, .. } = first.ended.clone().unwrap_or_default();
         let awaits_speech = first.index == 0 && first.ended.is_none();
         Self {
             usual_waits: options.waits,
@@ -75,7 +75,7 @@ impl Turns {
             is_hands_free: options.is_hands_free,
             question: Question { id, detection, put_at: start, asked_at: Some(start), awaits_speech },
             next_question: None,
-            progress: Progress { words: is_reopened.then(|| Words::unknown(start)), ..Progress::default() },
+            progress: Progress::default(),
         }
     }
 
@@ -120,6 +120,8 @@ impl Turns {
         }
         self.confirm_next_question(answers).await?;
         let Some(words) = self.progress.words else { return self.wait_for_speech(answers, now).await };
+        // The question may have changed since.
+        let waits = self.waits()?.unwrap_or(waits);
         if now >= words.end + length(if words.is_finished { waits.finished } else { waits.unfinished }) {
             let reason = if idle.is_zero() { EndReason::Silence } else { EndReason::AudioStopped };
             let Question { id, detection, .. } = &self.question;
@@ -132,7 +134,9 @@ impl Turns {
 
     /// Whether a sound must prove to be words before anyone is told of it.
     fn is_guarded(&self, answers: &Answers) -> bool {
-        let would_interrupt = answers.open.state == State::Ended || self.question.asked_at.is_none();
+        let has_voice_before = |at| answers.hearing.own_voice(self.progress.read_until) > answers.hearing.own_voice(at);
+        let is_under_the_question = self.is_hands_free && self.question.asked_at.is_none_or(has_voice_before);
+        let would_interrupt = answers.open.state != State::Open || is_under_the_question;
         self.progress.words.is_none() && (would_interrupt || self.needs_words)
     }
 
@@ -186,7 +190,7 @@ impl Turns {
             return Ok(());
         };
         let is_untold = !self.progress.has_spoken;
-        if self.next_question.take_if(|question| words.start < question.put_at).is_none() {
+        if self.next_question.take_if(|question| words.start_in_earnest < question.put_at).is_none() {
             self.confirm_next_question(answers).await?;
         }
         if answers.open.state == State::Ended {
@@ -194,7 +198,8 @@ impl Turns {
         }
         if is_pause {
             // Sound that added no words does not hold the turn.
-            if let Some(before) = self.progress.at_the_last_pause.filter(|before| words.letters <= before.letters) {
+            let is_the_same = |before: &Words| words.letters <= before.letters && words.start <= before.end;
+            if let Some(before) = self.progress.at_the_last_pause.filter(is_the_same) {
                 words.end = before.end;
             }
             self.progress.at_the_last_pause = Some(words);
@@ -207,7 +212,7 @@ impl Turns {
     /// Whether these are a "네" or "음" that came before their question had been asked in full.
     fn is_only_listening(&self, answers: &Answers, words: &Words) -> bool {
         let question = match &self.next_question {
-            None if answers.open.state == State::Ended => return words.is_backchannel,
+            None if answers.open.state != State::Open => return words.is_backchannel && self.progress.words.is_none(),
             None => &self.question,
             Some(next) => next,
         };

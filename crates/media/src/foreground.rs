@@ -14,6 +14,12 @@ const VOICE_SCORE: f32 = 0.7;
 /// The speaker's level is that of this much of their latest voice, and is unknown with less than the least.
 const HISTORY: usize = frames(15_000);
 const LEAST_HISTORY: usize = frames(400);
+/// In this much voice or more, what is `OUTBURST_DB` over the 70th percentile is a laugh or a shout, and does not count.
+const AMPLE_HISTORY: usize = frames(4_000);
+const OUTBURST_DB: f32 = 12.0;
+/// After this much voice from a background that the speaker has never spoken over, it is taken for the speaker, whose
+/// microphone has changed.
+const TAKEOVER: usize = frames(30_000);
 /// Voice that stays within this of the speaker's level for so many frames is plainly theirs.
 const NEAR_DB: f32 = 9.0;
 const PLAIN: usize = 4;
@@ -66,6 +72,9 @@ pub struct Foreground {
     history: VecDeque<f32>,
     /// The level of the last background, and where it ended.
     background: Option<(f32, usize)>,
+    /// The frames of voice that it has had, and whether the speaker has been heard since it began.
+    background_frames: usize,
+    is_spoken_over: bool,
     judged_until: usize,
     /// Where the last stretch that was set aside ends.
     aside_until: usize,
@@ -111,6 +120,10 @@ impl Foreground {
         let earliest = self.aside_until.max(start.saturating_sub(LEAD * FRAME));
         let pause = segmenter.part(&(earliest..start)).map_or(earliest, |before| before.speech().end + MARGIN * FRAME);
         self.aside_until = end;
+        self.background_frames += if stretch.is_background { segmenter.voiced(start..end) / FRAME } else { 0 };
+        if self.background_frames >= TAKEOVER && !self.is_spoken_over {
+            *self = Self { judged_until: self.judged_until, aside_until: end, ..Self::default() };
+        }
         segmenter.set_aside(&(pause.min(start)..end), &stretch.silenced)
     }
 
@@ -128,7 +141,10 @@ impl Foreground {
             self.judged_at_db = Some(speaker_db);
             self.follows_the_speaker = false;
         }
-        self.background.take_if(|(_, until)| *until + BACKGROUND_MEMORY < position(frames.len()));
+        if self.background.take_if(|(_, until)| *until + BACKGROUND_MEMORY < position(frames.len())).is_some() {
+            self.background_frames = 0;
+            self.is_spoken_over = false;
+        }
         let is_near = |frame: &Frame| is_voice(frame) && frame.level_db >= speaker_db - NEAR_DB;
 
         loop {
@@ -143,6 +159,7 @@ impl Foreground {
             };
             self.judged_until = position(plain + frames[plain..].iter().take_while(|frame| is_near(frame)).count());
             self.follows_the_speaker = true;
+            self.is_spoken_over |= self.background.is_some();
             let last = plain.saturating_sub(fade(frames[from..plain].iter().rev(), far_db));
             if frames.get(first..last).is_some_and(|between| self.is_background(between, far_db, position(last))) {
                 return Some(Stretch::new(true, position(first)..position(last), follows_the_speaker));
@@ -189,7 +206,10 @@ impl Foreground {
     }
 
     fn speaker_db(&self, unsettled: &[Frame]) -> Option<f32> {
-        let levels: Vec<_> = self.history.iter().copied().chain(voice_levels(unsettled)).collect();
+        let mut levels: Vec<_> = self.history.iter().copied().chain(voice_levels(unsettled)).collect();
+        if let Some(usual_db) = percentile(&mut levels, 70).filter(|_| levels.len() >= AMPLE_HISTORY) {
+            levels.retain(|db| *db <= usual_db + OUTBURST_DB);
+        }
         if levels.len() < LEAST_HISTORY { None } else { loudness(levels) }
     }
 }
@@ -202,10 +222,14 @@ fn voice_levels(frames: &[Frame]) -> impl Iterator<Item = f32> {
     frames.iter().filter(|frame| is_voice(frame)).map(|frame| frame.level_db)
 }
 
+fn percentile(levels: &mut [f32], percent: usize) -> Option<f32> {
+    let rank = levels.len().checked_sub(1)? * percent / 100;
+    Some(*levels.select_nth_unstable_by(rank, f32::total_cmp).1)
+}
+
 /// The mean of the levels within 10 dB of their 95th percentile, which any amount of quieter sound hardly moves.
 fn loudness(mut levels: Vec<f32>) -> Option<f32> {
-    let rank = levels.len().checked_sub(1)? * 19 / 20;
-    let peak_db = *levels.select_nth_unstable_by(rank, f32::total_cmp).1;
+    let peak_db = percentile(&mut levels, 95)?;
     levels.retain(|db| *db >= peak_db - 10.0);
     Some(levels.iter().sum::<f32>() / levels.len() as f32)
 }

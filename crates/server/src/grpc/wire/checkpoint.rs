@@ -9,6 +9,9 @@ use vivad_proto::{
     checkpoint::{self as own, Frames},
 };
 
+/// More than any stream has.
+const MAX_SPEAKERS: usize = 64;
+
 pub fn read(wire: proto::Checkpoint) -> Checkpoint {
     let proto::Checkpoint { audio_offset, requests_read, pending_requests, header, skip_s, ended_at_offset, .. } = wire;
     let frames = |Frames { answer_index, summary, dropped }| {
@@ -57,7 +60,7 @@ pub fn turn_detection(wire: Option<proto::TurnDetection>) -> TurnDetection {
 fn transcript(wire: proto::Transcript) -> Transcript {
     let mut segments: Vec<_> = wire.segments.into_iter().map(segment).collect();
     // The wire has the speech by channel, and not by segment. Each interval goes to the segment in which it begins.
-    for speaker in wire.speakers {
+    for speaker in wire.speakers.into_iter().take(MAX_SPEAKERS) {
         let mut own = segments.iter_mut().filter(|one| one.channel == speaker.channel as usize).peekable();
         for interval in speaker.speech {
             while own.next_if(|one| one.time_s.end <= interval.start_s).is_some() {}

@@ -80,8 +80,13 @@ impl Conversation {
         Ok(json!({"type": "conversation.item.deleted", "item_id": id}))
     }
 
-    /// Adds an item of the server's own, whose content is still to come.
+    /// Adds an item of the server's own, whose content is still to come. A full conversation, which no context holds
+    /// unless most of it is empty, loses its first empty item or else its first.
     pub fn begin(&mut self, shown: &Value) -> Value {
+        if self.items.len() >= MAX_ENTRIES {
+            let is_empty = |item: &Item| item.input.as_ref().is_some_and(Map::is_empty);
+            self.items.remove(self.items.iter().position(is_empty).unwrap_or(0));
+        }
         let event = item_event("added", self.last_id(), shown);
         self.items.push(Item { id: shown["id"].as_str().unwrap_or_default().into(), input: None, bytes: 0 });
         self.version += 1;

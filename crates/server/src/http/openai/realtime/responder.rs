@@ -41,6 +41,8 @@ pub struct Responder {
     prepared: Option<(u32, u64)>,
     /// The answer whose speech began last.
     speaking: Option<u32>,
+    /// Whether a turn has ended during the active response.
+    owes_a_response: bool,
     inputs: mpsc::UnboundedSender<Input>,
 }
 
@@ -55,6 +57,7 @@ impl Responder {
             active: None,
             prepared: None,
             speaking: None,
+            owes_a_response: false,
             engine,
             inputs,
         })
@@ -100,6 +103,7 @@ impl Responder {
     }
 
     fn cancel(&mut self, reason: &'static str) -> Vec<Value> {
+        self.owes_a_response = false;
         if let Some((_, Source::Reply(answer))) = self.active {
             self.cancel_reply(answer);
         }
@@ -111,7 +115,13 @@ impl Responder {
     }
 
     fn end(&mut self, ending: Ending) -> Vec<Value> {
-        self.active.take().map(|(response, _)| response.end(ending, &mut self.conversation)).unwrap_or_default()
+        let Some((response, _)) = self.active.take() else { return Vec::new() };
+        let mut events = response.end(ending, &mut self.conversation);
+        if std::mem::take(&mut self.owes_a_response) {
+            events.push(self.begin(Value::Null, Source::Waiting(Box::new(self.settings.clone()))));
+            self.start_if_ready();
+        }
+        events
     }
 
     fn start_if_ready(&mut self) {
@@ -175,7 +185,10 @@ impl Responder {
                 let input = if text.is_empty() { Value::Null } else { json!({"role": "user", "content": text}) };
                 let mut events = Vec::from_iter(self.conversation.complete(&item("completed", Some(text)), &input));
                 let is_a_turn = matches!(ended.reason, EndReason::Silence | EndReason::AudioStopped);
-                if is_a_turn && self.creates_responses && self.active.is_none() && !text.is_empty() {
+                let is_interrupted = self.interrupts && self.speaking > Some(answer);
+                let is_due = is_a_turn && self.creates_responses && !text.is_empty() && !is_interrupted;
+                self.owes_a_response |= is_due && self.active.is_some();
+                if is_due && self.active.is_none() {
                     let waiting = Source::Waiting(Box::new(self.settings.clone()));
                     events.push(self.begin(Value::Null, if is_prepared { Source::Reply(answer) } else { waiting }));
                 }
