@@ -214,3 +214,13 @@ fn long_speech_is_cut_into_segments_that_lose_and_double_nothing() {
         );
     }
 }
+
+#[test]
+fn a_compressed_file_that_is_sent_as_pcm_is_refused() {
+    let pcm = AudioFormat::Pcm(Pcm { sample: SampleType::S16Le, rate: 16_000, channels: 1 });
+    for name in ["live.webm", "live_aac.mp4"] {
+        let streamed = stream(&mut LiveAudio::new(pcm, Mixing::Mono).unwrap(), &file(name), 999);
+        let uploaded = Recording::open(file(name), pcm, Mixing::Mono, 7200).and_then(Recording::read_all);
+        assert!(matches!([streamed, uploaded], [Err(AudioError::NotPcm), Err(AudioError::NotPcm)]), "{name}");
+    }
+}

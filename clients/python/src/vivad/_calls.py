@@ -45,10 +45,17 @@ class TurnDetection:
     unfinished_ms: int | None = None  # after an unfinished one or a filler: 4,000
     no_speech_ms: int | None = None  # until `NoSpeech`: 10,000, and 0 is never
 
+    def __post_init__(self) -> None:
+        for name, wait_ms in asdict(self).items():
+            if not (wait_ms is None or (isinstance(wait_ms, int) and 0 <= wait_ms < 2**32)):
+                raise ValueError(f"`{name}` must be a whole number of milliseconds, from 0")
+
 
 def _waits(turn_detection: bool | TurnDetection | None) -> pb.TurnDetection | None:
     if not turn_detection:
         return None
+    if not isinstance(turn_detection, bool | TurnDetection):
+        raise TypeError("`turn_detection` must be True or a `vivad.TurnDetection`")
     return pb.TurnDetection() if turn_detection is True else pb.TurnDetection(**asdict(turn_detection))
 
 
@@ -176,6 +183,8 @@ def end_answer(id: str) -> pb.StreamInterviewRequest:
 
 
 def put_question(id: str, aloud: bool, turn_detection: TurnDetection | None) -> pb.StreamInterviewRequest:
+    if not isinstance(id, str):
+        raise TypeError("a question's `id` must be a string")
     return pb.StreamInterviewRequest(put_question={"id": id, "aloud": aloud, "turn_detection": _waits(turn_detection)})
 
 

@@ -28,7 +28,7 @@ pub struct Arguments {
     /// How long the person listens to each reply
     #[arg(long, default_value_t = LISTENING_S as u16, conflicts_with = "no_replies")]
     listen_seconds: u16,
-    /// Press no button: silence follows each answer, and waits count from its last word
+    /// Press no button: silence follows each answer, and waits count from its last word. It needs replies
     #[arg(long, conflicts_with = "no_replies")]
     hands_free: bool,
     /// Generations to keep running beside the interviews
@@ -75,6 +75,8 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let show =
         |Line { stream, wait_ms, text, .. }| drop(output.show(&format!("{stream:>6} {wait_ms:>7.0} ms  {text}\n")));
     let report = script.load(&client, arguments.streams.into(), arguments.generations.into(), show).await?;
+    let has_words = report.answers.iter().any(|line| !line.text.is_empty());
+    ensure!(has_words || !arguments.hands_free, "no words were heard in the recording, so no answer could end");
     output.report(&report, || report.summary())?;
     ensure!(report.refused == 0, "the server refused {} of {} interviews", report.refused, report.streams);
     Ok(())

@@ -50,6 +50,8 @@ pub enum AudioError {
     Empty,
     #[error("the audio is not WAV, FLAC, MP3, Ogg, WebM or MP4; for raw PCM, name its encoding")]
     UnknownFormat,
+    #[error("the audio is a WebM, MP4, Ogg or FLAC file, and was sent as raw PCM; name no encoding or sample rate")]
+    NotPcm,
     #[error("the file has no audio track")]
     NoTrack,
     #[error("the audio's codec is not supported; use PCM, FLAC, ALAC, MP3, Vorbis, Opus or AAC-LC")]

@@ -1,6 +1,6 @@
 //! Raw samples, in pieces that may be cut anywhere.
 
-use super::{AudioError, Chunk, check_layout};
+use super::{AudioError, Chunk, check_layout, headers};
 use bytes::Bytes;
 
 const CHUNK_FRAMES: usize = 8192;
@@ -50,6 +50,10 @@ impl PcmReader {
 
     pub fn read(&mut self) -> Result<Option<Chunk>, AudioError> {
         let Pcm { sample, rate, channels } = self.format;
+        let is_a_file = headers::is_webm(&self.unread) || headers::is_mp4(&self.unread);
+        if self.bytes_read == 0 && (is_a_file || [b"OggS", b"fLaC"].iter().any(|name| self.unread.starts_with(*name))) {
+            return Err(AudioError::NotPcm);
+        }
         let frame = channels * sample.bytes();
         let bytes = self.unread.split_to((self.unread.len() / frame).min(CHUNK_FRAMES) * frame);
         self.bytes_read += bytes.len() as u64;
