@@ -1,10 +1,8 @@
 //! What a transcript's last words say of whether the speaker has finished.
 
-/// Korean sentences end in these. `니까` does only after a ㅂ, as in `합니까`, since `하니까` means "because", and `까` after a
-/// ㄹ, as in `있을까`.
+/// Korean sentences end in these. `니까` does only after a ㅂ, as in `합니까`, since `하니까` means "because". `ㄹ까` is as
+/// often followed by more, as in `않을까 걱정했다`, so it needs Whisper's question mark.
 const ENDINGS: [&str; 5] = ["다", "요", "죠", "시오", "쇼"];
-const BIEUP: u32 = 17;
-const RIEUL: u32 = 8;
 /// Connectives and particles that end as a sentence does, such as a polite `요` in mid-sentence.
 const GOES_ON: [&str; 14] =
     ["보다", "마다", "고요", "구요", "서요", "면요", "데요", "만요", "는요", "은요", "를요", "을요", "도요", "니까요"];
@@ -63,16 +61,11 @@ pub fn is_finished(text: &str) -> bool {
     if GOES_ON.iter().any(|ending| last.ends_with(ending)) || NOUNS.contains(&last.as_str()) {
         return false;
     }
-    // A syllable's final consonant is its code modulo 28.
-    let follows = |ending: &str, consonant: u32| {
-        let has_it = |c: char| is_hangul(c) && (c as u32 - '가' as u32) % 28 == consonant;
-        last.strip_suffix(ending).is_some_and(|stem| stem.ends_with(has_it))
-    };
+    let ends_in_bieup = |c: char| is_hangul(c) && (c as u32 - '가' as u32) % 28 == 17;
     YES_OR_NO.contains(&last.as_str())
         || text.ends_with('?')
         || ENDINGS.iter().any(|ending| last.ends_with(ending))
-        || follows("니까", BIEUP)
-        || follows("까", RIEUL)
+        || last.strip_suffix("니까").is_some_and(|stem| stem.ends_with(ends_in_bieup))
 }
 
 /// Whether the text is only "네", "음" or the like.
@@ -92,7 +85,7 @@ mod tests {
             "제가 했어요.",
             "그렇죠",
             "맞습니까",
-            "어디 있을까",
+            "어디 있을까?",
             "“하십시오.”",
             "네.",
             "아, 네",
@@ -104,6 +97,7 @@ mod tests {
         for text in [
             "저는 3년 동안.",
             "바빴으니까.",
+            "늦지 않을까",
             "그것보다",
             "저는요.",
             "했고요",

@@ -43,14 +43,14 @@ pub enum TurnEvent {
 /// A segment is settled at the first pause after this many seconds.
 const JOINED_S: f64 = 20.0;
 const LONGEST_SEGMENT_S: f64 = 28.0;
-/// The share of last sentences that are not seen to be finished, and so get the longer wait. It was measured with
-/// whisper-small.
-const UNSEEN_ENDS: f64 = 0.04;
+/// One in this many last sentences is not seen to be finished, and so gets the longer wait.
+const ANSWERS_FOR_AN_UNSEEN_END: usize = 25;
 
 /// Each event with its time in milliseconds and its answer's number, in order.
 pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)> {
     let mut events = Vec::new();
     let mut answer = 0;
+    let mut answers: usize = 0;
     for interview in 0..interviews as u64 {
         let mut random = Random(scenario.seed << 32 | if scenario.in_step { 0 } else { interview });
         let mut start = random.within(0.0..30.0);
@@ -58,7 +58,9 @@ pub fn events(scenario: &Scenario, interviews: usize) -> Vec<(f64, usize, Event)
             let end = start + random.within(15.0..45.0);
             events.push((start, answer, Event::Start { interview: interview as usize }));
             let ended = if scenario.is_hands_free {
-                speak_hands_free(start..end, &mut answer, &mut random, &mut events)
+                answers += 1;
+                let is_end_seen = !answers.is_multiple_of(ANSWERS_FOR_AN_UNSEEN_END);
+                speak_hands_free(start..end, is_end_seen, &mut answer, &mut random, &mut events)
             } else {
                 speak(start..end, answer, &mut random, &mut events)
             };
@@ -102,6 +104,7 @@ fn speak(speech: Range<f64>, answer: usize, random: &mut Random, events: &mut Ve
 /// The same with no button. Each time that the answer reopens, it goes on under the next number.
 fn speak_hands_free(
     speech: Range<f64>,
+    is_end_seen: bool,
     answer: &mut usize,
     random: &mut Random,
     events: &mut Vec<(f64, usize, Event)>,
@@ -123,7 +126,7 @@ fn speak_hands_free(
             _ => 1.0..3.0,
         };
         let pause_s = if is_last { f64::INFINITY } else { random.within(lengths) };
-        let is_finished = random.within(0.0..1.0) < if is_last { 1.0 - UNSEEN_ENDS } else { 1.0 / 3.0 };
+        let is_finished = if is_last { is_end_seen } else { random.within(0.0..3.0) < 1.0 };
         now = last_word + pause_s;
         if pause_s < PAUSE_S {
             continue;
