@@ -137,11 +137,12 @@ class Tally:
 @dataclass
 class Run:
     client: vivad.Client
+    first: int
     every: int
     limit: int | None
 
     def some(self, cases: Sequence[Case]) -> Sequence[Case]:
-        return cases[:: self.every][: self.limit]
+        return cases[self.first :: self.every][: self.limit]
 
     def answers(self, audio: Audio) -> list[vivad.Answer]:
         """No question is put, so words after the end of a turn reopen it."""
@@ -273,6 +274,7 @@ def latency(run: Run, tally: Tally, waits: vivad.TurnDetection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["ends", "cuts", "background", "quiet", "latency"])
+    parser.add_argument("--first", type=int, default=0, help="leave out the cases before this one, from 0")
     parser.add_argument("--every", type=int, default=1, help="take every nth case of each kind")
     parser.add_argument("--limit", type=int, help="take at most this many cases of each kind")
     parser.add_argument("--server", help="a running server, in place of one that is started here")
@@ -297,7 +299,7 @@ def main() -> None:
         client = stack.enter_context(vivad.Client(arguments.server or stack.enter_context(serve(config)).address))
         for name in arguments.parts:
             tally = Tally()
-            parts[name](Run(client, arguments.every, arguments.limit), tally)
+            parts[name](Run(client, arguments.first, arguments.every, arguments.limit), tally)
             tally.show()
 
 

@@ -43,8 +43,8 @@ pub struct Hearing {
     pub settings: Settings,
     pub rate_limiter: RateLimiter,
     pub permit: Permit,
-    /// Whether word times are computed even if the caller does not want them. A reply's citations need them, and so does
-    /// telling whether a word began before its question.
+    /// Whether word times are computed even if the caller does not want them. A reply's citations need them, and so do
+    /// turns, for a word's start and its probability.
     pub needs_word_times: bool,
     /// For the text that decides turns. The reporter has its own.
     pub language: RunningLanguage,

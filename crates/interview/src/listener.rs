@@ -146,6 +146,7 @@ impl Listener<'_> {
             Input::Waits { waits, needs_words } => {
                 self.turns.usual_waits = waits;
                 self.turns.needs_words = needs_words;
+                self.answers.hearing.needs_word_times |= needs_words;
             }
             Input::PutQuestion(question) => self.turns.put_question(&mut self.answers, question).await?,
             Input::EndQuestion => self.turns.end_question(&self.answers)?,

@@ -6,6 +6,8 @@ const ENDINGS: [&str; 5] = ["다", "요", "죠", "시오", "쇼"];
 /// Connectives and particles that end as a sentence does, such as a polite `요` in mid-sentence.
 const GOES_ON: [&str; 14] =
     ["보다", "마다", "고요", "구요", "서요", "면요", "데요", "만요", "는요", "은요", "를요", "을요", "도요", "니까요"];
+/// Whisper takes the rising tone of a phrase that goes on for a question's.
+const PARTICLES: [char; 10] = ['은', '는', '을', '를', '의', '에', '도', '로', '고', '면'];
 /// Nouns and adverbs that do.
 const NOUNS: [&str; 19] = [
     "다",
@@ -63,7 +65,7 @@ pub fn is_finished(text: &str) -> bool {
     }
     let ends_in_bieup = |c: char| is_hangul(c) && (c as u32 - '가' as u32) % 28 == 17;
     YES_OR_NO.contains(&last.as_str())
-        || text.ends_with('?')
+        || (text.ends_with('?') && !last.ends_with(PARTICLES))
         || ENDINGS.iter().any(|ending| last.ends_with(ending))
         || last.strip_suffix("니까").is_some_and(|stem| stem.ends_with(ends_in_bieup))
 }
@@ -96,6 +98,7 @@ mod tests {
         }
         for text in [
             "저는 3년 동안.",
+            "그 사람은?",
             "바빴으니까.",
             "늦지 않을까",
             "그것보다",

@@ -5,6 +5,9 @@ use vivad_roles::{Segment, Word};
 use vivad_runtime::Urgency;
 use vivad_scheduler::policy::{Need, Stage};
 
+/// Whisper sometimes gives speech that breaks off an ending of its own, with a probability under this.
+const SURE_ENDING: f32 = 0.5;
+
 #[derive(Clone, Copy)]
 pub struct Words {
     /// From the start of the first to the end of the last, in samples.
@@ -20,6 +23,8 @@ pub struct Words {
 impl Words {
     fn of(segment: &Segment) -> Self {
         let end_s = segment.intervals_s.last().map_or(segment.time_s.end, |last| last.end);
+        let is_backchannel = sentence::is_backchannel(&segment.text);
+        let is_sure = is_backchannel || segment.words.last().is_none_or(|last| last.probability >= SURE_ENDING);
         let start_of =
             |word: Option<&Word>| samples(word.map_or(segment.time_s.start, |word| word.time_s.start).into());
         Self {
@@ -27,8 +32,8 @@ impl Words {
             start_in_earnest: start_of(segment.words.iter().find(|word| !sentence::is_backchannel(&word.text))),
             end: samples(end_s.into()),
             letters: segment.text.chars().filter(|c| c.is_alphanumeric()).count(),
-            is_finished: sentence::is_finished(&segment.text),
-            is_backchannel: sentence::is_backchannel(&segment.text),
+            is_finished: is_sure && sentence::is_finished(&segment.text),
+            is_backchannel,
         }
     }
 
