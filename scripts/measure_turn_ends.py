@@ -222,7 +222,10 @@ def background(run: Run, tally: Tally) -> None:
 def softer(run: Run, tally: Tally) -> None:
     spoken = sentences()
     for row in run.some(spoken[:12]):
-        later = next(o for o in spoken[12:] + spoken if speaker(o) == speaker(row) and o["file"] != row["file"])
+        others = [o for o in spoken[12:] + spoken if speaker(o) == speaker(row) and o["file"] != row["file"]]
+        if not others:
+            continue
+        later = others[0]
         first, second = until_pause(row), until_pause(later)
         alone = run.alone(second)
         for db in (6, 10, 14):
