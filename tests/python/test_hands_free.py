@@ -354,6 +354,14 @@ def test_a_far_voice_is_listed_with_the_words_that_follow_the_speaker_closely(li
     assert heard(background(ended[1])) == ["stranger"] and "목적" in background(ended[1])
 
 
+def test_a_yes_just_before_the_question_does_not_pull_its_answer_back(live, say):
+    live.put_question("first")
+    live.send_audio(say.first + silence(2) + say.yes + silence(0.3))
+    live.put_question("second")
+    live.send_audio(silence(0.4) + say.second + silence(2))
+    assert answers(rest(live)) == [(0, "first", ["first"]), (1, "second", ["second"])]
+
+
 def test_a_speaker_who_leans_back_is_still_heard(live, say):
     live.send_audio(say.first + silence(0.5) + softer(say.second, 10) + silence(2))
     [answer] = of(vivad.Answer, rest(live))
