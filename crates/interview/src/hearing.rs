@@ -48,8 +48,6 @@ pub struct Hearing {
     pub needs_word_times: bool,
     /// For the text that decides turns. The reporter has its own.
     pub language: RunningLanguage,
-    /// `Open`, except while an answer is being ended within its rate limit.
-    pub stage: Stage,
     /// Not handed to the reporter yet.
     pub settled: Vec<Settled>,
     pub aside: Aside,
@@ -75,7 +73,6 @@ impl Hearing {
             rate_limiter: RateLimiter::new(),
             permit,
             needs_word_times: false,
-            stage: Stage::Open,
             settled: Vec::new(),
             aside: Aside::default(),
             segmenters: Segmenters::starting_at(start),
@@ -123,7 +120,7 @@ impl Hearing {
     pub fn change_settings(&mut self, settings: Settings) {
         if settings != self.settings {
             let segments = self.segmenters.cut();
-            self.settle(segments);
+            self.settle(segments, Stage::Open);
         }
         self.settings = settings;
     }
@@ -135,7 +132,7 @@ impl Hearing {
         }
         self.permit.count_audio(seconds(channels[0].len()));
         let segments = self.segmenters.push(channels);
-        self.settle(segments);
+        self.settle(segments, Stage::Open);
         Ok(())
     }
 
@@ -164,18 +161,18 @@ impl Hearing {
         Some(segments)
     }
 
-    fn settle(&mut self, segments: Vec<media::Segment>) {
+    fn settle(&mut self, segments: Vec<media::Segment>, stage: Stage) {
         for segment in segments {
             let channel = segment.channel;
             self.channels[channel].foreground.remember(&segment);
             let mut tail = std::mem::take(&mut self.channels[channel].tail);
-            self.add_settled(&mut tail, segment, false);
+            self.add_settled(&mut tail, segment, stage, false);
         }
     }
 
-    fn add_settled(&mut self, tail: &mut Tail, segment: media::Segment, is_background: bool) {
+    fn add_settled(&mut self, tail: &mut Tail, segment: media::Segment, stage: Stage, is_background: bool) {
         let cost_s = if is_background { 0.0 } else { seconds(segment.samples.len()) / self.channels.len() as f32 };
-        let stage = self.rate_limiter.serve(cost_s, self.stage);
+        let stage = self.rate_limiter.serve(cost_s, stage);
         let (transcription, urgency) = self.transcribe(tail, segment, stage);
         if stage == Stage::Open {
             self.live_segments.push(urgency.clone());
@@ -279,7 +276,7 @@ impl Hearing {
             None => sound,
         });
         if let Some(full) = full {
-            self.add_settled(&mut Tail::default(), full, true);
+            self.add_settled(&mut Tail::default(), full, Stage::Open, true);
         }
     }
 
@@ -291,15 +288,14 @@ impl Hearing {
 
     /// Settles all that is left of an answer. One that `can_reopen` keeps its last pause, where a word may have begun.
     pub fn finish(&mut self, stage: Stage, can_reopen: bool) {
-        self.stage = if stage == Stage::Ended { stage } else { Stage::Open };
+        let stage = if stage == Stage::Ended { stage } else { Stage::Open };
         let tails = if can_reopen { self.segmenters.finish_before_the_pause() } else { self.segmenters.finish() };
-        self.settle(tails);
+        self.settle(tails, stage);
         for index in 0..self.channels.len() {
             if let Some(background) = self.channels[index].background.take() {
-                self.add_settled(&mut Tail::default(), background, true);
+                self.add_settled(&mut Tail::default(), background, stage, true);
             }
         }
         self.live_segments.clear();
-        self.stage = Stage::Open;
     }
 }

@@ -5,7 +5,7 @@
 
 use crate::{
     Segment, Segmenter,
-    voice::{FRAME, Frame, frames},
+    voice::{self, FRAME, Frame, frames},
 };
 use std::{collections::VecDeque, ops::Range};
 
@@ -118,7 +118,9 @@ impl Foreground {
         // The VAD misses a far voice for a moment after a loud one, so the audio since the speaker's pause goes with it.
         let Range { start, end } = stretch.samples;
         let earliest = self.aside_until.max(start.saturating_sub(LEAD * FRAME));
-        let pause = segmenter.part(&(earliest..start)).map_or(earliest, |before| before.speech().end + MARGIN * FRAME);
+        let (first, frames) = segmenter.unsettled_frames();
+        let last_speech = voice::within(frames, first, &(earliest..start)).rfind(|&index| frames[index].is_speech);
+        let pause = last_speech.map_or(earliest, |index| first + (index + 1 + MARGIN) * FRAME);
         self.aside_until = end;
         self.background_frames += if stretch.is_background { segmenter.voiced(start..end) / FRAME } else { 0 };
         if self.background_frames >= TAKEOVER && !self.is_spoken_over {

@@ -2,7 +2,7 @@
 
 use crate::{
     SAMPLE_RATE,
-    voice::{FRAME, Frame},
+    voice::{self, FRAME, Frame},
 };
 use std::ops::Range;
 
@@ -51,13 +51,12 @@ impl Segment {
     }
 
     fn frames_in(&self, range: &Range<usize>) -> Range<usize> {
-        let index = |position: usize| (position.saturating_sub(self.start) / FRAME).min(self.frames.len());
-        index(range.start)..index(range.end).max(index(range.start))
+        voice::within(&self.frames, self.start, range)
     }
 
     /// The number of samples in `range` that the VAD marked as speech, not counting the short gaps between them.
     pub fn voiced(&self, range: Range<usize>) -> usize {
-        self.frames[self.frames_in(&range)].iter().filter(|frame| frame.is_speech).count() * FRAME
+        voice::voiced(&self.frames[self.frames_in(&range)])
     }
 
     /// The 75th percentile of the VAD's scores over the speech frames, from 0.5 to 1.
@@ -72,7 +71,7 @@ impl Segment {
     pub fn quietest(&self, range: Range<usize>) -> usize {
         const WIDTH: usize = 12;
         let within = self.frames_in(&range);
-        let first = crate::voice::quietest(&self.frames[within.clone()], WIDTH).unwrap_or(within.len() / 2);
+        let first = voice::quietest(&self.frames[within.clone()], WIDTH).unwrap_or(within.len() / 2);
         self.start + (within.start + first) * FRAME
     }
 

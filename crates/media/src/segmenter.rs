@@ -127,7 +127,7 @@ impl Segmenter {
 
     /// The samples of unsettled speech within `range`, not counting the gaps in it.
     pub fn voiced(&self, range: Range<usize>) -> usize {
-        self.frames[self.frames_in(&range)].iter().filter(|frame| frame.is_speech).count() * FRAME
+        voice::voiced(&self.frames[self.frames_in(&range)])
     }
 
     /// The unsettled audio within `range`. `None` if it has no speech.
@@ -155,8 +155,7 @@ impl Segmenter {
     }
 
     fn frames_in(&self, range: &Range<usize>) -> Range<usize> {
-        let index = |position: usize| (position.saturating_sub(self.start) / FRAME).min(self.frames.len());
-        index(range.start)..index(range.end.max(range.start))
+        voice::within(&self.frames, self.start, range)
     }
 
     /// The position of the first, and the frames.

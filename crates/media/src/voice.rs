@@ -1,7 +1,7 @@
 //! Voice activity detection (VAD): tells speech from silence and steady noise, a frame at a time.
 
 use crate::SAMPLE_RATE;
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 /// The samples in one VAD frame, which lasts 16 ms.
 pub const FRAME: usize = 256;
@@ -37,6 +37,17 @@ pub struct Frame {
     pub energy: Energy,
     /// Of the whole band, in dB under full scale.
     pub level_db: f32,
+}
+
+/// Which of the frames, whose first begins at the sample `start`, lie within these samples.
+pub fn within(frames: &[Frame], start: usize, samples: &Range<usize>) -> Range<usize> {
+    let index = |position: usize| (position.saturating_sub(start) / FRAME).min(frames.len());
+    index(samples.start)..index(samples.end.max(samples.start))
+}
+
+/// The samples in the frames that are speech.
+pub fn voiced(frames: &[Frame]) -> usize {
+    frames.iter().filter(|frame| frame.is_speech).count() * FRAME
 }
 
 /// The middle of the `width` frames in a row that have the least energy.
