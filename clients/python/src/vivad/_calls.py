@@ -12,7 +12,7 @@ from google.protobuf.message import Message as Request
 
 from . import _proto as pb
 from . import _replies as replies
-from ._results import Adapter, Embeddings, Features, Generation, Message, Parsed, Status, Transcript
+from ._results import Adapter, Embeddings, Features, Generation, Message, Parsed, Ranking, Status, Transcript
 from ._schemas import Schema, Tool, as_json
 
 Result = TypeVar("Result")
@@ -83,8 +83,8 @@ def _pixels(box: Box) -> dict[str, int]:
     return {name: min(max(side, 0), 2**32 - 1) for name, side in sides.items()}
 
 
-def _crop(image: File, box: Box | None) -> pb.Crop:
-    return pb.Crop(image=_contents(image), box=None if box is None else _pixels(box))
+def _crop(image: File, box: Box | None, find_face: bool) -> pb.Crop:
+    return pb.Crop(image=_contents(image), box=None if box is None else _pixels(box), find_face=find_face)
 
 
 def _options(
@@ -129,6 +129,7 @@ def interview(
     turn_detection: bool | TurnDetection | None = None,
     partials: bool = False,
     frame_embeddings: bool = False,
+    find_face: bool = False,
     without_replies: bool = False,
     resume: bool = True,
     resume_limit_bytes: int = 64 << 20,
@@ -137,7 +138,7 @@ def interview(
 
     With `sample_rate`, the audio is raw 16-bit PCM. Without, it is the pieces of a file, as a browser records them.
     Only `end_answer` ends an answer, unless `turn_detection` ends it by its sentence or `end_silence_ms` by a timer.
-    `without_replies` lets the server admit more.
+    `find_face` takes every image as a whole frame. `without_replies` lets the server admit more.
     With `resume`, a broken stream goes on in a new one, if the open answer is within `resume_limit_bytes`.
     """
     start = {
@@ -147,6 +148,7 @@ def interview(
         "turn_detection": _waits(turn_detection),
         "partials": partials,
         "frame_embeddings": frame_embeddings,
+        "find_face": find_face,
         "without_replies": without_replies,
     }
     return Live(pb.StreamInterviewRequest(start=start), resume, resume_limit_bytes)
@@ -156,8 +158,9 @@ def audio_piece(audio: File) -> pb.StreamInterviewRequest:
     return pb.StreamInterviewRequest(audio=_contents(audio))
 
 
-def frame(image: File, time_s: float, box: Box | None) -> pb.StreamInterviewRequest:
-    return pb.StreamInterviewRequest(frame={"crop": _crop(image, box), "time_s": time_s, "timestamp_s": time_s})
+def frame(image: File, time_s: float, box: Box | None, find_face: bool) -> pb.StreamInterviewRequest:
+    crop = _crop(image, box, find_face)
+    return pb.StreamInterviewRequest(frame={"crop": crop, "time_s": time_s, "timestamp_s": time_s})
 
 
 def changed_options(
@@ -192,16 +195,21 @@ def end_question() -> pb.StreamInterviewRequest:
     return pb.StreamInterviewRequest(end_question={})
 
 
-def features(images: File | Iterable[File], *, boxes: Iterable[Box | None] | None = None) -> Call[Features]:
+def features(
+    images: File | Iterable[File], *, boxes: Iterable[Box | None] | None = None, find_face: bool = False
+) -> Call[Features]:
     """Turns face crops into one row each. A box is the face's (x, y, width, height) within its image.
 
     A box is rounded, and clipped to the image. One with nothing left, or with NaN, gives its image an error.
+    With `find_face`, each image, or its box, is a whole frame, and the server crops the largest face in it.
     """
     files = [images] if isinstance(images, str | PathLike | bytes | bytearray | memoryview) else list(images)
     faces = [None] * len(files) if boxes is None else list(boxes)
     if len(faces) != len(files):
         raise ValueError(f"{len(files)} images need as many `boxes`, not {len(faces)}")
-    request = pb.ExtractFeaturesRequest(crops=map(_crop, files, faces))
+    request = pb.ExtractFeaturesRequest(
+        crops=[_crop(file, box, find_face) for file, box in zip(files, faces, strict=True)]
+    )
     return Call(INFERENCE + "ExtractFeatures", request, pb.ExtractFeaturesResponse, replies.features)
 
 
@@ -225,6 +233,33 @@ def embed(
     return Call(INFERENCE + "Embed", request, pb.EmbedResponse, replies.embeddings)
 
 
+def rank(
+    query: str,
+    documents: str | Iterable[str],
+    *,
+    passages: bool = False,
+    top_n: int | None = None,
+    background: bool = False,
+) -> Call[Ranking]:
+    """Orders documents by how much their words and meaning bear on the query. A string is one document.
+
+    Each result holds its document's best passage. With `passages`, every passage is a result of its own.
+    """
+    request = pb.RankRequest(
+        query=query,
+        documents=[documents] if isinstance(documents, str) else documents,
+        passages=passages,
+        top_n=top_n,
+        priority="PRIORITY_BACKGROUND" if background else None,
+    )
+    return Call(INFERENCE + "Rank", request, pb.RankResponse, replies.ranking)
+
+
+def _spoken(transcript: Transcript) -> pb.Transcript:
+    """With `text`, the server refuses a transcript whose citations would not index it."""
+    return pb.Transcript(text=transcript.text, segments=map(asdict, transcript.segments))
+
+
 def _turn(message: Message) -> pb.ChatMessage:
     calls = [
         pb.ToolCall(id=call.id, name=call.name, arguments_json=json.dumps(call.arguments, ensure_ascii=False))
@@ -241,7 +276,7 @@ def generate(
     schema: type[Parsed] | Mapping[str, Any] | None = None,
     regex: str | None = None,
     lark_grammar: str | None = None,
-    sources: Mapping[str, str] | None = None,
+    sources: Mapping[str, str | Transcript] | None = None,
     tools: Iterable[Tool] = (),
     tool_choice: Literal["auto", "required", "none"] = "auto",
     tool_name: str = "",
@@ -267,6 +302,7 @@ def generate(
     """Continues a chat; a string is one user message. `generate_stream` yields each `Delta`, and then the result.
 
     With a `schema`, the result's `parsed` holds the reply. Neither it nor `sources` is added to the prompt.
+    A source is a text or a `Transcript`, whose citations have times.
     An `adapter` of None is the configured default, and "" is the base model.
     Only calls with the same `cache_salt` share cached prompts. With `continue_final_message`, the last message is an
     assistant's unfinished text, and the reply is what follows it.
@@ -274,12 +310,14 @@ def generate(
     constraints = sum(constraint is not None for constraint in (schema, regex, lark_grammar))
     if constraints > 1:
         raise ValueError("give only one of `schema`, `regex` and `lark_grammar`")
+    named = (sources or {}).items()
     request = pb.GenerateRequest(
         messages=map(_turn, [Message(role="user", content=messages)] if isinstance(messages, str) else messages),
         json_schema=None if schema is None else as_json(schema),
         regex=regex,
         lark_grammar=lark_grammar,
-        sources=sources,
+        sources={name: source for name, source in named if not isinstance(source, Transcript)},
+        transcript_sources={name: _spoken(source) for name, source in named if isinstance(source, Transcript)},
         tools=[pb.Tool(name=t.name, description=t.description, parameters_json=as_json(t.parameters)) for t in tools],
         tool_choice=_enum("TOOL_CHOICE_", tool_choice, "auto"),
         tool_name=tool_name,
@@ -316,7 +354,7 @@ class GenerateOptions(TypedDict, total=False):
     schema: Schema | None
     regex: str | None
     lark_grammar: str | None
-    sources: Mapping[str, str] | None
+    sources: Mapping[str, str | Transcript] | None
     tools: Iterable[Tool]
     tool_choice: Literal["auto", "required", "none"]
     tool_name: str

@@ -20,6 +20,8 @@ class _Open:
         self._options, self._changing = options, threading.Lock()
         self.vision = replies.provenance(started.vision) if started.HasField("vision") else None
         """The provenance of the frames' features, or None if the server has no vision model."""
+        self.faces = replies.detector(started)
+        """The provenance of the face detector, or None if the server cannot find faces."""
         self.labels = tuple(started.labels)
         """The order of each frame's probabilities."""
 
@@ -55,12 +57,13 @@ class Interview(_Open):
         """Sends the next piece, cut anywhere. It waits while the server is behind."""
         self._session.send(calls.audio_piece(audio)).result()
 
-    def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
+    def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None, find_face: bool = False) -> None:
         """Sends a face crop. `time_s` is your own clock, and comes back with every digit in the `Frame`.
 
         The box is rounded, and clipped to the image. One with nothing left, or with NaN, gives the `Frame` an error.
+        With `find_face`, here or on the interview, it is a whole frame, and the server crops the largest face in it.
         """
-        self._session.send(calls.frame(image, time_s, box)).result()
+        self._session.send(calls.frame(image, time_s, box, find_face)).result()
 
     def set_options(
         self,
@@ -121,8 +124,10 @@ class AsyncInterview(_Open):
     async def send_audio(self, audio: File) -> None:
         await asyncio.wrap_future(self._session.send(calls.audio_piece(audio)))
 
-    async def send_frame(self, image: File, *, time_s: float = 0, box: Box | None = None) -> None:
-        await asyncio.wrap_future(self._session.send(calls.frame(image, time_s, box)))
+    async def send_frame(
+        self, image: File, *, time_s: float = 0, box: Box | None = None, find_face: bool = False
+    ) -> None:
+        await asyncio.wrap_future(self._session.send(calls.frame(image, time_s, box, find_face)))
 
     async def set_options(
         self,

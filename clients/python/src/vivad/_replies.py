@@ -32,6 +32,12 @@ def provenance(message: pb.Provenance) -> results.Provenance:
     return _copy(results.Provenance, message)
 
 
+def detector(
+    message: pb.ExtractFeaturesResponse | pb.StreamInterviewResponse.Started | pb.GetStatusResponse,
+) -> results.Provenance | None:
+    return provenance(message.faces) if message.HasField("faces") else None
+
+
 def _origin(reply: Any) -> dict[str, Any]:
     return {"provenance": provenance(reply.provenance), "timing": _copy(results.Timing, reply.timing)}
 
@@ -75,15 +81,47 @@ def _summary(message: pb.FeatureSummary) -> results.FeatureSummary:
     return _copy(results.FeatureSummary, message, labels=tuple(message.labels), mean=mean, std=std)
 
 
+def _face_count(crop: pb.Features) -> int | None:
+    return crop.face_count if crop.HasField("face_count") else None
+
+
+def _box(crop: pb.Features) -> results.FaceBox | None:
+    return (crop.box.x, crop.box.y, crop.box.width, crop.box.height) if crop.HasField("box") else None
+
+
 def features(reply: pb.ExtractFeaturesResponse) -> results.Features:
     return results.Features(
         embeddings=_matrix([crop.embedding for crop in reply.features]),
         probabilities=_matrix([crop.probabilities for crop in reply.features], len(reply.summary.labels)),
         errors=tuple(crop.error or None for crop in reply.features),
         blank=tuple(crop.blank for crop in reply.features),
+        face_count=tuple(map(_face_count, reply.features)),
+        box=tuple(map(_box, reply.features)),
+        ambiguous=tuple(crop.ambiguous for crop in reply.features),
+        faces=detector(reply),
         summary=_summary(reply.summary),
         **_origin(reply),
     )
+
+
+def _frame(index: int, message: pb.StreamInterviewResponse.FrameFeatures) -> results.Frame:
+    crop = message.features
+    return results.Frame(
+        answer_index=index,
+        time_s=message.timestamp_s,
+        embedding=_vector(crop.embedding),
+        probabilities=_vector(crop.probabilities),
+        error=crop.error or None,
+        blank=crop.blank,
+        timestamp_s=message.timestamp_s,
+        face_count=_face_count(crop),
+        box=_box(crop),
+        ambiguous=crop.ambiguous,
+    )
+
+
+def _passage(message: pb.EmbedResponse.Passage) -> results.Passage:
+    return _copy(results.Passage, message, vector=_vector(message.values))
 
 
 def embeddings(reply: pb.EmbedResponse) -> results.Embeddings:
@@ -92,9 +130,13 @@ def embeddings(reply: pb.EmbedResponse) -> results.Embeddings:
         vectors=_matrix([text.values for text in texts]),
         tokens=tuple(text.tokens for text in texts),
         truncated=tuple(text.truncated for text in texts),
-        passages=tuple(tuple(results.Passage(_vector(p.values), p.start, p.end) for p in t.passages) for t in texts),
+        passages=tuple(tuple(map(_passage, text.passages)) for text in texts),
         **_origin(reply),
     )
+
+
+def ranking(reply: pb.RankResponse) -> results.Ranking:
+    return results.Ranking(tuple(_copy(results.Ranked, result) for result in reply.results), **_origin(reply))
 
 
 def _unusable(error: InvalidReplyError, text: str) -> InvalidReplyError:
@@ -168,9 +210,7 @@ def event(reply: pb.StreamInterviewResponse, speech: results.Provenance) -> resu
         case "segment":
             return results.Settled(index, _segment(reply.segment))
         case "frame":
-            frame, crop = reply.frame, reply.frame.features
-            vectors = _vector(crop.embedding), _vector(crop.probabilities)
-            return results.Frame(index, frame.timestamp_s, *vectors, crop.error or None, crop.blank, frame.timestamp_s)
+            return _frame(index, reply.frame)
         case "answer":
             return _copy(
                 results.Answer,
@@ -197,4 +237,5 @@ def adapters(reply: pb.ReloadAdaptersResponse | pb.GetStatusResponse) -> tuple[r
 
 def status(reply: pb.GetStatusResponse) -> results.Status:
     models = {m.role: _copy(results.ModelStatus, m, provenance=provenance(m.provenance)) for m in reply.models}
-    return _copy(results.Status, reply, models=models, adapters=adapters(reply), warnings=tuple(reply.warnings))
+    parts = {"models": models, "adapters": adapters(reply), "warnings": tuple(reply.warnings), "faces": detector(reply)}
+    return _copy(results.Status, reply, **parts)

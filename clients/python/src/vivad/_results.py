@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NotRequired, TypedDict
+from typing import Any, Generic, Literal, NotRequired, TypedDict, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from ._errors import VivadError
 
 Floats = NDArray[np.float32]
+FaceBox = tuple[int, int, int, int]  # x, y, width, height
 Parsed = TypeVar("Parsed", bound=BaseModel, default=Any)
 FinishReason = Literal["stop", "length", "tool_calls"]
 EndReason = Literal["silence", "end_answer", "stream_closed", "server_stopping", "model_failed", "audio_stopped"]
@@ -101,18 +102,26 @@ class Transcript:
 
 @dataclass(frozen=True, eq=False)
 class FeatureSummary:
-    """The mean and deviation of each label's probability, over `count` images that are readable and not blank."""
+    """The mean and deviation of each label's probability, over `count` images that are readable and not blank.
+
+    With `find_face`, those with no face, or with two of a like size, are left out too.
+    """
 
     labels: tuple[str, ...]
     mean: Floats
     std: Floats
     count: int
     blank_count: int = 0
+    no_face_count: int = 0
+    ambiguous_count: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Inputs for your own analysis, not a judgement of a person. An unreadable image has an error and rows of NaN."""
+    """Inputs for your own analysis, not a judgement of a person. An unreadable image has an error and rows of NaN.
+
+    One in which `find_face` found no face has rows of NaN too, but no error. Each tuple has an entry for each image.
+    """
 
     embeddings: Floats  # [images, width]
     probabilities: Floats  # [images, labels]
@@ -121,6 +130,10 @@ class Features:
     provenance: Provenance
     timing: Timing
     blank: tuple[bool, ...] = ()  # as from a covered camera
+    face_count: tuple[int | None, ...] = ()  # None without `find_face`
+    box: tuple[FaceBox | None, ...] = ()  # the largest face that was found
+    ambiguous: tuple[bool, ...] = ()  # another face is of a like size, so the row may be somebody else's
+    faces: Provenance | None = None  # the face detector, if the server has one
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +143,8 @@ class Passage:
     vector: Floats
     start: int
     end: int
+    start_utf16: int = 0  # as JavaScript counts
+    end_utf16: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +155,38 @@ class Embeddings:
     passages: tuple[tuple[Passage, ...], ...]  # each text's, with overflow="split"
     provenance: Provenance
     timing: Timing
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """`text` is `documents[index][start:end]`: a passage, or the document's best one."""
+
+    index: int
+    score: float  # from 0 to 1; it compares the results of one call, and is no verdict on a person
+    text: str
+    start: int
+    end: int
+    start_utf16: int = 0  # as JavaScript counts
+    end_utf16: int = 0
+
+
+@dataclass(frozen=True)
+class Ranking(Sequence[Ranked]):
+    """A sequence of its `results`, the best first."""
+
+    results: tuple[Ranked, ...]
+    provenance: Provenance
+    timing: Timing
+
+    @overload
+    def __getitem__(self, place: int) -> Ranked: ...
+    @overload
+    def __getitem__(self, place: slice) -> tuple[Ranked, ...]: ...
+    def __getitem__(self, place: int | slice) -> Ranked | tuple[Ranked, ...]:
+        return self.results[place]
+
+    def __len__(self) -> int:
+        return len(self.results)
 
 
 @dataclass(frozen=True)
@@ -160,14 +207,24 @@ class Message(TypedDict):
 
 @dataclass(frozen=True)
 class Citation:
-    """The value at the JSON Pointer `pointer` stands at `sources[source][start:end]`."""
+    """The value at the JSON Pointer `pointer` stands at `sources[source][start:end]`, or in a transcript's `text`.
+
+    Show `[sentence_start:sentence_end]`, the whole sentences that it lies in, since their rest can reverse a quote.
+    """
 
     pointer: str
     source: str
     start: int
     end: int
-    time_s: tuple[float, float] | None = None  # when it was said, for the source "answer" of a reply in an interview
+    time_s: tuple[float, float] | None = None  # when it was said, for a transcript or a live reply's "answer"
     doubtful: bool = False  # there too: the words come from a doubtful segment
+    sentence_start: int = 0
+    sentence_end: int = 0
+    # Both spans in UTF-16 code units, which JavaScript's `slice` counts.
+    start_utf16: int = 0
+    end_utf16: int = 0
+    sentence_start_utf16: int = 0
+    sentence_end_utf16: int = 0
 
 
 @dataclass(frozen=True)
@@ -240,7 +297,7 @@ class Settled:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """The features of one frame. With an error, both arrays are empty."""
+    """The features of one frame. With an error, or a `face_count` of 0, both arrays are empty."""
 
     answer_index: int
     time_s: float
@@ -249,6 +306,9 @@ class Frame:
     error: str | None
     blank: bool = False
     timestamp_s: float = 0  # the same as `time_s`
+    face_count: int | None = None  # None without `find_face`
+    box: FaceBox | None = None  # the largest face that was found
+    ambiguous: bool = False  # another face is of a like size, so the arrays may be somebody else's
 
 
 @dataclass(frozen=True, eq=False)
@@ -371,3 +431,4 @@ class Status:
     reload_error: str = ""  # why the config file's adapters are not the ones being served
     warnings: tuple[str, ...] = ()  # slower kernels, and changed keys that need a restart
     build: str = ""  # tells two builds of one version apart
+    faces: Provenance | None = None  # the face detector, once it is ready

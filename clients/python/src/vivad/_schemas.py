@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, GetJsonSchemaHandler
 
@@ -27,16 +27,24 @@ class _Binding:
     _keyword: ClassVar[str]
 
     def __init__(self, source: str, /, *others: str) -> None:
-        self._sources = [source, *others] if others else source
+        self._keywords: dict[str, object] = {self._keyword: [source, *others] if others else source}
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return {**handler(schema), self._keyword: self._sources}
+        return {**handler(schema), **self._keywords}
 
 
 class Quote(_Binding):
-    """`Annotated[str, Quote("resume")]` is a run of whole words from one of the named `sources`."""
+    """`Annotated[str, Quote("resume")]` is a run of whole words from one of the named `sources`.
+
+    With `unit="sentence"` it is whole sentences or list items, so a `max_length` must leave room for one.
+    """
 
     _keyword = "x-quote-from"
+
+    def __init__(self, source: str, /, *others: str, unit: Literal["word", "sentence"] = "word") -> None:
+        super().__init__(source, *others)
+        if unit != "word":
+            self._keywords["x-quote-unit"] = unit
 
 
 class Number(_Binding):
@@ -49,7 +57,5 @@ class Number(_Binding):
 
     def __init__(self, source: str, /, *others: str, unit: int = 1) -> None:
         super().__init__(source, *others)
-        self._unit = {} if unit == 1 else {"x-number-unit": unit}
-
-    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return {**super().__get_pydantic_json_schema__(schema, handler), **self._unit}
+        if unit != 1:
+            self._keywords["x-number-unit"] = unit
