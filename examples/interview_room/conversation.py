@@ -16,7 +16,8 @@ WHOLE = ("end_answer", "silence", "audio_stopped")
 MAX_QUESTION_TOKENS = 120
 
 # The page says "shown" or "spoken" as it puts a question, with the offer's serial, and "read" when its voice stops.
-Kind = Literal["audio", "frame", "shown", "spoken", "read", "end"]
+# A "frame" is the camera's whole picture, and a "square" is its middle.
+Kind = Literal["audio", "frame", "square", "shown", "spoken", "read", "end"]
 Heard = vivad.Partial | vivad.Settled | vivad.Frame | vivad.Answer
 Moment = vivad.SpeechStarted | vivad.SpeechStopped | vivad.Reopened | vivad.NoSpeech
 Written = vivad.ReplyDelta | vivad.ReplyDone | vivad.ReplyFailed | vivad.ReplySkipped | vivad.ReplyRestarted
@@ -75,7 +76,9 @@ class Conversation:
         match given.kind:
             case "audio" if room.phase == "answering":
                 await self.live.send_audio(given.data)
-            case "frame" if room.phase == "answering" and self.live.vision:
+            case "frame" if room.phase == "answering" and room.finds_faces:
+                await self.live.send_frame(given.data, find_face=True)
+            case "square" if room.phase == "answering" and self.live.vision:
                 await self.live.send_frame(given.data)
             case "shown" | "spoken" if room.offer and given.data == b"%d" % room.offer.serial:
                 await self.put(room.offer, aloud=given.kind == "spoken")
@@ -99,6 +102,9 @@ class Conversation:
         match event:
             case vivad.SpeechStarted() | vivad.SpeechStopped():
                 room.is_speaking = isinstance(event, vivad.SpeechStarted)
+            case vivad.Frame(error=str()):
+                # The stream may have resumed on a replica with no face detector. Squares need none.
+                room.finds_faces = False
             case vivad.ReplyFailed(error=error):
                 self.failures[event.answer_index] = Problem.of("noQuestion", error)
                 if is_open and self.wants_question:

@@ -46,7 +46,7 @@ class Interviewer:
 
     async def accept(self, given: Input) -> None:
         is_wanted = self.room.phase in ("answering", "asking") and given.take == self.room.take
-        if is_wanted and not (given.kind == "frame" and self.inputs.full()):
+        if is_wanted and not (given.kind in ("frame", "square") and self.inputs.full()):
             await self.inputs.put(given)
 
     async def change_page(self) -> None:
@@ -63,6 +63,7 @@ class Interviewer:
             ) as live:
                 room.take += 1
                 room.vision_model = live.vision.model if live.vision else ""
+                room.finds_faces = bool(live.vision and live.faces)
                 problem = await self.converse(Conversation(self.client, live, room, self.marker))
             self.conclude(problem)
         except vivad.BusyError:

@@ -19,6 +19,7 @@ HEARTBEAT_S = 3
 # The kind, the message's number on its page, and the take. Frames have no number, as they may be lost.
 HEADER = struct.Struct(">cII")
 NUMBERED: dict[bytes, Kind] = {b"A": "audio", b"Q": "shown", b"S": "spoken", b"R": "read", b"E": "end"}
+FRAMES: dict[bytes, Kind] = {b"F": "frame", b"M": "square"}
 MAX_PAGES = 1000
 
 
@@ -107,8 +108,8 @@ class Applicant:
             return False
         kind, number, take = HEADER.unpack_from(message)
         data = message[HEADER.size :]
-        if kind == b"F":
-            await self.interviewer.accept(Input("frame", take, data))
+        if kind in FRAMES:
+            await self.interviewer.accept(Input(FRAMES[kind], take, data))
             return True
         # A socket that its page has given up may still deliver what the next one sends again.
         async with self.lock:

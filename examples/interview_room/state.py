@@ -133,6 +133,7 @@ class Room:
     problem: Problem | None = None  # why it is paused
     choices: Choices = field(default_factory=Choices)
     vision_model: str = ""
+    finds_faces: bool = False  # vivad has a face detector, so the page sends whole frames
     applicant_key: str = field(default_factory=new_key)
     recruiter_key: str = field(default_factory=new_key)
     cache_salt: str = field(default_factory=new_key)

@@ -20,6 +20,7 @@ def for_applicant(room: Room) -> Json:
         "take": room.take,
         "language": room.language,
         "hands_free": room.hands_free,
+        "whole_frames": room.finds_faces,
         "questions": room.questions,
         "asked": question(Offer(turn.serial, len(room.turns), turn)) if turn.serial else None,
         # While the answer can go on, half a question would only cut in.
@@ -76,6 +77,7 @@ def describe(turn: Turn) -> Json:
         "marks": None if turn.citations is None else marks,
         "pace": pace(turn.answer.transcript) if turn.answer else None,
         "expression": expression(turn.answer.features) if turn.answer else None,
+        "left_out": left_out(turn.answer.features) if turn.answer else None,
     }
 
 
@@ -90,6 +92,12 @@ def pace(transcript: vivad.Transcript) -> Json | None:
         "syllables_per_minute": speaker.syllables_per_minute,
         "pauses": len(speaker.pauses),
     }
+
+
+def left_out(summary: vivad.FeatureSummary) -> Json | None:
+    """The frames that are not in the expression figures. These are counts of pictures, and tell nothing of a person."""
+    counts = {"no_face": summary.no_face_count, "several": summary.ambiguous_count, "blank": summary.blank_count}
+    return {"of": summary.count + sum(counts.values()), "counts": counts} if any(counts.values()) else None
 
 
 def expression(summary: vivad.FeatureSummary) -> Json | None:

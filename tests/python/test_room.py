@@ -13,6 +13,7 @@ from conftest import until
 from playwright.sync_api import expect
 from test_room_rig import (
     MARKUP,
+    NO_FRAMES,
     PHONE,
     RESUME,
     TIMEOUT_S,
@@ -25,6 +26,7 @@ from test_room_rig import (
 pytest_plugins = ["test_room_rig"]
 APPLICANT_FIELDS = {"phase", "take", "language", "hands_free", "questions", "asked", "draft", "offer", "closing"}
 APPLICANT_FIELDS |= {"speaking", "heard_nothing", "cause", "choices", "expires_at", "received", "absence_s"}
+APPLICANT_FIELDS |= {"whole_frames"}
 BROKEN_WORDS = """() => {
   const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
   const broken = [];
@@ -92,13 +94,10 @@ def test_the_recruiter_is_shown_doubtful_text_background_speech_and_sound_that_g
     segments = [SimpleNamespace(text=text, doubtful=doubtful) for text, doubtful in [("Sure.", False), (MARKUP, True)]]
     transcript = SimpleNamespace(text=f"Sure. {MARKUP}", segments=segments, speakers=(), background=segments[1:])
     transcript.rejected = [SimpleNamespace(start_s=1, end_s=3.5)]
-    answer = SimpleNamespace(transcript=transcript, features=SimpleNamespace(count=0))
+    answer = SimpleNamespace(transcript=transcript, features=NO_FRAMES)
     turn = room_module("state").Turn(MARKUP, answer=answer)
     turn.note_gap("interrupted")
-    recruiter, _ = site.room(questions=1)
-    view = recruiter.wait_for(lambda view: view["turns"]) | {"turns": [room_module("views").describe(turn)]}
-    recruiter.page.route_web_socket(re.compile(""), lambda opened: opened.send(json.dumps(view)))
-    recruiter.page.reload()
+    recruiter = site.showing(turn)
     expect(recruiter[".doubt"]).to_contain_text(
         ["may be missing", MARKUP, "not counted", "2.5 s of sound gave no text"]
     )

@@ -25,6 +25,7 @@ PHONE = {"width": 320, "height": 640}
 MARKUP = "<img src=x onerror=alert(1)><b>Applicant A</b>"
 # Every line begins with characters that are two UTF-16 units each.
 RESUME = f"🙂🙂 {MARKUP}\n🙂 Built a payment system as a backend developer for 3 years.\n🙂 {'x' * 90}"
+NO_FRAMES = vivad.FeatureSummary((), (), (), 0)
 # Keeps what each MediaRecorder gives, to compare it with what vivad heard.
 KEEP_RECORDINGS = """
 window.recordings = [];
@@ -195,6 +196,15 @@ class Site:
         recruiter["#create"].click()
         expect(recruiter["#link"]).to_have_value(re.compile("#"))
         return recruiter, self.open(recruiter["#link"].input_value(), **options)
+
+    def showing(self, turn, **options):
+        """A recruiter's tab that is given this turn in place of its room's own."""
+        recruiter, _ = self.room(questions=1, **options)
+        view = recruiter.wait_for(lambda view: view["turns"]) | {"turns": [room_module("views").describe(turn)]}
+        recruiter.page.route_web_socket(re.compile(""), lambda opened: opened.send(json.dumps(view)))
+        recruiter.page.reload()
+        expect(recruiter[".answer"]).to_have_text(turn.text)
+        return recruiter
 
     def close_tabs(self):
         tabs, self.tabs = self.tabs, []

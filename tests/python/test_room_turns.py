@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 import vivad
-from test_room_rig import room_module
+from test_room_rig import NO_FRAMES, room_module
 
 conversation, marks, prompts, recital, state, views = map(
     room_module, ["conversation", "marks", "prompts", "recital", "state", "views"]
@@ -21,7 +21,7 @@ SENTENCES = [
 def answer(index, text, reason="silence"):
     segments = (vivad.Segment(text, 0, 1, 0, ()),) if text else ()
     transcript = vivad.Transcript(text, "en", segments, 1, None, None)
-    return vivad.Answer(index, "", transcript, SimpleNamespace(count=0), 0, reason, 1, can_reopen=reason == "silence")
+    return vivad.Answer(index, "", transcript, NO_FRAMES, 0, reason, 1, can_reopen=reason == "silence")
 
 
 def done(index, text):

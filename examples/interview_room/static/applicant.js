@@ -22,6 +22,7 @@ const socket = new Socket({
     if (next.replaced) return close("replaced");
     if (!view.phase) restoreChoices(next.choices);
     view = next;
+    devices.wholeFrames = view.whole_frames;
     offlineAt = null;
     if (isFirst) outbox.resend();
     if (view.phase === "done") devices.release();
@@ -113,6 +114,7 @@ function renderQuestion(words, question) {
   const captions = $("captions");
   const isAtEnd = captions.scrollHeight - captions.scrollTop - captions.clientHeight < 8;
   $("preview").hidden = !$("preview").srcObject;
+  $("preview").classList.toggle("whole", devices.wholeFrames);
   $("end").disabled = !turns.isRecording;
   $("end").hidden = Boolean(turns.reading);
   $("interrupt").hidden = !turns.reading;

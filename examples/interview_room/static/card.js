@@ -32,6 +32,11 @@ function figures({ frames, label_count, figures }, model, words) {
   return element("details", "note", element("summary", "", words.figures), element("ul", "figures", ...rows), note);
 }
 
+function leftOutLine({ of, counts }, words) {
+  const facts = Object.entries(counts).flatMap(([kind, count]) => (count ? [words.frames[kind](count)] : []));
+  return element("p", "note left-out", words.leftOut(of, facts.join(", ")));
+}
+
 export function card(turn, index, view, words) {
   const doubts = [
     ...turn.gaps.map(({ cause, after }) => words.gap(words.gaps[cause], after)),
@@ -47,6 +52,7 @@ export function card(turn, index, view, words) {
   ];
   if (turn.pace) parts.push(paceLine(turn.pace, words));
   if (turn.expression) parts.push(figures(turn.expression, view.vision_model, words));
+  if (turn.left_out) parts.push(leftOutLine(turn.left_out, words));
   for (const problem of turn.problems) parts.push(element("p", "problem", explain(problem, words)));
   return element("section", "card turn", ...parts);
 }

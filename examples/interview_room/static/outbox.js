@@ -36,8 +36,8 @@ export class Outbox {
   }
 
   // A frame is never kept, and is dropped while audio is waiting.
-  frame(take, data) {
-    if (!this.isBehind) this.#socket.send(pack("F", 0, take, data));
+  frame(take, data, isWhole) {
+    if (!this.isBehind) this.#socket.send(pack(isWhole ? "F" : "M", 0, take, data));
   }
 
   acknowledge(received) {

@@ -72,6 +72,14 @@ export const WORDS = {
     aboutFigures: (model, frames) =>
       `Mean outputs of ${model} over ${frames} frames. They show neither feelings nor ability: base no decision on them.`,
     otherModel: (labels) => `These are the largest of ${labels} labels, so this is probably not an expression model.`,
+    leftOut: (frames, counts) =>
+      `Camera frames left out of the expression figures (of ${frames}): ${counts}. ` +
+      "Light, framing or a picture on the wall can cause this. It says nothing about the applicant.",
+    frames: {
+      no_face: (count) => `${count} with no face found`,
+      several: (count) => `${count} with several faces`,
+      blank: (count) => `${count} blank`,
+    },
   },
   ko: {
     lobby: "새 면접실",
@@ -142,5 +150,13 @@ export const WORDS = {
     aboutFigures: (model, frames) =>
       `${model} 모델이 프레임 ${frames}개에서 낸 출력의 평균입니다. 감정이나 역량을 뜻하지 않으니 판단 근거로 쓰지 마세요.`,
     otherModel: (labels) => `레이블 ${labels}개 중 값이 큰 것만 보입니다. 표정 모델이 아닐 가능성이 높습니다.`,
+    leftOut: (frames, counts) =>
+      `카메라 프레임 ${frames}개 중 표정 수치에서 뺀 것: ${counts}. ` +
+      "조명, 구도, 벽에 걸린 사진 때문일 수 있으며, 지원자에 대한 판단이 아닙니다.",
+    frames: {
+      no_face: (count) => `얼굴을 찾지 못한 프레임 ${count}개`,
+      several: (count) => `얼굴이 여럿인 프레임 ${count}개`,
+      blank: (count) => `빈 프레임 ${count}개`,
+    },
   },
 };

@@ -16,12 +16,13 @@ export class Tape {
     this.#outbox = outbox;
   }
 
-  start(take, microphone, video) {
+  start(take, devices) {
+    const { microphone } = devices;
     this.take = take;
     const onAudio = (piece) => this.#outbox.audio(take, piece);
-    const onFrame = (jpeg) => this.#outbox.frame(take, jpeg);
+    const takeFrame = () => devices.capture((jpeg, isWhole) => this.#outbox.frame(take, jpeg, isWhole));
     this.#then(() => {
-      if (microphone.active) this.#recording = new Recording(microphone, video, onAudio, onFrame);
+      if (microphone.active) this.#recording = new Recording(microphone, onAudio, takeFrame);
     });
   }
 

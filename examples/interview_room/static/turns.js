@@ -62,7 +62,7 @@ export class Turns {
     const take = isLive && isOpen && !this.hasEnded ? view.take : 0;
     if (take === this.#tape.take) return;
     this.#tape.stop();
-    if (take) this.#tape.start(take, this.#devices.microphone, this.#devices.video);
+    if (take) this.#tape.start(take, this.#devices);
   }
 
   end() {

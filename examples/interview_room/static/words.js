@@ -7,7 +7,8 @@ export const WORDS = {
     title: "Interview",
     consent:
       "Your answers are transcribed, and an AI model writes the questions. The recruiter sees the text and your pace. " +
-      "With the camera, they also see figures on facial expression. No sound or picture is stored.",
+      "With the camera, they also see figures on facial expression, and how many frames showed no face or several. " +
+      "No sound or picture is stored.",
     handsFree: "Just speak. The next question comes when you stop, or when you press the button.",
     withButton: "Press the button when you have finished each answer.",
     expiry: (date) => `Start before ${time(date, "en")}.`,
@@ -54,7 +55,7 @@ export const WORDS = {
     title: "면접",
     consent:
       "답변은 글로 옮겨지고, 질문은 AI 모델이 작성합니다. 채용 담당자는 답변 내용과 말하기 속도를 봅니다. " +
-      "카메라를 켜면 표정 수치도 봅니다. 음성과 영상은 저장되지 않습니다.",
+      "카메라를 켜면 표정 수치와, 얼굴이 없거나 여럿인 프레임의 수도 봅니다. 음성과 영상은 저장되지 않습니다.",
     handsFree: "편하게 말씀하세요. 말을 멈추거나 버튼을 누르면 다음 질문이 나옵니다.",
     withButton: "답변을 마칠 때마다 버튼을 눌러 주세요.",
     expiry: (date) => `${time(date, "ko")} 전에 시작해 주세요.`,
