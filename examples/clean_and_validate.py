@@ -58,6 +58,7 @@ async def clean(client: vivad.AsyncClient, text: str) -> tuple[str, dict[str, An
     while len(failures) < MAX_ATTEMPTS:
         reply = await client.generate(chat, schema=Posting, sources={"posting": text}, temperature=0, background=True)
         record = {"posting": reply.parsed.model_dump(), "failures": failures, "provenance": vars(reply.provenance)}
+        record["sentences"] = {one.pointer: text[one.sentence_start : one.sentence_end] for one in reply.citations}
         reasons = broken_rules(reply.parsed, text)
         if not reasons:
             # A chat of its own, so that the checker does not defend what it wrote.

@@ -1,4 +1,4 @@
-"""Searches long résumés. They open with the same form, so their openings cannot tell them apart."""
+"""Searches long résumés by words and meaning. They open with the same form, so each is ranked by its best passage."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ OPENING = (
     "동의를 거부할 수 있으나, 그 경우에는 전형에 참여할 수 없습니다. "
     "아래에 적은 내용은 모두 사실이며, 사실과 다르면 합격이 취소될 수 있음을 확인합니다. "
     "제출한 서류는 요청하면 돌려받을 수 있고, 전형 결과는 전자우편으로 안내받겠습니다. "
-    "전형 일정은 회사의 사정에 따라 바뀔 수 있음을 알고 있습니다.\n"
+    "전형 일정은 회사의 사정에 따라 바뀔 수 있음을 알고 있습니다.\n\n"
 )
 RESUMES = {
     "A": OPENING + "백엔드 개발자로 3년 동안 결제 서버를 만들었습니다. Python으로 정산 작업을 자동화했습니다.",
@@ -22,23 +22,17 @@ RESUMES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("query", nargs="?", default="결제 서버 개발")
+    parser.add_argument("query", nargs="?", default="결제 서버 개발", help="a few words, or a whole posting")
     parser.add_argument("--server", default="127.0.0.1:50051")
     arguments = parser.parse_args()
 
     with vivad.Client(arguments.server) as client:
-        query = client.embed(arguments.query).vectors[0]
-        # This reads the first 128 tokens, which here are the form's.
-        openings = client.embed(RESUMES.values(), overflow="truncate").vectors
-        split = client.embed(RESUMES.values(), overflow="split").passages
+        ranking = client.rank(arguments.query, RESUMES.values())
 
-    rows = []
-    for (applicant, text), opening, passages in zip(RESUMES.items(), openings, split, strict=True):
-        score, passage = max((float(one.vector @ query), text[one.start : one.end]) for one in passages)
-        rows.append((score, applicant, float(opening @ query), passage))
-    for score, applicant, opening_score, passage in sorted(rows, reverse=True):
-        scores = {"score": round(score, 3), "opening_score": round(opening_score, 3)}
-        print(json.dumps({"applicant": applicant, **scores, "passage": passage}, ensure_ascii=False))
+    applicants = list(RESUMES)
+    for result in ranking:
+        row = {"applicant": applicants[result.index], "score": round(result.score, 3), "passage": result.text}
+        print(json.dumps(row, ensure_ascii=False))
 
 
 if __name__ == "__main__":

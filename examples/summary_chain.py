@@ -16,7 +16,8 @@ from pydantic import BaseModel, Field
 
 DATA = Path(__file__).parent / "data"
 Step = TypeVar("Step", bound=BaseModel)
-Evidence = Annotated[str | None, vivad.Quote("resume"), Field(max_length=40)]
+# Whole sentences, since a part of one can leave out its "없습니다".
+Evidence = Annotated[str | None, vivad.Quote("resume", unit="sentence")]
 
 
 class Summary(BaseModel):
@@ -61,7 +62,8 @@ def chain(client: vivad.Client, resume: str, posting: str, out: Path) -> None:
             temperature=0,
             background=True,
         )
-        record[name] = {"result": reply.parsed.model_dump(), "provenance": asdict(reply.provenance)}
+        cited = {one.pointer: resume[one.sentence_start : one.sentence_end] for one in reply.citations}
+        record[name] = {"result": reply.parsed.model_dump(), "sentences": cited, "provenance": asdict(reply.provenance)}
         save()
         return reply.parsed
 

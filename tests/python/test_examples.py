@@ -44,13 +44,24 @@ def quotes(quote, source):
     return quote is None or quote in " ".join(source.split())
 
 
+def is_whole_lines(quote, source):
+    """Each line of the résumé is one sentence or heading."""
+    lines = [line for line in source.splitlines() if line]
+    runs = {" ".join(lines[start:end]) for end in range(len(lines) + 1) for start in range(end)}
+    return " ".join(quote.split()) in runs
+
+
 def test_an_answer_is_compared_by_quotes_from_both_sides(server):
     result = json.loads(run("answer_against_resume", server).stdout)
     assert "payment system" in result["answer"]
     assert len(result["passages"]) == 2 and "결제 시스템" in result["passages"][0]
-    sources = {"answer": result["answer"], "resume": "\n".join(result["passages"])}
-    cited = {c["source"]: " ".join(sources[c["source"]][c["start"] : c["end"]].split()) for c in result["citations"]}
-    assert cited == {name: result["comparison"][f"{name}_quote"] for name in sources}
+    assert all(passage in RESUME for passage in result["passages"])
+    cited = {one["source"]: " ".join(one["sentence"].split()) for one in result["evidence"]}
+    assert cited == {name: result["comparison"][f"{name}_quote"] for name in ("answer", "resume")}
+    said, written = result["evidence"]
+    assert said["sentence"] in result["answer"] and said["sentence"].endswith(".")
+    assert is_whole_lines(written["sentence"], "\n".join(result["passages"]))
+    assert 0 <= said["time_s"][0] < said["time_s"][1] and written["time_s"] is None
     assert result["comparison"]["verdict"] in ("일치", "불일치", "확인 필요") and len(result["follow_up"]) >= 5
 
 
@@ -58,9 +69,9 @@ def test_an_answer_is_compared_by_quotes_from_both_sides(server):
     ("query", "applicant", "word"),
     [("결제 서버 개발", "A", "결제"), ("환자 간호", "B", "환자"), ("광고 기획", "C", "광고")],
 )
-def test_resumes_with_one_opening_are_told_apart_only_when_split(server, query, applicant, word):
+def test_resumes_with_one_opening_are_told_apart_by_their_best_passage(server, query, applicant, word):
     rows = lines(run("search_resumes", server, query).stdout)
-    assert len(rows) == 3 and len({row["opening_score"] for row in rows}) == 1
+    assert sorted(row["applicant"] for row in rows) == ["A", "B", "C"] and "동의" not in rows[0]["passage"]
     assert rows[0]["applicant"] == applicant and word in rows[0]["passage"] and rows[0]["score"] > rows[1]["score"]
 
 
@@ -72,6 +83,11 @@ def test_the_chain_stores_each_step_and_leaves_the_decision_to_a_person(server, 
     summary, criteria = record["summary"]["result"], record["evaluation"]["result"]
     assert summary["years"] in (None, 3, 2019) and quotes(summary["career_quote"], RESUME)
     assert all(quotes(criterion["evidence"], RESUME) for criterion in criteria.values())
+    evidence = {f"/{name}/evidence": one["evidence"] for name, one in criteria.items() if one["evidence"]}
+    sentences = record["evaluation"]["sentences"]
+    assert {pointer: " ".join(sentence.split()) for pointer, sentence in sentences.items()} == evidence
+    sentences = [*sentences.values(), *record["summary"]["sentences"].values()]
+    assert sentences and all(is_whole_lines(sentence, RESUME) for sentence in sentences)
     total = runpy.run_path(EXAMPLES / "summary_chain.py")["total"]
     assert record["total"] == total(**{name: criterion["score"] for name, criterion in criteria.items()})
     assert record["recommendation"]["result"]["suggestion"] in output and output.endswith("담당자가 합니다.\n")
@@ -128,6 +144,7 @@ def test_each_posting_is_dropped_cleaned_or_left_for_a_person(server, tmp_path):
     assert sorted([*clean, *review]) == ["p1", "p2", "p6"]
     for row in (clean | review).values():
         assert all(quotes(words, row["text"]) for words in [row["posting"]["title"], *row["posting"]["skills"]])
+        assert row["posting"]["title"] in row["sentences"]["/title"] and quotes(row["sentences"]["/title"], row["text"])
         assert (len(row["failures"]) == 3) == (row["id"] in review) and all(row["failures"])
     assert all(row["posting"]["min_years"] == {"p1": 3, "p2": None}[id] for id, row in clean.items())
     # No record of a posting that asks for 50 years can meet the rules.
