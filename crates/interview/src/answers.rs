@@ -137,12 +137,8 @@ impl Answers {
         if got > limit { Err(AudioError::TooLong { got, limit }.into()) } else { Ok(()) }
     }
 
-    /// Starts any provisional text that is due for the unsettled speech. Partials are tried even on a busy device.
     pub fn look_ahead(&mut self, has_time: bool, pauses_end_answers: bool) {
-        if self.partials || has_time {
-            let at_a_pause = if has_time && pauses_end_answers { Need::Pause } else { Need::Provisional };
-            self.hearing.look_ahead(self.partials, at_a_pause);
-        }
+        self.hearing.look_ahead(self.partials, has_time, pauses_end_answers);
     }
 
     /// Waits for the next provisional text, and queues it as a partial if partials are on and the queue has space.

@@ -1,6 +1,7 @@
 //! Cuts an interview's samples into segments, starts their transcription, and sets aside what is not the speaker's.
 
 use crate::{
+    InterviewOptions, audio::samples,
     demand::Permit,
     rate_limiter::RateLimiter,
     tail::{Tail, Transcription},
@@ -10,7 +11,7 @@ use std::{ops::Range, sync::Arc};
 use vivad_media::{self as media, Foreground, Levels, SAMPLE_RATE, Segmenters, seconds};
 use vivad_roles::{Rejected, RunningLanguage, SEGMENT_BYTES, Segment, Settings, Speech};
 use vivad_runtime::{Reservation, Result, Urgency};
-use vivad_scheduler::policy::{Need, Stage};
+use vivad_scheduler::policy::{BUSY_PAUSE_S, HANDS_FREE_JOINED_S, Need, Stage};
 
 /// Background is gathered up to this many samples, so that it takes few of Whisper's windows.
 const LONGEST_BACKGROUND: usize = 28 * SAMPLE_RATE;
@@ -51,6 +52,7 @@ pub struct Hearing {
     /// Not handed to the reporter yet.
     pub settled: Vec<Settled>,
     pub aside: Aside,
+    is_hands_free: bool,
     segmenters: Segmenters,
     /// The memory plan counts the first, and `more_channels` reserves the others.
     channels: Vec<Channel>,
@@ -60,10 +62,12 @@ pub struct Hearing {
 }
 
 impl Hearing {
-    pub fn new(speech: Arc<Speech>, settings: Settings, permit: Permit, start: usize, levels: &[Levels]) -> Self {
+    pub fn new(speech: Arc<Speech>, settings: Settings, permit: Permit, options: &InterviewOptions) -> Self {
+        let first = &options.checkpoint.open_answer;
+        let start = samples(first.time_s);
         let channel =
             |levels: &Levels| Channel { foreground: Foreground::restored(*levels, start), ..Channel::default() };
-        let mut channels: Vec<_> = levels.iter().map(channel).collect();
+        let mut channels: Vec<_> = first.levels.iter().map(channel).collect();
         channels.resize_with(channels.len().max(1), Channel::default);
         Self {
             more_channels: speech.inbox.runtime.host_memory.live().empty_reservation(),
@@ -75,7 +79,8 @@ impl Hearing {
             needs_word_times: false,
             settled: Vec::new(),
             aside: Aside::default(),
-            segmenters: Segmenters::starting_at(start),
+            is_hands_free: options.is_hands_free,
+            segmenters: Segmenters::new(start, options.is_hands_free.then(|| samples(HANDS_FREE_JOINED_S))),
             channels,
             live_segments: Vec::new(),
         }
@@ -132,15 +137,23 @@ impl Hearing {
         }
         self.permit.count_audio(seconds(channels[0].len()));
         let segments = self.segmenters.push(channels);
-        self.settle(segments, Stage::Open);
+        self.settle(segments, Stage::at_a_pause(self.is_hands_free));
         Ok(())
     }
 
-    /// Starts any provisional text that is due for the unsettled speech.
-    pub fn look_ahead(&mut self, partials: bool, at_a_pause: Need) {
+    /// Starts any provisional text that is due for the unsettled speech. A device that does not have time for those still
+    /// tries partials, and reads a long hands-free pause.
+    pub fn look_ahead(&mut self, partials: bool, has_time: bool, pauses_end_answers: bool) {
+        let is_long_pause = self.segmenters.silence().is_some_and(|silence| silence >= samples(BUSY_PAUSE_S));
+        let reads_pauses = (has_time && pauses_end_answers) || (self.is_hands_free && is_long_pause);
+        let at_a_pause = if reads_pauses && self.rate_limiter.has_credit() { Need::Pause } else { Need::Provisional };
+        let at_a_pause = at_a_pause.priority(Stage::at_a_pause(self.is_hands_free));
         let settings = self.transcription_settings();
         for (channel, segmenter) in self.channels.iter_mut().zip(self.segmenters.channels()) {
-            channel.tail.look_ahead(&self.speech, segmenter, &settings, partials, at_a_pause);
+            channel.tail.cancel_if_resumed(segmenter);
+            if partials || has_time || reads_pauses {
+                channel.tail.look_ahead(&self.speech, segmenter, &settings, partials, at_a_pause);
+            }
         }
     }
 

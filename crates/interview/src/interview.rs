@@ -3,7 +3,7 @@
 use crate::{
     Admission, Checkpoint, Input, InterviewOptions, Report,
     answers::Answers,
-    audio::{Audio, samples},
+    audio::Audio,
     demand::Permit,
     frames::FrameContext,
     hearing::Hearing,
@@ -100,7 +100,7 @@ impl Interview {
         let failure = Arc::<OnceLock<Error>>::default();
         let mut replies = Replies::new(fronts, admission.clone(), outbox.clone(), failure.clone());
         let first = &options.checkpoint.open_answer;
-        let mut hearing = Hearing::new(speech.clone(), settings, permit.clone(), samples(first.time_s), &first.levels);
+        let mut hearing = Hearing::new(speech.clone(), settings, permit.clone(), &options);
         hearing.needs_word_times = options.is_hands_free || (runtime.config.llm.is_some() && !options.without_replies);
         let reporter = Reporter {
             outbox: outbox.clone(),

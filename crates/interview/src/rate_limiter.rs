@@ -40,6 +40,10 @@ impl RateLimiter {
         if self.spend(audio_s) { stage } else { Stage::Flooding }
     }
 
+    pub fn has_credit(&self) -> bool {
+        self.audio_s.credit >= 0.0 && self.requests.credit >= 0.0
+    }
+
     /// Charges one request with `audio_s` of audio, and returns whether the stream is still within its rate limit.
     fn spend(&mut self, audio_s: f32) -> bool {
         let elapsed_s = std::mem::replace(&mut self.at, Instant::now()).elapsed().as_secs_f32();

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use vivad_media::{SAMPLE_RATE, Segment, Segmenter};
 use vivad_roles::{Settings, Speech, Transcribed};
 use vivad_runtime::{Result, Urgency};
-use vivad_scheduler::policy::{Need, PROVISIONAL_PERIOD_S, Stage};
+use vivad_scheduler::{Priority, policy::{Need, PROVISIONAL_PERIOD_S, Stage}};
 
 /// A partial is due after this much new speech.
 const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
@@ -90,6 +90,14 @@ impl Tail {
         work.transcription.peek()?.as_ref().ok()
     }
 
+    /// Cancels the work on a pause that proved to be no end, if that comes before other interviews' replies.
+    pub fn cancel_if_resumed(&mut self, segmenter: &Segmenter) {
+        self.provisional.take_if(|work| {
+            let is_urgent = work.urgency.priority() == Priority::Awaited && !work.is_needed;
+            is_urgent && work.transcription.peek().is_none() && segmenter.tail_range().as_ref() != Some(&work.range)
+        });
+    }
+
     /// At a pause, starts on the tail in case the answer is over. Otherwise keeps one provisional text going.
     pub fn look_ahead(
         &mut self,
@@ -97,7 +105,7 @@ impl Tail {
         segmenter: &Segmenter,
         settings: &Settings,
         partials: bool,
-        at_a_pause: Need,
+        at_a_pause: Priority,
     ) {
         let Some(range) = segmenter.tail_range() else { return };
         let paused = segmenter.is_paused();
@@ -108,13 +116,16 @@ impl Tail {
             (false, false) => return,
         };
         let due = match &self.provisional {
-            Some(work) if paused => !(work.speculative && work.range == range),
+            Some(work) if paused && work.speculative && work.range == range => {
+                return work.urgency.set(at_a_pause.min(work.urgency.priority()));
+            }
+            Some(_) if paused => true,
             Some(work) => work.is_read && range.end >= work.range.end + interval,
             None => paused || range.len() >= interval,
         };
         let Some(tail) = due.then(|| segmenter.tail()).flatten() else { return };
         let settings = if paused { settings.clone() } else { settings.provisional() };
-        let urgency = Urgency::new(if paused { at_a_pause } else { Need::Provisional }.priority(Stage::Open));
+        let urgency = Urgency::new(if paused { at_a_pause } else { Need::Provisional.priority(Stage::Open) });
         let transcription = self.start(speech, tail, settings, &urgency, Some(PROVISIONAL_DELAY));
         self.provisional =
             Some(Provisional { range, speculative: paused, urgency, transcription, is_read: false, is_needed: false });

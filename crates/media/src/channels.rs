@@ -1,6 +1,6 @@
 //! Segments each channel of a stream by itself, on one clock.
 
-use crate::{Channels, Segment, Segmenter, crosstalk::Crosstalk, dropouts::Dropouts, voice::FRAME};
+use crate::{Channels, Segment, Segmenter, crosstalk::Crosstalk, dropouts::Dropouts, segmenter::JOINED, voice::FRAME};
 use std::ops::Range;
 
 /// Once others have spoken for this many frames of a channel's pause, its turn is over. A shorter word, such as "네", does
@@ -9,6 +9,7 @@ const TURN: usize = 20;
 
 pub struct Segmenters {
     channels: Vec<Segmenter>,
+    joined: usize,
     crosstalk: Crosstalk,
     dropouts: Dropouts,
     /// With several channels, the samples of each that do not fill a frame yet.
@@ -19,15 +20,17 @@ pub struct Segmenters {
 
 impl Default for Segmenters {
     fn default() -> Self {
-        Self::starting_at(0)
+        Self::new(0, None)
     }
 }
 
 impl Segmenters {
-    /// The first sample gets this position.
-    pub fn starting_at(position: usize) -> Self {
+    /// The first sample gets the position `start`. `joined` overrides how many samples of phrases are kept together.
+    pub fn new(start: usize, joined: Option<usize>) -> Self {
+        let joined = joined.map_or(JOINED, |samples| samples / FRAME);
         Self {
-            channels: vec![Segmenter::new(0, position)],
+            channels: vec![Segmenter::new(0, start, joined)],
+            joined,
             crosstalk: Crosstalk::default(),
             dropouts: Dropouts::default(),
             waiting: vec![Vec::new()],
@@ -46,7 +49,7 @@ impl Segmenters {
     /// A channel may appear at any time, as when a stereo file follows a mono one. One that is missing is silent.
     pub fn push(&mut self, channels: &[&[f32]]) -> Vec<Segment> {
         let position = self.channels[0].position();
-        self.channels.extend((self.channels.len()..channels.len()).map(|channel| Segmenter::new(channel, position)));
+        self.channels.extend((self.channels.len()..channels.len()).map(|channel| Segmenter::new(channel, position, self.joined)));
         let count = self.channels.len();
         let first = channels.first().copied().unwrap_or_default();
         self.dropouts.push(self.position(), first);

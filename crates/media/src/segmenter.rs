@@ -17,8 +17,8 @@ const STEADY_FACTORS: Energy = Energy { high: 1.6, low: 2.5 };
 const LEAD: usize = frames(2_000);
 const TRAIL: usize = frames(320);
 const PAUSE: usize = frames(512);
-/// Phrases are joined up to this length, because Whisper is more accurate with context.
-const JOINED: usize = frames(20_000);
+/// Phrases are usually joined up to this length, because Whisper is more accurate with context.
+pub(crate) const JOINED: usize = frames(20_000);
 /// A silence that ends a segment of any length.
 const BREAK: usize = frames(3_000);
 const LONGEST: usize = frames(28_000);
@@ -27,6 +27,8 @@ const EARLIEST_CUT: usize = frames(14_000);
 
 pub struct Segmenter {
     channel: usize,
+    /// From this many frames on, a pause settles the speech.
+    joined: usize,
     voice: Vad,
     start: usize,
     samples: Vec<f32>,
@@ -39,14 +41,15 @@ pub struct Segmenter {
 
 impl Default for Segmenter {
     fn default() -> Self {
-        Self::new(0, 0)
+        Self::new(0, 0, JOINED)
     }
 }
 
 impl Segmenter {
-    pub(crate) fn new(channel: usize, start: usize) -> Self {
+    pub(crate) fn new(channel: usize, start: usize, joined: usize) -> Self {
         Self {
             channel,
+            joined,
             voice: Vad::new(),
             start,
             samples: Vec::new(),
@@ -122,7 +125,7 @@ impl Segmenter {
     /// Whether its speech will be settled if the pause lasts another 100 ms.
     pub fn is_about_to_settle(&self) -> bool {
         let is_nearly_paused = self.silence().is_some_and(|silence| silence >= (PAUSE - ONSET) * FRAME);
-        is_nearly_paused && self.frames.len() + ONSET >= JOINED
+        is_nearly_paused && self.frames.len() + ONSET >= self.joined
     }
 
     /// The samples of unsettled speech within `range`, not counting the gaps in it.
@@ -210,7 +213,7 @@ impl Segmenter {
         let cut = match self.frames.iter().rposition(|frame| frame.is_speech).map(|last| (last + 1, length - last - 1))
         {
             None => length.saturating_sub(LEAD),
-            Some((end, pause)) if pause >= BREAK || (pause >= PAUSE && length >= JOINED) => end + TRAIL,
+            Some((end, pause)) if pause >= BREAK || (pause >= PAUSE && length >= self.joined) => end + TRAIL,
             Some(_) if length >= LONGEST => self.quietest(),
             Some(_) => return None,
         };

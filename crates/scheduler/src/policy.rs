@@ -11,6 +11,12 @@ pub const FINISHED_WAIT_MS: u64 = 1000;
 pub const UNFINISHED_WAIT_MS: u64 = 4000;
 /// The speech before a pause is transcribed once the pause is this long.
 pub const PAUSE_S: f64 = 0.512;
+/// A device with no time for provisional work waits until a hands-free pause is this long, which spares it a third of the
+/// passes.
+pub const BUSY_PAUSE_S: f64 = 0.75;
+/// A hands-free answer's speech is settled at the first pause after this many seconds. Until then, each pause means
+/// transcribing all of it again.
+pub const HANDS_FREE_JOINED_S: f64 = 10.0;
 /// Where only words may interrupt, the text is first read after this much voice, which is more than a "네" has.
 pub const FIRST_READING_S: f64 = 0.7;
 
@@ -21,6 +27,14 @@ pub enum Stage {
     Ended,
     /// Its stream sends faster than a person speaks, and is served like an upload.
     Flooding,
+}
+
+impl Stage {
+    /// The stage at which the speech before a pause is served. With no button, any pause may be the end, and an idle wait
+    /// is the only time in which to get ahead of it.
+    pub fn at_a_pause(is_hands_free: bool) -> Self {
+        if is_hands_free { Self::Ended } else { Self::Open }
+    }
 }
 
 /// What a live answer needs of the device.
@@ -43,7 +57,7 @@ impl Need {
             (Self::Provisional | Self::Prefill, _) => Priority::Spare,
             (Self::Frame, Stage::Open | Stage::Flooding) => Priority::Frame,
             (_, Stage::Flooding) => Priority::Normal,
-            // Most pauses are no end, so this must not come before the replies that are running.
+            // Most pauses are far from a silence timer's end, so this must not come before the replies that are running.
             (Self::Pause, Stage::Open) => Priority::Reply,
             (Self::Segment, Stage::Open) => Priority::Live,
             (Self::Reply, Stage::Open) | (_, Stage::Ended) => Priority::Awaited,

@@ -8,7 +8,7 @@
 //! 3 s. One in three follows a finished sentence, and ends the answer until it reopens if it is long enough.
 
 use super::{LISTENING_S, Scenario};
-use crate::policy::{FINISHED_WAIT_MS, FIRST_READING_S, PAUSE_S, PROVISIONAL_PERIOD_S, UNFINISHED_WAIT_MS};
+use crate::policy::{BUSY_PAUSE_S, HANDS_FREE_JOINED_S, FINISHED_WAIT_MS, FIRST_READING_S, PAUSE_S, PROVISIONAL_PERIOD_S, UNFINISHED_WAIT_MS};
 use std::ops::Range;
 
 pub enum Event {
@@ -28,6 +28,8 @@ pub enum Event {
 /// Seconds are those of the speech that is not settled.
 pub enum TurnEvent {
     Paused(f64),
+    /// The pause is so long that even a busy device transcribes the speech before it.
+    StillPaused(f64),
     /// The pause is so long that the text decides whether the answer is over.
     Read(f64),
     Resumed,
@@ -132,11 +134,14 @@ fn speak_hands_free(
             continue;
         }
         let mut unsettled_s = last_word - start;
-        if unsettled_s + PAUSE_S >= JOINED_S {
+        if unsettled_s + PAUSE_S >= HANDS_FREE_JOINED_S {
             send(last_word + PAUSE_S, Event::Segment(std::mem::take(&mut unsettled_s)));
             start = now;
         }
         send(last_word + PAUSE_S, Event::HandsFree(TurnEvent::Paused(unsettled_s)));
+        if pause_s >= BUSY_PAUSE_S {
+            send(last_word + BUSY_PAUSE_S, Event::HandsFree(TurnEvent::StillPaused(unsettled_s)));
+        }
         if pause_s >= finished_s {
             send(last_word + finished_s, Event::HandsFree(TurnEvent::Read(unsettled_s)));
         }

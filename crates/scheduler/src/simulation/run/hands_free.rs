@@ -3,7 +3,7 @@
 use super::{Job, Run};
 use crate::{
     JobId,
-    policy::{self, FIRST_READING_S, Need, Stage},
+    policy::{self, FIRST_READING_S},
     simulation::traffic::TurnEvent,
 };
 
@@ -25,13 +25,10 @@ impl Run {
                 let job = (has_time && unsettled_s > 0.0).then(|| self.add_pause_speech(at, answer, unsettled_s));
                 self.pauses.insert(answer, Pause { unsettled_s, job, is_read: false });
             }
-            TurnEvent::Read(unsettled_s) => {
+            TurnEvent::StillPaused(unsettled_s) | TurnEvent::Read(unsettled_s) => {
                 let begun = self.pauses.get(&answer).and_then(|pause| pause.job);
                 let job = begun.or_else(|| (unsettled_s > 0.0).then(|| self.add_pause_speech(at, answer, unsettled_s)));
-                self.pauses.insert(answer, Pause { unsettled_s, job, is_read: true });
-                let is_own = |job: &Job| matches!(job, Job::Speech(speech) if speech.answer == Some(answer));
-                let settled: Vec<_> = self.jobs.iter().filter(|(_, job)| is_own(job)).map(|(&id, _)| id).collect();
-                settled.into_iter().chain(job).for_each(|job| self.hurry(job));
+                self.pauses.insert(answer, Pause { unsettled_s, job, is_read: matches!(event, TurnEvent::Read(_)) });
             }
             TurnEvent::Resumed => {
                 // The interview has waited for a text that it read, so that is never cancelled.
@@ -42,8 +39,7 @@ impl Run {
             }
             TurnEvent::Waited { ms, is_last } => self.settle_the_pause(at, answer, is_last.then_some(ms)),
             TurnEvent::Reopened => {
-                let job = self.add_speech(at, None, FIRST_READING_S, false);
-                self.hurry(job);
+                self.add_speech(at, None, FIRST_READING_S, false);
                 self.turns.iter_mut().for_each(|turns| turns.reopen(answer, &mut self.scheduler));
             }
         }
@@ -55,13 +51,6 @@ impl Run {
             speech.is_settled = false;
         }
         job
-    }
-
-    fn hurry(&mut self, job: JobId) {
-        if let Some(Job::Speech(speech)) = self.jobs.get_mut(&job) {
-            speech.is_awaited = true;
-            self.scheduler.set_priority(job, Need::Segment.priority(Stage::Ended));
-        }
     }
 
     /// The answer ends in its pause, whose transcription is the settled one. `waited_ms` is `None` if it will reopen.

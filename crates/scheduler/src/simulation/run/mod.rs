@@ -32,7 +32,6 @@ struct Speech {
     needs_retry: bool,
     /// If not, it is the speech before a hands-free answer's pause.
     is_settled: bool,
-    is_awaited: bool,
 }
 
 enum Job {
@@ -191,7 +190,7 @@ impl Run {
         self.prepare_speech(
             at,
             self.next_job,
-            Speech { answer, seconds, window_s, steps: 0, needs_retry, is_settled: true, is_awaited: false },
+            Speech { answer, seconds, window_s, steps: 0, needs_retry, is_settled: true },
         )
     }
 
@@ -275,9 +274,8 @@ impl Run {
     fn submit_speech(&mut self, job: JobId) {
         let Some(Job::Speech(speech)) = self.jobs.get(&job) else { return };
         let priority = match speech.answer {
-            _ if speech.is_awaited => Need::Segment.priority(Stage::Ended),
+            _ if self.scenario.is_hands_free => Need::Pause.priority(Stage::at_a_pause(true)),
             Some(answer) if self.ended_ms.contains_key(&answer) => Need::Segment.priority(Stage::Ended),
-            Some(_) if !speech.is_settled => Need::Pause.priority(Stage::Open),
             Some(_) => Need::Segment.priority(Stage::Open),
             None => Need::Provisional.priority(Stage::Open),
         };
