@@ -1,6 +1,6 @@
 //! Times the host's work in a turn of the t4 profile, which the simulation charges: `cargo bench --bench host`
 //!
-//! It reads Qwen's vocabulary and template, and Korean text, from the folder that `VIVAD_TEST_DATA` names.
+//! It reads Qwen's vocabulary and template, Korean text and the face detector from the folder that `VIVAD_TEST_DATA` names.
 
 mod qwen;
 
@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::json;
 use std::{hint::black_box, path::Path, sync::Arc, time::Instant};
 use vivad_media::{LogMel, SAMPLE_RATE};
-use vivad_models::whisper::Alignment;
+use vivad_models::{whisper::Alignment, yunet::YuNet};
 use vivad_ops::{BLOCK_TOKENS, Device, Keys, LlmBatch, Rope, Sequence, Spans, Weight, WeightType};
 use vivad_text::{
     Chat, ChatTemplate, Compiler, Constraint, Guide, Memo, Message, Reply, ReplyOptions, Rules, Sampling,
@@ -156,10 +156,18 @@ fn token_trip() -> Result<()> {
     })
 }
 
+fn faces(data: &Path) -> Result<()> {
+    let model = YuNet::load(&std::fs::read(data.join("models/face_detection_yunet_2023mar.onnx"))?)?;
+    let photo = image::open(data.join("images/face_astronaut.png"))?;
+    let frame = photo.resize_to_fill(640, 480, image::imageops::Triangle).into_rgb8();
+    time("finding the faces in a frame of 640 by 480", || Ok(model.detect(&frame, 640, 0.7)))
+}
+
 fn main() -> Result<()> {
     let data = std::env::var_os("VIVAD_TEST_DATA").context("set VIVAD_TEST_DATA")?;
     speech()?;
     inputs()?;
+    faces(Path::new(&data))?;
     replies(Path::new(&data))?;
     token_trip()
 }

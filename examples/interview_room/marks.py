@@ -1,4 +1,4 @@
-"""Finds the words of an answer and of the résumé that are on one subject."""
+"""Finds the sentences of an answer and of the résumé that are on one subject."""
 
 import asyncio
 

@@ -26,7 +26,7 @@ SCRIPTS = {
         resume_heading="Résumé:\n",
         answer_heading="The applicant said: ",
         ask_next="\n\nWrite one short interview question about that. Output only the question.",
-        ask_marks="\n\nQuote claims from the answer, each with the résumé's words on the same subject, as JSON.",
+        ask_marks="\n\nQuote sentences from the answer, each with the résumé's sentence on that subject, as JSON.",
         first_question="Please tell us about your recent work.",
         spare_question="Could you give a concrete example of that?",
     ),
@@ -36,7 +36,7 @@ SCRIPTS = {
         resume_heading="이력서:\n",
         answer_heading="지원자의 답변: ",
         ask_next="\n\n이 답변에 대한 짧은 면접 질문 하나를 존댓말로 쓰세요. 질문만 출력하세요.",
-        ask_marks="\n\n답변의 주장과, 같은 내용을 다룬 이력서의 구절을 짝지어 JSON으로 인용하세요.",
+        ask_marks="\n\n답변의 문장과, 같은 내용을 다룬 이력서의 문장을 짝지어 JSON으로 인용하세요.",
         first_question="최근에 하신 일을 소개해 주세요.",
         spare_question="구체적인 사례를 하나 말씀해 주시겠어요?",
     ),
@@ -44,9 +44,10 @@ SCRIPTS = {
 
 
 class Pair(BaseModel):
-    answer_quote: Annotated[str, vivad.Quote("answer"), Field(max_length=80)]
+    # A spoken answer may be one long sentence, which any limit on the length could rule out.
+    answer_quote: Annotated[str, vivad.Quote("answer", unit="sentence")]
     # Null lets the model say that the résumé has nothing on the subject.
-    resume_quote: Annotated[str | None, vivad.Quote("resume"), Field(max_length=80)]
+    resume_quote: Annotated[str | None, vivad.Quote("resume", unit="sentence"), Field(max_length=400)]
 
 
 class Pairs(BaseModel):

@@ -10,6 +10,7 @@ Json = dict[str, Any]
 # An expression model has 7 or 8 labels. The small profile's has ImageNet's 1,000.
 MAX_LABELS = 8
 MAX_TITLE = 60
+MARK_FIELDS = ("source", "start", "end", "sentence_start", "sentence_end")
 
 
 def for_applicant(room: Room) -> Json:
@@ -65,7 +66,7 @@ def for_recruiter(room: Room) -> Json:
 
 
 def describe(turn: Turn) -> Json:
-    marks = [{"source": cited.source, "start": cited.start, "end": cited.end} for cited in turn.citations or ()]
+    marks = [{name: getattr(cited, name) for name in MARK_FIELDS} for cited in turn.citations or ()]
     return {
         "question": turn.question,
         "text": turn.text,

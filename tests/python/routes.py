@@ -1,5 +1,6 @@
 """A valid call for every route of both protocols, around a text of the caller's choice."""
 
+import base64
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -84,6 +85,9 @@ def http_calls(text, audio=(FIXTURES / "audio/phrase.wav").read_bytes()):  # noq
         ("POST", "/v1/messages", {"json": anthropic | {"max_tokens": 8, "stop_sequences": [text]}}),
         ("POST", "/v1/messages/count_tokens", {"json": anthropic}),
         ("POST", "/v1/embeddings", {"json": {"model": text, "input": text}}),
+        ("POST", "/v1/rerank", {"json": {"model": text, "query": text, "documents": [text, {"text": text}]}}),
+        ("POST", "/v2/rerank", {"json": {"query": text, "documents": [text], "passages": True, "top_n": 1}}),
+        ("POST", "/v1/features", {"json": {"crops": [{"image": base64.b64encode(text.encode()).decode()}]}}),
         ("GET", "/v1/models", {}),
         ("GET", "/v1/models/base", {}),
         ("POST", "/api/chat", {"json": chat | brief}),

@@ -39,7 +39,7 @@ def test_the_list_of_routes_is_whole():
     source = "".join(path.read_text() for path in (ROOT / "crates/server/src/http").rglob("*.rs"))
     served = {path.replace("{*name}", "base") for path in re.findall(r'\.route\(\s*"([^"]+)"', source)}
     listed = [*SOCKETS, *(path for _, path, _ in http_calls(""))]
-    assert served - set(OPEN) == {re.sub("^/(v1|api)", "", path) for path in listed}
+    assert served - set(OPEN) == {re.sub("^/(v1|v2|api)", "", path) for path in listed}
 
 
 @pytest.mark.parametrize("key", [None, "wrong", "firs", "# the backend"])

@@ -59,6 +59,7 @@ def over_grpc(server, audio):
         ("StreamInterview", *live),
         ("ExtractFeatures", {"crops": [{"image": image}, {"image": junk}]}),
         ("Embed", {"texts": [TEXT]}),
+        ("Rank", {"query": TEXT, "documents": [TEXT]}),
         *[
             (method, chat | {"jsonSchema": '{"type": "string", "x-quote-from": "cv"}'})
             for method in ["Generate", "GenerateStream"]
@@ -77,6 +78,7 @@ def over_grpc(server, audio):
         {"adapter": TEXT},
         {"toolName": TEXT, "tools": [{"name": "note"}]},
         {"expectedAdapterDigest": TEXT},
+        {"transcriptSources": {"said": {"text": TEXT, "segments": [{"text": MARK}]}}},
     ]
     bad = [
         ("Transcribe", {"audio": junk}),
@@ -84,6 +86,7 @@ def over_grpc(server, audio):
         ("StreamInterview", {"start": {}}, {"audio": junk}),
         ("Embed", {"texts": [TEXT * 1000], "overflow": "OVERFLOW_REJECT"}),
         ("Embed", {"texts": [TEXT * 100_000]}),
+        ("Rank", {"query": f"{TEXT}.\n\n" * 300, "documents": [TEXT]}),
         (MARK, b""),
         *[("Generate", chat | change) for change in bad_chats],
     ]

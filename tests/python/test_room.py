@@ -1,7 +1,9 @@
 """The interview room in a real Chromium: what each page is shown, and who may see it."""
 
+import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 from types import SimpleNamespace
@@ -9,6 +11,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
+import vivad
 from conftest import until
 from playwright.sync_api import expect
 from test_room_rig import (
@@ -101,6 +104,58 @@ def test_the_recruiter_is_shown_doubtful_text_background_speech_and_sound_that_g
     expect(recruiter[".doubt"]).to_contain_text(
         ["may be missing", MARKUP, "not counted", "2.5 s of sound gave no text"]
     )
+    assert recruiter["img, b"].count() == 0
+
+
+def marked_turn(server, answer, resume):
+    """A turn with the marks that the room's own `Marker` gets from vivad."""
+    state = room_module("state")
+    turn = state.Turn("First?", kept=[vivad.Segment(answer, 0, 1, 0, ())])
+
+    async def mark():
+        async with vivad.AsyncClient(server.grpc) as client:
+            await room_module("marks").Marker(client, state.Room(resume, "en", 1, True, [turn], 0)).make(turn)
+
+    # Playwright runs a loop in this thread.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, mark()).result()
+    assert turn.problems == []
+    return turn
+
+
+def joined(tab, place):
+    return "".join(tab[place].all_text_contents())
+
+
+def test_a_quote_is_a_whole_sentence_and_is_marked_to_its_end(site, room_server):
+    # Each text is one sentence, so there is only one quote to give.
+    answer = f"I built 🙂🙂 a payment system {MARKUP} " + "and then a ledger " * 5 + "but never ran it."
+    resume = "Built 🙂🙂 a payment system, but never ran it."
+    turn = marked_turn(room_server, answer, resume)
+    recruiter = site.showing(turn, resume=resume)
+    for place, text in [(".answer", answer), ("#resume", resume)]:
+        assert joined(recruiter, f"{place} mark") == joined(recruiter, f"{place} .sentence") == text
+    assert recruiter["img, b"].count() == 0
+
+
+def test_an_answer_and_a_resume_with_no_short_sentence_are_not_refused(room_server):
+    answer = "I built a payment system " + "and then I built one more " * 16
+    turn = marked_turn(room_server, answer, "Built " + "a payment system and " * 20 + "a ledger")
+    assert {(cited.source, cited.start, cited.end) for cited in turn.citations} == {("answer", 0, len(answer) - 1)}
+
+
+def test_part_of_a_sentence_is_shown_in_the_whole_of_it_after_an_emoji(site, room_server):
+    quote, sentence = "Go는 실무에서 사용", "Rust🦀와 Go는 실무에서 사용해 본 적이 없습니다."
+    texts = {"answer": f"네 🙂🙂 맞습니다. {sentence} 배우고 싶습니다.", "resume": f"🙂 {MARKUP}\n\n{sentence}\n\n끝."}
+    quotes = {source: {"type": "string", "x-quote-from": source, "enum": [quote]} for source in texts}
+    with vivad.Client(room_server.grpc) as client:
+        schema = {"type": "object", "properties": quotes, "required": list(texts), "additionalProperties": False}
+        citations = client.generate("Quote.", schema=schema, sources=texts).citations
+    turn = room_module("state").Turn("First?", kept=[vivad.Segment(texts["answer"], 0, 1, 0, ())], citations=citations)
+    recruiter = site.showing(turn, resume=texts["resume"])
+    for source, place in [("answer", ".answer"), ("resume", "#resume")]:
+        shown = [joined(recruiter, f"{place} {part}") for part in ("mark", ".sentence", "")]
+        assert shown == [quote, sentence, texts[source]]
     assert recruiter["img, b"].count() == 0
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import re
-import struct
 
 import pytest
 import vivad
@@ -33,6 +32,14 @@ navigator.mediaDevices.getUserMedia = async (wanted) => {
   setInterval(draw, 100);
   return canvas.captureStream();
 };
+window.sizes = [];
+const send = WebSocket.prototype.send;
+WebSocket.prototype.send = function (message) {
+  send.call(this, message);
+  // Only a frame has an image after its header.
+  if (!(message instanceof Blob)) return;
+  createImageBitmap(message.slice(9)).then(({ width, height }) => sizes.push([width, height]), () => {});
+};
 """
 
 
@@ -48,21 +55,17 @@ class Camera:
         photo = base64.b64encode((data / "images/face_astronaut.png").read_bytes()).decode()
         script = f"const PHOTO = '{photo}';{CAMERA}"
         self.recruiter, self.applicant = site.room(questions=1, script=script, viewport=PHONE)
-        self.sizes = []
-        self.applicant.page.on("websocket", lambda opened: opened.on("framesent", self.note))
-        self.applicant.page.reload()
         self.applicant["#use-camera"].check()
         begin(self.applicant)
 
-    def note(self, message):
-        if isinstance(message, bytes) and message[9:11] == b"\xff\xd8":
-            height, width = struct.unpack_from(">HH", message, message.index(b"\xff\xc0") + 5)
-            self.sizes.append((width, height))
+    @property
+    def sizes(self):
+        return [tuple(size) for size in self.applicant.page.evaluate("sizes")]
 
     def show(self, faces, frames):
         self.applicant.page.evaluate(f"faces = {faces}")
         wanted = len(self.sizes) + frames
-        until(lambda: self.applicant.page.wait_for_timeout(30) or len(self.sizes) >= wanted, TIMEOUT_S)
+        until(lambda: len(self.sizes) >= wanted, TIMEOUT_S)
 
     def preview_shape(self):
         box = self.applicant["#preview"].bounding_box()

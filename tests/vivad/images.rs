@@ -5,7 +5,7 @@ const BYTES: Preprocessor =
     Preprocessor { size: 12, filter: Filter::Bilinear, scale: [1.0; 3], shift: [0.0; 3], max_megapixels: 40.0 };
 
 fn pixels_of(file: &[u8], region: Option<Region>) -> Result<Vec<f32>, PictureError> {
-    Ok(BYTES.picture(file, region)?.pixels)
+    Ok(BYTES.picture(&BYTES.decode(file)?.crop(region)?)?.pixels)
 }
 
 #[test]

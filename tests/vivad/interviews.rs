@@ -265,7 +265,7 @@ async fn the_answer_so_far_comes_before_an_error_ends_the_stream() {
 #[tokio::test]
 async fn a_blank_frame_is_counted_apart_and_an_epoch_time_comes_back_whole() {
     let server = Server::tiny(|_| ()).await;
-    let covered = Crop { image: read(fixture("covered.jpg")), r#box: None };
+    let covered = Crop { image: read(fixture("covered.jpg")), ..Default::default() };
     let frame = |crop| In::Frame(Frame { crop: Some(crop), time_s: 0.0, timestamp_s: 1_798_364_738.25 });
     let mut open = Open::new(&server, start()).await.unwrap();
     for (crop, is_blank) in [(covered, true), (crop("cmyk.jpg"), false)] {

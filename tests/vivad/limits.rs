@@ -63,7 +63,7 @@ async fn huge_lists_and_thin_images_are_refused_before_they_take_memory() {
 
     let mut thin = Cursor::new(Vec::new());
     image::DynamicImage::new_luma8(10_000_000, 4).write_to(&mut thin, image::ImageFormat::Png).unwrap();
-    let crops = vec![Crop { image: thin.into_inner().into(), r#box: None }];
+    let crops = vec![Crop { image: thin.into_inner().into(), ..Default::default() }];
     let reply = server.client().extract_features(ExtractFeaturesRequest { crops }).await.unwrap().into_inner();
     assert!(reply.features[0].error.contains("a side may have 32768 pixels"), "{reply:?}");
     assert!(server.peak_resident_bytes() < before + (120 << 20), "{before} to {}", server.peak_resident_bytes());

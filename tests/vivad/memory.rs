@@ -31,7 +31,7 @@ async fn memory_stays_under_the_least_budget_at_every_limit_at_once() {
     let recording = Bytes::from(speech.repeat((63 << 20) / speech.len()));
     let mut photo = Cursor::new(Vec::new());
     image::DynamicImage::new_rgba16(8000, 5000).write_to(&mut photo, image::ImageFormat::Png).unwrap();
-    let photo = Crop { image: photo.into_inner().into(), r#box: None };
+    let photo = Crop { image: photo.into_inner().into(), ..Default::default() };
     let source: String = (0..26_000).map(|number| format!("{number}번 ")).collect();
     let call = async |kind: usize| -> Result<(), Status> {
         let mut client = server.client();

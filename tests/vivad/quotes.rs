@@ -95,7 +95,7 @@ fn a_quote_that_was_accepted_never_fails_whatever_its_source_and_bounds() {
                 Ok(outcome) => {
                     let quotes = valid(&schema, &outcome.text);
                     assert_eq!(outcome.citations.len(), quotes.as_array().unwrap().len());
-                    for Citation { pointer, range, .. } in outcome.citations {
+                    for Citation { pointer, span: Span { points: range, .. }, .. } in outcome.citations {
                         let place = between(source, range.start as u32, range.end as u32);
                         assert_eq!(
                             *quotes.pointer(&pointer).unwrap(),
@@ -126,7 +126,7 @@ fn a_quote_can_be_written_in_its_natural_tokens_and_a_number_is_cited_inside_it(
         let citations = model.dictate(&json!({"type": "array", "items": fact}), source, facts).citations;
         let numbers = citations.into_iter().filter(|one| one.pointer.ends_with("/y"));
         let places: Vec<_> =
-            numbers.map(|one| between(source, one.range.start as u32, one.range.end as u32 + 1)).collect();
+            numbers.map(|one| between(source, one.span.points.start as u32, one.span.points.end as u32 + 1)).collect();
         assert_eq!(places, ["3월", "3년", "3천만 "]);
         for text in
             [r#"{"v": "Python", "tag": "bound"}"#, r#"{"v": "Python", "tag": "free"}"#, r#"{"v": "Go", "tag": "free"}"#]

@@ -3,7 +3,7 @@ use tonic::{Code, Status};
 use vivad_proto::*;
 
 pub fn crop(name: &str) -> Crop {
-    Crop { image: read(fixture(&format!("images/{name}"))), r#box: None }
+    Crop { image: read(fixture(&format!("images/{name}"))), ..Default::default() }
 }
 
 async fn extract(server: &Server, crops: Vec<Crop>) -> Result<ExtractFeaturesResponse, Status> {
@@ -32,7 +32,7 @@ async fn check_real_photos(setting: &str, least_cosine: f64, probability_toleran
             width: b[2],
             height: b[3],
         });
-        Crop { image: read(data("images").join(case["file"].as_str().unwrap())), r#box: region }
+        Crop { image: read(data("images").join(case["file"].as_str().unwrap())), r#box: region, find_face: false }
     });
     let reply = extract(&server, crops.collect()).await.unwrap();
     for (index, features) in reply.features.iter().enumerate() {
@@ -51,10 +51,12 @@ async fn check_real_photos(setting: &str, least_cosine: f64, probability_toleran
 async fn a_bad_crop_fails_alone_and_the_others_are_as_they_are_alone() {
     let server = Server::tiny(|_| ()).await;
     let good = [crop("orientation_3.jpg"), crop("grey.jpg")];
-    let reply =
-        extract(&server, vec![good[0].clone(), Crop { image: "no image".into(), r#box: None }, good[1].clone()])
-            .await
-            .unwrap();
+    let reply = extract(
+        &server,
+        vec![good[0].clone(), Crop { image: "no image".into(), ..Default::default() }, good[1].clone()],
+    )
+    .await
+    .unwrap();
     let [first, bad, second] = &reply.features[..] else { panic!() };
     assert!(bad.error.contains("not JPEG") && bad.embedding.is_empty() && bad.probabilities.is_empty());
     for (crop, batched) in good.into_iter().zip([first, second]) {

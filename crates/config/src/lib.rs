@@ -88,6 +88,7 @@ pub struct Config {
     pub limits: Limits,
     pub speech: Option<Speech>,
     pub vision: Option<Encoder>,
+    pub faces: Option<Faces>,
     pub embedding: Option<Encoder>,
     pub llm: Option<Llm>,
     /// The file that this was read from.
@@ -142,6 +143,14 @@ pub struct Encoder {
     #[serde(default, deserialize_with = "one_of")]
     pub engine: ModelEngine,
     pub file: Option<String>,
+}
+
+/// The face detector. It belongs to the vision role, and runs on the host.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Faces {
+    pub model: String,
+    pub revision: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -255,6 +264,10 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         let mut config: Self = toml::from_str(text).map_err(|error| text::without_values(&error, text))?;
         config.migrate();
+        ensure!(
+            config.faces.is_none() || config.vision.is_some(),
+            "[faces] finds faces for [vision], which is missing"
+        );
         ensure!(config.roles().next().is_some(), "it names no model; `vivad init` prints a config to start from");
         for origin in config.server.allowed_origins.iter().map(|origin| origin.trim()).filter(|origin| *origin != "*") {
             let host = origin.rsplit("://").next().unwrap_or(origin).trim_end_matches('/');

@@ -18,7 +18,7 @@ use tokio::{sync::watch, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use vivad_config::{Config, Role};
 use vivad_interview::{Admission, Interview, InterviewOptions, REPLY_BYTES};
-use vivad_roles::{Front, Fronts, Llm, ModelSpec, Setup, Speech};
+use vivad_roles::{Front, Fronts, Llm, ModelSpec, Setup, Speech, Vision};
 use vivad_runtime::{DeviceThread, MemoryBudget, Plan, Provenance, Readiness, Result, Runtime};
 use vivad_scheduler::{BLOCK_TOKENS, Costs};
 use vivad_store::Progress;
@@ -213,6 +213,7 @@ impl Engine {
             device: self.runtime.device.name(),
             budget_bytes: self.plan().map_or(0, |plan| plan.budget_bytes),
             used_bytes: self.used_bytes(),
+            faces: self.fronts.loaded::<Vision>().and_then(|vision| vision.faces_provenance().cloned()),
             adapters: self.fronts.loaded::<Llm>().map(|llm| llm.adapters()).unwrap_or_default(),
             open_interviews: self.runtime.interviews.len(),
             kv_tokens_used: scheduler.kv_blocks_used * BLOCK_TOKENS,

@@ -25,6 +25,6 @@ pub use vivad_runtime::{
 pub use vivad_scheduler::{Costs, Priority, T4, T4Settings, simulation};
 pub use vivad_store::{Files, Progress, hex};
 pub use vivad_text::{
-    Citation, Constraint, Finish, JsonShape, Message, Piece, Rules, Sampling, TokenLogprob, Tool, ToolCall, ToolChoice,
-    parse_json, read_text,
+    Citation, Constraint, Finish, JsonShape, Message, Piece, Rules, Said, Sampling, Span, TokenLogprob, Tool, ToolCall,
+    ToolChoice, parse_json, read_text,
 };

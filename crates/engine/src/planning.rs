@@ -6,7 +6,7 @@ use tokio::task::spawn_blocking;
 use vivad_config::{Config, DeviceKind, Precision, Profile, Role, Shapes};
 use vivad_interview::INTERVIEW_BYTES;
 use vivad_ops::{Device, Target};
-use vivad_roles::{ModelSpec, SavedAdapter};
+use vivad_roles::{FaceDetector, ModelSpec, SavedAdapter};
 use vivad_runtime::Plan;
 use vivad_store::Progress;
 
@@ -36,6 +36,7 @@ pub async fn pull(config: &Config, progress: &Progress) -> Result<Vec<ModelSpec>
     let config = config.clone();
     let progress = progress.clone();
     spawn_blocking(move || {
+        FaceDetector::open(&config, progress.clone())?;
         config.llm.iter().flat_map(|llm| &llm.adapters).try_for_each(|(name, source)| {
             SavedAdapter::read(source, config.folder(), Some(progress.clone()))
                 .map(drop)

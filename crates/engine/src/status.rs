@@ -19,6 +19,7 @@ pub struct Status {
     pub budget_bytes: u64,
     pub used_bytes: u64,
     pub roles: Vec<RoleStatus>,
+    pub faces: Option<Provenance>,
     pub adapters: Vec<AdapterInfo>,
     pub open_interviews: usize,
     pub kv_tokens_used: usize,

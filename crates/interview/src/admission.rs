@@ -37,6 +37,7 @@ pub fn scenario(config: &Config, plan: &Plan, costs: Costs) -> Scenario {
         context: plan.context,
         shortest_window_s: config.speech.as_ref().map_or(Window::Full, |speech| speech.window).shortest_s(),
         frames_a_second: if config.vision.is_some() { 1.0 } else { 0.0 },
+        finds_faces: config.faces.is_some(),
         ..Scenario::new(costs, plan.kv_blocks(), config.server.max_interviews.min(MAX_SIMULATED_INTERVIEWS))
     }
 }

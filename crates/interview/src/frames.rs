@@ -15,6 +15,7 @@ pub struct FrameContext {
     pub outbox: Outbox,
     pub host_memory: MemoryBudget,
     pub with_embeddings: bool,
+    pub find_face: bool,
     /// The cost of a step of the ViT.
     pub cost: Cost,
 }
@@ -39,7 +40,8 @@ impl Frames {
 
     pub fn add(&mut self, request: u64, crop: Crop, time: FrameTime, urgency: Urgency) {
         while self.running.try_join_next().is_some() {}
-        let FrameContext { vision, outbox, host_memory, with_embeddings, cost } = self.context.clone();
+        let FrameContext { vision, outbox, host_memory, with_embeddings, find_face, cost } = self.context.clone();
+        let crop = Crop { find_face: find_face || crop.find_face, ..crop };
         let answer = self.answer;
         let reservation = host_memory.reserve(crop.image.len());
         if self.running.len() >= IN_FLIGHT || reservation.is_err() {
@@ -90,6 +92,7 @@ mod tests {
             outbox: outbox.clone(),
             host_memory: MemoryBudget::default(),
             with_embeddings: false,
+            find_face: false,
             cost: Cost::default(),
         };
         let counts = || {
@@ -99,7 +102,7 @@ mod tests {
         };
         let mut frames = Frames::new(context, 0);
         for request in 0..IN_FLIGHT as u64 + 3 {
-            let crop = Crop { image: include_bytes!("../../cli/samples/face.jpg")[..].into(), region: None };
+            let crop = Crop { image: include_bytes!("../../cli/samples/face.jpg")[..].into(), ..Crop::default() };
             frames.add(request, crop, FrameTime { time_s: 0.0, timestamp_s: 0.0 }, Urgency::default());
         }
         assert_eq!(counts(), (0, 3));

@@ -1,7 +1,8 @@
 //! Cuts an interview's samples into segments, starts their transcription, and sets aside what is not the speaker's.
 
 use crate::{
-    InterviewOptions, audio::samples,
+    InterviewOptions,
+    audio::samples,
     demand::Permit,
     rate_limiter::RateLimiter,
     tail::{Tail, Transcription},

@@ -1,25 +1,16 @@
 //! Admits an interview, and puts its parts together.
 
 use crate::{
-    Admission, Checkpoint, Input, InterviewOptions, Report,
-    answers::Answers,
-    audio::Audio,
-    demand::Permit,
-    frames::FrameContext,
-    hearing::Hearing,
-    ledger::Ledger,
-    listener::Listener,
-    outbox::Outbox,
-    replies::Replies,
-    reporter::Reporter,
-    turns::Turns,
+    Admission, Checkpoint, Input, InterviewOptions, Report, answers::Answers, audio::Audio, demand::Permit,
+    frames::FrameContext, hearing::Hearing, ledger::Ledger, listener::Listener, outbox::Outbox, replies::Replies,
+    reporter::Reporter, turns::Turns,
 };
 use futures::Stream;
 use parking_lot::Mutex;
 use std::sync::{Arc, OnceLock};
 use tokio::sync::mpsc;
 use vivad_roles::{Fronts, RunningLanguage, SEGMENT_BYTES, Settings, Speech, Vision};
-use vivad_runtime::{Error, Provenance, Result};
+use vivad_runtime::{Error, Result};
 
 /// Segments and answers that may wait for the reporter.
 const QUEUE: usize = 4;
@@ -45,6 +36,9 @@ pub struct Interview {
 impl Interview {
     pub fn open(fronts: Arc<Fronts>, admission: Arc<Admission>, options: InterviewOptions) -> Result<Self> {
         let vision = admission.runtime.config.vision.as_ref().map(|_| fronts.get::<Vision>()).transpose()?;
+        if options.find_face {
+            fronts.get::<Vision>()?.check_finds_faces()?;
+        }
         let speech = fronts.get::<Speech>()?;
         let settings = speech.settings(&options.speech)?;
         let no_frames = vision.as_ref().map(|vision| vision.empty_summary()).unwrap_or_default();
@@ -68,10 +62,9 @@ impl Interview {
         })
     }
 
-    /// The provenance of speech and vision, and the labels of a frame's probabilities.
-    pub fn started(&self) -> (&Provenance, Option<&Provenance>, Vec<String>) {
-        let labels = self.vision.as_ref().map(|vision| vision.empty_summary().labels.to_vec());
-        (&self.speech.provenance, self.vision.as_ref().map(|vision| &vision.provenance), labels.unwrap_or_default())
+    /// The models that serve it.
+    pub fn models(&self) -> (&Speech, Option<&Vision>) {
+        (&self.speech, self.vision.as_deref())
     }
 
     /// The first checkpoint of a resumable stream.
@@ -95,6 +88,7 @@ impl Interview {
             outbox: outbox.clone(),
             host_memory: runtime.host_memory.live(),
             with_embeddings: options.frame_embeddings,
+            find_face: options.find_face,
             cost: runtime.scheduler().costs.crops,
         };
         let failure = Arc::<OnceLock<Error>>::default();

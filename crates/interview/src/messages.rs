@@ -1,7 +1,7 @@
 //! What an interview takes and gives.
 
 use bytes::Bytes;
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use vivad_media::{AudioFormat, Levels};
 use vivad_roles::{Crop, CropResult, GenerateRequest, Generated, Segment, SpeechOptions, Summary, Transcript};
 use vivad_runtime::{Done, Error, Result};
@@ -20,6 +20,8 @@ pub struct InterviewOptions {
     pub needs_words: bool,
     pub partials: bool,
     pub frame_embeddings: bool,
+    /// Every frame is a whole one.
+    pub find_face: bool,
     /// Also send [`Event::SpeechStarted`], [`Event::SpeechStopped`] and [`Event::Ended`], as soon as each is known.
     pub voice_events: bool,
     /// The caller says that it will ask for no reply, so admission counts none.
@@ -260,11 +262,7 @@ pub struct ReplyRequest {
 #[derive(Debug)]
 pub enum ReplyEvent {
     Piece(Piece),
-    /// The finished reply, with the place in the audio of each citation that points into the answer.
-    Done {
-        done: Box<Done<Generated>>,
-        cited: Vec<Option<Said>>,
-    },
+    Done(Box<Done<Generated>>),
     Failed(Error),
     Skipped(Skipped),
 }
@@ -276,14 +274,6 @@ pub enum Skipped {
     UnheardAnswer,
     Cancelled,
     Replaced,
-}
-
-/// Where cited words stand in the audio.
-#[derive(Clone, Debug)]
-pub struct Said {
-    pub time_s: Range<f32>,
-    /// Whether any of them is in a doubtful segment.
-    pub doubtful: bool,
 }
 
 pub struct Report {

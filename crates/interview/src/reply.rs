@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 use vivad_config::{Limits, Role};
-use vivad_roles::{Fronts, GenerateRequest, Generated, Lease, Llm};
+use vivad_roles::{Fronts, GenerateRequest, Generated, Lease, Llm, Timeline};
 use vivad_runtime::{Done, Error, Result, Urgency};
 use vivad_scheduler::{
     Priority,
@@ -283,13 +283,15 @@ impl ReplyTask {
         while let Some(piece) = writing.pieces.recv().await {
             self.send(updates, round, ReplyEvent::Piece(piece)).await?;
         }
-        let done = writing.task.await??;
+        let mut done = writing.task.await??;
         if let Some(first_token) = done.value.first_token {
             self.context.admission.runtime.metrics.reply_wait_seconds.observe((first_token - end.at).as_secs_f64());
         }
-        let citations = done.value.outcome.citations.iter();
-        let cited = citations.map(|one| spoken.find(&one.range).filter(|_| one.source == ANSWER_SOURCE)).collect();
-        Ok(ReplyEvent::Done { done: Box::new(done), cited })
+        let timeline = Timeline::of(&spoken.segments);
+        for citation in done.value.outcome.citations.iter_mut().filter(|citation| citation.source == ANSWER_SOURCE) {
+            citation.said = timeline.find(&citation.span.points);
+        }
+        Ok(ReplyEvent::Done(Box::new(done)))
     }
 }
 

@@ -1,8 +1,8 @@
 //! An answer's settled text so far, which its reply watches in order to prefill.
 
-use crate::{Checkpoint, DeliveredAnswer, Said};
-use std::{ops::Range, time::Instant};
-use vivad_roles::Segment;
+use crate::{Checkpoint, DeliveredAnswer};
+use std::time::Instant;
+use vivad_roles::{Segment, joined};
 use vivad_scheduler::policy::Stage;
 
 #[derive(Clone, Default)]
@@ -80,29 +80,6 @@ impl Spoken {
     }
 
     pub fn text(&self) -> String {
-        self.segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ")
-    }
-
-    /// When these code points of the text were said: to the word, or to the segment where words have no times.
-    pub fn find(&self, points: &Range<usize>) -> Option<Said> {
-        let mut timed = Vec::new();
-        let mut start = 0;
-        for segment in &self.segments {
-            let end = start + segment.text.chars().count();
-            let mut rest = segment.text.as_str();
-            for word in &segment.words {
-                let Some((_, after)) = rest.split_once(&word.text) else { continue };
-                let word_end = end - after.chars().count();
-                timed.push((word_end - word.text.chars().count()..word_end, &word.time_s, segment.doubtful));
-                rest = after;
-            }
-            timed.extend(segment.words.is_empty().then_some((start..end, &segment.time_s, segment.doubtful)));
-            start = end + 1;
-        }
-        let overlapping = timed.into_iter().filter(|(own, ..)| own.start < points.end && points.start < own.end);
-        overlapping.map(|(_, time_s, doubtful)| Said { time_s: time_s.clone(), doubtful }).reduce(|a, b| Said {
-            time_s: a.time_s.start.min(b.time_s.start)..a.time_s.end.max(b.time_s.end),
-            doubtful: a.doubtful || b.doubtful,
-        })
+        joined(&self.segments)
     }
 }

@@ -8,9 +8,12 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use vivad_media::{SAMPLE_RATE, Segment, Segmenter};
-use vivad_roles::{Settings, Speech, Transcribed};
+use vivad_roles::{Settings, Speech, Transcribed, joined};
 use vivad_runtime::{Result, Urgency};
-use vivad_scheduler::{Priority, policy::{Need, PROVISIONAL_PERIOD_S, Stage}};
+use vivad_scheduler::{
+    Priority,
+    policy::{Need, PROVISIONAL_PERIOD_S, Stage},
+};
 
 /// A partial is due after this much new speech.
 const PARTIAL_SAMPLES: usize = SAMPLE_RATE;
@@ -140,6 +143,6 @@ impl Tail {
         work.is_read = true;
         let Transcribed { segments, tokens, .. } = transcribed.ok()?;
         self.draft = tokens;
-        Some(segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" "))
+        Some(joined(&segments))
     }
 }

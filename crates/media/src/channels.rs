@@ -49,7 +49,9 @@ impl Segmenters {
     /// A channel may appear at any time, as when a stereo file follows a mono one. One that is missing is silent.
     pub fn push(&mut self, channels: &[&[f32]]) -> Vec<Segment> {
         let position = self.channels[0].position();
-        self.channels.extend((self.channels.len()..channels.len()).map(|channel| Segmenter::new(channel, position, self.joined)));
+        self.channels.extend(
+            (self.channels.len()..channels.len()).map(|channel| Segmenter::new(channel, position, self.joined)),
+        );
         let count = self.channels.len();
         let first = channels.first().copied().unwrap_or_default();
         self.dropouts.push(self.position(), first);

@@ -19,7 +19,7 @@ pub use audio::{
 pub use channels::Segmenters;
 pub use foreground::{Foreground, Levels, Stretch};
 pub use mel::{FRAME_SAMPLES, LogMel};
-pub use picture::{Filter, Picture, PictureError, Preprocessor, Region};
+pub use picture::{Filter, Image, Picture, PictureError, Preprocessor, Region};
 pub use segment::{SHORTEST_PAUSE, Segment};
 pub use segmenter::Segmenter;
 

@@ -5,14 +5,14 @@ use fast_image_resize::{
     images::{TypedImage, TypedImageRef},
     pixels::U8x3,
 };
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage, imageops::crop_imm};
 use std::io::Cursor;
 
 /// Resizing takes memory for each pixel of a side, however thin the image is.
 const MAX_SIDE: u32 = 32_768;
 
 /// In pixels of the upright image.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Region {
     pub x: u32,
     pub y: u32,
@@ -63,19 +63,44 @@ pub struct Picture {
     pub is_blank: bool,
 }
 
+/// A decoded image, upright and without transparency.
+pub struct Image(RgbImage);
+
+impl Image {
+    pub fn size(&self) -> [u32; 2] {
+        self.0.dimensions().into()
+    }
+
+    /// The part within the region, which is clipped at the edges.
+    pub fn crop(self, region: Option<Region>) -> Result<Self, PictureError> {
+        let [width, height] = self.size();
+        let part = match region {
+            Some(region) => crop_imm(&self.0, region.x, region.y, region.width, region.height).to_image(),
+            None => self.0,
+        };
+        if part.is_empty() { Err(PictureError::EmptyBox { width, height }) } else { Ok(Self(part)) }
+    }
+
+    /// Its RGB bytes at another size.
+    pub fn resized(&self, [width, height]: [u32; 2], filter: Filter) -> Result<Vec<u8>, PictureError> {
+        let mut resized = vec![0; 3 * width as usize * height as usize];
+        let source = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
+        let target = TypedImage::from_buffer(width, height, &mut resized);
+        let (Ok(source), Ok(mut target)) = (source, target) else { return Err(PictureError::Damaged) };
+        let filter = match filter {
+            Filter::Bilinear => FilterType::Bilinear,
+            Filter::Bicubic => FilterType::CatmullRom,
+        };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        Resizer::new().resize_typed(&source, &mut target, &options).map_err(|_| PictureError::Damaged)?;
+        Ok(resized)
+    }
+}
+
 impl Preprocessor {
-    /// Decodes, resizes and normalises the region, or the whole image if there is none.
-    pub fn picture(&self, file: &[u8], region: Option<Region>) -> Result<Picture, PictureError> {
-        let mut image = self.decode(file)?;
-        let width = image.width();
-        let height = image.height();
-        if let Some(region) = region {
-            image = image.crop_imm(region.x, region.y, region.width, region.height);
-        }
-        if image.width() == 0 || image.height() == 0 {
-            return Err(PictureError::EmptyBox { width, height });
-        }
-        let rgb = self.resize(image).ok_or(PictureError::Damaged)?;
+    /// Resizes and normalises the image.
+    pub fn picture(&self, image: &Image) -> Result<Picture, PictureError> {
+        let rgb = image.resized([self.size; 2], self.filter)?;
         let channel = |c: usize| rgb[c..].iter().step_by(3).map(move |&v| f32::from(v) * self.scale[c] + self.shift[c]);
         Ok(Picture { pixels: (0..3).flat_map(channel).collect(), is_blank: is_blank(&rgb, self.size as usize) })
     }
@@ -103,7 +128,7 @@ impl Preprocessor {
         Ok((decoder, megapixels))
     }
 
-    fn decode(&self, file: &[u8]) -> Result<DynamicImage, PictureError> {
+    pub fn decode(&self, file: &[u8]) -> Result<Image, PictureError> {
         let (mut decoder, _) = self.open(file)?;
         // A truncated JPEG is refused here, because the decoder would paint the missing part grey.
         if file.starts_with(b"\xff\xd8") && !jpeg_is_whole(file) {
@@ -112,24 +137,7 @@ impl Preprocessor {
         let orientation = decoder.orientation()?;
         let mut image = DynamicImage::from_decoder(decoder)?;
         image.apply_orientation(orientation);
-        Ok(image)
-    }
-
-    fn resize(&self, image: DynamicImage) -> Option<Vec<u8>> {
-        let width = image.width();
-        let height = image.height();
-        let rgb = on_white(image);
-        let mut resized = vec![0; 3 * (self.size as usize).pow(2)];
-        let source = TypedImageRef::<U8x3>::from_buffer(width, height, &rgb).ok()?;
-        let mut target = TypedImage::from_buffer(self.size, self.size, &mut resized).ok()?;
-        let filter = match self.filter {
-            Filter::Bilinear => FilterType::Bilinear,
-            Filter::Bicubic => FilterType::CatmullRom,
-        };
-        Resizer::new()
-            .resize_typed(&source, &mut target, &ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)))
-            .ok()?;
-        Some(resized)
+        Ok(Image(on_white(image)))
     }
 }
 
@@ -153,12 +161,16 @@ fn is_blank(rgb: &[u8], size: usize) -> bool {
     across.chain(patches.iter().zip(&patches[count..])).all(|(a, b)| (a - b).abs() < FAINTEST_EDGE)
 }
 
-fn on_white(image: DynamicImage) -> Vec<u8> {
+fn on_white(image: DynamicImage) -> RgbImage {
     if !image.color().has_alpha() {
-        return image.into_rgb8().into_raw();
+        return image.into_rgb8();
     }
     let blend = |value: u8, alpha: u8| 255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8;
-    image.into_rgba8().pixels().flat_map(|pixel| [0, 1, 2].map(|c| blend(pixel[c], pixel[3]))).collect()
+    let image = image.into_rgba8();
+    RgbImage::from_fn(image.width(), image.height(), |x, y| {
+        let pixel = image[(x, y)];
+        [0, 1, 2].map(|c| blend(pixel[c], pixel[3])).into()
+    })
 }
 
 /// Whether an end marker follows the first scan. The segments before it are skipped, because a thumbnail has one too.

@@ -10,6 +10,7 @@ mod loader;
 pub mod sentence;
 pub mod vit;
 pub mod whisper;
+pub mod yunet;
 
 pub use checkpoint::{Checkpoint, Gguf};
 pub use loader::Loader;

@@ -74,7 +74,7 @@ impl Config {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Features {
     /// The class token after the last norm.
     pub embedding: Vec<f32>,

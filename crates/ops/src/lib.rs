@@ -26,6 +26,7 @@ mod weight;
 
 pub use attention::{HEAD_DIMS, self_attention};
 pub use candle_core::quantized::GgmlDType as WeightType;
+pub use cpu::conv::{Depthwise, Pointwise};
 pub use device::{Device, KernelPath, Target};
 pub use gpu::{
     DeviceProperties, GpuCounts, PTX,

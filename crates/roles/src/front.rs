@@ -49,7 +49,7 @@ impl Fronts {
     pub fn for_open_call<T: Front>(&self) -> Result<Arc<T>> {
         let role = T::role();
         let Some(location) = self.runtime.config.location(role) else {
-            return Err(Error::Precondition(format!("this server has no {role} model; add [{role}] to its config")));
+            return Err(Error::Unconfigured(format!("this server has no {role} model; add [{role}] to its config")));
         };
         Span::current().record("model", location.model);
         self.loaded().ok_or_else(|| Error::Unavailable(format!("the {role} model is still loading")))

@@ -15,6 +15,9 @@ pub enum Error {
     TooLong(String),
     #[error("{0}")]
     NotFound(String),
+    /// The config lacks the model that the call needs.
+    #[error("{0}")]
+    Unconfigured(String),
     #[error("{0}")]
     Precondition(String),
     #[error("{message}")]

@@ -256,8 +256,8 @@ impl Compiler {
         main.name = Some("reply".into());
         let parser =
             self.parser(TopLevelGrammar { grammars: [main].into_iter().chain(own).collect(), max_tokens: None });
-        let quotes = lark.quotes.into_iter().map(|(names, bounds)| {
-            Quote::new(names.iter().map(|name| sources[name].index().clone()).collect(), bounds)
+        let quotes = lark.quotes.into_iter().map(|(names, unit, bounds)| {
+            Quote::new(names.iter().map(|name| sources[name].index(unit).clone()).collect(), bounds)
         });
         grammar.matcher = Some(match parser {
             Ok(parser) => Matcher::new(parser, quotes.collect(), self.tokens.clone()),

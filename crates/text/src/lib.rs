@@ -1,7 +1,8 @@
-//! Tokens, chat templates, grammars, tool calls and citations. No tensors.
+//! Tokens, chat templates, grammars, tool calls, citations and passages. No tensors.
 //!
 //! It depends on no other vivad crate. No error here quotes a message, a source or an output.
 
+mod bm25;
 mod chat;
 mod draft;
 mod grammar;
@@ -9,15 +10,18 @@ mod json;
 mod kept;
 mod matcher;
 mod memo;
+mod outline;
 mod passages;
 mod quote;
 mod reply;
 mod sampling;
 mod schema;
 mod source;
+mod span;
 mod text_file;
 mod vocabulary;
 
+pub use bm25::{Matches, Query};
 pub use chat::{Chat, ChatTemplate, Message, Tool, ToolCall, ToolError, lift_function};
 pub use draft::{Guide, NextTokens};
 pub use grammar::{Compiler, Constraint, Grammar, GrammarLimits, Rules, ToolChoice};
@@ -26,7 +30,8 @@ pub use memo::Memo;
 pub use passages::{Passage, SentenceTokenizer};
 pub use reply::{Finish, Outcome, Piece, Reply, ReplyOptions, Sampled, TokenLogprob};
 pub use sampling::{Choice, MAX_PENALTIES, Mask, Penalty, Sampling, SamplingParams};
-pub use schema::Citation;
+pub use schema::{Citation, Said};
+pub use span::{Span, SurrogatePairs};
 pub use text_file::read_text;
 pub use vocabulary::{GgufVocabulary, Vocabulary};
 

@@ -55,7 +55,12 @@ impl SentenceTokenizer {
     }
 
     pub fn max_tokens(&self) -> usize {
-        self.before.len() + self.room + self.after.len()
+        self.room + self.added_tokens()
+    }
+
+    /// The opening and closing tokens of a window.
+    pub(crate) fn added_tokens(&self) -> usize {
+        self.before.len() + self.after.len()
     }
 
     /// The first window's tokens, and a lower bound on the whole text's token count.
@@ -63,7 +68,7 @@ impl SentenceTokenizer {
         let mut reader = Reader::new(self, text);
         reader.fill()?;
         let tokens = self.wrap(reader.tokens.iter().take(self.room));
-        Ok((tokens, self.before.len() + reader.tokens.len() + self.after.len()))
+        Ok((tokens, reader.tokens.len() + self.added_tokens()))
     }
 
     /// Every window, cut at a sentence's end where there is one, else between words. Even an empty text has one.

@@ -3,15 +3,20 @@
 import { element } from "./dom.js";
 
 // vivad counts code points, and a string's indexes count UTF-16 units. Marks may overlap.
+// The rest of a quote's sentence is underlined with it, because it can reverse the quote.
 export function marked(text, marks, source) {
   const characters = Array.from(text);
   const spans = marks.filter((mark) => mark.source === source);
-  const edges = new Set([0, characters.length, ...spans.flatMap(({ start, end }) => [start, end])]);
+  const quotes = spans.map(({ start, end }) => [start, end]);
+  const sentences = spans.map(({ sentence_start, sentence_end }) => [sentence_start, sentence_end]);
+  const edges = new Set([0, characters.length, ...quotes.flat(), ...sentences.flat()]);
   const cuts = [...edges].sort((a, b) => a - b);
   return cuts.slice(1).map((to, index) => {
     const from = cuts[index];
     const piece = characters.slice(from, to).join("");
-    return spans.some(({ start, end }) => start <= from && to <= end) ? element("mark", "", piece) : piece;
+    const isIn = ([start, end]) => start <= from && to <= end;
+    const shown = quotes.some(isIn) ? element("mark", "", piece) : piece;
+    return sentences.some(isIn) ? element("span", "sentence", shown) : shown;
   });
 }
 

@@ -19,7 +19,8 @@ export const WORDS = {
 
     title: "Recruiter's view",
     resume: "Résumé",
-    aboutMarks: "A mark shows words that the model related to an answer. It does not say that they agree.",
+    aboutMarks:
+      "A mark shows what the model related to an answer, and a line its whole sentence. Neither says that they agree.",
     link: "The applicant's link",
     aboutLink: "Keep this page's own link to yourself.",
     save: "Save the record",
@@ -97,7 +98,7 @@ export const WORDS = {
 
     title: "채용 담당자 화면",
     resume: "이력서",
-    aboutMarks: "강조된 부분은 모델이 답변과 관련지은 구절입니다. 내용이 일치한다는 뜻은 아닙니다.",
+    aboutMarks: "강조된 부분은 모델이 답변과 관련지은 구절이고, 밑줄은 그 문장 전체입니다. 내용이 일치한다는 뜻은 아닙니다.",
     link: "지원자용 링크",
     aboutLink: "이 페이지의 링크는 다른 사람에게 알려 주지 마세요.",
     save: "기록 저장",

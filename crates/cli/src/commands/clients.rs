@@ -83,6 +83,9 @@ pub struct Features {
     /// The face within each image, in pixels
     #[arg(long = "box", value_name = "X,Y,WIDTH,HEIGHT", value_parser = region)]
     region: Option<proto::crop::Box>,
+    /// Crop the largest face in each image, or in its box; the server needs [faces]
+    #[arg(long)]
+    find_face: bool,
     #[command(flatten)]
     server: Server,
 }
@@ -94,14 +97,22 @@ fn region(text: &str) -> Result<proto::crop::Box, &'static str> {
     }
 }
 
-pub async fn features(Features { files, region, server }: Features, output: Output) -> Result<()> {
-    let crops =
-        files.iter().map(|file| Ok(proto::Crop { image: read(file)?.into(), r#box: region })).collect::<Result<_>>()?;
+pub async fn features(Features { files, region, find_face, server }: Features, output: Output) -> Result<()> {
+    let crops = files
+        .iter()
+        .map(|file| Ok(proto::Crop { image: read(file)?.into(), r#box: region, find_face }))
+        .collect::<Result<_>>()?;
     let reply = server.connect().await?.0.extract_features(proto::ExtractFeaturesRequest { crops }).await?.into_inner();
     let labels = reply.summary.as_ref().map_or(&[][..], |summary| &summary.labels);
     output.report(&reply, || {
         let describe = |features: &proto::Features| match features.error.as_str() {
-            "" => format!("{}\n  {}", vector(&features.embedding), probabilities(labels, &features.probabilities)),
+            "" if features.face_count == Some(0) => "no face".into(),
+            "" => format!(
+                "{}{}\n  {}",
+                found_face(features),
+                vector(&features.embedding),
+                probabilities(labels, &features.probabilities)
+            ),
             error => error.into(),
         };
         files
@@ -113,6 +124,16 @@ pub async fn features(Features { files, region, server }: Features, output: Outp
     let unread = reply.features.iter().filter(|features| !features.error.is_empty()).count();
     ensure!(unread == 0, "{unread} of {} images could not be read", files.len());
     Ok(())
+}
+
+fn found_face(features: &proto::Features) -> String {
+    let Some(proto::crop::Box { x, y, width, height }) = features.r#box else { return String::new() };
+    let which = match features.face_count() {
+        1 => "a face".into(),
+        count => format!("the largest of {count} faces"),
+    };
+    let caution = if features.ambiguous { ", with another of a like size" } else { "" };
+    format!("{which} at {x},{y},{width},{height}{caution}\n  ")
 }
 
 fn vector(values: &[f32]) -> String {
@@ -250,6 +271,9 @@ pub async fn status(server: Server, output: Output) -> Result<()> {
                 "{:<10} {state:<8} {name} ({precision}, {engine}), {planned} planned, {} queued\n",
                 model.role, model.queued
             );
+        }
+        if let Some(proto::Provenance { model: name, .. }) = &status.faces {
+            text += &format!("{:<10} {:<8} {name}, on the CPU\n", "faces", "ready");
         }
         text += &format!(
             "{} open interviews; {} of {} KV tokens in use\n",

@@ -44,7 +44,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     let client = &mut local.client;
     output.show(&format!("ready       in {ready_s:.1} s on {}\n", local.engine.status().device))?;
 
-    let crops = vec![proto::Crop { image: image.clone(), r#box: None }];
+    let crops = vec![proto::Crop { image: image.clone(), ..Default::default() }];
     let photo = client.extract_features(proto::ExtractFeaturesRequest { crops }).await?.into_inner();
     let features = photo.features.first().context("no features came back")?;
     ensure!(features.error.is_empty(), "{}", features.error);

@@ -61,7 +61,7 @@ pub async fn run(arguments: Arguments, output: Output) -> Result<()> {
     );
     let (mut client, _) = arguments.server.connect().await?;
     if let Some(image) = script.image.clone().filter(|_| arguments.image.is_some()) {
-        let crops = vec![Crop { image, r#box: None }];
+        let crops = vec![Crop { image, ..Default::default() }];
         for features in client.extract_features(ExtractFeaturesRequest { crops }).await?.into_inner().features {
             ensure!(features.error.is_empty(), "{}", features.error);
         }

@@ -90,7 +90,7 @@ impl Script {
             messages.extend(self.listening.map(|_| (due, Message::Reply { answer })));
             for (index, piece) in self.pcm.chunks(PIECE_BYTES).enumerate() {
                 if let Some(image) = self.image.clone().filter(|_| index % PIECES_A_SECOND == 0) {
-                    let crop = Some(proto::Crop { image, r#box: None });
+                    let crop = Some(proto::Crop { image, ..Default::default() });
                     let frame = send::Frame { crop, time_s: due.as_secs_f32(), timestamp_s: 0.0 };
                     messages.push((due, Message::Fixed(Sent::Frame(frame))));
                 }

@@ -123,7 +123,8 @@ fn unbound(schema: &Map<String, Value>) -> Value {
             other => other.clone(),
         }
     }
-    let kept =
-        schema.iter().filter(|(key, _)| !["x-quote-from", "x-number-from", "x-number-unit"].contains(&key.as_str()));
+    let kept = schema
+        .iter()
+        .filter(|(key, _)| !["x-quote-from", "x-quote-unit", "x-number-from", "x-number-unit"].contains(&key.as_str()));
     kept.map(|(key, value)| (key.clone(), inner(value))).collect()
 }

@@ -1,6 +1,7 @@
 //! The CPU back end: f32 activations, packed weights, and an instruction set chosen at run time.
 
 mod attention;
+pub(crate) mod conv;
 pub(crate) mod fixed;
 mod kv;
 mod linear;

@@ -1,16 +1,16 @@
 //! Cuts texts into windows, and averages their vectors.
 
-use super::{modules::Modules, runner::TextCall};
+use super::{modules::Modules, recent::RecentVectors, runner::TextCall};
 use crate::Front;
 use serde_json::Value;
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 use vivad_config::Role;
 use vivad_models::sentence;
 use vivad_runtime::{Done, Error, Inbox, Provenance, Result, Timing, Urgency, prepare_cancellable};
 use vivad_scheduler::Priority;
 use vivad_store::Files;
-use vivad_text::{Passage, SentenceTokenizer};
+use vivad_text::{Passage, SentenceTokenizer, Span, SurrogatePairs};
 
 /// A request queues this many windows at a time, so that a large one does not hold up a small one.
 const GROUP: usize = 128;
@@ -31,19 +31,27 @@ pub struct Embedding {
     pub values: Vec<f32>,
     pub tokens: usize,
     pub truncated: bool,
-    /// With [`Overflow::Split`], each window's range of code points and its vector.
-    pub passages: Vec<(Range<usize>, Vec<f32>)>,
+    /// With [`Overflow::Split`], each window's place and its vector.
+    pub passages: Vec<(Span, Vec<f32>)>,
+}
+
+struct Window {
+    /// The index of its text.
+    text: usize,
+    tokens: Vec<u32>,
+    span: Span,
 }
 
 pub struct Embedder {
     pub provenance: Provenance,
-    tokenizer: SentenceTokenizer,
+    pub(super) tokenizer: SentenceTokenizer,
     always_normalizes: bool,
     vocabulary: usize,
     pub hidden_size: usize,
-    max_texts: usize,
-    max_passages: usize,
-    inbox: Inbox,
+    pub(super) max_texts: usize,
+    pub(super) max_passages: usize,
+    pub(super) recent: RecentVectors,
+    pub(super) inbox: Inbox,
 }
 
 impl Front for Embedder {
@@ -73,6 +81,7 @@ impl Embedder {
             max_texts: limits.texts,
             // Every text is at least one passage.
             max_passages: limits.passages.max(limits.texts),
+            recent: RecentVectors::default(),
             inbox,
         })
     }
@@ -96,25 +105,20 @@ impl Embedder {
         let vectors = embeddings.len() + if overflow == Overflow::Split { windows.len() } else { 0 };
         let bytes = 8 * vectors * self.hidden_size + 4 * windows.len() * self.tokenizer.max_tokens();
         let _reservation = self.inbox.runtime.host_memory.reserve(bytes)?;
-        let urgency = Urgency::new(priority);
-        for group in windows.chunks(GROUP) {
-            let (jobs, results): (Vec<_>, Vec<_>) =
-                group.iter().map(|(_, window)| TextCall::job(window.tokens.clone(), &urgency)).unzip();
-            self.inbox.submit(jobs).await?;
-            for ((text, window), pending) in group.iter().zip(results) {
-                let (vector, compute_span) = pending.wait().await?;
-                let embedding = &mut embeddings[*text];
-                timing.add(compute_span);
-                let share = window.tokens.len() as f32 / embedding.tokens as f32;
-                embedding.values.resize(vector.len(), 0.0);
-                for (mean, value) in embedding.values.iter_mut().zip(&vector) {
-                    *mean += share * value;
-                }
-                if overflow == Overflow::Split {
-                    embedding.passages.push((window.range.clone(), vector));
-                }
+        let take = |number: usize, vector: Vec<f32>| {
+            let Window { text, tokens, span } = &windows[number];
+            let embedding = &mut embeddings[*text];
+            let share = tokens.len() as f32 / embedding.tokens as f32;
+            embedding.values.resize(vector.len(), 0.0);
+            for (mean, value) in embedding.values.iter_mut().zip(&vector) {
+                *mean += share * value;
             }
-        }
+            if overflow == Overflow::Split {
+                embedding.passages.push((span.clone(), vector));
+            }
+        };
+        let tokens: Vec<_> = windows.iter().map(|window| &window.tokens[..]).collect();
+        self.encode(&tokens, priority, &mut timing, take).await?;
         if normalize || self.always_normalizes {
             for embedding in &mut embeddings {
                 make_unit(&mut embedding.values);
@@ -127,15 +131,43 @@ impl Embedder {
         Ok(Done { value: embeddings, provenance: self.provenance.clone(), timing })
     }
 
-    /// Tokenises the texts and cuts them into windows. Returns each text's embedding, still without values, and every
-    /// window with the index of its text.
-    #[allow(clippy::type_complexity)]
+    /// Runs the model on each window, and hands `take` its number and its vector.
+    pub(super) async fn encode(
+        &self,
+        windows: &[&[u32]],
+        priority: Priority,
+        timing: &mut Timing,
+        mut take: impl FnMut(usize, Vec<f32>),
+    ) -> Result<()> {
+        let urgency = Urgency::new(priority);
+        for (first, group) in (0..).step_by(GROUP).zip(windows.chunks(GROUP)) {
+            let (jobs, results): (Vec<_>, Vec<_>) =
+                group.iter().map(|tokens| TextCall::job(tokens.to_vec(), &urgency)).unzip();
+            self.inbox.submit(jobs).await?;
+            for (number, pending) in (first..).zip(results) {
+                let (vector, compute_span) = pending.wait().await?;
+                timing.add(compute_span);
+                take(number, vector);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn too_many_passages(&self, least: usize) -> Error {
+        Error::over_limit("passages or more", least, "passages", self.max_passages)
+    }
+
+    pub(super) fn has_weights_for(&self, tokens: &[u32]) -> bool {
+        tokens.iter().all(|&token| (token as usize) < self.vocabulary)
+    }
+
+    /// Tokenises the texts and cuts them into windows. Each text's embedding is still without values.
     fn cut(
         &self,
         texts: &[String],
         overflow: Overflow,
         cancelled: &CancellationToken,
-    ) -> Result<(Vec<Embedding>, Vec<(usize, Passage)>)> {
+    ) -> Result<(Vec<Embedding>, Vec<Window>)> {
         let mut embeddings = Vec::new();
         let mut windows = Vec::new();
         let most = self.tokenizer.max_tokens();
@@ -143,15 +175,12 @@ impl Embedder {
             let first = windows.len();
             let mut truncated = false;
             if matches!(overflow, Overflow::Average | Overflow::Split) {
+                let pairs = SurrogatePairs::of(if overflow == Overflow::Split { text } else { "" });
                 for passage in self.tokenizer.passages(text).take_while(|_| !cancelled.is_cancelled()) {
-                    windows.push((index, passage?));
+                    let Passage { tokens, range } = passage?;
+                    windows.push(Window { text: index, tokens, span: pairs.span(range) });
                     if windows.len() > self.max_passages {
-                        return Err(Error::over_limit(
-                            "passages or more",
-                            windows.len(),
-                            "passages",
-                            self.max_passages,
-                        ));
+                        return Err(self.too_many_passages(windows.len()));
                     }
                 }
             } else {
@@ -162,19 +191,19 @@ impl Embedder {
                         "text {index} has at least {least} tokens, and the model takes {most}"
                     )));
                 }
-                windows.push((index, Passage { tokens, range: 0..0 }));
+                windows.push(Window { text: index, tokens, span: Span::default() });
             }
-            let tokens = windows[first..].iter().flat_map(|window| &window.1.tokens);
-            if tokens.clone().any(|&token| token as usize >= self.vocabulary) {
+            if !windows[first..].iter().all(|window| self.has_weights_for(&window.tokens)) {
                 return Err(Error::Invalid(format!("text {index} has a token that the model has no weights for")));
             }
-            embeddings.push(Embedding { tokens: tokens.count(), truncated, ..Embedding::default() });
+            let tokens = windows[first..].iter().map(|window| window.tokens.len()).sum();
+            embeddings.push(Embedding { tokens, truncated, ..Embedding::default() });
         }
         Ok((embeddings, windows))
     }
 }
 
-fn make_unit(vector: &mut [f32]) {
+pub(super) fn make_unit(vector: &mut [f32]) {
     let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
     vector.iter_mut().for_each(|value| *value /= length);
 }

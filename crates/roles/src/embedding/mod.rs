@@ -1,13 +1,16 @@
-//! Sentences to vectors.
+//! Sentences to vectors, and ranking by them.
 
 mod front;
 mod models;
 mod modules;
+mod rank;
+mod recent;
 mod runner;
 mod seeded;
 
 pub use front::{Embedded, Embedder, Embedding, Overflow};
 pub use models::{CandleEmbedder, OnnxEmbedder};
+pub use rank::{RankRequest, Ranked, Ranking};
 
 use crate::model::RoleDefinition;
 

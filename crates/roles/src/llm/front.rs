@@ -109,14 +109,14 @@ impl Llm {
             let Config { limits, llm, .. } = &*runtime.config;
             let grammar = self.language.compiler.compile(&request.rules)?;
             prompt.tokens = template.prompt(request.chat(), self.context)?;
-            let GenerateRequest { stop, think, max_reasoning_tokens, logprobs, .. } = request;
+            let GenerateRequest { stop, think, max_reasoning_tokens, logprobs, timelines, .. } = request;
             let room = (self.context - prompt.tokens.len()).min(limits.reply_tokens.map_or(usize::MAX, usize::from));
             let max_tokens = request.max_tokens.unwrap_or(room).min(room);
             let options = ReplyOptions { max_tokens, stop, think, max_reasoning_tokens, logprobs };
             let reply = Reply::new(self.language.compiler.clone(), grammar, options)?;
             let max_draft_tokens = request.max_draft_tokens.or(llm.as_ref().map(|llm| llm.max_draft_tokens));
             let guide = Guide::new(reply, &settings.params, &prompt.tokens, max_draft_tokens.unwrap_or(0))?;
-            Ok(Generation { guide, prompt, settings, urgency, provenance, timing, permits: (permit, None) })
+            Ok(Generation { guide, prompt, settings, urgency, provenance, timing, timelines, permits: (permit, None) })
         };
         prepare_at(priority, build).await
     }

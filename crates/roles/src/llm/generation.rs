@@ -1,7 +1,12 @@
 //! One LLM call, from the moment it is accepted to its result.
 
 use super::sequence::{Progress, Prompt, ReplySettings, Sequence, Writer};
-use std::time::{Duration, Instant};
+use crate::Timeline;
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::{
     sync::{OwnedSemaphorePermit, mpsc},
     task::spawn_blocking,
@@ -31,6 +36,7 @@ pub struct Generation {
     pub(super) urgency: Urgency,
     pub(super) provenance: Provenance,
     pub(super) timing: Timing,
+    pub(super) timelines: HashMap<String, Arc<Timeline>>,
     pub(super) permits: (Option<OwnedSemaphorePermit>, Option<Reservation>),
 }
 
@@ -42,7 +48,7 @@ impl Generation {
     /// Runs the generation, and sends text to `pieces` as it becomes final.
     pub async fn run(self, pieces: Option<mpsc::Sender<Piece>>) -> Result<Done<Generated>> {
         let prompt_tokens = self.prompt_tokens();
-        let Self { guide, prompt, settings, urgency, provenance, mut timing, permits: _permits } = self;
+        let Self { guide, prompt, settings, urgency, provenance, mut timing, timelines, permits: _permits } = self;
         let inbox = settings.inbox.clone();
         let whole_call = settings.latency.as_ref().map(|(latency, _)| latency.whole_call.clone());
         let mut writer = Box::new(Writer { guide, pieces, is_slow: false });
@@ -74,7 +80,10 @@ impl Generation {
 
         let Progress { writer, cached_tokens, first_token, steps } = finished;
         let Writer { mut guide, pieces, .. } = *writer.ok_or_else(Error::panicked)?;
-        let (outcome, mut reply) = spawn_blocking(move || (guide.reply.finish(), guide.reply)).await?;
+        let (mut outcome, mut reply) = spawn_blocking(move || (guide.reply.finish(), guide.reply)).await?;
+        for citation in &mut outcome.citations {
+            citation.said = timelines.get(&citation.source).and_then(|timeline| timeline.find(&citation.span.points));
+        }
         while let Some((pieces, piece)) = pieces.as_ref().zip(reply.take_piece()) {
             pieces.send(piece).await.ok();
         }

@@ -4,8 +4,9 @@ use super::{
     adapters::Adapter,
     sequence::{Lease, Prompt},
 };
+use crate::{Segment, Timeline, joined};
 use sha2::{Digest, Sha256};
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 use vivad_config::Limits;
 use vivad_runtime::{Error, Result};
 use vivad_scheduler::Priority;
@@ -20,6 +21,8 @@ pub struct GenerateRequest {
     pub adapter: Option<String>,
     pub expected_adapter_digest: Option<String>,
     pub rules: Rules,
+    /// For each source that is a transcript.
+    pub timelines: HashMap<String, Arc<Timeline>>,
     pub sampling: Sampling,
     /// `None` means the rest of the context. With 0 the prompt is only cached.
     pub max_tokens: Option<usize>,
@@ -37,6 +40,20 @@ pub struct GenerateRequest {
 }
 
 impl GenerateRequest {
+    /// Adds a source whose citations have times. `text` may be empty, since the segments give it.
+    pub fn add_transcript(&mut self, name: String, text: &str, segments: &[Segment]) -> Result<()> {
+        let whole = joined(segments);
+        if !text.is_empty() && text != whole {
+            let complaint = "its `text` is not that of its `segments`, which hold the times";
+            return Err(Error::Invalid(format!("the source `{name}` is not a whole transcript: {complaint}")));
+        }
+        if self.rules.sources.insert(name.clone(), whole).is_some() {
+            return Err(Error::Invalid(format!("two sources are named `{name}`")));
+        }
+        self.timelines.insert(name, Timeline::of(segments).into());
+        Ok(())
+    }
+
     /// The host memory to reserve for the request's tokens, and for the automata of its schemas and sources. Those
     /// count only up to their size limits, because a larger request is refused.
     pub fn reserved_bytes(&self, limits: &Limits) -> usize {
@@ -58,7 +75,8 @@ impl GenerateRequest {
         let calls = self.messages.iter().flat_map(|message| &message.tool_calls).map(|call| &call.arguments);
         let tools = self.rules.tools.iter().flat_map(|tool| [&tool.description, &tool.parameters]);
         let texts = self.messages.iter().map(|message| &message.content).chain(calls).chain(tools);
-        texts.chain(self.rules.sources.values()).map(|text| 128 + text.len()).sum()
+        let timelines: usize = self.timelines.values().map(|timeline| timeline.bytes()).sum();
+        timelines + texts.chain(self.rules.sources.values()).map(|text| 128 + text.len()).sum::<usize>()
     }
 
     pub(super) fn chat(&self) -> Chat<'_> {

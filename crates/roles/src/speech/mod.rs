@@ -12,6 +12,7 @@ mod segment;
 mod speakers;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod transcribe;
 mod transcript;
 mod upload;
@@ -24,6 +25,7 @@ pub use judge::compression_ratio;
 pub use language::RunningLanguage;
 pub use segment::{Rejected, Segment, Word};
 pub use speakers::Speaker;
+pub use timeline::{Timeline, joined};
 pub use transcribe::Transcribed;
 pub use transcript::Transcript;
 pub use upload::Upload;

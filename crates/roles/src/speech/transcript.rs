@@ -4,6 +4,7 @@ use super::{
     front::{Settings, Speech},
     segment::{Rejected, Segment, in_seconds},
     speakers::Speaker,
+    timeline::joined,
 };
 use std::{collections::BTreeMap, ops::Range};
 
@@ -35,7 +36,7 @@ impl Transcript {
         if let Some((language, _)) = spoken.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) {
             self.language = language.into();
         }
-        self.text = segments.iter().map(|segment| segment.text.as_str()).collect::<Vec<_>>().join(" ");
+        self.text = joined(&segments);
         let lost_s = if self.unread_s > 0.0 { dropouts.iter().map(in_seconds).collect() } else { Vec::new() };
         self.speakers = Speaker::of(&segments, &lost_s);
         self.segments = segments;

@@ -1,6 +1,7 @@
 //! Decodes images, and sends their pixels to the ViT.
 
 use super::{
+    faces::{FaceDetector, Faces},
     preprocessing::Preprocessing,
     runner::CropCall,
     summary::{CropFeatures, Summary},
@@ -26,12 +27,19 @@ const MAX_DECODED_CROPS: usize = 128;
 const LIVE_MEGAPIXELS: f64 = 9.0;
 /// The memory for decoding one megapixel: four channels of 16 bits, and a rotated copy.
 pub const DECODING_BYTES_A_MEGAPIXEL: f64 = 16e6;
+/// Finding a face counts as at least this many megapixels, for the maps that the detector holds.
+const DETECTING_MEGAPIXELS: f64 = 0.5;
 
 #[derive(Clone, Default)]
 pub struct Crop {
     pub image: Bytes,
     pub region: Option<Region>,
+    /// Whether the image, or its region, is a whole frame.
+    pub find_face: bool,
 }
+
+/// What the host makes of a crop. There is no picture where it found no face.
+type Prepared = Result<(Option<Picture>, Option<Faces>), PictureError>;
 
 /// A crop's features, or why it could not be read.
 pub type CropResult = Result<CropFeatures, String>;
@@ -46,6 +54,7 @@ pub struct Vision {
     pub provenance: Provenance,
     labels: Arc<[String]>,
     preprocessor: Preprocessor,
+    detector: Option<Arc<FaceDetector>>,
     max_crops: usize,
     prepared: Semaphore,
     /// Limits the photos being decoded to `limits.image_megapixels` in total. A permit is a hundredth of that limit.
@@ -67,6 +76,7 @@ impl Vision {
         files: &Files,
         model: &vit::Config,
         provenance: Provenance,
+        detector: Option<FaceDetector>,
         inbox: Inbox,
     ) -> anyhow::Result<Self> {
         let limits = inbox.runtime.config.limits;
@@ -77,6 +87,7 @@ impl Vision {
             provenance,
             labels: model.labels().into(),
             preprocessor,
+            detector: detector.map(Arc::new),
             max_crops: limits.crops,
             prepared: Semaphore::new(MAX_DECODED_CROPS),
             decoding: Arc::new(Semaphore::new(100)),
@@ -90,9 +101,21 @@ impl Vision {
         Summary::new(self.labels.clone())
     }
 
+    pub fn faces_provenance(&self) -> Option<&Provenance> {
+        self.detector.as_ref().map(|detector| &detector.provenance)
+    }
+
+    pub fn check_finds_faces(&self) -> Result<()> {
+        let complaint = || Error::Unconfigured("`find_face` needs a face detector; add [faces] to the config".into());
+        self.detector.as_ref().map(drop).ok_or_else(complaint)
+    }
+
     pub async fn extract(&self, crops: Vec<Crop>) -> Result<Done<Extracted>> {
         if crops.len() > self.max_crops {
             return Err(Error::over_limit("crops", crops.len(), "crops", self.max_crops));
+        }
+        if crops.iter().any(|crop| crop.find_face) {
+            self.check_finds_faces()?;
         }
         let _permit = self.inbox.permit()?;
         // The f32 results are held twice: as computed, and in the encoded reply.
@@ -120,14 +143,19 @@ impl Vision {
         Ok(Done { value: extracted, provenance: self.provenance.clone(), timing })
     }
 
-    async fn pixels(&self, crop: Crop, priority: Priority) -> Result<Result<Picture, PictureError>> {
+    async fn pixels(&self, crop: Crop, priority: Priority) -> Result<Prepared> {
+        if crop.find_face {
+            self.check_finds_faces()?;
+        }
+        let detector = if crop.find_face { self.detector.clone() } else { None };
         let preprocessor = self.preprocessor.clone();
         let image = crop.image.clone();
         let megapixels = prepare_at(priority, move || Ok(preprocessor.megapixels(&image))).await?;
         let preprocessor = self.preprocessor.clone();
-        let decode = move || preprocessor.picture(&crop.image, crop.region);
+        let megapixels = if crop.find_face { megapixels.max(DETECTING_MEGAPIXELS) } else { megapixels };
+        let decode = move || prepare_crop(&crop, &preprocessor, detector.as_deref());
         // Face crops round down to no permit, so they never wait behind a larger image.
-        let permits = |limit: f64| (100.0 * megapixels / limit) as u32;
+        let permits = |limit: f64| (100.0 * megapixels / limit).min(100.0) as u32;
         if priority.is_for_an_interview() && megapixels <= LIVE_MEGAPIXELS {
             let permit = self.decoding_live.clone().acquire_many_owned(permits(LIVE_MEGAPIXELS)).await;
             return Ok(spawn_blocking(move || (decode(), permit).0).await?);
@@ -147,23 +175,39 @@ impl Vision {
         let decoding = crops.into_iter().map(|crop| self.pixels(crop, urgency.priority()));
         for pixels in futures::future::join_all(decoding).await {
             results.push(pixels.map_err(|error| error.to_string()).and_then(|pixels| {
-                let Picture { pixels, is_blank } = pixels.map_err(|error| error.to_string())?;
+                let (picture, faces) = pixels.map_err(|error| error.to_string())?;
+                let mut read = CropFeatures { faces, ..CropFeatures::default() };
+                let Some(Picture { pixels, is_blank }) = picture else { return Ok((read, None)) };
+                read.is_blank = is_blank;
                 let (job, pending) = CropCall::job(pixels, urgency);
                 jobs.push(job);
-                Ok((pending, is_blank))
+                Ok((read, Some(pending)))
             }));
         }
         self.inbox.submit(jobs).await?;
         let mut readings = Vec::new();
         for result in results {
             readings.push(match result {
-                Ok((pending, is_blank)) => pending
-                    .wait()
-                    .await
-                    .map(|(features, compute_span)| (Ok(CropFeatures { features, is_blank }), Some(compute_span)))?,
+                Ok((read, Some(pending))) => {
+                    let (features, compute_span) = pending.wait().await?;
+                    (Ok(CropFeatures { features, ..read }), Some(compute_span))
+                }
+                Ok((read, None)) => (Ok(read), None),
                 Err(cause) => (Err(cause), None),
             });
         }
         Ok(readings)
     }
+}
+
+fn prepare_crop(crop: &Crop, preprocessor: &Preprocessor, detector: Option<&FaceDetector>) -> Prepared {
+    let image = preprocessor.decode(&crop.image)?.crop(crop.region)?;
+    let Some(detector) = detector else { return Ok((Some(preprocessor.picture(&image)?), None)) };
+    let (mut faces, square) = detector.find(&image)?;
+    if let Some((largest, region)) = faces.largest.as_mut().zip(crop.region) {
+        largest.x += region.x;
+        largest.y += region.y;
+    }
+    let picture = if square.is_some() { Some(preprocessor.picture(&image.crop(square)?)?) } else { None };
+    Ok((picture, Some(faces)))
 }

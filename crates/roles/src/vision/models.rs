@@ -1,6 +1,7 @@
 //! The ViT on candle, and on ONNX Runtime.
 
 use super::{
+    faces::FaceDetector,
     front::{DECODING_BYTES_A_MEGAPIXEL, Vision},
     runner::VisionRunner,
 };
@@ -17,7 +18,7 @@ use vivad_models::{
     vit::{self, Vit},
 };
 use vivad_ops::{Device, KernelPath, Target};
-use vivad_runtime::{Footprint, Inbox, Provenance};
+use vivad_runtime::{Footprint, Provenance};
 use vivad_scheduler::MAX_CROPS;
 use vivad_store::{ExternalFile, Files, Weights};
 
@@ -34,11 +35,12 @@ fn footprint(config: &Config, parts: Vec<(&'static str, usize)>, shared_workspac
     Footprint { parts, shared_workspace, host_parts: vec![("image decoding", decoding_bytes)], ..Footprint::default() }
 }
 
-fn loaded(encoder: Box<dyn ImageEncoder>, files: &Files, provenance: Provenance, inbox: Inbox) -> Result<Loaded> {
+fn loaded(encoder: Box<dyn ImageEncoder>, files: &Files, provenance: Provenance, setup: Setup) -> Result<Loaded> {
     if !encoder.gives_vectors() {
         tracing::warn!("{} gives no hidden state, so features have probabilities and an empty vector", files.name);
     }
-    let front = Arc::new(Vision::new(files, encoder.config(), provenance, inbox)?);
+    let detector = FaceDetector::open(&setup.inbox.runtime.config, setup.progress)?;
+    let front = Arc::new(Vision::new(files, encoder.config(), provenance, detector, setup.inbox)?);
     Ok(Loaded { front, runner: Box::new(|| Ok(Box::new(VisionRunner(encoder)))) })
 }
 
@@ -75,8 +77,8 @@ impl Model for CandleVit {
         self.kernels = paths[0];
     }
 
-    fn load(&self, files: &Files, provenance: Provenance, Setup { inbox, .. }: Setup) -> Result<Loaded> {
-        loaded(Box::new(self.build(&inbox.runtime.device)?), files, provenance, inbox)
+    fn load(&self, files: &Files, provenance: Provenance, setup: Setup) -> Result<Loaded> {
+        loaded(Box::new(self.build(&setup.inbox.runtime.device)?), files, provenance, setup)
     }
 }
 
@@ -110,7 +112,7 @@ impl Model for OnnxVit {
         ))
     }
 
-    fn load(&self, files: &Files, provenance: Provenance, Setup { inbox, .. }: Setup) -> Result<Loaded> {
-        loaded(self.build(&inbox.runtime.device)?, files, provenance, inbox)
+    fn load(&self, files: &Files, provenance: Provenance, setup: Setup) -> Result<Loaded> {
+        loaded(self.build(&setup.inbox.runtime.device)?, files, provenance, setup)
     }
 }

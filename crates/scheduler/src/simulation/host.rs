@@ -11,12 +11,20 @@ pub struct Host {
     pub reply_ms: [f64; 2],
     /// A sampled token's trip to the thread that follows its grammar, and back. It is charged to every reply.
     pub token_trip_ms: f64,
+    /// Finding the face in a frame of 640 by 480 pixels.
+    pub face_ms: f64,
     /// One segment in this many is decoded twice, as a retry or for speech that was skipped.
     pub segments_for_a_retry: usize,
 }
 
 impl Host {
     /// `cargo bench --bench host` on a Xeon at 2.6 GHz. Turbo decoded 2 of 67 segments of read speech twice.
-    pub const MEASURED: Self =
-        Self { mel_ms: 0.5, word_times_ms: 14.0, reply_ms: [4.0, 0.15], token_trip_ms: 0.2, segments_for_a_retry: 33 };
+    pub const MEASURED: Self = Self {
+        mel_ms: 0.5,
+        word_times_ms: 14.0,
+        reply_ms: [4.0, 0.15],
+        token_trip_ms: 0.2,
+        face_ms: 15.0,
+        segments_for_a_retry: 33,
+    };
 }

@@ -34,6 +34,8 @@ pub struct Scenario {
     /// Speech gets the shortest window that fits it, down to this many seconds.
     pub shortest_window_s: usize,
     pub frames_a_second: f64,
+    /// Whether the host finds the face in each frame.
+    pub finds_faces: bool,
     pub interviews: usize,
     pub max_interviews: usize,
     /// The number of concurrent generations. As soon as one ends, another begins.
@@ -62,6 +64,8 @@ pub struct Report {
     pub frames_dropped: usize,
     /// The number of ViT steps that processed `frames`.
     pub frame_batches: usize,
+    /// The host's cores that finding faces keeps busy, on average.
+    pub face_cores: f64,
     pub llm_tokens_per_second: f64,
     pub llm_tokens: ComputedTokens,
     pub replies: usize,
@@ -104,6 +108,7 @@ impl Scenario {
             context: usize::MAX,
             shortest_window_s: FULL_WINDOW_S,
             frames_a_second: 1.0,
+            finds_faces: false,
             interviews,
             max_interviews,
             generations: 4,

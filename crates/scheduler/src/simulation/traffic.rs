@@ -8,7 +8,10 @@
 //! 3 s. One in three follows a finished sentence, and ends the answer until it reopens if it is long enough.
 
 use super::{LISTENING_S, Scenario};
-use crate::policy::{BUSY_PAUSE_S, HANDS_FREE_JOINED_S, FINISHED_WAIT_MS, FIRST_READING_S, PAUSE_S, PROVISIONAL_PERIOD_S, UNFINISHED_WAIT_MS};
+use crate::policy::{
+    BUSY_PAUSE_S, FINISHED_WAIT_MS, FIRST_READING_S, HANDS_FREE_JOINED_S, PAUSE_S, PROVISIONAL_PERIOD_S,
+    UNFINISHED_WAIT_MS,
+};
 use std::ops::Range;
 
 pub enum Event {

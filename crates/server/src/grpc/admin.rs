@@ -22,6 +22,7 @@ impl AdminService for Admin {
             memory_budget_bytes: status.budget_bytes,
             memory_used_bytes: status.used_bytes,
             models,
+            faces: status.faces.as_ref().map(wire::provenance),
             adapters: adapters(status.adapters),
             open_interviews: status.open_interviews as u32,
             kv_tokens_used: status.kv_tokens_used as u64,

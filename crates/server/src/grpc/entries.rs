@@ -117,17 +117,17 @@ impl Entries {
 
     fn count(&mut self, field: &'static str) -> Result<()> {
         let configured = match field {
-            "texts" => Some(self.limits.texts),
-            "crops" => Some(self.limits.crops),
+            "texts" | "documents" => Some(("texts", self.limits.texts)),
+            "crops" => Some(("crops", self.limits.crops)),
             _ => None,
         };
         let count = self.counts.entry(field).or_default();
         *count += 1;
-        if *count <= MAX_ENTRIES.max(configured.unwrap_or(0)) {
+        if *count <= MAX_ENTRIES.max(configured.map_or(0, |(_, limit)| limit)) {
             return Ok(());
         }
         Err(Error::Invalid(match configured {
-            Some(limit) => format!("the request has {count} {field} or more, and `limits.{field}` is {limit}"),
+            Some((key, limit)) => format!("the request has {count} {field} or more, and `limits.{key}` is {limit}"),
             None => format!("the request has {count} `{field}` or more, and the limit is {MAX_ENTRIES}"),
         }))
     }

@@ -85,17 +85,14 @@ impl InferenceService for Inference {
         &self,
         request: Request<proto::ExtractFeaturesRequest>,
     ) -> Reply<proto::ExtractFeaturesResponse> {
-        let done = self
-            .0
-            .front::<Vision>()
-            .map_err(status)?
-            .extract(request.into_inner().crops.into_iter().map(vision::crop).collect())
-            .await
-            .map_err(status)?;
+        let front = self.0.front::<Vision>().map_err(status)?;
+        let crops = request.into_inner().crops.into_iter().map(vision::crop).collect();
+        let done = front.extract(crops).await.map_err(status)?;
+        let faces = front.faces_provenance().map(wire::provenance);
         let (provenance, timing) = wire::origin(&done);
         let summary = Some(vision::summary(&done.value.summary));
         let features = done.value.crops.into_iter().map(vision::features).collect();
-        Ok(Response::new(proto::ExtractFeaturesResponse { features, summary, provenance, timing }))
+        Ok(Response::new(proto::ExtractFeaturesResponse { features, summary, provenance, timing, faces }))
     }
 
     async fn embed(&self, request: Request<proto::EmbedRequest>) -> Reply<proto::EmbedResponse> {
@@ -115,6 +112,15 @@ impl InferenceService for Inference {
             provenance,
             timing,
         }))
+    }
+
+    async fn rank(&self, request: Request<proto::RankRequest>) -> Reply<proto::RankResponse> {
+        let caller = Caller::of(request.extensions());
+        let request = embedding::rank_request(request.into_inner(), caller).map_err(status)?;
+        let done = self.0.front::<Embedder>().map_err(status)?.rank(request).await.map_err(status)?;
+        let (provenance, timing) = wire::origin(&done);
+        let results = done.value.results.into_iter().map(embedding::ranked).collect();
+        Ok(Response::new(proto::RankResponse { results, provenance, timing }))
     }
 
     async fn generate(&self, request: Request<proto::GenerateRequest>) -> Reply<proto::GenerateResponse> {

@@ -10,7 +10,7 @@ mod reflection;
 mod replies;
 mod status;
 mod unread;
-mod wire;
+pub(crate) mod wire;
 
 use crate::{
     Pem,

@@ -8,7 +8,7 @@ pub fn status(error: Error) -> Status {
     let code = match error {
         Error::Invalid(_) | Error::TooLong(_) => Code::InvalidArgument,
         Error::NotFound(_) => Code::NotFound,
-        Error::Precondition(_) => Code::FailedPrecondition,
+        Error::Unconfigured(_) | Error::Precondition(_) => Code::FailedPrecondition,
         Error::TimedOut(_) => Code::DeadlineExceeded,
         Error::Unavailable(_) => Code::Unavailable,
         Error::Internal(_) => Code::Internal,

@@ -123,15 +123,6 @@ pub fn function(mut fields: Fields, schema_key: &str) -> Result<Tool> {
     fields.finish(TOOL_HINTS, &Value::Null).map(|()| tool)
 }
 
-/// Adds vivad's own fields, `citations` and `provenance`, to any API's reply.
-pub fn add_origin(reply: &mut Value, done: &Done<Generated>) {
-    let citations = done.value.outcome.citations.iter().map(
-        |one| json!({"pointer": one.pointer, "source": one.source, "start": one.range.start, "end": one.range.end}),
-    );
-    reply["citations"] = citations.collect();
-    reply["provenance"] = json!(done.provenance);
-}
-
 /// Whether the reply has a text part. Empty text counts, unless there are tool calls instead.
 pub fn has_text(generated: &Generated) -> bool {
     !generated.outcome.text.is_empty() || generated.outcome.tool_calls.is_empty()

@@ -75,8 +75,9 @@ impl From<Error> for Failure {
         let (status, retry) = match error {
             Error::Invalid(_) => (StatusCode::BAD_REQUEST, None),
             Error::TooLong(_) => return Self::invalid(error.brief()).with_code("context_length_exceeded"),
-            // The one precondition that these routes can miss is that the role has a model.
-            Error::NotFound(_) | Error::Precondition(_) => (StatusCode::NOT_FOUND, None),
+            Error::NotFound(_) | Error::Unconfigured(_) => (StatusCode::NOT_FOUND, None),
+            // OpenAI's and Anthropic's clients would retry a 409.
+            Error::Precondition(_) => (StatusCode::PRECONDITION_FAILED, None),
             Error::TimedOut(_) => (StatusCode::REQUEST_TIMEOUT, None),
             Error::Exhausted { retry, .. } => (StatusCode::TOO_MANY_REQUESTS, Some(retry)),
             Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Some(Duration::from_secs(2))),

@@ -4,7 +4,7 @@ use super::{Failure, Result};
 use crate::MAX_ENTRIES;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use std::{collections::HashMap, num::NonZeroUsize};
+use std::num::NonZeroUsize;
 
 pub trait Kind: DeserializeOwned {
     const WANTED: &str;
@@ -17,7 +17,7 @@ macro_rules! kinds {
 kinds!(
     String => "a string", bool => "true or false", f32 => "a number", i64 => "a whole number",
     u32 => "a whole number from 0", NonZeroUsize => "a whole number from 1", Vec<Value> => "a list",
-    Vec<String> => "a string or a list of strings", HashMap<String, String> => "an object of strings",
+    Vec<String> => "a string or a list of strings",
     Map<String, Value> => "an object"
 );
 

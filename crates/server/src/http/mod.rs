@@ -1,15 +1,18 @@
-//! OpenAI's, Anthropic's and Ollama's routes, and those for operators.
+//! OpenAI's, Anthropic's, Ollama's and Cohere's routes, vivad's own, and those for operators.
 
 mod anthropic;
 mod body;
 mod chat;
 mod embedding;
+mod extensions;
 mod failure;
+mod features;
 mod fields;
 mod names;
 mod ollama;
 mod openai;
 mod operations;
+mod rerank;
 mod stream;
 
 use crate::{
@@ -51,7 +54,8 @@ pub async fn serve(
     tls: Option<RustlsConfig>,
 ) -> anyhow::Result<()> {
     let routes = Router::new()
-        .nest("/v1", openai::routes().merge(anthropic::routes()))
+        .nest("/v1", openai::routes().merge(anthropic::routes()).merge(rerank::routes()).merge(features::routes()))
+        .nest("/v2", rerank::routes())
         .nest("/api", ollama::routes())
         // The `ollama` command asks for this before each call.
         .route("/", get(async || "vivad is running\n"))

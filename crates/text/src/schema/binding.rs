@@ -1,11 +1,12 @@
-//! `x-quote-from`, `x-number-from` and `x-number-unit`.
+//! `x-quote-from`, `x-quote-unit`, `x-number-from` and `x-number-unit`.
 
 use super::{Sources, names, unenforceable};
-use crate::Result;
+use crate::{Result, source::QuoteUnit};
 use serde_json::{Map, Value};
 use std::ops::Range;
 
 const UNIT: &str = "x-number-unit";
+const QUOTE_UNIT: &str = "x-quote-unit";
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub enum Kind {
@@ -19,6 +20,7 @@ pub struct Binding {
     pub sources: Vec<String>,
     /// A number is written as its count of this unit.
     pub unit: u64,
+    pub quote_unit: QuoteUnit,
     /// The JSON pointer of the schema that declares the binding, which applies to that schema's branches too.
     pub(super) pointer: String,
 }
@@ -41,7 +43,7 @@ pub fn is_misspelt(keyword: &str) -> bool {
     has(["quot", "number"])
         && (has(["from", "form"]) || has(["unit", "unti"]))
         && !lower.contains("format")
-        && ![Kind::Quote.keyword(), Kind::Number.keyword(), UNIT].contains(&keyword)
+        && ![Kind::Quote.keyword(), Kind::Number.keyword(), UNIT, QUOTE_UNIT].contains(&keyword)
 }
 
 /// Anthropic's SDK lists the keywords that it does not know at the end of a description, as `{x-quote-from: resume}`.
@@ -63,8 +65,21 @@ impl Binding {
                 return Err(unenforceable(pointer, UNIT, "it takes a whole number from 1, beside `x-number-from`"));
             }
         };
+        let quote_unit = match (fields.get(QUOTE_UNIT).map(Value::as_str), fields.contains_key(Kind::Quote.keyword())) {
+            (None, _) | (Some(Some("word")), true) => QuoteUnit::Word,
+            (Some(Some("sentence")), true) => QuoteUnit::Sentence,
+            _ => {
+                return Err(unenforceable(pointer, QUOTE_UNIT, "it takes `word` or `sentence`, beside `x-quote-from`"));
+            }
+        };
         let Some((kind, value)) = declared.next() else { return Ok(None) };
-        let binding = Self { kind, sources: names(value).map(str::to_owned).collect(), unit, pointer: pointer.into() };
+        let binding = Self {
+            kind,
+            sources: names(value).map(str::to_owned).collect(),
+            unit,
+            quote_unit,
+            pointer: pointer.into(),
+        };
         if declared.next().is_some() {
             return Err(binding.refusal("a value cannot be both a quote and a number"));
         }
@@ -87,7 +102,7 @@ impl Binding {
     pub fn find(&self, value: &Value, sources: &Sources) -> Option<(&str, Range<usize>)> {
         self.sources.iter().find_map(|name| {
             let range = match self.kind {
-                Kind::Quote => sources.get(name)?.find_quote(value.as_str()?),
+                Kind::Quote => sources.get(name)?.find_quote(value.as_str()?, self.quote_unit),
                 Kind::Number => sources.get(name)?.find_number(value.as_f64()?, self.unit, &(0..usize::MAX)),
             };
             Some((name.as_str(), range?))

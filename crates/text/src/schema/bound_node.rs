@@ -5,7 +5,10 @@ use super::{
     binding::{Binding, Kind},
     names,
 };
-use crate::{Result, source::Bounds};
+use crate::{
+    Result,
+    source::{Bounds, QuoteUnit},
+};
 use serde_json::Value;
 use std::collections::HashSet;
 
@@ -42,7 +45,7 @@ impl Binding {
             (None, Kind::Number) => Some(binding.numerals(sources, fractions)),
             (None, Kind::Quote) if is_pending => None,
             (None, Kind::Quote) => {
-                let mut indexes = binding.sources.iter().map(|name| sources[name].index());
+                let mut indexes = binding.sources.iter().map(|name| sources[name].index(binding.quote_unit));
                 (!indexes.any(|index| index.can_finish(&index.empty_prefix(), node.length_bounds()))).then(Vec::new)
             }
         };
@@ -52,7 +55,9 @@ impl Binding {
             Some(mut values) => {
                 values.extend((nullable && null_listed).then_some(Value::Null));
                 if values.is_empty() && !context.nullable {
-                    return Err(binding.refusal("its source offers no such value, and the type does not allow null"));
+                    let value = if binding.quote_unit == QuoteUnit::Sentence { "sentence" } else { "value" };
+                    let reason = format!("its source offers no such {value}, and the type does not allow null");
+                    return Err(binding.refusal(&reason));
                 }
                 node.never = values.is_empty();
                 node.keywords.insert("enum".into(), values.into());

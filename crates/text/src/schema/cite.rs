@@ -1,8 +1,9 @@
 //! Finds each bound value of an output in its source.
 
 use super::{Binding, Schema, Sources, join};
+use crate::Span;
 use serde_json::Value;
-use std::cmp::Reverse;
+use std::{cmp::Reverse, ops::Range};
 
 /// Bounds the search where branches overlap or refer to themselves.
 const MAX_VISITS: usize = 200_000;
@@ -12,8 +13,26 @@ const MAX_DEPTH: usize = 512;
 pub struct Citation {
     pub pointer: String,
     pub source: String,
-    /// Code points into the source as it was sent.
-    pub range: std::ops::Range<usize>,
+    pub span: Span,
+    /// The whole sentences or list items that it lies in.
+    pub sentence: Span,
+    /// Set by a caller whose source is a transcript.
+    pub said: Option<Said>,
+}
+
+/// Where cited words stand in the audio.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Said {
+    pub time_s: Range<f32>,
+    /// Whether any of them is in a doubtful segment.
+    pub doubtful: bool,
+}
+
+impl Citation {
+    fn new(pointer: &str, source: &str, points: Range<usize>, sources: &Sources) -> Self {
+        let [span, sentence] = sources[source].spans(points);
+        Self { pointer: pointer.into(), source: source.into(), span, sentence, said: None }
+    }
 }
 
 impl Schema {
@@ -49,8 +68,8 @@ fn within_a_quote(found: &[Found], index: usize, sources: &Sources) -> Option<Ci
     let mut quotes: Vec<_> = quotes.map(|(place, quote)| (place, &quote.citation)).collect();
     quotes.sort_by_cached_key(|(place, quote)| (Reverse(shared_steps(&quote.pointer)), place.abs_diff(index)));
     quotes.into_iter().filter(|(_, quote)| binding.sources.contains(&quote.source)).find_map(|(_, quote)| {
-        let range = sources[&quote.source].find_number(number, binding.unit, &quote.range)?;
-        Some(Citation { pointer: citation.pointer.clone(), source: quote.source.clone(), range })
+        let range = sources[&quote.source].find_number(number, binding.unit, &quote.span.points)?;
+        Some(Citation::new(&citation.pointer, &quote.source, range, sources))
     })
 }
 
@@ -72,7 +91,7 @@ impl<'a> Walk<'a> {
         let mut citations = Vec::new();
         if let Some(binding) = node.binding.as_ref().filter(|_| !value.is_null()) {
             let (source, range) = binding.find(value, self.sources)?;
-            let citation = Citation { pointer: pointer.into(), source: source.into(), range };
+            let citation = Citation::new(pointer, source, range, self.sources);
             citations.push(Found { citation, binding, number: value.as_f64() });
         }
         for id in node.conjuncts() {

@@ -1,7 +1,12 @@
 //! Writes schemas as Lark rules. Each piece of JSON punctuation is a lexeme of its own, because the lexer is greedy.
 
 use super::{Node, Schema, binding::Binding, unenforceable};
-use crate::{Result, matcher::MAX_QUOTES, refuse, source::Bounds};
+use crate::{
+    Result,
+    matcher::MAX_QUOTES,
+    refuse,
+    source::{Bounds, QuoteUnit},
+};
 use serde_json::Value;
 use std::collections::{HashMap, HashSet};
 
@@ -15,8 +20,8 @@ pub struct Lark {
     names: HashMap<String, String>,
     schemas: usize,
     first_marker: u32,
-    /// The sources and bounds of each distinct quote, in the order of their markers.
-    pub quotes: Vec<(Vec<String>, Bounds)>,
+    /// The sources, unit and bounds of each distinct quote, in the order of their markers.
+    pub quotes: Vec<(Vec<String>, QuoteUnit, Bounds)>,
 }
 
 impl Lark {
@@ -98,12 +103,11 @@ impl Writer<'_> {
 
     fn quote(&mut self, node: &Node, binding: &Binding) -> Result<String> {
         let quotes = &mut self.lark.quotes;
-        let quote = (binding.sources.clone(), node.length_bounds());
+        let quote = (binding.sources.clone(), binding.quote_unit, node.length_bounds());
         let index = quotes.iter().position(|known| *known == quote).unwrap_or(quotes.len());
         if index == MAX_QUOTES as usize {
-            return Err(
-                binding.refusal(&format!("a request may have {MAX_QUOTES} quotes that differ in sources or lengths"))
-            );
+            return Err(binding
+                .refusal(&format!("a request may have {MAX_QUOTES} quotes that differ in sources, unit or lengths")));
         }
         quotes.extend((index == quotes.len()).then_some(quote));
         // With the spare marker as an alternative, the quote's marker is never forced, so llguidance looks no further

@@ -18,7 +18,7 @@ mod references;
 mod rewrite;
 mod sets;
 
-pub use cite::Citation;
+pub use cite::{Citation, Said};
 pub(crate) use lark::Lark;
 pub(crate) use read::Purpose;
 

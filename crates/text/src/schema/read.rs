@@ -277,7 +277,7 @@ fn plain_keywords(fields: &Map<String, Value>, pointer: &str) -> Result<(Map<Str
                 return Err(unenforceable(
                     pointer,
                     keyword,
-                    "did you mean `x-quote-from`, `x-number-from` or `x-number-unit`?",
+                    "did you mean `x-quote-from`, `x-quote-unit`, `x-number-from` or `x-number-unit`?",
                 ));
             }
             (keyword, value) if PLAIN.contains(&keyword) && is_inexact(keyword, value) => {

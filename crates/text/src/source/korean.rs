@@ -54,6 +54,11 @@ pub fn is_ending(text: &str) -> bool {
     PARTICLES.is_match(text)
 }
 
+/// Whether the text is a form of 하다, 되다 or 시키다.
+pub fn is_verb_ending(text: &str) -> bool {
+    VERB_ENDING.is_match(text)
+}
+
 /// The byte length of each prefix of the word that only particles and endings follow.
 pub fn stem_lengths(word: &str) -> impl Iterator<Item = usize> {
     let syllables = word.char_indices().rev().take(LONGEST_ENDING).take_while(|&(at, c)| at > 0 && is_syllable(c));

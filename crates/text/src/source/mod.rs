@@ -1,20 +1,30 @@
 //! The quotes and numbers that a source text offers to bound values, and where each stands in it.
 
 mod boundaries;
+mod endings;
 mod index;
 mod korean;
 mod numerals;
 mod plain;
+pub(crate) mod sentences;
 
 pub use index::{Bounds, Index, Prefix};
+pub(crate) use plain::normalize;
 
-use crate::{Result, Vocabulary};
+use crate::{Result, Span, SurrogatePairs, Vocabulary};
+use boundaries::Boundary;
 use numerals::Numeral;
-use plain::normalize;
 use std::{
     ops::Range,
     sync::{Arc, OnceLock},
 };
+
+/// What a quote is made of.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub enum QuoteUnit {
+    Word,
+    Sentence,
+}
 
 /// A source text. The ranges that its methods take and return count code points of the text as it was sent.
 pub struct Source {
@@ -24,9 +34,13 @@ pub struct Source {
     origins: Vec<u32>,
     /// The text's numerals, in order of position.
     numerals: Vec<Numeral>,
+    /// The bytes of each sentence or list item.
+    sentences: Vec<Range<usize>>,
+    pairs: SurrogatePairs,
     /// Bytes that the model has no token for, so that no quote can hold them.
     unspellable: Vec<u8>,
-    index: OnceLock<Arc<Index>>,
+    /// One for each [`QuoteUnit`].
+    indexes: [OnceLock<Arc<Index>>; 2],
     tokens: OnceLock<Vec<u32>>,
     /// Whether the source's text is not known yet, as when a reply is validated before its answer ends.
     pub is_pending: bool,
@@ -38,11 +52,13 @@ impl Source {
         let numerals = numerals::find(&text);
         let unspellable = unspellable.into();
         Self {
+            sentences: sentences::find(original, &text, &origins).into_iter().map(|one| one.bytes).collect(),
+            pairs: SurrogatePairs::of(original),
             text,
             origins,
             numerals,
             unspellable,
-            index: OnceLock::new(),
+            indexes: Default::default(),
             tokens: OnceLock::new(),
             is_pending: false,
         }
@@ -53,11 +69,34 @@ impl Source {
     }
 
     /// The suffix array, which is built when the first quote is bound to the source.
-    pub fn index(&self) -> &Arc<Index> {
-        self.index.get_or_init(|| {
-            let boundaries = boundaries::find(&self.text, &self.numerals);
+    pub fn index(&self, unit: QuoteUnit) -> &Arc<Index> {
+        self.indexes[unit as usize].get_or_init(|| {
+            let boundaries = match unit {
+                QuoteUnit::Word => boundaries::find(&self.text, &self.numerals),
+                QuoteUnit::Sentence => self.sentence_boundaries(),
+            };
             Arc::new(Index::new(&self.text, &self.origins, &boundaries, &self.unspellable))
         })
+    }
+
+    fn sentence_boundaries(&self) -> Vec<Boundary> {
+        let mut boundaries = vec![Boundary::default(); self.text.len() + 1];
+        for sentence in &self.sentences {
+            boundaries[sentence.start].may_start = true;
+            boundaries[sentence.end].may_end = true;
+        }
+        boundaries
+    }
+
+    /// The range, and the whole sentences that it lies in.
+    pub fn spans(&self, range: Range<usize>) -> [Span; 2] {
+        let point = |byte: usize| self.origins[byte] as usize;
+        let first = self.sentences.partition_point(|sentence| point(sentence.end) <= range.start);
+        let mut whole = range.clone();
+        for sentence in self.sentences[first..].iter().take_while(|sentence| point(sentence.start) < range.end) {
+            whole = whole.start.min(point(sentence.start))..whole.end.max(point(sentence.end));
+        }
+        [range, whole].map(|points| self.pairs.span(points))
     }
 
     /// The tokens of the whole source as a JSON string would quote it, from which draft tokens are taken.
@@ -74,8 +113,8 @@ impl Source {
     }
 
     /// The first place where the quote may stand.
-    pub fn find_quote(&self, quote: &str) -> Option<Range<usize>> {
-        self.index().find(&normalize(quote.trim()).0.replace('\n', " "))
+    pub fn find_quote(&self, quote: &str, unit: QuoteUnit) -> Option<Range<usize>> {
+        self.index(unit).find(&normalize(quote.trim()).0.replace('\n', " "))
     }
 
     /// The first place of the number within `range`, as a count of `unit`.
@@ -99,8 +138,12 @@ mod tests {
     #[track_caller]
     fn check_quotes(text: &str, offered: &[&str], withheld: &[&str]) {
         let source = Source::new(text, &[]);
-        offered.iter().for_each(|quote| assert!(source.find_quote(quote).is_some(), "{quote} is not offered"));
-        withheld.iter().for_each(|quote| assert!(source.find_quote(quote).is_none(), "{quote} is offered"));
+        offered
+            .iter()
+            .for_each(|quote| assert!(source.find_quote(quote, QuoteUnit::Word).is_some(), "{quote} is not offered"));
+        withheld
+            .iter()
+            .for_each(|quote| assert!(source.find_quote(quote, QuoteUnit::Word).is_none(), "{quote} is offered"));
     }
 
     #[test]
@@ -248,15 +291,18 @@ mod tests {
     fn list_dots_circled_bullets_and_ligatures_leave_each_item_quotable() {
         let text = "JavaㆍPythonㆍGo ①삼성전자 ❷카카오에서 Air\u{fb02}ow";
         check_quotes(text, &["Java", "Python", "Go", "삼성전자", "카카오", "Airflow"], &["Air"]);
-        assert_eq!(Source::new(text, &[]).find_quote("Airflow"), Some(28..34));
+        assert_eq!(Source::new(text, &[]).find_quote("Airflow", QuoteUnit::Word), Some(28..34));
     }
 
     #[test]
     fn a_quote_is_whole_words_in_either_normal_form() {
         let source = Source::new(&"기술: Python,\r\n  러스트로 1,200명".nfd().collect::<String>(), &[]);
-        assert_eq!(source.find_quote("Python"), Some(7..13));
-        assert_eq!(source.find_quote("Python, 러스트"), Some(7..24));
-        assert_eq!(["Pyth", "스트", "200명", ""].map(|quote| source.find_quote(quote)), [None, None, None, None]);
+        assert_eq!(source.find_quote("Python", QuoteUnit::Word), Some(7..13));
+        assert_eq!(source.find_quote("Python, 러스트", QuoteUnit::Word), Some(7..24));
+        assert_eq!(
+            ["Pyth", "스트", "200명", ""].map(|quote| source.find_quote(quote, QuoteUnit::Word)),
+            [None, None, None, None]
+        );
     }
 
     #[test]

@@ -37,7 +37,7 @@ pub fn normalize(original: &str) -> (String, Vec<u32>) {
 }
 
 /// Word's bullets come out of a PDF as private characters of its symbol fonts.
-fn is_a_bullet(c: char) -> bool {
+pub fn is_a_bullet(c: char) -> bool {
     ('\u{f020}'..='\u{f0ff}').contains(&c)
 }
 

@@ -114,6 +114,9 @@ fn capacity(simulated: Option<&Simulated>) -> String {
         configured.wait_p95_ms,
         configured.llm_tokens_per_second
     );
+    if configured.face_cores > 0.0 {
+        text += &format!("\nFinding their faces keeps {:.1} of the host's cores busy.", configured.face_cores);
+    }
     if let Some(turns) = turns {
         text += &describe(*prompts, turns);
     }

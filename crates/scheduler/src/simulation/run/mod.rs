@@ -43,6 +43,7 @@ enum Job {
 /// What becomes ready once the host has done its work.
 enum Prepared {
     Mel(JobId),
+    Face(JobId),
     Transcript(JobId),
     Reply { answer: usize, ended_ms: f64 },
 }
@@ -230,7 +231,9 @@ impl Run {
             }
             Event::Frame => {
                 let job = self.add(Job::Frame { answer, arrived_ms: at });
-                self.scheduler.add_item(job, Need::Frame.priority(Stage::Open), Work::Crops, 1);
+                let face_ms = if self.scenario.finds_faces { self.scenario.host.face_ms } else { 0.0 };
+                self.report.face_cores += face_ms / (1000.0 * self.scenario.seconds);
+                self.preparing.push((at + face_ms, Prepared::Face(job)));
             }
             Event::Pause(seconds) | Event::Draft(seconds) => {
                 self.report.speech_drafts_due += 1;
@@ -261,6 +264,7 @@ impl Run {
         while let Some(index) = self.preparing.iter().position(|(at, _)| *at <= self.now) {
             match self.preparing.remove(index) {
                 (_, Prepared::Mel(job)) => self.submit_speech(job),
+                (_, Prepared::Face(job)) => self.submit_frame(job),
                 (at, Prepared::Transcript(job)) => self.take_transcript(at, job),
                 (_, Prepared::Reply { answer, ended_ms }) => {
                     if let Some(turns) = &mut self.turns {
@@ -269,6 +273,12 @@ impl Run {
                 }
             }
         }
+    }
+
+    fn submit_frame(&mut self, job: JobId) {
+        let Some(Job::Frame { answer, .. }) = self.jobs.get(&job) else { return };
+        let stage = if self.ended_ms.contains_key(answer) { Stage::Ended } else { Stage::Open };
+        self.scheduler.add_item(job, Need::Frame.priority(stage), Work::Crops, 1);
     }
 
     fn submit_speech(&mut self, job: JobId) {

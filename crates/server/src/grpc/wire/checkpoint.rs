@@ -1,8 +1,7 @@
 use super::{speech, vision};
 use std::sync::Arc;
 use vivad_engine::{
-    AnswerStart, Checkpoint, DeliveredAnswer, EndedAnswer, Levels, Rejected, Segment, Summary, Transcript,
-    TurnDetection, UnfinishedReply, Word,
+    AnswerStart, Checkpoint, DeliveredAnswer, EndedAnswer, Levels, Rejected, Transcript, TurnDetection, UnfinishedReply,
 };
 use vivad_proto::{
     self as proto,
@@ -15,11 +14,10 @@ const MAX_SPEAKERS: usize = 64;
 pub fn read(wire: proto::Checkpoint) -> Checkpoint {
     let proto::Checkpoint { audio_offset, requests_read, pending_requests, header, skip_s, ended_at_offset, .. } = wire;
     let frames = |Frames { answer_index, summary, dropped }| {
-        let proto::FeatureSummary { count, blank_count, mean, std, .. } = summary.unwrap_or_default();
-        (answer_index, (Summary::restored(count, blank_count, &mean, &std), dropped))
+        (answer_index, (vision::read_summary(summary.unwrap_or_default()), dropped))
     };
     let reply = |own::UnfinishedReply { request, answer_index, segments, has_unheard_sound, is_written }| {
-        let segments = segments.into_iter().map(segment).collect();
+        let segments = segments.into_iter().map(speech::read_segment).collect();
         let answer = DeliveredAnswer { index: answer_index, segments, has_unheard_sound };
         (request, UnfinishedReply { answer, is_written })
     };
@@ -58,7 +56,7 @@ pub fn turn_detection(wire: Option<proto::TurnDetection>) -> TurnDetection {
 
 /// As much of a transcript as a longer one is made from.
 fn transcript(wire: proto::Transcript) -> Transcript {
-    let mut segments: Vec<_> = wire.segments.into_iter().map(segment).collect();
+    let mut segments: Vec<_> = wire.segments.into_iter().map(speech::read_segment).collect();
     // The wire has the speech by channel, and not by segment. Each interval goes to the segment in which it begins.
     for speaker in wire.speakers.into_iter().take(MAX_SPEAKERS) {
         let mut own = segments.iter_mut().filter(|one| one.channel == speaker.channel as usize).peekable();
@@ -72,29 +70,10 @@ fn transcript(wire: proto::Transcript) -> Transcript {
     Transcript {
         segments,
         rejected: wire.rejected.into_iter().map(rejected).collect(),
-        background: wire.background.into_iter().map(segment).collect(),
+        background: wire.background.into_iter().map(speech::read_segment).collect(),
         duration_s: wire.duration_s,
         unread_s: wire.unread_s,
         ..Transcript::default()
-    }
-}
-
-fn segment(wire: proto::transcript::Segment) -> Segment {
-    let proto::transcript::Segment { text, start_s, end_s, avg_logprob, words, channel, doubtful, language } = wire;
-    let word = |word: proto::transcript::Word| Word {
-        text: word.text,
-        time_s: word.start_s..word.end_s,
-        probability: word.probability,
-    };
-    Segment {
-        text,
-        time_s: start_s..end_s,
-        words: words.into_iter().map(word).collect(),
-        doubtful,
-        avg_logprob,
-        language,
-        channel: channel as usize,
-        ..Segment::default()
     }
 }
 

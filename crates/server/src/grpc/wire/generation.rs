@@ -1,4 +1,4 @@
-use super::{known, origin, priority, unless_zero};
+use super::{known, offsets, origin, priority, speech, unless_zero};
 use crate::access::Caller;
 use vivad_engine::{
     Citation, Constraint, Done, Error, Finish, GenerateRequest, Generated, Message, Piece, Result, Rules, Sampling,
@@ -16,7 +16,7 @@ pub fn request(request: proto::GenerateRequest, caller: Caller) -> Result<Genera
     });
     let tool =
         |tool: proto::Tool| Tool { name: tool.name, description: tool.description, parameters: tool.parameters_json };
-    Ok(GenerateRequest {
+    let mut read = GenerateRequest {
         messages: request.messages.into_iter().map(message).collect(),
         adapter: request.adapter,
         expected_adapter_digest: Some(request.expected_adapter_digest).filter(|digest| !digest.is_empty()),
@@ -47,8 +47,13 @@ pub fn request(request: proto::GenerateRequest, caller: Caller) -> Result<Genera
         cache_salt: request.cache_salt,
         cache_owner: caller.0,
         continue_final_message: request.continue_final_message,
-        max_draft_tokens: None,
-    })
+        ..GenerateRequest::default()
+    };
+    for (name, transcript) in request.transcript_sources {
+        let segments: Vec<_> = transcript.segments.into_iter().map(speech::read_segment).collect();
+        read.add_transcript(name, &transcript.text, &segments)?;
+    }
+    Ok(read)
 }
 
 fn message(proto::ChatMessage { role, content, tool_calls, tool_call_id }: proto::ChatMessage) -> Message {
@@ -75,17 +80,29 @@ fn tool_choice(choice: i32, name: String) -> Result<ToolChoice> {
     })
 }
 
+fn citation(Citation { pointer, source, span, sentence, said }: Citation) -> proto::Citation {
+    let [start, end, start_utf16, end_utf16] = offsets(&span);
+    let [sentence_start, sentence_end, sentence_start_utf16, sentence_end_utf16] = offsets(&sentence);
+    proto::Citation {
+        pointer,
+        source,
+        start,
+        end,
+        doubtful: said.as_ref().is_some_and(|said| said.doubtful),
+        time: said.map(|said| proto::transcript::Interval { start_s: said.time_s.start, end_s: said.time_s.end }),
+        sentence_start,
+        sentence_end,
+        start_utf16,
+        end_utf16,
+        sentence_start_utf16,
+        sentence_end_utf16,
+    }
+}
+
 pub fn response(done: Done<Generated>) -> proto::GenerateResponse {
     let (provenance, timing) = origin(&done);
     let Generated { outcome, prompt_tokens, cached_tokens, .. } = done.value;
     let call = |call: ToolCall| proto::ToolCall { id: call.id, name: call.name, arguments_json: call.arguments };
-    let citation = |Citation { pointer, source, range }| proto::Citation {
-        pointer,
-        source,
-        start: range.start as u32,
-        end: range.end as u32,
-        ..Default::default()
-    };
     let logprob = |TokenLogprob { bytes, logprob }| proto::TokenLogprob {
         token: String::from_utf8_lossy(&bytes).into(),
         utf8: bytes.into(),

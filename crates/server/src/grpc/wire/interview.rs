@@ -6,7 +6,7 @@ use crate::{access::Caller, grpc::status::status};
 use std::time::Duration;
 use vivad_engine::{
     Answer, EndReason, Error, Event, FrameTime, Input, Interview, InterviewOptions, Piece, PutQuestion, ReplyEvent,
-    ReplyRequest, Report, Result, ResumePoint, Said, Skipped, Speaker, Waits,
+    ReplyRequest, Report, Result, ResumePoint, Skipped, Speaker, Vision, Waits,
 };
 use vivad_proto::{
     self as proto, StreamInterviewRequest, StreamInterviewResponse,
@@ -37,6 +37,7 @@ pub fn start(first: Option<StreamInterviewRequest>) -> Result<InterviewOptions> 
         is_hands_free: start.turn_detection.is_some(),
         partials: start.partials,
         frame_embeddings: start.frame_embeddings,
+        find_face: start.find_face,
         voice_events: false,
         needs_words: false,
         without_replies: start.without_replies,
@@ -71,8 +72,13 @@ pub fn input(request: StreamInterviewRequest, caller: Caller) -> Result<Input> {
 }
 
 pub fn started(interview: &Interview) -> StreamInterviewResponse {
-    let (speech, vision, labels) = interview.started();
-    let started = out::Started { speech: Some(provenance(speech)), vision: vision.map(provenance), labels };
+    let (speech, vision) = interview.models();
+    let started = out::Started {
+        speech: Some(provenance(&speech.provenance)),
+        vision: vision.map(|vision| provenance(&vision.provenance)),
+        labels: vision.map(|vision| vision.empty_summary().labels.to_vec()).unwrap_or_default(),
+        faces: vision.and_then(Vision::faces_provenance).map(provenance),
+    };
     let checkpoint = interview.checkpoint().map(checkpoint::write);
     StreamInterviewResponse { event: Some(Out::Started(started)), answer_index: 0, checkpoint, cut_off: false }
 }
@@ -100,16 +106,7 @@ fn reply_event(event: ReplyEvent) -> reply::Event {
     match event {
         ReplyEvent::Piece(Piece::Text(text)) => reply::Event::Text(text),
         ReplyEvent::Piece(Piece::Reasoning(text)) => reply::Event::Reasoning(text),
-        ReplyEvent::Done { done, cited } => {
-            let mut response = generation::response(*done);
-            for (citation, said) in response.citations.iter_mut().zip(cited) {
-                if let Some(Said { time_s, doubtful }) = said {
-                    citation.time = Some(proto::transcript::Interval { start_s: time_s.start, end_s: time_s.end });
-                    citation.doubtful = doubtful;
-                }
-            }
-            reply::Event::Done(response)
-        }
+        ReplyEvent::Done(done) => reply::Event::Done(generation::response(*done)),
         ReplyEvent::Failed(error) => {
             let status = status(error);
             reply::Event::Failed(reply::Failure { code: status.code().into(), message: status.message().into() })

@@ -7,7 +7,7 @@ pub mod interview;
 pub mod speech;
 pub mod vision;
 
-use vivad_engine::{Done, Error, Priority, Provenance, Result};
+use vivad_engine::{Done, Error, Priority, Provenance, Result, Span};
 use vivad_proto as proto;
 
 pub fn provenance(provenance: &Provenance) -> proto::Provenance {
@@ -40,6 +40,11 @@ pub fn priority(value: i32) -> Result<Priority> {
 /// A value from a later version of the interface is refused, rather than read as the default.
 fn known<T: TryFrom<i32>>(value: i32, field: &str) -> Result<T> {
     T::try_from(value).map_err(|_| Error::Invalid(format!("`{field}` has the unknown value {value}")))
+}
+
+/// Its start and end in code points, and then in UTF-16.
+fn offsets(Span { points, utf16 }: &Span) -> [u32; 4] {
+    [points.start, points.end, utf16.start, utf16.end].map(|offset| offset as u32)
 }
 
 fn unless_zero(value: u32) -> Option<usize> {

@@ -68,6 +68,25 @@ pub fn segment(
     }
 }
 
+pub fn read_segment(wire: transcript::Segment) -> Segment {
+    let transcript::Segment { text, start_s, end_s, avg_logprob, words, channel, doubtful, language } = wire;
+    let word = |word: transcript::Word| Word {
+        text: word.text,
+        time_s: word.start_s..word.end_s,
+        probability: word.probability,
+    };
+    Segment {
+        text,
+        time_s: start_s..end_s,
+        words: words.into_iter().map(word).collect(),
+        doubtful,
+        avg_logprob,
+        language,
+        channel: channel as usize,
+        ..Segment::default()
+    }
+}
+
 fn speaker(speaker: Speaker) -> transcript::Speaker {
     let interval = |time_s: Range<f32>| transcript::Interval { start_s: time_s.start, end_s: time_s.end };
     transcript::Speaker {

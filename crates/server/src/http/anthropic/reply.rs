@@ -3,6 +3,7 @@
 use crate::http::{
     Failure,
     chat::{self, Writer},
+    extensions,
     stream::{Events, Framing},
 };
 use serde_json::{Value, json};
@@ -61,7 +62,7 @@ impl Writer for MessageWriter {
             self.message(thinking.into_iter().chain(text).chain(calls).collect(), final_usage(&done.value));
         message["stop_reason"] = stop_reason(&done.value).into();
         message["stop_sequence"] = json!(outcome.stop);
-        chat::add_origin(&mut message, done);
+        extensions::add_origin(&mut message, done);
         message
     }
 }
@@ -101,7 +102,7 @@ impl Events for MessageWriter {
         }
         let delta = json!({"stop_reason": stop_reason(&done.value), "stop_sequence": outcome.stop});
         let mut last = json!({"type": "message_delta", "delta": delta, "usage": final_usage(&done.value)});
-        chat::add_origin(&mut last, done);
+        extensions::add_origin(&mut last, done);
         events.extend([last, json!({"type": "message_stop"})]);
         events
     }

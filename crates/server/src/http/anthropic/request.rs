@@ -1,11 +1,11 @@
 //! A Messages request to a `GenerateRequest`.
 
-use crate::http::{Result, chat, fields::Fields};
+use crate::http::{Result, chat, extensions, fields::Fields};
 use serde_json::{Value, json};
 use std::num::NonZeroUsize;
 use vivad_engine::{GenerateRequest, Message, Rules, Tool, ToolCall, ToolChoice};
 
-const IGNORED: &str = "metadata service_tier cache_control inference_geo speed";
+const IGNORED: &str = "metadata cache_control inference_geo speed";
 
 pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateRequest> {
     if !fields.peek("thread").is_null() {
@@ -49,7 +49,6 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
                 _ => ToolChoice::None,
             },
             max_tool_calls: choice.or_default::<bool>("disable_parallel_tool_use")?.then_some(1),
-            sources: fields.or_default("sources")?,
             ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
@@ -57,10 +56,10 @@ pub fn read(mut fields: Fields, adapter: Option<String>) -> Result<GenerateReque
         stop: fields.strings("stop_sequences")?,
         think: mode != "disabled",
         max_reasoning_tokens: thinking.optional("budget_tokens")?.map(NonZeroUsize::get),
-        cache_salt: fields.or_default("cache_salt")?,
         continue_final_message,
         ..GenerateRequest::default()
     };
+    let request = extensions::read(&mut fields, request)?;
     for (options, ignored) in [(thinking, "display"), (choice, ""), (output, "effort task_budget"), (format, "")] {
         options.finish(ignored, &Value::Null)?;
     }

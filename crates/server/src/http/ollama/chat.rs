@@ -6,6 +6,7 @@ use crate::http::{
     Failure, Result, Served,
     body::Object,
     chat::{self, Writer},
+    extensions,
     fields::Fields,
     names,
     stream::{Events, Framing},
@@ -58,7 +59,6 @@ async fn respond(
         rules: Rules {
             constraint: constraint(&mut fields)?,
             tools: if is_chat { fields.each("tools", chat::tool)? } else { Vec::new() },
-            sources: fields.or_default("sources")?,
             ..Rules::default()
         },
         sampling: Sampling { repetition_window, ..chat::sampling(&mut options)? },
@@ -71,10 +71,10 @@ async fn respond(
         // Thinking is off when an assistant's message is continued, because its text already follows any reasoning.
         think: think && !continue_final_message,
         continue_final_message,
-        cache_salt: fields.or_default("cache_salt")?,
         cache_owner: caller.0,
         ..GenerateRequest::default()
     };
+    let request = extensions::read(&mut fields, request)?;
     options.finish(IGNORED_OPTIONS, &chat::neutral_options(json!({})))?;
     let streamed = fields.optional("stream")?.unwrap_or(true);
     let writer = Lines { model: model.name, is_chat, start };
@@ -144,7 +144,7 @@ impl Lines {
             "eval_count": outcome.tokens, "eval_duration": nanoseconds(decode),
         });
         end.as_object().into_iter().flatten().for_each(|(key, value)| part[key] = value.clone());
-        chat::add_origin(&mut part, done);
+        extensions::add_origin(&mut part, done);
         part
     }
 }

@@ -26,15 +26,15 @@ pub async fn embed(State(engine): Served, Object(mut fields, _held): Object) -> 
         None => Overflow::Average,
     };
     let start = Instant::now();
-    let vectors = embedding::embed(&engine, fields, overflow, "model keep_alive options").await?;
+    let done = embedding::embed(&engine, fields, overflow, "model keep_alive options").await?;
     let reply = Reply {
-        model: vectors.provenance.model.clone(),
-        embeddings: vectors.values,
-        truncated: vectors.truncated,
+        model: done.provenance.model.clone(),
+        truncated: done.value.iter().map(|one| one.truncated).collect(),
         total_duration: start.elapsed().as_nanos(),
         load_duration: 0,
-        prompt_eval_count: vectors.tokens,
-        provenance: vectors.provenance,
+        prompt_eval_count: embedding::tokens(&done),
+        embeddings: done.value.into_iter().map(|one| one.values).collect(),
+        provenance: done.provenance,
     };
     Ok(Json(reply).into_response())
 }

@@ -6,6 +6,7 @@ use crate::http::{
     Failure, Result, Served,
     body::Object,
     chat::{self, Writer},
+    extensions,
     fields::Fields,
     names,
     stream::{Events, Framing},
@@ -31,7 +32,6 @@ pub async fn create(
             tools: fields.each("tools", chat::tool)?,
             tool_choice: tool_choice(&mut fields, |mut choice| choice.object("function")?.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
-            sources: fields.or_default("sources")?,
             ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
@@ -39,11 +39,11 @@ pub async fn create(
         stop: fields.strings("stop")?,
         think: chat::template_thinks(&mut fields)?.unwrap_or(has_effort),
         logprobs: fields.or_default("logprobs")?,
-        cache_salt: fields.or_default("cache_salt")?,
         cache_owner: caller.0,
         continue_final_message: fields.or_default("continue_final_message")?,
         ..GenerateRequest::default()
     };
+    let request = extensions::read(&mut fields, request)?;
     let streamed = fields.or_default("stream")?;
     let mut stream_options = fields.object("stream_options")?;
     let with_usage = stream_options.or_default("include_usage")?;
@@ -103,7 +103,7 @@ impl Writer for Completion {
         let choice = json!({"index": 0, "message": message, "logprobs": logprobs(&done.value), "finish_reason": finish_reason(&done.value)});
         let mut reply = self.envelope("chat.completion", json!([choice]));
         reply["usage"] = usage(&done.value);
-        chat::add_origin(&mut reply, done);
+        extensions::add_origin(&mut reply, done);
         reply
     }
 }
@@ -132,7 +132,7 @@ impl Events for Completion {
         });
         let mut last = self.chunk(json!({}), Some(finish_reason(&done.value)));
         last["choices"][0]["logprobs"] = logprobs(&done.value);
-        chat::add_origin(&mut last, done);
+        extensions::add_origin(&mut last, done);
         let mut counts = self.envelope("chat.completion.chunk", json!([]));
         counts["usage"] = usage(&done.value);
         calls.chain([last]).chain(self.with_usage.then_some(counts)).chain(["[DONE]".into()]).collect()

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use vivad_engine::{Engine, ToolChoice};
 
 /// Request fields that are accepted and ignored, because they cannot change a reply.
-const BOOKKEEPING: &str = "user metadata store service_tier prompt_cache_key prompt_cache_retention prompt_cache_options \
+const BOOKKEEPING: &str = "user metadata store prompt_cache_key prompt_cache_retention prompt_cache_options \
                            safety_identifier";
 
 pub fn routes() -> Router<Arc<Engine>> {

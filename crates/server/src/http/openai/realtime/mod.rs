@@ -111,7 +111,7 @@ async fn serve(
     let (event_sender, events) = mpsc::channel(UNREAD);
     let (reply_sender, replies) = mpsc::channel(1);
     let (own_sender, own_inputs) = mpsc::unbounded_channel();
-    let server_events = ServerEvents::new(&session, interview.started().0);
+    let server_events = ServerEvents::new(&session, &interview.models().0.provenance);
     let created = session.event(dialect, "created");
     let mut writer = Writer::new(sink, server_events, Responder::new(engine.clone(), &session, own_sender));
     let mut reader = Reader::new(engine, messages, session, reply_sender);

@@ -150,7 +150,7 @@ impl Responder {
                 response.add_text(&text, &mut self.conversation)
             }
             (ReplyEvent::Piece(_), _) => Vec::new(),
-            (ReplyEvent::Done { done, .. }, _) => self.end(Ending::Done(done)),
+            (ReplyEvent::Done(done), _) => self.end(Ending::Done(done)),
             (ReplyEvent::Failed(error), _) => self.end(Ending::Failed(error.into())),
             (ReplyEvent::Skipped(_), _) => self.end(Ending::Cancelled("turn_detected")),
         }
@@ -228,7 +228,7 @@ fn generate(engine: Arc<Engine>, request: GenerateRequest) -> BoxStream<'static,
     let work = async move { engine.front::<Llm>()?.generate(request).await?.run(Some(sender)).await };
     let events = streams::follow(pieces, work).map(|step| match step {
         Step::Event(piece) => ReplyEvent::Piece(piece),
-        Step::End(Ok(Ok(done))) => ReplyEvent::Done { done: Box::new(done), cited: Vec::new() },
+        Step::End(Ok(Ok(done))) => ReplyEvent::Done(Box::new(done)),
         Step::End(Ok(Err(error)) | Err(error)) => ReplyEvent::Failed(error),
     });
     events.boxed()

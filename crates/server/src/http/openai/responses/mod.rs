@@ -4,7 +4,7 @@ mod reply;
 
 use super::{BOOKKEEPING, thinks, tool_choice, verbosity};
 use crate::access::Caller;
-use crate::http::{Result, Served, body::Object, chat, fields::Fields, names};
+use crate::http::{Result, Served, body::Object, chat, extensions, fields::Fields, names};
 use axum::{Extension, extract::State};
 use reply::ResponseWriter;
 use serde_json::{Value, json};
@@ -52,16 +52,15 @@ pub async fn create(
             tools: fields.each("tools", chat::tool)?,
             tool_choice: tool_choice(&mut fields, |mut choice| choice.required("name"))?,
             max_tool_calls: (fields.optional("parallel_tool_calls")? == Some(false)).then_some(1),
-            sources: fields.or_default("sources")?,
             ..Rules::default()
         },
         sampling: chat::sampling(&mut fields)?,
         max_tokens: fields.optional("max_output_tokens")?.map(NonZeroUsize::get),
         think: thinks(&mut reasoning, "effort")? || chat::template_thinks(&mut fields)? == Some(true),
-        cache_salt: fields.or_default("cache_salt")?,
         cache_owner: caller.0,
         ..GenerateRequest::default()
     };
+    let request = extensions::read(&mut fields, request)?;
     text.finish("", &Value::Null)?;
     reasoning.finish("summary generate_summary context", &Value::Null)?;
     let streamed = fields.or_default("stream")?;

@@ -3,6 +3,7 @@
 use crate::http::{
     Failure,
     chat::{self, Writer},
+    extensions,
     stream::{Events, Framing},
 };
 use serde_json::{Map, Value, json};
@@ -129,7 +130,7 @@ impl Writer for ResponseWriter {
             "output_tokens": outcome.tokens, "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
             "total_tokens": prompt_tokens + outcome.tokens,
         });
-        chat::add_origin(&mut response, done);
+        extensions::add_origin(&mut response, done);
         response
     }
 }

@@ -1,0 +1,127 @@
+//! BM25 with no dictionary. Korean is read as pairs of syllables, so that a word matches whatever particle follows it.
+
+use crate::source::normalize;
+use regex::Regex;
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::LazyLock,
+};
+use unicode_normalization::UnicodeNormalization;
+
+const K1: f32 = 1.2;
+const B: f32 = 0.75;
+/// A word of letters counts by this many of its first, so that `payments` matches `payment`.
+const STEM_LETTERS: usize = 6;
+
+/// A run of a script that is read in pairs, a word of another script, or a number.
+static RUN: LazyLock<Regex> = LazyLock::new(|| {
+    let paired = r"\p{Hangul}\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}";
+    let letter = format!(r"[\p{{L}}\p{{M}}--[{paired}]]");
+    Regex::new(&format!(r"([{paired}--ᆞ]+)|({letter}+[0-9]*(?:\+\+|#)?)|\d+")).expect("the pattern is valid")
+});
+
+fn for_each_term(text: &str, mut take: impl FnMut(&str)) {
+    let text = normalize(text).0.nfkc().collect::<String>().to_lowercase();
+    for found in RUN.captures_iter(&text) {
+        let run = &found[0];
+        let offsets: Vec<_> = run.char_indices().map(|(at, _)| at).chain([run.len()]).collect();
+        if found.get(1).is_some() {
+            // The first syllable stands for a stem of one, as in `팀을` and `팀이`.
+            take(&run[..offsets[1]]);
+            offsets.windows(3).for_each(|pair| take(&run[pair[0]..pair[2]]));
+        } else if found.get(2).is_some() {
+            take(&run[..offsets.get(STEM_LETTERS).copied().unwrap_or(run.len())]);
+        } else {
+            take(run);
+        }
+    }
+}
+
+/// A query's distinct terms, each with its number.
+pub struct Query(HashMap<String, usize>);
+
+/// How often a text has each of a query's terms.
+#[derive(Default)]
+pub struct Matches {
+    counts: BTreeMap<usize, u32>,
+    /// All its terms.
+    length: usize,
+}
+
+impl Matches {
+    pub fn add(&mut self, other: &Self) {
+        self.length += other.length;
+        for (&term, count) in &other.counts {
+            *self.counts.entry(term).or_default() += count;
+        }
+    }
+}
+
+impl Query {
+    pub fn new(text: &str) -> Self {
+        let mut terms = HashMap::new();
+        for_each_term(text, |term| {
+            let number = terms.len();
+            terms.entry(term.to_owned()).or_insert(number);
+        });
+        Self(terms)
+    }
+
+    pub fn find_in(&self, text: &str) -> Matches {
+        let mut matches = Matches::default();
+        for_each_term(text, |term| {
+            matches.length += 1;
+            if let Some(&number) = self.0.get(term) {
+                *matches.counts.entry(number).or_default() += 1;
+            }
+        });
+        matches
+    }
+
+    /// A score from 0 to 1 for each text. The best one's is 1 only if it has about the whole query, so that a chance
+    /// match among texts with little in common counts for little.
+    pub fn scores(&self, texts: &[Matches]) -> Vec<f32> {
+        let count = texts.len() as f32;
+        let mut holders = vec![0.0f32; self.0.len()];
+        for &term in texts.iter().flat_map(|text| text.counts.keys()) {
+            holders[term] += 1.0;
+        }
+        let idf: Vec<_> = holders.iter().map(|holders| ((count + 1.0) / (holders.max(1.0) + 0.5)).ln()).collect();
+        let mean_length = texts.iter().map(|text| text.length as f32).sum::<f32>() / count;
+        let score = |text: &Matches| {
+            let damping = K1 * (1.0 - B + B * text.length as f32 / mean_length);
+            let terms = text.counts.iter().map(|(&term, &count)| (idf[term], count as f32));
+            terms.fold(0.0, |sum, (idf, count)| sum + idf * count * (K1 + 1.0) / (count + damping))
+        };
+        let scores: Vec<_> = texts.iter().map(score).collect();
+        let best = scores.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+        let scale = best.max((best * idf.iter().sum::<f32>()).sqrt());
+        scores.into_iter().map(|score| score / scale).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_matches_under_any_particle_case_or_normal_form() {
+        let mut terms = Vec::new();
+        for_each_term(&"팀을ㆍ결\u{200b}제가 Payments, Ｃ++ EC2 3년".nfd().collect::<String>(), |term| {
+            terms.push(term.to_owned())
+        });
+        assert_eq!(terms, ["팀", "팀을", "결", "결제", "제가", "paymen", "c++", "ec2", "3", "년"]);
+    }
+
+    #[test]
+    fn a_rare_term_counts_for_more_and_a_chance_match_for_little() {
+        let scores = |query, texts: &[&str]| {
+            let query = Query::new(query);
+            query.scores(&texts.iter().map(|text| query.find_in(text)).collect::<Vec<_>>())
+        };
+        let found = scores("kafka java", &["java go", "kafka go", "java c", "", "kafka java", "java"]);
+        assert!(found[4] > 0.9 && found[4] > found[1] && found[1] > found[0] && found[3] == 0.0, "{found:?}");
+        assert!(scores("a b c d e f g h i j k l", &["a x", "y z"])[0] < 0.3);
+        assert_eq!(scores("?", &["", "a"]), [0.0; 2]);
+    }
+}
