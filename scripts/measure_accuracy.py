@@ -9,9 +9,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import dialogues
+import numpy as np
+import vivad
 from dialogues import Case
 from scoring import difference, is_lost, letters, paired, summary
-from serving import Server, serve
+from serving import RATE, Server, serve
 
 TERMS = ["곽혜린", "Kubernetes", "Kafka", "삼성전자", "PostgreSQL"]
 
@@ -62,6 +64,19 @@ def measure_variant(config: str, name: str, cases: Sequence[Case], reference: Se
         texts = [text(transcribe(server, case)) for case in cases]
     same = sum(letters(a) == letters(b) for a, b in zip(texts, reference, strict=True))
     print(f"{name}: {summary(cases, texts)}; {difference(cases, texts, reference)} points; {same} texts are the same")
+
+
+def measure_hands_free(server: Server, cases: Sequence[Case], reference: Sequence[str]) -> None:
+    """A hands-free stream settles shorter segments. The waits are so long that no turn ends."""
+    texts = []
+    waits = vivad.TurnDetection(finished_ms=60_000, no_speech_ms=0)
+    with vivad.Client(server.address) as client:
+        for case in cases:
+            with client.interview(sample_rate=RATE, language=case.language, turn_detection=waits) as live:
+                live.send_audio((np.clip(case.audio, -1, 1) * 32767).astype("<i2").tobytes())
+                live.finish()
+                texts.append(" ".join(event.transcript.text for event in live if isinstance(event, vivad.Answer)))
+    print(f"hands-free: {summary(cases, texts)}; {difference(cases, texts, reference)} points")
 
 
 def measure_windows(server: Server, config: str, language: str, count: int) -> None:
@@ -134,6 +149,7 @@ def main() -> None:
     parser.add_argument("--beside", action="append", default=[], help="a line to compare with those of --set")
     parser.add_argument("--fitted", type=int, default=0, metavar="CLIPS", help="so many for each size of window")
     parser.add_argument("--reduced", type=int, default=0, metavar="CLIPS", help="so many in the window of 20 s")
+    parser.add_argument("--hands-free", action="store_true")
     parser.add_argument("--faster-whisper", action="store_true")
     parser.add_argument("--keywords", type=int, default=0, metavar="DIALOGUES")
     parser.add_argument("--sounds", action="store_true")
@@ -159,6 +175,8 @@ def main() -> None:
             print(f"vivad: {summary(cases, ours)}")
         if arguments.keywords:
             measure_keywords(server, cases[: arguments.keywords], ours[: arguments.keywords])
+        if arguments.hands_free:
+            measure_hands_free(server, cases, ours)
         if arguments.fitted:
             measure_windows(server, config, arguments.language, arguments.fitted)
         if arguments.reduced:

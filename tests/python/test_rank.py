@@ -111,7 +111,7 @@ def test_a_resume_is_embedded_once_for_each_key(serve, data):
         with vivad.Client(server.grpc, api_key=key) as client:
             client.rank(query, RESUME)
         with vivad.Client(server.grpc, api_key="admin") as admin:
-            return admin.status().models[0].items
+            return admin.status().models["embedding"].items
 
     first = embedded("one", "결제")
     assert [embedded("one", "배송") - first, embedded("two", "배송") - first] == [1, 2 + len(SECTIONS)]

@@ -145,6 +145,17 @@ fn sixteen_interviews_fit_with_long_prompts_on_three_adapters() {
 }
 
 #[test]
+fn finding_faces_is_charged_to_the_host_and_delays_each_frame() {
+    let with = |face_ms| {
+        let scenario = Scenario { finds_faces: true, seconds: 300.0, ..turns(8) };
+        Scenario { host: Host { face_ms, ..scenario.host }, ..scenario }.run()
+    };
+    let [quick, slow] = [15.0, 1500.0].map(with);
+    assert!((quick.face_cores - quick.frames as f64 * 0.015 / 300.0).abs() < 1e-9 && quick.frames > 1000);
+    assert!(slow.wait_p50_ms > quick.wait_p50_ms + 100.0 && slow.longest_step_ms < 1500.0);
+}
+
+#[test]
 fn a_cooler_card_holds_more() {
     let on = |card: T4| Scenario { costs: card.costs(T4Settings::PROFILE), ..turns(40) };
     assert!(!on(T4::HOT).holds(40) && on(T4::COOL).holds(48));
@@ -164,5 +175,5 @@ fn hands_free_waits_count_from_the_last_word_and_pauses_cost_time() {
     }
     let most = hands_free(64).most_interviews(64);
     println!("{most} meet the goal");
-    assert!(most >= 12 && most < turns(64).most_interviews(64));
+    assert!(most >= 24 && most < turns(64).most_interviews(64));
 }

@@ -12,6 +12,11 @@ const K1: f32 = 1.2;
 const B: f32 = 0.75;
 /// A word of letters counts by this many of its first, so that `payments` matches `payment`.
 const STEM_LETTERS: usize = 6;
+/// Among a few texts, or texts in another language, these would pass for rare words.
+const STOP_WORDS: [&str; 16] =
+    ["a", "an", "and", "as", "at", "for", "i", "in", "is", "it", "my", "of", "on", "the", "to", "with"];
+/// This many rare terms, which are about four Korean words, are no chance match.
+const SURE_TERMS: f32 = 12.0;
 
 /// A run of a script that is read in pairs, a word of another script, or a number.
 static RUN: LazyLock<Regex> = LazyLock::new(|| {
@@ -29,6 +34,8 @@ fn for_each_term(text: &str, mut take: impl FnMut(&str)) {
             // The first syllable stands for a stem of one, as in `팀을` and `팀이`.
             take(&run[..offsets[1]]);
             offsets.windows(3).for_each(|pair| take(&run[pair[0]..pair[2]]));
+        } else if STOP_WORDS.contains(&run) {
+            continue;
         } else if found.get(2).is_some() {
             take(&run[..offsets.get(STEM_LETTERS).copied().unwrap_or(run.len())]);
         } else {
@@ -78,8 +85,8 @@ impl Query {
         matches
     }
 
-    /// A score from 0 to 1 for each text. The best one's is 1 only if it has about the whole query, so that a chance
-    /// match among texts with little in common counts for little.
+    /// A score from 0 to 1 for each text. The best one's is 1 only if it has about the whole query or many of its rare
+    /// terms, so that a chance match among texts with little in common counts for little.
     pub fn scores(&self, texts: &[Matches]) -> Vec<f32> {
         let count = texts.len() as f32;
         let mut holders = vec![0.0f32; self.0.len()];
@@ -95,7 +102,8 @@ impl Query {
         };
         let scores: Vec<_> = texts.iter().map(score).collect();
         let best = scores.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-        let scale = best.max((best * idf.iter().sum::<f32>()).sqrt());
+        let rarest = idf.iter().copied().fold(0.0, f32::max);
+        let scale = best.max(idf.iter().sum::<f32>().min(SURE_TERMS * rarest));
         scores.into_iter().map(|score| score / scale).collect()
     }
 }
@@ -120,8 +128,8 @@ mod tests {
             query.scores(&texts.iter().map(|text| query.find_in(text)).collect::<Vec<_>>())
         };
         let found = scores("kafka java", &["java go", "kafka go", "java c", "", "kafka java", "java"]);
-        assert!(found[4] > 0.9 && found[4] > found[1] && found[1] > found[0] && found[3] == 0.0, "{found:?}");
-        assert!(scores("a b c d e f g h i j k l", &["a x", "y z"])[0] < 0.3);
-        assert_eq!(scores("?", &["", "a"]), [0.0; 2]);
+        assert!((found[4] - 2.2 / 2.5).abs() < 1e-6 && found[4] > found[1] && found[1] > found[0] && found[3] == 0.0, "{found:?}");
+        assert!(scores("b c d e f g h j k l m n", &["b x", "y z"])[0] < 0.1);
+        assert_eq!(scores("a?", &["", "A"]), [0.0; 2]);
     }
 }

@@ -2,33 +2,21 @@
 
 use crate::{
     Passage, Result, SentenceTokenizer,
-    source::{normalize, sentences},
+    source::{
+        normalize,
+        sentences::{self, Shape},
+    },
 };
 use regex::Regex;
 use std::{ops::Range, sync::LazyLock};
 
 static BLANK_LINE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\n\s*\n|\r\s*\r|[\x0c\u{2029}]").expect("the pattern is valid"));
-/// A heading by its marks, or by being a word or two.
-static HEADING: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^(?:[#■□▶◆【\[<].*|.*:|(?:[0-9]{1,2}\. )?(?:[가-힣 ]{1,10}|[A-Za-z]+(?: [A-Za-z]+)?))$")
-        .expect("the pattern is valid")
-});
-const LONGEST_TITLE: usize = 60;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// It starts a passage, and stays with whatever follows.
-    Heading,
-    /// Another short line, such as an employer and its dates. It stays with a body that follows.
-    Title,
-    Body,
-}
 
 /// A sentence, an item or a line.
 struct Unit {
     points: Range<usize>,
-    kind: Kind,
+    shape: Shape,
     starts_a_paragraph: bool,
 }
 
@@ -39,19 +27,14 @@ fn units(document: &str) -> Vec<Unit> {
         let paragraph = &document[byte..end];
         let (text, origins) = normalize(paragraph);
         for (index, sentence) in sentences::find(paragraph, &text, &origins).into_iter().enumerate() {
-            let line = &text[sentence.start..sentence.bytes.end];
-            let is_short = sentence.is_bare_line && line.chars().count() <= LONGEST_TITLE;
             // A word under a heading is more likely its content.
-            let is_under_a_heading = units.last().is_some_and(|last| last.kind == Kind::Heading);
-            let kind = if is_short && HEADING.is_match(line) && (!is_under_a_heading || line.starts_with('#')) {
-                Kind::Heading
-            } else if is_short && sentence.start == sentence.bytes.start {
-                Kind::Title
-            } else {
-                Kind::Body
+            let is_under_a_heading = units.last().is_some_and(|last| last.shape == Shape::Heading);
+            let shape = match sentence.shape(&text) {
+                Shape::Heading if is_under_a_heading && !text[sentence.start..].starts_with('#') => Shape::Title,
+                shape => shape,
             };
             let [start, end] = [sentence.start, sentence.bytes.end].map(|at| point + origins[at] as usize);
-            units.push(Unit { points: start..end, kind, starts_a_paragraph: index == 0 });
+            units.push(Unit { points: start..end, shape, starts_a_paragraph: index == 0 });
         }
         byte = end;
         point += paragraph.chars().count();
@@ -64,14 +47,14 @@ impl SentenceTokenizer {
     pub fn outline<'a>(&'a self, document: &str) -> impl Iterator<Item = Result<Passage>> + use<'a> {
         let letters: Vec<_> = document.chars().collect();
         let units = units(document);
-        let stays_with = |unit: &Unit, next: &Unit| match unit.kind {
-            Kind::Heading => true,
-            Kind::Title => next.kind == Kind::Body,
-            Kind::Body => false,
+        let stays_with = |unit: &Unit, next: &Unit| match unit.shape {
+            Shape::Heading => true,
+            Shape::Title => next.shape == Shape::Body,
+            Shape::Body => false,
         };
         let groups: Vec<_> = (units.chunk_by(stays_with))
             .map(|group| {
-                let starts_a_passage = group[0].starts_a_paragraph || group[0].kind == Kind::Heading;
+                let starts_a_passage = group[0].starts_a_paragraph || group[0].shape == Shape::Heading;
                 (group[0].points.start..group[group.len() - 1].points.end, starts_a_passage)
             })
             .collect();

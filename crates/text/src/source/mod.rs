@@ -14,6 +14,7 @@ pub(crate) use plain::normalize;
 use crate::{Result, Span, SurrogatePairs, Vocabulary};
 use boundaries::Boundary;
 use numerals::Numeral;
+use sentences::{Sentence, Shape};
 use std::{
     ops::Range,
     sync::{Arc, OnceLock},
@@ -34,8 +35,7 @@ pub struct Source {
     origins: Vec<u32>,
     /// The text's numerals, in order of position.
     numerals: Vec<Numeral>,
-    /// The bytes of each sentence or list item.
-    sentences: Vec<Range<usize>>,
+    sentences: Vec<Sentence>,
     pairs: SurrogatePairs,
     /// Bytes that the model has no token for, so that no quote can hold them.
     unspellable: Vec<u8>,
@@ -52,7 +52,7 @@ impl Source {
         let numerals = numerals::find(&text);
         let unspellable = unspellable.into();
         Self {
-            sentences: sentences::find(original, &text, &origins).into_iter().map(|one| one.bytes).collect(),
+            sentences: sentences::find(original, &text, &origins),
             pairs: SurrogatePairs::of(original),
             text,
             origins,
@@ -81,9 +81,14 @@ impl Source {
 
     fn sentence_boundaries(&self) -> Vec<Boundary> {
         let mut boundaries = vec![Boundary::default(); self.text.len() + 1];
-        for sentence in &self.sentences {
-            boundaries[sentence.start].may_start = true;
-            boundaries[sentence.end].may_end = true;
+        let is_heading = |index: usize| self.sentences.get(index).map(|one| one.shape(&self.text) == Shape::Heading);
+        for (index, sentence) in self.sentences.iter().enumerate() {
+            // A heading is no evidence. Several such lines in a row are a list.
+            let is_lone = is_heading(index + 1) == Some(false) && is_heading(index.wrapping_sub(1)) != Some(true);
+            if !(is_lone && is_heading(index) == Some(true)) {
+                boundaries[sentence.bytes.start].may_start = true;
+                boundaries[sentence.bytes.end].may_end = true;
+            }
         }
         boundaries
     }
@@ -91,10 +96,10 @@ impl Source {
     /// The range, and the whole sentences that it lies in.
     pub fn spans(&self, range: Range<usize>) -> [Span; 2] {
         let point = |byte: usize| self.origins[byte] as usize;
-        let first = self.sentences.partition_point(|sentence| point(sentence.end) <= range.start);
+        let first = self.sentences.partition_point(|sentence| point(sentence.bytes.end) <= range.start);
         let mut whole = range.clone();
-        for sentence in self.sentences[first..].iter().take_while(|sentence| point(sentence.start) < range.end) {
-            whole = whole.start.min(point(sentence.start))..whole.end.max(point(sentence.end));
+        for sentence in self.sentences[first..].iter().take_while(|sentence| point(sentence.bytes.start) < range.end) {
+            whole = whole.start.min(point(sentence.bytes.start))..whole.end.max(point(sentence.bytes.end));
         }
         [range, whole].map(|points| self.pairs.span(points))
     }
@@ -328,6 +333,16 @@ mod tests {
             &["회사", "3년", "리더", "전문가", "C++", "3천만", "안정성", "설계"],
             &[],
         );
+    }
+
+    #[test]
+    fn a_quote_by_the_sentence_is_whole_sentences_or_items_and_no_heading() {
+        let source = Source::new("경력\n서버를 만들었습니다. Go는 모릅니다.\n- 배치 운영\n\nJava\nPython", &[]);
+        let is_offered = |quote| source.find_quote(quote, QuoteUnit::Sentence).is_some();
+        assert!(
+            ["Go는 모릅니다.", "서버를 만들었습니다. Go는 모릅니다.", "배치 운영", "Java"].into_iter().all(is_offered)
+        );
+        assert!(!["경력", "Go", "서버를 만들었습니다. Go는", "- 배치 운영"].into_iter().any(is_offered));
     }
 
     #[test]

@@ -31,14 +31,44 @@ static MARKER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"^(?:(?:[-–*·ㆍ‧∙>]|#+|{number})$|([-·ㆍ])\p{{L}})")).expect("the pattern is valid")
 });
 
-#[derive(Clone, Debug)]
+/// A heading by its marks, or by being a word or two.
+static HEADING: LazyLock<Regex> = LazyLock::new(|| {
+    let words = "[가-힣]{1,6}(?: [가-힣]{1,4})?|[A-Za-z]+(?: [A-Za-z]+)?";
+    Regex::new(&format!(r"^(?:[#■▶◆].*|[\[【<].*[\]】>]|.*:|(?:[0-9]{{1,2}}\. )?(?:{words}))$"))
+        .expect("the pattern is valid")
+});
+const LONGEST_TITLE: usize = 60;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Heading,
+    /// Another short line with no ending and no marker, such as an employer and its dates.
+    Title,
+    Body,
+}
+
 pub struct Sentence {
     /// Without its bullet or number.
     pub bytes: Range<usize>,
     /// Where that marker starts, or else the sentence itself.
     pub start: usize,
-    /// Whether it is a line by itself that has no sentence's ending, as a heading is.
-    pub is_bare_line: bool,
+    /// Whether it is one line that has no sentence's ending.
+    is_bare_line: bool,
+}
+
+impl Sentence {
+    pub fn shape(&self, text: &str) -> Shape {
+        let line = &text[self.start..self.bytes.end];
+        if !self.is_bare_line || line.chars().count() > LONGEST_TITLE {
+            Shape::Body
+        } else if HEADING.is_match(line) {
+            Shape::Heading
+        } else if self.start == self.bytes.start {
+            Shape::Title
+        } else {
+            Shape::Body
+        }
+    }
 }
 
 struct Word<'a> {
