@@ -160,7 +160,9 @@ def ends(run: Run, tally: Tally) -> None:
     for label, limit_s in [("sentence_end", 1.2), ("mid_sentence", 3.0)]:
         for row in run.some([row for row in rows("turn_ends.tsv") if row["label"] == label]):
             speech = until_pause(row)
-            answers = run.answers(in_a_room(speech, quiet(5)))
+            # A label can come before a faint last syllable, so a sentence's end is played with what follows it.
+            after = clip(row["file"])[len(speech) :][: RATE // 4 * (label == "sentence_end")]
+            answers = run.answers(in_a_room(speech, after, quiet(5)))
             waited_s = wait_s(answers, speech)
             is_closed = waited_s <= limit_s
             tally.add(f"{label} closed within {limit_s} s", is_closed)

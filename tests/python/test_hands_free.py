@@ -203,6 +203,15 @@ def test_the_same_audio_gives_the_same_turns_however_it_is_cut(server, say):
     assert turns(len(audio)) == turns(1600, partials=True) == turns(7777)
 
 
+@pytest.mark.parametrize(("options", "segments"), [({"turn_detection": PATIENT}, 2), ({"end_silence_ms": 1000}, 1)])
+def test_a_long_answer_is_settled_sooner_and_stays_one_answer(options, segments, server, say):
+    with interview(server.grpc, **options) as live:
+        live.send_audio(silence(0.6).join([say.second, say.third, say.first]) + silence(5))
+        (answer,) = of(vivad.Answer, rest(live))
+    assert heard(answer.transcript.text) == ["second", "third", "first"]
+    assert len(answer.transcript.segments) == segments
+
+
 def test_a_reply_is_what_generate_gives_and_is_written_again_when_its_answer_reopens(connect, server, say):  # noqa: F811
     client = connect(server.grpc)
     with client.interview(sample_rate=16000, turn_detection=PATIENT) as live:

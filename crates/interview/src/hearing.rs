@@ -203,6 +203,11 @@ impl Hearing {
         (transcription, urgency)
     }
 
+    /// Charges one request, and gives the stage of work that the stream's reading waits for.
+    pub fn awaited_stage(&mut self) -> Stage {
+        self.rate_limiter.serve(0.0, Stage::at_a_pause(self.is_hands_free))
+    }
+
     /// Somebody now waits for the open answer's text. Gives the stage at which that is served.
     pub fn hurry(&mut self) -> Stage {
         let stage = self.rate_limiter.serve(0.0, Stage::Ended);
@@ -265,7 +270,7 @@ impl Hearing {
 
     async fn may_have_words(&mut self, sound: Option<media::Segment>) -> bool {
         let Some(sound) = sound else { return true };
-        let stage = self.rate_limiter.serve(0.0, Stage::Open);
+        let stage = self.awaited_stage();
         let (transcription, _) = self.transcribe(&mut Tail::default(), sound, stage);
         !transcription.await.is_ok_and(|heard| heard.segments.is_empty())
     }

@@ -146,3 +146,30 @@ impl Tail {
         Some(joined(&segments))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+    use vivad_media::{AudioFormat, Mixing, Recording};
+
+    #[tokio::test]
+    async fn a_pause_is_raised_as_it_lasts_and_its_urgent_work_is_cancelled_when_the_speech_goes_on() {
+        let file = include_bytes!("../../cli/samples/answer.opus");
+        let said = Recording::open(file[..].into(), AudioFormat::File, Mixing::Mono, 60).unwrap().read_all().unwrap();
+        let speech: Arc<Speech> = testing::stalled_front();
+        let settings = speech.settings(&Default::default()).unwrap();
+        for (priority, is_kept) in [(Priority::Awaited, false), (Priority::Reply, true)] {
+            let (mut segmenter, mut tail) = (Segmenter::default(), Tail::default());
+            segmenter.push(&[&said[..], &[0.0; SAMPLE_RATE]].concat());
+            for at_a_pause in [Priority::Spare, priority] {
+                tail.look_ahead(&speech, &segmenter, &settings, false, at_a_pause);
+            }
+            tail.cancel_if_resumed(&segmenter);
+            assert_eq!(tail.provisional.as_ref().unwrap().urgency.priority(), priority);
+            segmenter.push(&said[..2 * SAMPLE_RATE]);
+            tail.cancel_if_resumed(&segmenter);
+            assert_eq!(tail.provisional.is_some(), is_kept);
+        }
+    }
+}

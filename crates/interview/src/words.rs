@@ -3,9 +3,9 @@
 use crate::{audio::samples, hearing::Hearing, sentence, tail::Transcription};
 use vivad_roles::{Segment, Word};
 use vivad_runtime::Urgency;
-use vivad_scheduler::policy::{Need, Stage};
+use vivad_scheduler::policy::Need;
 
-/// Whisper sometimes gives speech that breaks off an ending of its own, with a probability under this.
+/// A last word with a probability under this is not trusted to end a sentence.
 const SURE_ENDING: f32 = 0.5;
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,8 @@ impl Words {
     fn of(segment: &Segment) -> Self {
         let end_s = segment.intervals_s.last().map_or(segment.time_s.end, |last| last.end);
         let is_backchannel = sentence::is_backchannel(&segment.text);
-        let is_sure = is_backchannel || segment.words.last().is_none_or(|last| last.probability >= SURE_ENDING);
+        let is_likely = segment.words.last().is_none_or(|last| last.probability >= SURE_ENDING);
+        let is_sure = is_backchannel || (is_likely && !segment.has_unheard_ending);
         let start_of =
             |word: Option<&Word>| samples(word.map_or(segment.time_s.start, |word| word.time_s.start).into());
         Self {
@@ -83,7 +84,7 @@ fn own_settled(hearing: &Hearing) -> impl Iterator<Item = Transcription> {
 /// Where the model fails, the sound counts as words, so that the answer ends and the reporter meets the failure.
 async fn add(mut words: Option<Words>, transcriptions: Vec<Transcription>, hearing: &mut Hearing) -> Option<Words> {
     for transcription in transcriptions {
-        let urgency = Urgency::new(Need::Segment.priority(Stage::Open));
+        let urgency = Urgency::new(Need::Segment.priority(hearing.awaited_stage()));
         let more = match async { hearing.language.apply(transcription.await?, urgency).await }.await {
             Ok(heard) => heard.segments.iter().map(Words::of).collect(),
             Err(_) => vec![Words::unknown(hearing.position())],

@@ -6,6 +6,10 @@ use vivad_media::{self as media, SAMPLE_RATE, seconds};
 
 /// The VAD detects speech a little after it starts and loses it a little before it ends, so times are padded by this.
 const MARGIN: usize = SAMPLE_RATE / 10;
+/// Whisper may give speech that breaks off an ending of its own. Such tokens are aligned with the last `NO_ROOM` samples of
+/// the speech or later, and are less likely than `HEARD`.
+const NO_ROOM: usize = SAMPLE_RATE / 5;
+const HEARD: f32 = 0.7;
 /// These languages are written without spaces, so each token that ends a character ends a word.
 const UNSPACED: [&str; 6] = ["zh", "ja", "th", "lo", "my", "yue"];
 
@@ -20,6 +24,8 @@ pub struct Segment {
     pub avg_logprob: f32,
     pub doubtful: bool,
     pub words: Vec<Word>,
+    /// Its last syllables may not have been said. This is known only with word times.
+    pub has_unheard_ending: bool,
     pub tokens: Arc<[u32]>,
 }
 
@@ -69,6 +75,11 @@ impl Segment {
                 text: text(&pieces[tokens]),
             }
         };
+        let is_unheard = |token: usize| {
+            let is_late =
+                heard.starts.get(token).is_some_and(|start| start + NO_ROOM > intervals[intervals.len() - 1].end);
+            is_late && heard.logprobs[token].exp() < HEARD && !pieces[token].iter().all(u8::is_ascii_punctuation)
+        };
         let timed =
             if heard.starts.is_empty() { Vec::new() } else { words(&pieces, UNSPACED.contains(&language.as_str())) };
         Self {
@@ -79,6 +90,7 @@ impl Segment {
             avg_logprob: heard.mean_logprob(),
             doubtful: *verdict < Verdict::Spoken,
             words: timed.into_iter().map(word).filter(|word| !word.text.is_empty()).collect(),
+            has_unheard_ending: (0..pieces.len()).any(is_unheard),
             tokens: heard.tokens[..].into(),
             language,
         }

@@ -2,6 +2,7 @@
 
 use super::whisper::Tokens;
 use super::{
+    attempt::Attempt,
     coverage::{cut, gaps, thin_stretch},
     hypothesis::Hypothesis,
     judge::{Verdict, judge, repeats_a_phrase},
@@ -97,6 +98,24 @@ fn slow_speech_and_a_late_first_token_are_not_thin() {
     let mut late = written(&PHRASE.repeat(3), &[0, 1, 2]);
     late.peaks.retain(|&peak| peak > SAMPLE_RATE);
     assert_eq!(thin_stretch(&late, &audio), None);
+}
+
+#[test]
+fn an_ending_is_unheard_if_it_is_unlikely_and_has_no_speech_left_for_it() {
+    let audio = three_phrases();
+    let is_unheard = |text: &str, before_the_end_s: f32, probability: f32| {
+        let mut hypothesis = written(text, &[0, 1]);
+        let last = hypothesis.tokens.len() - 1;
+        hypothesis.starts = [&hypothesis.peaks[..], &[audio.speech().end]].concat();
+        hypothesis.starts[last] = audio.speech().end - seconds(0.0..before_the_end_s).end;
+        hypothesis.logprobs[last] = probability.ln();
+        let attempt = Attempt { hypothesis, verdict: Verdict::Spoken, gaps: Vec::new(), thin_stretch: None };
+        super::Segment::new(&attempt, &audio).has_unheard_ending
+    };
+    assert!(is_unheard("했습니다", 0.1, 0.5));
+    assert!(
+        !is_unheard("했습니다", 0.4, 0.5) && !is_unheard("했습니다", 0.1, 0.9) && !is_unheard("했습니다.", 0.1, 0.5)
+    );
 }
 
 #[test]
