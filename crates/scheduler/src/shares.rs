@@ -26,7 +26,7 @@ impl Lane {
             Self(Priority::Live, _) => 24.0,
             Self(Priority::Normal, _) => 8.0,
             // A prompt that is prefilled ahead is sure to be needed, and a draft transcript is not.
-            Self(Priority::Spare, Work::Llm) => 2.0,
+            Self(Priority::Spare, Work::Llm) => 4.0,
             Self(Priority::Spare | Priority::Background, _) => 1.0,
         }
     }

@@ -17,7 +17,7 @@ const PREFILL_STRETCH: f64 = 2.0;
 /// A first token's prefill is quickest in one step. It may take a whole one while the replies that it holds up have up
 /// to this much context, which is about four usual ones. More replies, or longer ones, are near their slowest rate, and
 /// it may then stretch their step by only `CROWDED_STRETCH`. Both were chosen in the simulation, on a T4's costs.
-const UNCROWDED_CONTEXT: f64 = 12_500.0;
+const UNCROWDED_CONTEXT: f64 = 13_200.0;
 const CROWDED_STRETCH: f64 = 1.35;
 /// Work of a lower priority may make a step this many times as long. That leaves room on a GPU, where reading the
 /// weights takes as long as computing about 20 rows, and a bucket has 24.
