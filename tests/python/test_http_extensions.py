@@ -69,6 +69,9 @@ def test_a_transcription_is_a_source_whose_citations_have_times(serve, data):
     assert said["text"][cited["start"] : cited["end"]] == "payment"
     (cited,) = quote(server, said | {"words": None}, const="payment")["citations"]
     assert cited["time"] == {"start_s": said["segments"][0]["start"], "end_s": said["segments"][0]["end"]}
+    words = [{"word": text, "start": at, "end": at + 1} for at, text in enumerate(["Well", "I", "used", "Go"])]
+    openais = {"segments": [{"text": " Well, I used Go.", "start": 0, "end": 9}], "words": words}
+    assert quote(server, openais, const="used Go")["citations"][0]["time"] == {"start_s": 2, "end_s": 4}
     assert "not a whole transcript" in quote(server, {"text": said["text"]})["error"]
     assert "`sources.s` must be" in quote(server, ["text"])["error"]
 

@@ -13,7 +13,8 @@ SECTIONS = [
     "😀 안녕하세요. 백엔드 개발자입니다.",
     "경력\n\n가온페이 (2019 ~ 2022)\n결제 서버를 Kotlin으로 개발했습니다.",
     "누리물류 (2022 ~ 현재)\n\n- 배송 경로 최적화\n- Kafka 클러스터 운영",
-    "기술\n\nPython",
+    "기술\n\nPython\nGo",
+    "Rust는 실무에서 써 본 적은\n\n없습니다.",
     "학력\n컴퓨터공학 학사",
     "[취미]\n주말마다 산에 오릅니다.",
 ]
@@ -55,7 +56,7 @@ def test_a_long_wrapped_paragraph_is_cut_between_its_sentences(client):
 
 
 def test_both_a_rare_word_and_a_meaning_with_no_shared_word_are_found(client):
-    for query, section in [("Kafka를 써 보셨나요?", 2), ("I go hiking in the mountains.", 5), ("코틀린 결제", 1)]:
+    for query, section in [("Kafka를 써 보셨나요?", 2), ("I hike in the mountains.", 6), ("코틀린 결제", 1)]:
         assert client.rank(query, RESUME, passages=True)[0].text == SECTIONS[section]
 
 
@@ -71,7 +72,7 @@ def test_a_passage_in_a_long_document_is_found_by_a_short_query_and_a_long_one(c
 
 
 def test_coheres_and_jinas_forms_give_the_same_order_as_grpc(server, client):
-    documents, query = [SECTIONS[5], "", RESUME, SECTIONS[0]], "결제 서버 개발"
+    documents, query = [SECTIONS[6], "", RESUME, SECTIONS[0]], "결제 서버 개발"
     expected = [(one.index, pytest.approx(one.score)) for one in client.rank(query, documents)]
     assert [expected[0][0], expected[-1]] == [2, (1, 0)]
     old = cohere.Client("key", base_url=server.http).rerank(

@@ -13,8 +13,8 @@ const B: f32 = 0.75;
 /// A word of letters counts by this many of its first, so that `payments` matches `payment`.
 const STEM_LETTERS: usize = 6;
 /// Among a few texts, or texts in another language, these would pass for rare words.
-const STOP_WORDS: [&str; 16] =
-    ["a", "an", "and", "as", "at", "for", "i", "in", "is", "it", "my", "of", "on", "the", "to", "with"];
+const STOP_WORDS: [&str; 15] =
+    ["a", "an", "and", "as", "at", "for", "i", "in", "is", "my", "of", "on", "the", "to", "with"];
 /// This many rare terms, which are about four Korean words, are no chance match.
 const SURE_TERMS: f32 = 12.0;
 
@@ -22,7 +22,7 @@ const SURE_TERMS: f32 = 12.0;
 static RUN: LazyLock<Regex> = LazyLock::new(|| {
     let paired = r"\p{Hangul}\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}";
     let letter = format!(r"[\p{{L}}\p{{M}}--[{paired}]]");
-    Regex::new(&format!(r"([{paired}--ᆞ]+)|({letter}+[0-9]*(?:\+\+|#)?)|\d+")).expect("the pattern is valid")
+    Regex::new(&format!(r"([{paired}--ᆞ]+)|({letter}+)[0-9]*(?:\+\+|#)?|\d+")).expect("the pattern is valid")
 });
 
 fn for_each_term(text: &str, mut take: impl FnMut(&str)) {
@@ -36,8 +36,15 @@ fn for_each_term(text: &str, mut take: impl FnMut(&str)) {
             offsets.windows(3).for_each(|pair| take(&run[pair[0]..pair[2]]));
         } else if STOP_WORDS.contains(&run) {
             continue;
-        } else if found.get(2).is_some() {
-            take(&run[..offsets.get(STEM_LETTERS).copied().unwrap_or(run.len())]);
+        } else if let Some(letters) = found.get(2).map(|letters| letters.as_str()) {
+            if letters.len() < run.len() {
+                take(run);
+            }
+            // `Java17` is Java, but `C++` is not C.
+            if letters.len() == run.len() || letters.len() > 2 {
+                let singular = letters.strip_suffix('s').filter(|rest| rest.len() > 2).unwrap_or(letters);
+                take(&singular[..singular.char_indices().nth(STEM_LETTERS).map_or(singular.len(), |(at, _)| at)]);
+            }
         } else {
             take(run);
         }
@@ -115,10 +122,14 @@ mod tests {
     #[test]
     fn a_word_matches_under_any_particle_case_or_normal_form() {
         let mut terms = Vec::new();
-        for_each_term(&"팀을ㆍ결\u{200b}제가 Payments, Ｃ++ EC2 3년".nfd().collect::<String>(), |term| {
-            terms.push(term.to_owned())
-        });
-        assert_eq!(terms, ["팀", "팀을", "결", "결제", "제가", "paymen", "c++", "ec2", "3", "년"]);
+        for_each_term(
+            &"팀을ㆍ결\u{200b}제가 Payments, Ｃ++ EC2 APIs Java17 3년".nfd().collect::<String>(),
+            |term| terms.push(term.to_owned()),
+        );
+        assert_eq!(
+            terms,
+            ["팀", "팀을", "결", "결제", "제가", "paymen", "c++", "ec2", "api", "java17", "java", "3", "년"]
+        );
     }
 
     #[test]
@@ -128,7 +139,10 @@ mod tests {
             query.scores(&texts.iter().map(|text| query.find_in(text)).collect::<Vec<_>>())
         };
         let found = scores("kafka java", &["java go", "kafka go", "java c", "", "kafka java", "java"]);
-        assert!((found[4] - 2.2 / 2.5).abs() < 1e-6 && found[4] > found[1] && found[1] > found[0] && found[3] == 0.0, "{found:?}");
+        assert!(
+            (found[4] - 2.2 / 2.5).abs() < 1e-6 && found[4] > found[1] && found[1] > found[0] && found[3] == 0.0,
+            "{found:?}"
+        );
         assert!(scores("b c d e f g h j k l m n", &["b x", "y z"])[0] < 0.1);
         assert_eq!(scores("a?", &["", "A"]), [0.0; 2]);
     }

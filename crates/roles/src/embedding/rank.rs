@@ -91,20 +91,18 @@ impl Embedder {
 
     fn cut_passages(&self, request: &RankRequest, cancelled: &CancellationToken) -> Result<Cut> {
         let mut cut = Cut::default();
-        for passage in self.tokenizer.outline(&request.query).take(MAX_QUERY_PASSAGES + 1) {
-            cut.windows.push(passage?.tokens);
-        }
+        let asked = self.tokenizer.outline(&request.query, MAX_QUERY_PASSAGES + 1)?;
+        cut.windows.extend(asked.into_iter().map(|passage| passage.tokens));
         match cut.windows.len() {
             0 => return Err(Error::Invalid("the query is empty".into())),
             ..=MAX_QUERY_PASSAGES => {}
             _ => return Err(long_query()),
         }
-        for (index, document) in request.documents.iter().enumerate() {
+        for (index, document) in request.documents.iter().enumerate().take_while(|_| !cancelled.is_cancelled()) {
             let first = cut.passages.len();
             let letters: Vec<_> = document.chars().collect();
             let pairs = SurrogatePairs::of(document);
-            for passage in self.tokenizer.outline(document).take_while(|_| !cancelled.is_cancelled()) {
-                let passage = passage?;
+            for passage in self.tokenizer.outline(document, (self.max_passages - first).saturating_add(1))? {
                 let text = letters[passage.range.clone()].iter().collect();
                 cut.passages.push(Ranked { index, score: 0.0, text, span: pairs.span(passage.range) });
                 cut.windows.push(passage.tokens);

@@ -43,12 +43,13 @@ impl GenerateRequest {
     /// Adds a source whose citations have times. `text` may be empty, since the segments give it.
     pub fn add_transcript(&mut self, name: String, text: &str, segments: &[Segment]) -> Result<()> {
         let whole = joined(segments);
+        let shown = &name[..name.floor_char_boundary(64)];
         if !text.is_empty() && text != whole {
             let complaint = "its `text` is not that of its `segments`, which hold the times";
-            return Err(Error::Invalid(format!("the source `{name}` is not a whole transcript: {complaint}")));
+            return Err(Error::Invalid(format!("the source `{shown}` is not a whole transcript: {complaint}")));
         }
         if self.rules.sources.insert(name.clone(), whole).is_some() {
-            return Err(Error::Invalid(format!("two sources are named `{name}`")));
+            return Err(Error::Invalid(format!("two sources are named `{shown}`")));
         }
         self.timelines.insert(name, Timeline::of(segments).into());
         Ok(())

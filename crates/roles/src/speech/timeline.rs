@@ -44,7 +44,7 @@ impl Timeline {
     }
 }
 
-/// `None` unless it has words, and its text has them all in their order.
+/// `None` unless its words, in their order, reach the end of its text.
 fn word_points(segment: &Segment, mut point: usize) -> Option<Vec<Range<usize>>> {
     let mut rest = segment.text.as_str();
     let mut points = Vec::new();
@@ -55,5 +55,5 @@ fn word_points(segment: &Segment, mut point: usize) -> Option<Vec<Range<usize>>>
         points.push(start..point);
         rest = after;
     }
-    (!points.is_empty()).then_some(points)
+    (!points.is_empty() && !rest.contains(char::is_alphanumeric)).then_some(points)
 }

@@ -22,7 +22,11 @@ pub fn read(fields: &mut Fields, mut request: GenerateRequest) -> Result<Generat
             Value::Object(map) => {
                 let mut transcript =
                     Fields { map, path: format!("{}{}.", sources.path, &name[..name.floor_char_boundary(64)]) };
-                request.add_transcript(name, &transcript.or_default::<String>("text")?, &segments(transcript)?)?;
+                request.add_transcript(
+                    name,
+                    transcript.or_default::<String>("text")?.trim(),
+                    &segments(transcript)?,
+                )?;
             }
             _ => return Err(sources.refuse(&name, "must be a string, or a transcription in `verbose_json`")),
         }
@@ -34,7 +38,7 @@ pub fn read(fields: &mut Fields, mut request: GenerateRequest) -> Result<Generat
 fn segments(mut transcript: Fields) -> Result<Vec<Segment>> {
     let mut segments = transcript.each("segments", |mut segment| {
         Ok(Segment {
-            text: segment.required("text")?,
+            text: segment.required::<String>("text")?.trim().into(),
             time_s: segment.required("start")?..segment.required("end")?,
             doubtful: segment.or_default("doubtful")?,
             ..Segment::default()
@@ -49,10 +53,14 @@ fn segments(mut transcript: Fields) -> Result<Vec<Segment>> {
     })?;
     let mut words = words.into_iter().peekable();
     for segment in &mut segments {
-        let mut rest = segment.text.trim_start();
-        while let Some(word) = words.next_if(|word| rest.starts_with(&word.text)) {
-            rest = rest[word.text.len()..].trim_start();
-            segment.words.push(word);
+        // OpenAI's words have no punctuation.
+        let is_a_mark = |c: char| !c.is_alphanumeric();
+        let mut rest = segment.text.trim_start_matches(is_a_mark);
+        while let Some(after) =
+            (words.peek()).and_then(|word| rest.strip_prefix(word.text.trim_start_matches(is_a_mark)))
+        {
+            rest = after.trim_start_matches(is_a_mark);
+            segment.words.extend(words.next());
         }
     }
     Ok(segments)

@@ -54,9 +54,9 @@ pub fn is_ending(text: &str) -> bool {
     PARTICLES.is_match(text)
 }
 
-/// Whether the text is a form of 하다, 되다 or 시키다.
+/// Whether the text is a form of 하다, 되다 or 시키다, with or without the particle in `하지는`.
 pub fn is_verb_ending(text: &str) -> bool {
-    VERB_ENDING.is_match(text)
+    VERB_ENDING.is_match(text) || text.strip_suffix(['는', '도']).is_some_and(|form| VERB_ENDING.is_match(form))
 }
 
 /// The byte length of each prefix of the word that only particles and endings follow.

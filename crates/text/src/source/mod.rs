@@ -52,7 +52,7 @@ impl Source {
         let numerals = numerals::find(&text);
         let unspellable = unspellable.into();
         Self {
-            sentences: sentences::find(original, &text, &origins),
+            sentences: sentences::find(original, &text, &origins, true),
             pairs: SurrogatePairs::of(original),
             text,
             origins,
@@ -85,7 +85,8 @@ impl Source {
         for (index, sentence) in self.sentences.iter().enumerate() {
             // A heading is no evidence. Several such lines in a row are a list.
             let is_lone = is_heading(index + 1) == Some(false) && is_heading(index.wrapping_sub(1)) != Some(true);
-            if !(is_lone && is_heading(index) == Some(true)) {
+            let is_numbered = self.text[sentence.start..].starts_with(char::is_numeric);
+            if is_numbered || !(is_lone && is_heading(index) == Some(true)) {
                 boundaries[sentence.bytes.start].may_start = true;
                 boundaries[sentence.bytes.end].may_end = true;
             }

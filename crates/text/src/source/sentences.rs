@@ -4,7 +4,7 @@
 //! there is no cut.
 
 use super::{
-    endings::{ends_a_sentence, goes_on, is_the_rest_of_a_word},
+    endings::{completes_the_last, ends_a_sentence, goes_on, is_the_rest_of_a_word},
     plain::is_a_bullet,
 };
 use regex::Regex;
@@ -17,7 +17,9 @@ const WRAPPED_WIDTHS: Range<usize> = 16..160;
 const PROSE_WIDTH: usize = 60;
 /// A line is full if it and the next word reach this share of the widest line nearby.
 const FULL: f32 = 0.8;
-const BULLETS: &str = "•◦▪▫●○■□▶▷►◆◇※✓✔①-⑳❶-❿";
+const BULLETS: &str = "•◦▪▫‣⁃▶▷►➢➤❖◆◇①-⑳❶-❿";
+/// Within a line, these are tick boxes, ratings and remarks.
+const LINE_BULLETS: &str = "●○■□※✓✔";
 
 /// What lies between spaces, but a bullet and a full stop part words without one.
 static WORD: LazyLock<Regex> = LazyLock::new(|| {
@@ -27,10 +29,16 @@ static WORD: LazyLock<Regex> = LazyLock::new(|| {
 static BULLET: LazyLock<Regex> = LazyLock::new(|| Regex::new(&format!("^[{BULLETS}]$")).expect("the pattern is valid"));
 /// What begins an item at the start of a line. A dash or a dot may be joined to the item's first word.
 static MARKER: LazyLock<Regex> = LazyLock::new(|| {
-    let number = r"\(?(?:[0-9]{1,2}|[a-z가나라마바사])\)|(?:[0-9]{1,2}|[가나])\.";
-    Regex::new(&format!(r"^(?:(?:[-–*·ㆍ‧∙>]|#+|{number})$|([-·ㆍ])\p{{L}})")).expect("the pattern is valid")
+    let number = r"\(?(?:[0-9]{1,2}|[a-z가나다라마바사])\)|(?:[0-9]{1,2}|[가나라마바사])\.";
+    Regex::new(&format!(r"^(?:(?:[-–*+·ㆍ‧∙ㅇ{LINE_BULLETS}]|#+|{number})$|([-·ㆍ{LINE_BULLETS}])\p{{L}})"))
+        .expect("the pattern is valid")
 });
 
+/// A line that ends with a period of work, and a word that begins an English résumé's item.
+static PERIOD: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?:[0-9]|현재|[Pp]resent)\)$|~ ?(?:[0-9.]+|현재)$").expect("the pattern is valid"));
+static PAST_TENSE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("^(?:[A-Z][a-z]+ed|Built|Led|Ran|Wrote|Cut)$").expect("the pattern is valid"));
 /// A heading by its marks, or by being a word or two.
 static HEADING: LazyLock<Regex> = LazyLock::new(|| {
     let words = "[가-힣]{1,6}(?: [가-힣]{1,4})?|[A-Za-z]+(?: [A-Za-z]+)?";
@@ -52,6 +60,7 @@ pub struct Sentence {
     pub bytes: Range<usize>,
     /// Where that marker starts, or else the sentence itself.
     pub start: usize,
+    pub follows_a_blank_line: bool,
     /// Whether it is one line that has no sentence's ending.
     is_bare_line: bool,
 }
@@ -96,8 +105,9 @@ impl Word<'_> {
     }
 }
 
-/// `text` and `origins` are the normal form of `original`, and the sentences count bytes of `text`.
-pub fn find(original: &str, text: &str, origins: &[u32]) -> Vec<Sentence> {
+/// `text` and `origins` are the normal form of `original`, and the sentences count bytes of `text`. Without
+/// `wraps_at_blank_lines`, only a sentence that is plainly unfinished goes on past one.
+pub fn find(original: &str, text: &str, origins: &[u32], wraps_at_blank_lines: bool) -> Vec<Sentence> {
     let words = words(original, text, origins);
     let ends: Vec<_> = (0..words.len())
         .map(|index| {
@@ -109,12 +119,15 @@ pub fn find(original: &str, text: &str, origins: &[u32]) -> Vec<Sentence> {
             )
         })
         .collect();
-    let wraps = wraps(text, &words, &ends);
+    let wraps = wraps(text, &words, &ends, wraps_at_blank_lines);
 
     let mut sentences: Vec<Sentence> = Vec::new();
     let mut is_an_item = false;
     for (index, word) in words.iter().enumerate() {
-        let marker = word.marker();
+        // Any other `다.` at the start of a line is the end of a wrapped sentence.
+        let is_third =
+            word.text == "다." && sentences.last().is_some_and(|open| text[open.start..].starts_with("나. "));
+        let marker = if is_third && word.breaks > 0 { Some(word.text.len()) } else { word.marker() };
         let is_cut = match sentences.last() {
             None => true,
             Some(open) if open.bytes.is_empty() => false,
@@ -123,7 +136,12 @@ pub fn find(original: &str, text: &str, origins: &[u32]) -> Vec<Sentence> {
         };
         if is_cut {
             is_an_item = marker.is_some() || (is_an_item && word.breaks == 0);
-            sentences.push(Sentence { bytes: 0..0, start: word.start, is_bare_line: word.breaks > 0 });
+            sentences.push(Sentence {
+                bytes: 0..0,
+                start: word.start,
+                follows_a_blank_line: word.breaks > 1,
+                is_bare_line: word.breaks > 0,
+            });
         }
         if let Some(open) = sentences.last_mut() {
             let start = if open.bytes.is_empty() { word.start + marker.unwrap_or(0) } else { open.bytes.start };
@@ -154,7 +172,7 @@ fn words<'a>(original: &str, text: &'a str, origins: &[u32]) -> Vec<Word<'a>> {
 }
 
 /// For each word, whether a line's end before it only wraps a sentence. `ends` says which words end one.
-fn wraps(text: &str, words: &[Word], ends: &[bool]) -> Vec<bool> {
+fn wraps(text: &str, words: &[Word], ends: &[bool], at_blank_lines: bool) -> Vec<bool> {
     let starts: Vec<_> = (0..words.len()).filter(|&index| words[index].breaks > 0).chain([words.len()]).collect();
     let lines: Vec<_> = starts.windows(2).map(|pair| pair[0]..pair[1]).collect();
     let widths: Vec<_> =
@@ -170,13 +188,17 @@ fn wraps(text: &str, words: &[Word], ends: &[bool]) -> Vec<bool> {
         let reach = width + 1 + first.text.width();
         let is_full = WRAPPED_WIDTHS.contains(&reach) && reach as f32 >= FULL * widest.min(WRAPPED_WIDTHS.end) as f32;
         let is_labelled = words[line.clone()].iter().take(2).any(|word| word.text.ends_with(':'));
+        let before = &text[words[lines[number - 1].start].start..last.end()];
+        let is_a_new_item = is_labelled || PAST_TENSE.is_match(first.text) || PERIOD.is_match(before);
         let is_prose = match first.breaks {
             1 => will_end || width >= PROSE_WIDTH,
             // A page may end here, or each line may have come out as a paragraph.
-            _ => will_end && width >= PROSE_WIDTH / 2 && last.text.ends_with(char::is_alphabetic),
+            _ => at_blank_lines && will_end && width >= PROSE_WIDTH / 2 && last.text.ends_with(char::is_alphabetic),
         };
-        let is_plain = goes_on(last.text) || (first.breaks == 1 && is_the_rest_of_a_word(first.text));
-        wraps[line.start] = first.marker().is_none() && (is_plain || (is_full && is_prose && !is_labelled));
+        let is_plain = goes_on(last.text)
+            || completes_the_last(first.text)
+            || (first.breaks == 1 && is_the_rest_of_a_word(first.text));
+        wraps[line.start] = first.marker().is_none() && (is_plain || (is_full && is_prose && !is_a_new_item));
         will_end &= wraps[line.start];
     }
     wraps
@@ -191,7 +213,7 @@ mod tests {
     fn check(original: &str, expected: &[&str]) {
         for original in [original.to_owned(), original.nfd().collect(), original.replace('\n', "\r\n")] {
             let (text, origins) = normalize(&original);
-            let sentences = super::find(&original, &text, &origins);
+            let sentences = super::find(&original, &text, &origins, true);
             let found: Vec<_> = sentences.into_iter().map(|one| text[one.bytes].replace('\n', " ")).collect();
             assert_eq!(found, expected);
         }
@@ -221,9 +243,18 @@ mod tests {
             "Rust와 Go는\n\n쓰지 않았습니다.",
             "I have not\nused Rust.",
             "Rust\t경험 없음",
+            "Rust를 사용해 본 적이. 없습니다.",
+            "Kafka 운영을 담당. 하지는 않았습니다.",
+            "- 클러스터를 직접 운영하지\n않았음",
+            "운영 경험은 포함\n안 됩니다.",
+            "I don't\nhave Rust experience.",
+            "> I have not\n> used Rust.",
+            "Rust 경험: □ 있음 ■ 없음",
+            "Kafka 운영 경험 있음\n(실무 아님)",
+            "'Rust 전문가입니다' 같은 말은 못 합니다.",
         ] {
             let (normal, origins) = normalize(text);
-            assert_eq!(super::find(text, &normal, &origins).len(), 1, "{text}");
+            assert_eq!(super::find(text, &normal, &origins, true).len(), 1, "{text}");
         }
     }
 
@@ -238,7 +269,7 @@ mod tests {
         for (width, gap) in (14..60).map(|width| (width, "\n")).chain((24..60).map(|width| (width, "\n\n"))) {
             let wrapped = letters.chunks(width).map(String::from_iter).collect::<Vec<_>>().join(gap);
             let (text, origins) = normalize(&wrapped);
-            let found = super::find(&wrapped, &text, &origins).into_iter();
+            let found = super::find(&wrapped, &text, &origins, true).into_iter();
             let found: Vec<_> = found.map(|one| text[one.bytes].replace([' ', '\n'], "")).collect();
             assert_eq!(found, sentences.map(|sentence| sentence.replace(' ', "")), "{wrapped}");
         }
@@ -263,5 +294,16 @@ mod tests {
         let lines =
             ["가온소프트 백엔드 개발 (2019.03 ~ 2022.02)", "누리페이 결제 플랫폼 개발 (2022.03 ~ 현재)", "Python, Go"];
         check(&lines.join("\n"), &lines);
+        let lines = [lines[0], "결제 서버를 만들고 운영했습니다."];
+        check(&lines.join("\n"), &lines);
+        let lines = [
+            "Built the payment service that handles two million orders in a month",
+            "Reduced the settlement batch from six hours to under forty minutes",
+        ];
+        check(&lines.join("\n"), &lines);
+        check(
+            "가. 결제\n나. 배치\n다. Go\n이 회사에서 배웠습니다.",
+            &["결제", "배치", "Go", "이 회사에서 배웠습니다."],
+        );
     }
 }
