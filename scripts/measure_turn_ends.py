@@ -51,6 +51,13 @@ def until_pause(row: dict[str, str]) -> Audio:
     return clip(row["file"])[: round(float(row["speech_ends_s"]) * RATE)]
 
 
+def with_last_syllable(row: dict[str, str]) -> Audio:
+    """A few labels stand in the closure before a last 다, as in 있다. Loud sound within 0.25 s of a label is kept."""
+    whole, end = clip(row["file"]), len(until_pause(row))
+    loud = [at for at in range(end, end + RATE // 4, FRAME) if whole[at : at + FRAME].std() > level(whole) / 10]
+    return whole[: loud[-1] + FRAME if loud else end]
+
+
 def sentences() -> list[dict[str, str]]:
     """Whole sentences, with the speakers taking turns and each one's shortest first."""
     by_speaker: dict[str, list[dict[str, str]]] = {}
@@ -159,10 +166,8 @@ class Run:
 def ends(run: Run, tally: Tally) -> None:
     for label, limit_s in [("sentence_end", 1.2), ("mid_sentence", 3.0)]:
         for row in run.some([row for row in rows("turn_ends.tsv") if row["label"] == label]):
-            speech = until_pause(row)
-            # A label can come before a faint last syllable, so a sentence's end is played with what follows it.
-            after = clip(row["file"])[len(speech) :][: RATE // 4 * (label == "sentence_end")]
-            answers = run.answers(in_a_room(speech, after, quiet(5)))
+            speech = with_last_syllable(row) if label == "sentence_end" else until_pause(row)
+            answers = run.answers(in_a_room(speech, quiet(5)))
             waited_s = wait_s(answers, speech)
             is_closed = waited_s <= limit_s
             tally.add(f"{label} closed within {limit_s} s", is_closed)

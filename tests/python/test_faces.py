@@ -172,5 +172,5 @@ def test_a_config_that_cannot_find_faces_says_why(tmp_path, data):
         (f"{TINY_VIT}[faces]\nmodel = '{FIXTURES.parents[1]}/crates/checks/samples/vit.onnx'", "is not the YuNet"),
     ]:
         (tmp_path / "models.toml").write_text(config)
-        result = subprocess.run([VIVAD, "pull"], cwd=tmp_path, capture_output=True, text=True)
+        result = subprocess.run([VIVAD, "pull"], cwd=tmp_path, capture_output=True, text=True, check=False)
         assert result.returncode == 1 and words in result.stderr, result.stderr

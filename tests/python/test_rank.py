@@ -71,6 +71,16 @@ def test_a_passage_in_a_long_document_is_found_by_a_short_query_and_a_long_one(c
         assert client.rank(posting, documents)[0].index == first
 
 
+def test_a_postings_benefits_and_steps_do_not_outweigh_its_job(client):
+    steps = "서류 전형, 1차 면접, 2차 면접, 처우 협의"
+    benefits = "유연근무제, 재택근무, 건강검진, 식대 및 도서 구입비"
+    posting = f"[주요 업무]\n- 결제 서버 개발\n\n[복리후생]\n{benefits}\n\n[전형 절차]\n{steps}"
+    recruiter = f"경력\n인사팀에서 {steps}를 맡았고 {benefits}를 관리했습니다."
+    assert [one.index for one in client.rank(posting, [recruiter, RESUME])] == [1, 0]
+    with pytest.raises(TypeError, match="a list of documents"):
+        client.rank(posting, {"first": RESUME})
+
+
 def test_coheres_and_jinas_forms_give_the_same_order_as_grpc(server, client):
     documents, query = [SECTIONS[6], "", RESUME, SECTIONS[0]], "결제 서버 개발"
     expected = [(one.index, pytest.approx(one.score)) for one in client.rank(query, documents)]

@@ -12,6 +12,7 @@ mod matcher;
 mod memo;
 mod outline;
 mod passages;
+mod posting;
 mod quote;
 mod reply;
 mod sampling;
@@ -28,6 +29,7 @@ pub use grammar::{Compiler, Constraint, Grammar, GrammarLimits, Rules, ToolChoic
 pub use json::{JsonShape, parse_json};
 pub use memo::Memo;
 pub use passages::{Passage, SentenceTokenizer};
+pub use posting::without_boilerplate;
 pub use reply::{Finish, Outcome, Piece, Reply, ReplyOptions, Sampled, TokenLogprob};
 pub use sampling::{Choice, MAX_PENALTIES, Mask, Penalty, Sampling, SamplingParams};
 pub use schema::{Citation, Said};

@@ -245,9 +245,12 @@ def rank(
 
     Each result holds its document's best passage. With `passages`, every passage is a result of its own.
     """
+    texts = [documents] if isinstance(documents, str) else list(documents)
+    if isinstance(documents, Mapping) or not all(isinstance(text, str) for text in [query, *texts]):
+        raise TypeError("`rank` takes a query and then a list of documents, all of them strings")
     request = pb.RankRequest(
         query=query,
-        documents=[documents] if isinstance(documents, str) else documents,
+        documents=texts,
         passages=passages,
         top_n=top_n,
         priority="PRIORITY_BACKGROUND" if background else None,

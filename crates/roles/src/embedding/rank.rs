@@ -8,7 +8,7 @@ use std::{ops::Range, sync::Arc};
 use tokio_util::sync::CancellationToken;
 use vivad_runtime::{Done, Error, Result, Timing, prepare_cancellable};
 use vivad_scheduler::Priority;
-use vivad_text::{Matches, Query, Span, SurrogatePairs};
+use vivad_text::{Matches, Query, Span, SurrogatePairs, without_boilerplate};
 
 const MAX_QUERY_PASSAGES: usize = 256;
 /// Texts of more bytes than this for each passage that is allowed are refused unread.
@@ -56,15 +56,18 @@ struct Cut {
 }
 
 impl Embedder {
-    pub async fn rank(self: &Arc<Self>, request: RankRequest) -> Result<Done<Ranking>> {
+    pub async fn rank(self: &Arc<Self>, mut request: RankRequest) -> Result<Done<Ranking>> {
         let _permit = self.inbox.permit()?;
         self.check_sizes(&request)?;
         let mut timing = Timing::start();
         let longest = request.documents.iter().map(String::len).fold(request.query.len(), usize::max);
         let cutting = self.inbox.runtime.host_memory.reserve(CUTTING_BYTES * longest)?;
         let this = self.clone();
-        let (cut, request) =
-            prepare_cancellable(move |cancelled| Ok((this.cut_passages(&request, cancelled)?, request))).await?;
+        let (cut, request) = prepare_cancellable(move |cancelled| {
+            request.query = without_boilerplate(&request.query);
+            Ok((this.cut_passages(&request, cancelled)?, request))
+        })
+        .await?;
         drop(cutting);
         let tokens = cut.windows.iter().map(Vec::len).sum();
         tracing::Span::current().record("prompt_tokens", tokens);

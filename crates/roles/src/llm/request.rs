@@ -45,7 +45,8 @@ impl GenerateRequest {
         let whole = joined(segments);
         let shown = &name[..name.floor_char_boundary(64)];
         if !text.is_empty() && text != whole {
-            let complaint = "its `text` is not that of its `segments`, which hold the times";
+            let complaint =
+                "its `text` is not that of its `segments`, which hold the times; over HTTP, `verbose_json` has those";
             return Err(Error::Invalid(format!("the source `{shown}` is not a whole transcript: {complaint}")));
         }
         if self.rules.sources.insert(name.clone(), whole).is_some() {

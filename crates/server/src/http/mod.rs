@@ -63,7 +63,7 @@ pub async fn serve(
         .fallback(async || {
             Failure::new(
                 StatusCode::NOT_FOUND,
-                "vivad has no such route; OpenAI's and Anthropic's are under /v1, and Ollama's under /api",
+                "vivad has no such route; OpenAI's and Anthropic's are under /v1, Ollama's under /api, and Cohere's at /v1/rerank and /v2/rerank",
             )
         })
         .method_not_allowed_fallback(async || {

@@ -55,7 +55,8 @@ impl Binding {
             Some(mut values) => {
                 values.extend((nullable && null_listed).then_some(Value::Null));
                 if values.is_empty() && !context.nullable {
-                    let value = if binding.quote_unit == QuoteUnit::Sentence { "sentence" } else { "value" };
+                    let value =
+                        if binding.quote_unit == QuoteUnit::Sentence { "sentence within the bounds" } else { "value" };
                     let reason = format!("its source offers no such {value}, and the type does not allow null");
                     return Err(binding.refusal(&reason));
                 }

@@ -3,7 +3,7 @@
 mod boundaries;
 mod endings;
 mod index;
-mod korean;
+pub(crate) mod korean;
 mod numerals;
 mod plain;
 pub(crate) mod sentences;

@@ -39,6 +39,10 @@ static PERIOD: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:[0-9]|현재|[Pp]resent)\)$|~ ?(?:[0-9.]+|현재)$").expect("the pattern is valid"));
 static PAST_TENSE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("^(?:[A-Z][a-z]+ed|Built|Led|Ran|Wrote|Cut)$").expect("the pattern is valid"));
+static PAGE_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(?:[-–] ?[0-9]{1,3} ?[-–]|Page [0-9]+(?: of [0-9]+)?|[0-9]+ ?/ ?[0-9]+ ?(?:페이지|쪽))$")
+        .expect("the pattern is valid")
+});
 /// A heading by its marks, or by being a word or two.
 static HEADING: LazyLock<Regex> = LazyLock::new(|| {
     let words = "[가-힣]{1,6}(?: [가-힣]{1,4})?|[A-Za-z]+(?: [A-Za-z]+)?";
@@ -80,6 +84,7 @@ impl Sentence {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Word<'a> {
     text: &'a str,
     start: usize,
@@ -108,7 +113,7 @@ impl Word<'_> {
 /// `text` and `origins` are the normal form of `original`, and the sentences count bytes of `text`. Without
 /// `wraps_at_blank_lines`, only a sentence that is plainly unfinished goes on past one.
 pub fn find(original: &str, text: &str, origins: &[u32], wraps_at_blank_lines: bool) -> Vec<Sentence> {
-    let words = words(original, text, origins);
+    let words = without_page_numbers(text, &words(original, text, origins));
     let ends: Vec<_> = (0..words.len())
         .map(|index| {
             let next = words.get(index + 1);
@@ -169,6 +174,21 @@ fn words<'a>(original: &str, text: &'a str, origins: &[u32]) -> Vec<Word<'a>> {
         });
     }
     words
+}
+
+/// A page's end counts as the end of one line.
+fn without_page_numbers<'a>(text: &str, words: &[Word<'a>]) -> Vec<Word<'a>> {
+    let mut kept = Vec::new();
+    let mut follows_a_page = false;
+    for line in words.chunk_by(|_, next| next.breaks == 0) {
+        let is_a_number = PAGE_NUMBER.is_match(&text[line[0].start..line[line.len() - 1].end()]);
+        if !is_a_number {
+            kept.push(Word { breaks: if follows_a_page { 1 } else { line[0].breaks }, ..line[0] });
+            kept.extend(&line[1..]);
+        }
+        follows_a_page = is_a_number;
+    }
+    kept
 }
 
 /// For each word, whether a line's end before it only wraps a sentence. `ends` says which words end one.
@@ -243,6 +263,7 @@ mod tests {
             "Rust와 Go는\n\n쓰지 않았습니다.",
             "I have not\nused Rust.",
             "Rust\t경험 없음",
+            "Kubernetes는 실무에서 운영\n\n- 1 -\n\n해 본 적이 없습니다.",
             "Rust를 사용해 본 적이. 없습니다.",
             "Kafka 운영을 담당. 하지는 않았습니다.",
             "- 클러스터를 직접 운영하지\n않았음",
