@@ -150,9 +150,9 @@ fn finding_faces_is_charged_to_the_host_and_delays_each_frame() {
         let scenario = Scenario { finds_faces: true, seconds: 300.0, ..turns(8) };
         Scenario { host: Host { face_ms, ..scenario.host }, ..scenario }.run()
     };
-    let [quick, slow] = [15.0, 1500.0].map(with);
+    let [quick, slow] = [15.0, 2500.0].map(with);
     assert!((quick.face_cores - quick.frames as f64 * 0.015 / 300.0).abs() < 1e-9 && quick.frames > 1000);
-    assert!(slow.wait_p50_ms > quick.wait_p50_ms + 100.0 && slow.longest_step_ms < 1500.0);
+    assert!(slow.wait_p50_ms > quick.wait_p50_ms + 100.0 && slow.longest_step_ms < 200.0);
 }
 
 #[test]

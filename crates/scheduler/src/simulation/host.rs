@@ -11,7 +11,7 @@ pub struct Host {
     pub reply_ms: [f64; 2],
     /// A sampled token's trip to the thread that follows its grammar, and back. It is charged to every reply.
     pub token_trip_ms: f64,
-    /// Finding the face in a frame of 640 by 480 pixels.
+    /// Finding the face in a frame of 640 by 480 pixels. An EPYC takes 9 ms, and the rest allows for a slower host.
     pub face_ms: f64,
     /// One segment in this many is decoded twice, as a retry or for speech that was skipped.
     pub segments_for_a_retry: usize,
