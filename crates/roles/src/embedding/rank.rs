@@ -98,7 +98,7 @@ impl Embedder {
         cut.windows.extend(asked.into_iter().map(|passage| passage.tokens));
         match cut.windows.len() {
             0 => return Err(Error::Invalid("the query is empty".into())),
-            ..=MAX_QUERY_PASSAGES => {}
+            1..=MAX_QUERY_PASSAGES => {}
             _ => return Err(long_query()),
         }
         for (index, document) in request.documents.iter().enumerate().take_while(|_| !cancelled.is_cancelled()) {
