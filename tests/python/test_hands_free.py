@@ -203,13 +203,23 @@ def test_the_same_audio_gives_the_same_turns_however_it_is_cut(server, say):
     assert turns(len(audio)) == turns(1600, partials=True) == turns(7777)
 
 
-@pytest.mark.parametrize(("options", "segments"), [({"turn_detection": PATIENT}, 2), ({"end_silence_ms": 1000}, 1)])
-def test_a_long_answer_is_settled_sooner_and_stays_one_answer(options, segments, server, say):
-    with interview(server.grpc, **options) as live:
-        live.send_audio(silence(0.6).join([say.second, say.third, say.first]) + silence(5))
-        (answer,) = of(vivad.Answer, rest(live))
-    assert heard(answer.transcript.text) == ["second", "third", "first"]
-    assert len(answer.transcript.segments) == segments
+def test_a_long_answer_is_settled_while_it_goes_on_and_stays_one_answer(live, say):
+    live.send_audio(silence(0.6).join([say.second, say.third, say.first]) + silence(5))
+    events = rest(live)
+    assert answers(events) == [(0, "", ["second", "third", "first"])]
+    assert kinds(events, vivad.Settled, vivad.SpeechStopped) == [vivad.Settled, vivad.SpeechStopped, vivad.Settled]
+
+
+def test_soft_speech_that_gives_no_words_as_a_fragment_is_not_lost(serve, data, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    made = runpy.run_path(str(ROOT / "scripts/measure_turn_ends.py"))
+    loud, soft = (made["clip"](f"ko_more/132_003_{number}.ogg") for number in ["1101", "0946"])
+    loud, soft = loud[:69_120], soft[:78_400]
+    audio = made["in_a_room"](loud, made["quiet"](0.5), made["under"](soft, loud, 14), made["quiet"](5))
+    with interview(serve("[speech]\nmodel = 'openai/whisper-small'\nlanguage = 'ko'").grpc) as live:
+        live.send_audio(made["pcm"](audio))
+        transcript = of(vivad.Answer, rest(live))[-1].transcript
+    assert "10억 달러 투자를" in transcript.text and not transcript.rejected
 
 
 def test_a_reply_is_what_generate_gives_and_is_written_again_when_its_answer_reopens(connect, server, say):  # noqa: F811

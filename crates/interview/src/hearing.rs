@@ -17,6 +17,9 @@ use vivad_scheduler::policy::{BUSY_PAUSE_S, HANDS_FREE_JOINED_S, Need, Stage};
 /// Background is gathered up to this many samples, so that it takes few of Whisper's windows.
 const LONGEST_BACKGROUND: usize = 28 * SAMPLE_RATE;
 
+/// The VAD scores speech over this, and most music and coughs less.
+const VOICE_SCORE: f32 = 0.85;
+
 /// A segment whose text will not change.
 pub struct Settled {
     pub transcription: Transcription,
@@ -254,7 +257,7 @@ impl Hearing {
                 let segmenter = &self.segmenters.channels()[index];
                 let is_over = is_over || segmenter.is_about_to_settle();
                 let Some(stretch) = self.channels[index].foreground.next_stretch(segmenter, is_over) else { break };
-                if !stretch.is_background && self.may_have_words(segmenter.part(&stretch.samples)).await {
+                if !stretch.is_background && self.may_have_words(index, &stretch.samples).await {
                     continue;
                 }
                 let channel = &mut self.channels[index];
@@ -268,11 +271,25 @@ impl Hearing {
         }
     }
 
-    async fn may_have_words(&mut self, sound: Option<media::Segment>) -> bool {
-        let Some(sound) = sound else { return true };
+    /// Whisper hears a fragment badly, so a voice that gives no words alone is heard again with what came before it.
+    async fn may_have_words(&mut self, channel: usize, stretch: &Range<usize>) -> bool {
+        let Some(sound) = self.segmenters.channels()[channel].part(stretch) else { return true };
+        let is_a_voice = sound.vad_score() >= VOICE_SCORE;
+        if self.hear_aside(sound).await.is_none_or(|segments| !segments.is_empty()) {
+            return true;
+        }
+        let with_context = is_a_voice.then(|| self.segmenters.channels()[channel].part(&(0..stretch.end))).flatten();
+        let Some(with_context) = with_context else { return false };
+        let middle_s = seconds(stretch.start.midpoint(stretch.end));
+        let reaches_the_middle = |segment: &Segment| !segment.doubtful && segment.time_s.end > middle_s;
+        self.hear_aside(with_context).await.is_none_or(|segments| segments.iter().any(reaches_the_middle))
+    }
+
+    /// `None` if the model fails.
+    async fn hear_aside(&mut self, sound: media::Segment) -> Option<Vec<Segment>> {
         let stage = self.awaited_stage();
         let (transcription, _) = self.transcribe(&mut Tail::default(), sound, stage);
-        !transcription.await.is_ok_and(|heard| heard.segments.is_empty())
+        Some(transcription.await.ok()?.segments)
     }
 
     fn reject(&mut self, sound: &media::Segment) {
