@@ -41,3 +41,8 @@ def called(*calls, text=None):
     turn = [{"id": f"c{index}", "type": "function", "function": one} for index, one in enumerate(functions)]
     results = [{"role": "tool", "tool_call_id": f"c{index}", "content": one[2]} for index, one in enumerate(calls)]
     return [{"role": "assistant", "content": text, "tool_calls": turn}, *results]
+
+
+# Where `13` and its sentence stand in `경력 13년`.
+CITATION = {"pointer": "", "source": "cv", "start": 3, "end": 5, "start_utf16": 3, "end_utf16": 5}
+CITATION |= {"sentence_start": 0, "sentence_end": 6, "sentence_start_utf16": 0, "sentence_end_utf16": 6}

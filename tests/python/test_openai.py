@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 import vivad
-from chats import HELLO, TOO_LONG, TOOLS, called, client
+from chats import CITATION, HELLO, TOO_LONG, TOOLS, called, client
 from conftest import FIXTURES, WHISPER_TINY, salt
 from pydantic import BaseModel
 
@@ -104,7 +104,7 @@ def test_json_mode_and_bound_values(chat):
     schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer", "x-number-from": "cv"}}}
     reply = chat(response_format=schema, extra_body={"sources": {"cv": "경력 13년"}})
     assert reply.choices[0].message.content == "13"
-    assert reply.citations == [{"pointer": "", "source": "cv", "start": 3, "end": 5}]
+    assert reply.citations == [CITATION]
 
 
 def test_reasoning_comes_apart(chat):

@@ -7,7 +7,7 @@ from itertools import groupby
 import agents
 import openai
 import pytest
-from chats import BRIEFLY, HELLO, MOVE, STAGE, TOO_LONG, TOOLS, YEARS, Result, called, client, complete
+from chats import BRIEFLY, CITATION, HELLO, MOVE, STAGE, TOO_LONG, TOOLS, YEARS, Result, called, client, complete
 from conftest import salt
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
@@ -95,7 +95,7 @@ def test_json_mode_and_bound_values(respond):
     assert respond(text={"format": {"type": "json_object"}}).output_text.startswith("{")
     text = {"format": {"type": "json_schema", "name": "years", "schema": YEARS}}
     reply = respond(text=text, extra_body={"sources": {"cv": "경력 13년"}})
-    assert (reply.output_text, reply.citations) == ("13", [{"pointer": "", "source": "cv", "start": 3, "end": 5}])
+    assert (reply.output_text, reply.citations) == ("13", [CITATION])
 
 
 def test_reasoning_is_an_item_that_may_be_sent_back(tiny, respond):
