@@ -134,6 +134,7 @@ async fn take_a_turn(server: &Server) -> (stream_interview_response::Answer, Vec
     let face = Crop {
         image: read(data("images/face_astronaut.png")),
         r#box: Some(crop::Box { x: 155, y: 50, width: 140, height: 140 }),
+        find_face: false,
     };
     // The virtual T4 is slow enough for a frame to go stale. It is then sent again.
     let mut vector = None;
