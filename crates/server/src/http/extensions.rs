@@ -1,6 +1,6 @@
 //! vivad's own fields, in the requests and replies of every API.
 
-use super::{Result, fields::Fields};
+use super::{Result, fields::Fields, openai::rounded};
 use serde_json::{Value, json};
 use vivad_engine::{Citation, Done, GenerateRequest, Generated, Priority, Segment, Span, Word};
 
@@ -80,9 +80,7 @@ fn citation(Citation { pointer, source, span, sentence, said }: &Citation) -> Va
     add_offsets(&mut citation, "", span);
     add_offsets(&mut citation, "sentence_", sentence);
     if let Some(said) = said {
-        let [start_s, end_s] =
-            [said.time_s.start, said.time_s.end].map(|time_s| (f64::from(time_s) * 1e3).round() / 1e3);
-        citation["time"] = json!({"start_s": start_s, "end_s": end_s});
+        citation["time"] = json!({"start_s": rounded(said.time_s.start), "end_s": rounded(said.time_s.end)});
         citation["doubtful"] = said.doubtful.into();
     }
     citation

@@ -8,6 +8,8 @@ mod responses;
 mod subtitles;
 mod transcriptions;
 
+pub use losses::rounded;
+
 use super::{Failure, Result, Served, fields::Fields, names};
 use axum::{
     Json, Router,
