@@ -20,7 +20,9 @@ VIVAD = os.environ.get("VIVAD_BIN", "vivad")
 WHISPER_TINY = "[speech]\nmodel = 'openai/whisper-tiny'\nlanguage = 'en'\n"
 VIT = "[vision]\nmodel = 'google/vit-base-patch16-224'\n"
 SMOLLM2 = "[llm]\nmodel = 'HuggingFaceTB/SmolLM2-135M-Instruct'\ncontext = 4096\n"
-# These two have seeded weights, and start at once.
+MINILM = "[embedding]\nmodel = 'sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2'\n"
+# These have seeded weights, and start at once.
+TINY_VIT = f"[vision]\nmodel = '{FIXTURES}/vit'\n"
 TINY_EMBEDDER = f"[embedding]\nmodel = '{FIXTURES}/roberta'\n"
 TINY_LLM = f"[llm]\nmodel = '{FIXTURES}/qwen3'\n"
 

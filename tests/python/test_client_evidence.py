@@ -8,12 +8,10 @@ from typing import Annotated
 import numpy as np
 import pytest
 import vivad
-from conftest import FIXTURES, TINY_EMBEDDER, TINY_LLM, WHISPER_TINY, salt
+from conftest import MINILM, TINY_EMBEDDER, TINY_LLM, TINY_VIT, WHISPER_TINY, salt
 from pydantic import BaseModel
 from test_client import PCM, PHRASE, connect  # noqa: F401 - a fixture
 
-TINY_VIT = f"[vision]\nmodel = '{FIXTURES}/vit'\n"
-MINILM = "[embedding]\nmodel = 'sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2'\n"
 FORM = "🙂 입사 지원서입니다. " + "개인정보의 수집과 이용에 동의합니다. " * 8 + "\n\n"
 CAREERS = ["간호사로 환자를 돌보았습니다.", "결제 서버를 개발했습니다.", "화장품 광고를 기획했습니다."]
 RESUMES = [FORM + career for career in CAREERS]

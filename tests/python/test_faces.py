@@ -8,9 +8,8 @@ import httpx
 import numpy as np
 import pytest
 import vivad
-from conftest import FIXTURES, VIT, VIVAD, WHISPER_TINY
+from conftest import FIXTURES, TINY_VIT, VIT, VIVAD, WHISPER_TINY
 
-TINY_VIT = f"[vision]\nmodel = '{FIXTURES}/vit'\n"
 FILE = "face_detection_yunet_2023mar.onnx"
 # The middle of the astronaut's face, and the side of the box that the data's notes draw round it.
 CENTRE, SIDE = (225, 120), 140

@@ -7,8 +7,8 @@ import cohere
 import httpx
 import pytest
 import vivad
+from conftest import MINILM
 
-MINILM = "[embedding]\nmodel = 'sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2'\n"
 SECTIONS = [
     "😀 안녕하세요. 백엔드 개발자입니다.",
     "경력\n\n가온페이 (2019 ~ 2022)\n결제 서버를 Kotlin으로 개발했습니다.",
